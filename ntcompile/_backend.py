@@ -1,0 +1,78 @@
+"""The `torch.compile` backend: mode and options in, Inductor with our passes out."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx
+from torch.fx import GraphModule
+
+from ._dependencies import require_module
+
+require_module("triton")
+require_module("ninetoothed")
+
+from . import _dynamic_floats, _lowerings  # noqa: E402, F401  (It implements the ops.)
+from ._options import parse  # noqa: E402
+from ._passes import Passes  # noqa: E402
+from ._report import Report  # noqa: E402
+from ._runtime import REQUIREMENT, runs_on  # noqa: E402
+
+_HOOK = "joint_custom_pre_pass"
+_warned_devices: set[str] = set()
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    return compile_graph(module, inputs, mode, options)
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    report: Report | None = None,
+    **compile_options: Any,
+) -> Any:
+    ours, patches = parse(mode, options)
+    if _has_a_usable_device(module, inputs) or report is not None:
+        theirs = patches.get(_HOOK, getattr(inductor_config, _HOOK)) or []
+        passes = Passes(ours, list(theirs) if isinstance(theirs, (list, tuple)) else [theirs], report)
+        passes.pin(module)
+        patches[_HOOK] = passes
+    return compile_fx(module, inputs, config_patches=patches, **compile_options)
+
+
+def _has_a_usable_device(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    values = [*inputs, *(node.meta.get("example_value") for node in module.graph.nodes)]
+    devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+    if any(map(runs_on, devices)):
+        return True
+    names = " and ".join(sorted(map(str, devices)))
+    if devices and names not in _warned_devices:
+        _warned_devices.add(names)
+        message = f"ntcompile leaves graphs on {names} to Inductor. Its kernels do not run there"
+        warnings.warn(f"{message}: {REQUIREMENT}.", stacklevel=1)
+    return False
+
+
+def _reset() -> None:
+    """`torch._dynamo.reset()` calls this."""
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+    _dynamic_floats.forget()
+    _warned_devices.clear()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]

@@ -1,0 +1,2 @@
+class VerificationError(RuntimeError):
+    """Under `ntops.verify`, a kernel's result differed from its op's reference."""

@@ -1,0 +1,207 @@
+"""Products of few rows become ntcompile::linear, and take in their neighbours:
+
+    gate(x @ w1.T, x @ w2.T)        one launch, from separate or packed weights
+    x @ wq.T, x @ wk.T, x @ wv.T    one launch
+    rms_norm(x) @ w.T               a prologue
+    x @ w.T + residual              an epilogue
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from .._graph.editing import Editor, hoist, update
+from .._graph.nodes import (
+    FLOATS,
+    as_op,
+    aten,
+    calls,
+    calls_of,
+    climb,
+    dtype,
+    equal,
+    is_tensor,
+    known,
+    operands,
+    outputs_of,
+    producer,
+    shape,
+    users,
+    value,
+)
+from .._graph.views import (
+    Geometry,
+    beneath,
+    is_reshape,
+    is_view,
+    same_strides,
+    source,
+    view_chain,
+)
+from .._ops import Gate, Linear, RmsNorm
+from .._ops.base import strides_in_order
+from .._ops.linear import MAX_ROWS, MAX_WEIGHTS
+from .._runtime import INTERPRETED, runs_on
+
+# A program reads whole rows of a weight. Longer ones want a split, which cuBLAS has.
+_MAX_DEPTH = 1 << 16
+
+
+def _is_bias(node: Any, columns: Any) -> bool:
+    return is_tensor(node) and equal(shape(node), [columns]) and dtype(node) in FLOATS
+
+
+def _streams_a_weight(product: Node, x: Node, transposed: Node) -> bool:
+    rows, depth = shape(x)
+    sizes = [rows, *shape(transposed)]
+    return (
+        all(isinstance(size, int) and size > 0 for size in map(_static, sizes))
+        and known(rows <= MAX_ROWS)
+        and known(depth <= _MAX_DEPTH)
+        and dtype(x) == dtype(product)
+        # Several float32 rows are bound by arithmetic, not by memory.
+        and (dtype(x) in FLOATS[:2] or (dtype(x) in FLOATS and (INTERPRETED or known(rows == 1))))
+        and runs_on(value(x).device)
+        and view_chain(transposed)[-1].op in ("placeholder", "get_attr")
+        and known(value(transposed).stride(0) == 1)
+    )
+
+
+def _static(size: Any) -> int | None:
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+def convert_products(graph: Graph) -> None:
+    for product in calls_of(graph, aten.mm.default, aten.addmm.default):
+        *bias, x, transposed = product.args
+        assert isinstance(x, Node) and isinstance(transposed, Node)
+        plain = all(scale == 1 for scale in product.kwargs.values())
+        if not (plain and _streams_a_weight(product, x, transposed)):
+            continue
+        if all(_is_bias(node, shape(product)[1]) for node in bias):
+            edit = Editor(product)
+            call = Linear(x=x, weights=[edit.permute(transposed, (1, 0))], biases=bias or [None])
+            edit.replace(product, *edit.op(call))
+
+
+def _input(call: Linear[Any]) -> tuple[Node, int]:
+    """What calls share if they read the same rows."""
+    return beneath(call.x, is_reshape), int(shape(call.x)[0])
+
+
+def _ends_in(node: Node, last: Any) -> bool:
+    """Whether every use of `node`, through any views, is one that `last` accepts."""
+    return all(
+        _ends_in(user, last) if is_view(user) or is_reshape(user) else last(user) for user in users(node)
+    )
+
+
+def _columns(tensor: Node, gate: Node) -> tuple[Linear[Any], slice] | None:
+    """The product and the columns of it that `tensor` is, if only `gate` uses that product."""
+    geometry = Geometry.of(beneath(tensor, lambda n: is_reshape(n) and equal(shape(n)[-1:], shape(source(n))[-1:])))
+    call = producer(geometry.base, Linear)
+    if call is None or not _ends_in(geometry.base, lambda user: user is gate):
+        return None
+    numbers = [_static(n) for n in (geometry.offset, geometry.strides[-1], geometry.shape[-1])]
+    if None in numbers:
+        return None
+    start, step, count = (int(number or 0) for number in numbers)
+    rows, width = shape(geometry.base)
+    leading = geometry.shape[:-1]
+    row_strides = [stride * width for stride in strides_in_order(leading, range(len(leading)))]
+    whole_rows = known(value(tensor).numel() == rows * count) and same_strides(leading, geometry.strides, row_strides)
+    inside = step > 0 and known(start + (count - 1) * step < width)
+    return (call, slice(start, start + (count - 1) * step + 1, step)) if whole_rows and inside else None
+
+
+def absorb_gates(graph: Graph) -> None:
+    for node in calls_of(graph, Gate.overload):
+        gate: Any = as_op(node, Gate)
+        plain = Gate(gate=gate.gate, up=gate.up, activation=gate.activation, dtype=dtype(gate.up), order=gate.order)
+        halves = [half for half in (_columns(gate.gate, node), _columns(gate.up, node)) if half]
+        if gate != plain or len(halves) < 2 or _input(halves[0][0]) != _input(halves[1][0]):
+            continue
+        if any(call.gate for call, _ in halves):
+            continue
+        edit = Editor(node)
+
+        def rows(tensor: Any, part: slice, edit: Editor = edit) -> Any:
+            if tensor is None or known(shape(tensor)[0] == len(range(part.stop)[part])):
+                return tensor
+            return edit.call(aten.slice.Tensor, tensor, 0, part.start, part.stop, part.step)
+
+        call = Linear(
+            x=halves[0][0].x,
+            weights=[rows(call.weights[0], part) for call, part in halves],
+            biases=[rows(call.biases[0], part) for call, part in halves],
+            gate=gate.activation,
+        )
+        edit.replace(outputs_of(node)[0], *edit.op(call))
+
+
+def group_siblings(graph: Graph) -> None:
+    open_groups: dict[Any, Node] = {}
+    for node in calls_of(graph, Linear.overload):
+        call: Any = as_op(node, Linear)
+        if call.gate:
+            continue
+        first = open_groups.get(_input(call))
+        group = as_op(first, Linear)
+        if first is None or group is None or len(group.weights) == MAX_WEIGHTS or not hoist([*call.weights, *call.biases], first):
+            open_groups[_input(call)] = node
+            continue
+        edit = Editor(first)
+        merged = dataclasses.replace(
+            group, weights=[*group.weights, *call.weights], biases=[*group.biases, *call.biases]
+        )
+        old = [outputs_of(first)[index] for index in range(len(group.weights))] + [outputs_of(node)[0]]
+        new = edit.op(merged)
+        open_groups[_input(call)] = source(new[0])
+        for old_output, new_output in zip(old, new):
+            edit.replace(old_output, new_output)
+
+
+def absorb_norms(graph: Graph) -> None:
+    for node in calls_of(graph, RmsNorm.overload):
+        norm: Any = as_op(node, RmsNorm)
+        products, pending = [], [outputs_of(node)[0]]
+        while pending:
+            tensor = pending.pop()
+            for user in users(tensor):
+                (pending if is_reshape(user) else products).append(user)
+        readers: list[Any] = [as_op(product, Linear) for product in products]
+        if all(
+            call and call.eps is None and _input(call)[0] is outputs_of(node)[0]
+            and known(shape(call.x)[1] == shape(norm.x)[-1])
+            for call in readers
+        ):
+            for product, call in zip(products, readers):
+                x = Editor(product).reshape(norm.x, [int(size) for size in shape(call.x)])
+                update(product, x=x, eps=norm.eps, norm_weight=norm.weight, norm_offset=norm.offset)
+
+
+def absorb_residuals(graph: Graph) -> None:
+    for total in calls_of(graph, aten.add.Tensor):
+        for result, other in itertools.permutations(operands(total), 2):
+            if not (is_tensor(result) and is_tensor(other)):
+                continue
+            output = beneath(result, is_reshape)
+            call = producer(output, Linear)
+            if call is None or call.residual is not None or len(value(source(output))) > 1:
+                continue
+            private = total in climb(output, lambda user: is_reshape(user) or user is total)
+            alike = all(equal(shape(n), shape(total)) and dtype(n) == dtype(total) for n in (result, other))
+            if private and alike and beneath(other, is_reshape) is not output:
+                edit = Editor(total, like=output)
+                residual = edit.reshape(other, [int(size) for size in shape(output)])
+                edit.replace(total, *edit.op(dataclasses.replace(call, residual=residual)))
+                break
+
+
+def fuse(graph: Graph) -> None:
+    for step in (convert_products, absorb_gates, group_siblings, absorb_norms, absorb_residuals):
+        step(graph)

@@ -1,0 +1,111 @@
+"""Attention for many queries: a program owns a tile of them, and sweeps the keys that it sees."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+from torch import Tensor
+
+from .._ops import Attention, Sdpa
+from .._ops.masking import TILE
+from .._runtime import Card, Kernel, Operands, Steps, lowers
+from .attention_grid import HEADS, arrange, attending_operands, by_group, fitting_tile
+from .attention_merge import conclusion_operands
+from .decode_attention import lower_few_queries
+from .softmax import (
+    AttentionConfig,
+    accumulate,
+    attention_fields,
+    conclude,
+    score,
+    start,
+    stays_unscaled,
+)
+from .visibility import hide, sweep, tile_at
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardConfig(AttentionConfig):
+    empty_is_nan: bool
+    largest_tile: int
+    outer: bool = True
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_tile)
+        return {"rows": tiles, "keys": tiles, "warps": (4, 8), "stages": (1, 2, 3, 4)}
+
+
+def arrangement(config: ForwardConfig, tensors: Operands) -> Operands:
+    owned = {
+        "output": (config.rows, config.value_size),
+        "query": (config.rows, config.key_size),
+        **dict.fromkeys(("peaks", "log_totals", "sinks"), (config.rows,)),
+    }
+    swept = {"key": (config.keys, config.key_size), "value": (config.keys, config.value_size)}
+    return arrange(tensors, owned, swept, (config.rows, config.keys), True, config.outer)
+
+
+def application(
+    config, output, peaks, log_totals, query, key, value, mask, lists, sinks,
+    scale, softcap, fill, lower, upper,
+) -> None:  # fmt: skip
+    queries = query
+    rows = query.offsets(3)
+    length = key.source.shape[3]
+    full, full_count, mixed, mixed_count = sweep(
+        lists, query.offsets(0), ntl.min(rows), config.rows, config.keys, length, lower, upper,
+        mask is not None and lists is None,
+    )  # fmt: skip
+    peak, total, weighted = start(config)
+
+    for masked in (False, True):
+        for index in range(mixed_count if masked else full_count):
+            tile = tile_at(lists, index, config.keys, masked, full, full_count, mixed)
+            scores = score(config, queries, key[tile], scale, softcap)
+            if masked:
+                at = key[tile].offsets(3)[None, :]
+                distance = at - rows[:, None]
+                scores = hide(config, scores, mask, tile, fill, distance, lower, upper, at < length)
+            peak, total, weighted = accumulate(
+                config, scores, value, tile, scale, peak, total, weighted
+            )
+
+    if config.unscaled:
+        peak *= scale
+    conclude(config, peak, total, weighted, sinks, output, peaks, log_totals)
+
+
+KERNEL = Kernel(
+    "attention",
+    arrangement,
+    application,
+    output=f"{HEADS} queries V",
+    **dict.fromkeys(("peaks", "log_totals", "sinks"), f"{HEADS} queries"),
+    query=f"{HEADS} queries K",
+    key=f"{HEADS} keys K",
+    value=f"{HEADS} keys V",
+    mask=f"{HEADS} queries keys",
+    lists="batch lines _ entries",
+)
+
+
+@lowers(Attention)
+@lowers(Sdpa)
+def lower(card: Card, call: Attention[Tensor], outputs: list[Tensor]) -> Steps:
+    if call.query.shape[2] < TILE:
+        return lower_few_queries(card, call, outputs)
+    keys = fitting_tile(card, call, TILE, resident=4)
+    fields = attention_fields(card, call)
+    config = ForwardConfig(
+        **fields,
+        rows=TILE if call.key.itemsize == 2 else keys,
+        keys=keys,
+        stages=3 if call.key.itemsize == 2 else 2,
+        warps=8 if fields["value_size"] > 128 else 4,
+        unscaled=stays_unscaled(call),
+        empty_is_nan=call.empty_is_nan,
+        largest_tile=128 if call.tiles is None else TILE,
+    )
+    results = {name: by_group(call, t) for name, t in conclusion_operands(call, outputs).items()}
+    return [KERNEL(card.tuned(config), **results, **attending_operands(call), softcap=call.softcap)]

@@ -1,0 +1,195 @@
+"""A product that counts each column's entries while the tile is still in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import ninetoothed.language as ntl
+import triton
+from torch import Tensor
+
+from .._ops import MatmulNnz
+from .._runtime import Card, Clear, Config, Kernel, Operands, Steps, has_aligned_rows, lowers
+from .arithmetic import Tile, f32, product, rounded
+from .arranging import MIN_DOT, addressed, looped, power_of_two, shared, tiled
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulConfig(Config):
+    rows: int
+    columns: int
+    depth: int
+    activation: str | None
+    counted: str
+    tf32: bool
+    # The persistent kernel's grid, and whether `b` is stored as a Linear's weight is.
+    programs: int = 0
+    b_transposed: bool = False
+    band: int = 8
+    # Whether the last tile has rows past the end, which must not be counted.
+    ragged: bool = True
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        tiles = (32, 64, 128, 256)
+        schedule = {"warps": (4, 8), "stages": (2, 3, 4, 5)}
+        return {"rows": tiles, "columns": tiles, "depth": (32, 64, 128), **schedule}
+
+
+def _activate(config: MatmulConfig, sums: Tile, a: Tile, y: Tile) -> tuple[Tile, Tile]:
+    """The stored values before and after squaring."""
+    if config.activation is not None:
+        sums = ntl.maximum(sums, 0.0, propagate_nan=ntl.PropagateNan.ALL)
+    rectified = rounded(sums, a)
+    if config.activation == "relu_squared":
+        return rectified, rounded(f32(rectified) * f32(rectified), y)
+    return rectified, rectified
+
+
+def _counted(config: MatmulConfig, stored: Tile) -> Tile:
+    if config.counted == "nonzero":
+        return f32(stored) != 0
+    return (f32(stored) if config.counted == "positive" else ntl.abs(f32(stored))) > 0
+
+
+def _add_counts(counts: Tile, columns: Tile, flags: Tile, axis: int) -> None:
+    sums = ntl.cast(ntl.sum(ntl.cast(flags, ntl.int32), axis), ntl.int64)
+    inside = columns < counts.source.shape[0]
+    ntl.atomic_add(counts.source.data_ptr() + columns, sums, mask=inside, sem="relaxed")
+
+
+def arrangement(config: MatmulConfig, tensors: Operands) -> Operands:
+    y = tiled(tensors["y"], config.rows, config.columns)
+    arranged = {
+        "y": y,
+        "counts": addressed(tensors["counts"]),
+        "a": shared(looped(tiled(tensors["a"], config.rows, config.depth), 1), y.shape),
+        "b": shared(looped(tiled(tensors["b"], config.depth, config.columns), 0), y.shape),
+    }
+    if "relu" in tensors:
+        arranged["relu"] = tiled(tensors["relu"], config.rows, config.columns)
+    if "bias" in tensors:
+        arranged["bias"] = shared(tiled(tensors["bias"], config.columns), y.shape)
+    return arranged
+
+
+def application(config, y, counts, relu, a, b, bias) -> None:
+    sums = ntl.zeros((config.rows, config.columns), ntl.float32)
+    for step in range(a.shape[0]):
+        sums = product(a[step], b[step], sums, config.tf32)
+    if bias is not None:
+        sums += f32(bias)[None, :]
+    rectified, stored = _activate(config, sums, a, y)
+    y = stored
+    if relu is not None:
+        relu = rectified
+    inside = y.offsets(0)[:, None] < y.source.shape[0]
+    _add_counts(counts, y.offsets(1), _counted(config, stored) & inside, 0)
+
+
+def persistent_arrangement(config: MatmulConfig, tensors: Operands) -> Operands:
+    """One program a processor. Each finds its own tiles, through TMA descriptors."""
+    return {
+        name: addressed(tensor).flatten()[:1].expand((config.programs,))
+        for name, tensor in tensors.items()
+    }
+
+
+def _descriptor(matrix: Tile, inner: int, rows: int, columns: int) -> Tile:
+    """TMA access to `matrix`, or to its transpose if the contiguous dimension `inner` is 0."""
+    sizes = matrix.source.shape
+    stride = matrix.source.stride(0) if inner == 1 else matrix.source.stride(1)
+    return ntl.make_tensor_descriptor(
+        matrix.source.data_ptr(), [sizes[1 - inner], sizes[inner]], [stride, 1], [rows, columns]
+    )
+
+
+def persistent_application(config, y, counts, relu, a, b, bias) -> None:
+    a_tiles = _descriptor(a, 1, config.rows, config.depth)
+    if config.b_transposed:
+        b_tiles = _descriptor(b, 0, config.columns, config.depth)
+    else:
+        b_tiles = _descriptor(b, 1, config.depth, config.columns)
+    y_tiles = _descriptor(y, 1, config.rows, config.columns)
+    if relu is not None:
+        relu_tiles = _descriptor(relu, 1, config.rows, config.columns)
+
+    down = ntl.cdiv(y.source.shape[0], config.rows)
+    across = ntl.cdiv(y.source.shape[1], config.columns)
+    for tile in ntl.range(ntl.program_id(0), down * across, config.programs, flatten=True):
+        # Walking down a band of rows first keeps the tiles that run together in L2.
+        top = tile // (config.band * across) * config.band
+        height = ntl.minimum(down - top, config.band)
+        within = tile % (config.band * across)
+        row = (top + within % height) * config.rows
+        column = within // height * config.columns
+
+        # Accumulated transposed, a column's count is a sum within one warp.
+        sums = ntl.zeros((config.columns, config.rows), ntl.float32)
+        for step in range(ntl.cdiv(a.source.shape[1], config.depth)):
+            depth = step * config.depth
+            if config.b_transposed:
+                weights = b_tiles.load([column, depth])
+            else:
+                weights = b_tiles.load([depth, column]).T
+            sums = product(weights, a_tiles.load([row, depth]).T, sums, config.tf32)
+
+        columns = column + ntl.arange(0, config.columns)
+        if bias is not None:
+            biases = bias.source.data_ptr() + columns * bias.source.stride(0)
+            sums += f32(ntl.load(biases, mask=columns < y.source.shape[1], other=0))[:, None]
+        rectified, stored = _activate(config, sums, a, y)
+        y_tiles.store([row, column], stored.T)
+        if relu is not None:
+            relu_tiles.store([row, column], rectified.T)
+        flags = _counted(config, stored)
+        if config.ragged:
+            flags &= ntl.arange(0, config.rows)[None, :] < y.source.shape[0] - row
+        _add_counts(counts, columns, flags, 1)
+
+
+_SHAPES = {"y": "m n", "counts": "n", "relu": "m n", "a": "m k", "b": "k n", "bias": "n"}
+KERNEL = Kernel("matmul_nnz", arrangement, application, **_SHAPES)
+PERSISTENT_KERNEL = Kernel(
+    "matmul_nnz_persistent", persistent_arrangement, persistent_application, **_SHAPES
+)
+
+
+def _default_config(card: Card, call: MatmulNnz[Tensor]) -> MatmulConfig:
+    (m, k), n = call.a.shape, call.b.shape[1]
+    rows, columns = (power_of_two(size, least=2 * MIN_DOT, most=128) for size in (m, n))
+    while not card.interpreted and max(rows, columns) > 32:
+        if triton.cdiv(m, rows) * triton.cdiv(n, columns) >= card.processors * 3 // 4:
+            break
+        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+    return MatmulConfig(
+        rows=rows,
+        columns=columns,
+        depth=power_of_two(k, least=MIN_DOT, most=128 // call.a.itemsize),
+        activation=call.activation,
+        counted=call.counted,
+        tf32=card.tf32 and call.a.itemsize == 4,
+        warps=8 if rows * columns >= 128 * 128 else 4,
+        stages=3,
+    )
+
+
+@lowers(MatmulNnz)
+def lower(card: Card, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Steps:
+    y, counts = outputs[:2]
+    kernel, config = KERNEL, _default_config(card, call)
+    b_transposed = has_aligned_rows(call.b.T)
+    reachable = all(
+        has_aligned_rows(matrix) and matrix.stride(0) >= matrix.shape[1] > 0
+        for matrix in (call.a, y, call.b.T if b_transposed else call.b)
+    )
+    large = config.rows == config.columns == 128
+    if (card.hopper or card.interpreted) and reachable and large and y.itemsize == 2:
+        kernel = PERSISTENT_KERNEL
+        config = replace(config, programs=card.processors, b_transposed=b_transposed, stages=4)
+        tiles = triton.cdiv(y.shape[0], 256) * triton.cdiv(y.shape[1], 128)
+        if tiles >= card.processors and not call.keep_relu:
+            config = replace(config, rows=256, stages=3)
+    config = card.tuned(config)
+    config = replace(config, ragged=y.shape[0] % config.rows != 0)
+    operands = {"y": y, "counts": counts, "a": call.a, "b": call.b, "bias": call.bias}
+    return [Clear(counts), kernel(config, **operands, relu=outputs[2] if call.keep_relu else None)]

@@ -1,0 +1,130 @@
+"""How a dataclass becomes a `torch.ops.ntcompile` operator."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+# An operand: a tensor when the op runs, an FX node while a graph is rewritten.
+T = TypeVar("T")
+OpClass = TypeVar("OpClass", bound="type[Op[Any]]")
+
+LIBRARY = torch.library.Library("ntcompile", "DEF")
+OPS: dict[Any, type[Op[Any]]] = {}
+
+_SCHEMA_TYPES = {
+    "T": "Tensor",
+    "T | None": "Tensor?",
+    "list[T]": "Tensor[]",
+    "list[T | None]": "Tensor?[]",
+    "bool": "bool",
+    "float": "float",
+    "float | None": "float?",
+    "int | None": "int?",
+    "list[int]": "int[]",
+    "str": "str",
+    "str | None": "str?",
+    "torch.dtype": "ScalarType",
+    "torch.dtype | None": "ScalarType?",
+}
+
+# Options that act when a kernel runs travel as arguments, so cached graphs and backwards keep them.
+_RUN_OPTIONS = "*, int tune=0, str? verify=None, str? dump=None"
+
+
+@dataclasses.dataclass(kw_only=True)
+class Op(Generic[T]):
+    """One call of an operator. The fields are its arguments."""
+
+    name: ClassVar[str]
+    overload: ClassVar[Any]
+    mutates: ClassVar[tuple[str, ...]] = ()
+    returns: ClassVar[str] = "Tensor[]"
+
+    def allocate(self: Any) -> list[Tensor]:
+        """Uninitialised outputs, with the shapes, dtypes and strides that the op gives."""
+        raise NotImplementedError
+
+    def reference(self: Any) -> list[Tensor]:
+        """The outputs' values in plain PyTorch: the meaning that a kernel must keep."""
+        raise NotImplementedError
+
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def map(self, function: Callable[[Tensor], Any]) -> Any:
+        """This call with `function` applied to each of its tensors."""
+
+        def apply(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return [apply(item) for item in value]
+            return function(value) if isinstance(value, Tensor) else value
+
+        return type(self)(**{name: apply(value) for name, value in self.arguments().items()})
+
+    def run(self, **options: Any) -> list[Tensor]:
+        outputs = self.overload(*self.arguments().values(), **options)
+        return [outputs] if isinstance(outputs, Tensor) else outputs
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[Any]) -> Any:
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**dict(zip(names, arguments, strict=True)))
+
+    @classmethod
+    def pack(cls, outputs: list[Tensor]) -> Tensor | list[Tensor]:
+        """The outputs in the form that the schema declares."""
+        return outputs[0] if cls.returns == "Tensor" else outputs
+
+
+def operator(name: str) -> Callable[[OpClass], OpClass]:
+    """Define `ntcompile::name`, with a dataclass's fields as its schema."""
+
+    def define(op: OpClass) -> OpClass:
+        parameters = (
+            f"Tensor({field.name}!) {field.name}"
+            if field.name in op.mutates
+            else f"{_SCHEMA_TYPES[str(field.type)]} {field.name}"
+            for field in dataclasses.fields(op)
+        )
+        # The kernels read any strides, so Inductor need not copy an operand into a layout.
+        LIBRARY.define(
+            f"{name}({', '.join(parameters)}, {_RUN_OPTIONS}) -> {op.returns}",
+            tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
+        )
+        op.name = name
+        op.overload = getattr(torch.ops.ntcompile, name).default
+        OPS[op.overload] = op
+
+        def fake(*arguments: Any, **_: Any) -> Tensor | list[Tensor]:
+            return op.pack(op.from_arguments(arguments).allocate())
+
+        torch.library.register_fake(op.overload, fake, lib=LIBRARY)
+        return op
+
+    return define
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """The strides of a dense tensor whose dimensions lie in memory in `order`, outermost first."""
+    strides = [0] * len(shape)
+    step: Any = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * torch.sym_max(shape[dim], 1)
+    return strides
+
+
+def empty_in_order(
+    like: Tensor, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype | None = None
+) -> Tensor:
+    return like.new_empty_strided(shape, strides_in_order(shape, order), dtype=dtype)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in the precision that a reference computes in: float32 or better."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,134 @@
+"""The passes, in order: pin, recognise, fuse, and hand the run-time options to each op."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule, Node
+
+from ._coverage import count_operators
+from ._dynamic_floats import DynamicFloats
+from ._fusions import FUSIONS
+from ._graph.editing import Editor, erase_unused
+from ._graph.nodes import as_op, calls, calls_of, is_backward, outputs_of, source_line
+from ._graph.scalars import float_input
+from ._ops import OPS, Attention, Sdpa
+from ._options import Options
+from ._patterns import RULES, pin
+from ._patterns.rule import Decline, Match, require
+from ._report import Declined, Report
+from ._runtime import INTERPRETED
+from ._storage import fingerprint
+from ._trace import log_artifact
+
+_LEFT_TO_INDUCTOR_IN_TRAINING = ("rms_norm", "rope", "silu_mul", "gelu_mul")
+
+
+class Passes(CustomGraphPass):
+    """Inductor calls this on each functional graph, after `pin` has seen Dynamo's."""
+
+    def __init__(self, options: Options, user_passes: list[Any], report: Report | None) -> None:
+        self.options = options
+        self.user_passes = user_passes
+        self.cacheable = report is None and options.dump is None
+        self.report = report or Report()
+
+    def uuid(self) -> Any:
+        """Part of Inductor's cache keys. None turns the caches off, so that the passes run."""
+        theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.user_passes]
+        if not self.cacheable or None in theirs:
+            return None
+        return repr((fingerprint(), self.options, INTERPRETED, theirs))
+
+    def pin(self, module: GraphModule) -> None:
+        for node in pin.sdpa_calls(module):
+            if self._accept("attention", node, functools.partial(pin.match, node)):
+                node.graph.owning_module.recompile()
+
+    def __call__(self, graph: Graph) -> None:
+        for user_pass in self.user_passes:
+            user_pass(graph)
+        self._log("ntops_graph_before", graph)
+        erase_unused(graph)
+        training = any(map(is_backward, graph.nodes))
+        self._recognise(graph, training)
+        for fusion in FUSIONS:
+            if fusion.switch not in self.options.disable and (fusion.in_training or not training):
+                erase_unused(graph)
+                fusion.apply(graph)
+        erase_unused(graph)
+        self._give_run_options(graph)
+        graph.lint()
+        self._log("ntops_graph_after", graph)
+        if not self.cacheable:
+            self.report._operators.update(count_operators(graph))
+
+    def _recognise(self, graph: Graph, training: bool) -> None:
+        for node in calls_of(graph, Sdpa.overload):
+            self.report.fused["attention"] += not is_backward(node)
+            _unpin(node)
+        floats = DynamicFloats()
+        for rule in RULES:
+            for node in calls_of(graph, *rule.anchors):
+
+                def match(node: Node = node, rule: Any = rule) -> Match | None:
+                    found = rule.match(node)
+                    if found and training and rule.pattern in _LEFT_TO_INDUCTOR_IN_TRAINING:
+                        found.slower = "in training, Inductor fuses it with its neighbours and its backward"
+                    return found
+
+                if not is_backward(node) and self._accept(rule.pattern, node, match, floats):
+                    self.report.fused[rule.pattern] += 1
+        floats.restart_if_any()
+
+    def _accept(
+        self,
+        pattern: str,
+        node: Node,
+        find: Callable[[], Match | None],
+        floats: DynamicFloats | None = None,
+    ) -> bool:
+        """Rewrite the match at `node`, or record why not."""
+        try:
+            if (match := find()) is None:
+                return False
+            require(pattern not in self.options.disable, "`ntops.disable` names it")
+            require(not match.slower or self.options.force or INTERPRETED, match.slower or "")
+            if floats is not None:
+                numbers = (float_input(node) for node in match.interior())
+                floats.rely_on(number for number in numbers if number is not None)
+        except Decline as reason:
+            self.report.declined.append(Declined(pattern, str(reason), source_line(node)))
+            return False
+        match.rewrite(Editor(match.root))
+        return True
+
+    def _give_run_options(self, graph: Graph) -> None:
+        options = self.options
+        for node in graph.nodes:
+            if calls(node, *OPS) or (calls(node, auto_functionalized_v2) and node.args[0] in OPS):
+                given = {
+                    "tune": options.max_num_configs if options.tune else None,
+                    "verify": source_line(node) if options.verify else None,
+                    "dump": options.dump,
+                }
+                node.kwargs = {**node.kwargs, **{k: v for k, v in given.items() if v is not None}}
+
+    def _log(self, name: str, graph: Graph) -> None:
+        log_artifact(name, lambda: graph.python_code("self", verbose=True).src, self.options.dump)
+
+
+def _unpin(node: Node) -> None:
+    """Autograd is done with the call, so it becomes the plain op."""
+    pinned: Any = as_op(node, Sdpa)
+    outputs = outputs_of(node)
+    call = dataclasses.replace(Attention(**pinned.arguments()), keep_statistics=1 in outputs)
+    edit = Editor(node)
+    for index, new in enumerate(edit.op(call)):
+        if index in outputs:
+            edit.replace(outputs[index], new)

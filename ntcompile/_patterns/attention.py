@@ -1,0 +1,193 @@
+"""softmax(mask(softcap(q @ k.T * scale))) @ v, spelled out  ->  ntcompile::attention
+
+A call of `scaled_dot_product_attention` needs no rule: `pin.py` keeps it whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from .._graph.algebra import close, scaled
+from .._graph.editing import Editor
+from .._graph.nodes import (
+    argument,
+    aten,
+    calls,
+    climb,
+    dtype,
+    equal,
+    is_backward,
+    known,
+    shape,
+    users,
+    value,
+)
+from .._graph.scalars import as_sympy
+from .._graph.views import (
+    Geometry,
+    beneath,
+    holds,
+    is_reshape,
+    is_widening,
+    source,
+    view_chain,
+    widened,
+)
+from .._ops import Attention
+from .attention_limits import require_head_sizes, slower_attention
+from .rule import (
+    Match,
+    Rule,
+    require,
+    require_private,
+    require_same_precision,
+    require_supported,
+)
+from .score_masks import build_mask, require_one_mask
+from .softmax import PRODUCTS, Scores, is_transparent, read_scores, softmax_input
+
+
+def _split_sinks(x: Node) -> tuple[Node, Node | None]:
+    """The scores and the sinks of `cat([scores, sinks], -1)`."""
+    if calls(x, aten.cat) and len(source(x)) == 2:
+        scores, sinks = source(x)
+        if equal(shape(sinks), [*shape(x)[:-1], 1]) and known(shape(x)[-1] > 1):
+            return scores, widened(sinks)
+    return x, None
+
+
+def _second_product(weights: Node, keys: Any, has_sinks: bool) -> Node | None:
+    def drops_sinks(node: Node) -> bool:
+        if not calls(node, aten.slice) or not equal(shape(node), [*shape(weights)[:-1], keys]):
+            return False
+        return argument(node, 2, "start") in (0, None) and argument(node, 4, "step", 1) == 1
+
+    last = climb(weights, lambda node: is_transparent(node) or (has_sinks and drops_sinks(node)))[-1]
+    following = users(last)
+    products = [user for user in following if calls(user, aten.bmm, aten.mm) and source(user) is last]
+    if len(following) > 1:
+        require(products, "the attention weights are also used elsewhere, or are dropped out")
+    require(not any(calls(u, aten.mul, aten.native_dropout) for u in following), "it uses dropout")
+    return products[0] if products and known(shape(last)[-1] == keys) else None
+
+
+def _head_shape(scores: Scores, keys: Any) -> list[Any]:
+    """The scores' shape where it says most about batches and heads."""
+    candidates = scores.masked_shapes or sorted(scores.shapes, key=len, reverse=True)
+    sizes = next((s for s in candidates if len(s) > 1 and known(s[-1] == keys)), None)
+    require(sizes, "the scores are masked in another shape")
+    require(all(equal(s, sizes or []) for s in scores.masked_shapes), "its masks differ in shape")
+    *leading, queries, _ = sizes or []
+    batch = leading.pop(0) if len(leading) > 1 else 1
+    return [batch, math.prod(leading), queries, keys]
+
+
+def _operand(node: Node) -> tuple[Any, Node]:
+    """A product's operand, as a scalar times the earliest tensor with its elements in order."""
+    earliest = functools.partial(beneath, through=lambda n: is_reshape(n) or is_widening(n))
+    factor, inner = scaled(earliest(node))
+    if not known(value(inner).numel() == value(node).numel()):
+        return sympy.S.One, earliest(node)
+    return factor, earliest(inner)
+
+
+def _scale(factor: Any, head_size: Any) -> float | None:
+    if factor.is_number:
+        require(factor.is_real, "the scale is not finite")
+        return float(factor)
+    is_default = close(sympy.simplify(sympy.nsimplify(factor) ** 2 * as_sympy(head_size)), 1)
+    require(is_default and not factor.could_extract_minus_sign(), "the scale is dynamic")
+    return None
+
+
+def _sink_for_each_head(sinks: Node, heads: Any) -> Node:
+    strides = Geometry.of(sinks).strides
+    shared = len(strides) == 4 and all(
+        known(strides[dim] == 0) or known(shape(sinks)[dim] == 1) for dim in (0, 2)
+    )
+    require(shared and known(shape(sinks)[1] == heads), "the sinks are not one for each head")
+    return sinks
+
+
+def match(weights: Node) -> Match | None:
+    if not (softmax := softmax_input(weights)):
+        return None
+    logits, sinks = _split_sinks(softmax[0])
+    if not (scores := read_scores(logits)):
+        return None
+    keys = shape(scores.product)[-1]
+    if not (root := _second_product(weights, keys, sinks is not None)):
+        return None
+    over_keys = softmax[1] == [value(logits).ndim - 1] and known(shape(logits)[-1] == keys)
+    require(over_keys, "the softmax is not over the keys")
+    require(scores.obstacle is None, scores.obstacle or "")
+
+    batch, heads, queries, _ = sizes = _head_shape(scores, keys)
+    left, right, values = (*scores.product.args[-2:], root.args[1])
+    assert isinstance(left, Node) and isinstance(right, Node) and isinstance(values, Node)
+    *stacks, rows, head_size = shape(left)
+    group = rows // queries
+    kv_heads = heads // group
+    regular = known(group * queries == rows) and known(batch * kv_heads == math.prod(stacks))
+    require(regular and equal(shape(root)[:-1], shape(left)[:-1]), "its heads are grouped unevenly")
+    (query_factor, query), (key_factor, key) = _operand(left), _operand(right)
+    values = beneath(values, is_reshape)
+    require_supported(map(value, (root, query, key, values)))
+    require(all(holds(dtype(root), dtype(n)) for n in (query, key)), "q and k are wider than v")
+    require_head_sizes(head_size, shape(root)[-1])
+    scale = _scale(scores.scale * query_factor * key_factor, head_size)
+    require_one_mask(scores.masks, value(root))
+    if sinks is not None:
+        require_supported(map(value, (root, _sink_for_each_head(sinks, heads))))
+
+    def rewrite(edit: Editor) -> None:
+        def reshaped(node: Node, *wanted: Any) -> Node:
+            return edit.reshape(node, edit.find_sizes(wanted))
+
+        key_rows = edit.permute(reshaped(key, batch, kv_heads, head_size, keys), (0, 1, 3, 2))
+        call = Attention(
+            query=edit.cast(reshaped(query, batch, heads, queries, head_size), dtype(root)),
+            key=edit.cast(widened(key_rows), dtype(root)),
+            value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
+            **build_mask(edit, scores, sizes),
+            scale=scale,
+            softcap=scores.softcap,
+            sinks=sinks and _select_heads(edit, sinks),
+            empty_is_nan=True,
+            order=[0, 1, 2, 3],
+        )
+        edit.replace(root, *edit.op(call))
+
+    inputs = [query, key, values, sinks, *(mask[0] for mask in scores.masks)]
+    found = Match(root=root, inputs=inputs, rewrite=rewrite)
+    interior = found.interior()
+    from_scores = _descendants(scores.product, interior)
+    require_private(from_scores, interior | {root}, "the scores or the attention weights are")
+    saved = any(is_backward(u) for node in from_scores for view in (node, *node.users) for u in view.users)
+    require(not saved, "the backward needs its weights; scaled_dot_product_attention trains fused")
+    require_same_precision(found)
+    found.slower = slower_attention(value(root), queries, keys, spelled_out=True, masked=True)
+    return found
+
+
+def _descendants(start: Node, within: set[Node]) -> set[Node]:
+    found = {start}
+    for node in sorted(within):
+        if found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _select_heads(edit: Editor, sinks: Node) -> Node:
+    for dim in (3, 2, 0):
+        sinks = edit.call(aten.select.int, sinks, dim, 0)
+    return sinks
+
+
+RULES = [Rule("attention", (aten.div,), match)]

@@ -1,0 +1,170 @@
+"""y = relu(a @ b + bias) ** 2, and (y != 0).sum(0)  ->  ntcompile::matmul_nnz
+
+The bias, the ReLU and the square are optional. The rule starts at the sum.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._graph.editing import Editor, erase, hoist
+from .._graph.nodes import (
+    argument,
+    aten,
+    calls,
+    dtype,
+    equal,
+    is_tensor,
+    known,
+    operands,
+    shape,
+    value,
+)
+from .._graph.scalars import constant
+from .._graph.views import (
+    beneath,
+    descend,
+    is_cast,
+    is_identity,
+    is_reshape,
+    is_widening,
+    same_values,
+    source,
+    widened,
+)
+from .._ops import MatmulNnz
+from .rule import Match, Rule, require, require_supported
+
+
+def _keeps_columns(node: Any) -> bool:
+    return is_reshape(node) and equal(shape(node)[-1:], shape(source(node))[-1:])
+
+
+def _rows(node: Any) -> Any:
+    return beneath(node, _keeps_columns)
+
+
+def _exact(node: Any) -> Any:
+    return beneath(node, lambda node: _keeps_columns(node) or is_widening(node))
+
+
+def _tested(flags: Node) -> tuple[Node, str] | None:
+    """The tensor that `flags` compares with zero, and which of its entries count."""
+
+    def keeps_flags(node: Node) -> bool:
+        is_test = is_cast(node) and dtype(node) == torch.bool
+        return _keeps_columns(node) or (is_cast(node) and not is_test)
+
+    test = beneath(flags, keeps_flags)
+    if is_cast(test):
+        tested, counted = source(test), "nonzero"
+    elif calls(test, aten.ne, aten.gt) and constant(argument(test, 1), dynamic_floats=False) == 0:
+        tested, counted = source(test), "nonzero" if calls(test, aten.ne) else "positive"
+    else:
+        return None
+    if not equal(shape(tested), shape(test)):
+        return None
+    tested = _exact(tested)
+    if calls(tested, aten.abs):
+        return _exact(source(tested)), "nonzero" if counted == "nonzero" else "magnitude"
+    return tested, counted
+
+
+def _rectified(node: Node) -> Node | None:
+    """The x of `relu(x)`."""
+    if calls(node, aten.relu):
+        return source(node)
+    is_clamp = calls(node, aten.clamp_min) and constant(argument(node, 1), dynamic_floats=False) == 0
+    return source(node) if is_clamp else None
+
+
+def _squared(node: Node) -> Node | None:
+    if calls(node, aten.pow) and constant(argument(node, 1), dynamic_floats=False) == 2:
+        return source(node)
+    pair = operands(node) if calls(node, aten.mul) else []
+    return pair[0] if pair and same_values(*pair) else None
+
+
+def _affine(node: Node) -> tuple[Node, Any] | None:
+    """The product that `node` is, and its bias."""
+    if calls(node, aten.mm):
+        return node, None
+    if calls(node, aten.addmm):
+        require(all(scale == 1 for scale in node.kwargs.values()), "the product is scaled")
+        return node, source(node)
+    if calls(node, aten.add):
+        for product, bias in itertools.permutations(operands(node), 2):
+            if calls(_rows(product), aten.mm) and is_tensor(bias):
+                require(dtype(node) == dtype(product), "the bias has a wider type than the product")
+                require(equal(shape(node), shape(product)), "the bias is larger than the product")
+                return _rows(product), bias
+    return None
+
+
+def _feeds_only(product: Node, result: Node) -> bool:
+    """Whether nothing but `result` needs the steps from `product` to it."""
+    pending = [product]
+    while pending:
+        node = pending.pop()
+        if node is not result:
+            if node > result:
+                return False
+            pending += (user for user in node.users if not calls(user, aten.sym_size))
+    return True
+
+
+def match(total: Node) -> Match | None:
+    if not (tested := _tested(source(total))):
+        return None
+    y, counted = tested
+    squared = _squared(y)
+    relu = _exact(squared) if squared is not None else y
+    inner = _rectified(relu)
+    if inner is None and squared is not None:
+        return None
+    # A clamp of 16-bit values is traced in float32, and cast back.
+    if not (affine := _affine(y if inner is None else _exact(inner))):
+        return None
+    product, bias = affine
+    a, b = product.args[-2:]
+    assert isinstance(a, Node) and isinstance(b, Node)
+
+    rank = value(source(total)).ndim
+    dims = sorted(dim % rank for dim in argument(total, 1, "dim") or range(rank))
+    rows = [dim for dim in range(rank - 1) if dim in dims or not known(shape(source(total))[dim] == 1)]
+    require(dims == rows, "it does not count down the columns")
+    if bias is not None:
+        is_row = all(known(size == 1) for size in shape(bias)[:-1])
+        require(is_row and equal(shape(bias)[-1:], shape(b)[1:]), "the bias is not one row")
+    require_supported(value(node) for node in (a, b, y, bias) if node is not None)
+    require(dtype(product) == dtype(a), "the product has another type than its operands")
+    require(_feeds_only(product, relu), "the product is also used before its activation")
+    keep_relu = relu is not y and not _feeds_only(relu, y)
+
+    def rewrite(edit: Editor) -> None:
+        early = Editor(relu)
+        call = MatmulNnz(
+            a=a,
+            b=b,
+            bias=bias and early.reshape(widened(bias), [early.size(b, 1)]),
+            activation=None if inner is None else "relu" if relu is y else "relu_squared",
+            counted=counted,
+            keep_relu=keep_relu,
+            dtype=dtype(y) if relu is not y else None,
+        )
+        result, counts, *kept = early.op(call)
+        if calls(total, aten.mean):
+            counts = edit.call(aten.div.Tensor, edit.cast(counts, torch.float64), edit.size(a, 0))
+        edit.replace(total, edit.cast(counts, dtype(total)))
+        for old, new in zip((y, relu), (result, *kept)):
+            if not old._erased:
+                Editor(old).replace(old, Editor(old).cast(new, dtype(old)))
+
+    return Match(root=total, inputs=[a, b, bias], rewrite=rewrite)
+
+
+RULES = [Rule("matmul_nnz", (aten.sum, aten.mean), match)]

@@ -1,0 +1,105 @@
+"""F.scaled_dot_product_attention  ->  ntcompile::sdpa, in Dynamo's graph
+
+AOTAutograd would turn the call into one of several device-specific ops, or into its formula.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node, map_arg
+
+from .._graph.nodes import aten, calls, known
+from .._graph.views import memory_order, same_strides
+from .._ops import Sdpa
+from .._ops.base import strides_in_order
+from .attention_limits import require_head_sizes, slower_attention
+from .rule import Match, require, require_supported
+
+_SDPA = (torch.nn.functional.scaled_dot_product_attention, aten.scaled_dot_product_attention)
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+
+
+def example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def sdpa_calls(module: GraphModule) -> Iterator[Node]:
+    """Those in subgraphs too, such as a checkpointed block."""
+    for graph_module in module.modules():
+        if isinstance(graph_module, GraphModule):
+            yield from (node for node in list(graph_module.graph.nodes) if calls(node, *_SDPA))
+
+
+def _require_plain(tensors: list[torch.Tensor], graph: torch.fx.Graph) -> None:
+    transformed = any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
+    forward_mode = torch.autograd.forward_ad._current_level >= 0 or graph.find_nodes(
+        op="call_function", target=torch._C._enter_dual_level
+    )
+    require(not (transformed or forward_mode), "it is under a torch.func or forward-mode transform")
+    for tensor in tensors:
+        require(type(tensor) is FakeTensor, f"it takes a {type(tensor).__name__}")
+
+
+def _require_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    require(2 <= query.ndim == key.ndim == value.ndim <= 4, "it has over four dimensions, or a mix")
+    batches_agree = query.ndim < 4 or known(query.shape[0] == key.shape[0])
+    pairs = zip(key.shape[:-1], value.shape[:-1])
+    require(batches_agree and all(known(k == v) for k, v in pairs), "its batches are broadcast")
+    if query.ndim > 2:
+        require(bool(query.shape[-3] % key.shape[-3] == 0), "its query heads are broadcast")
+    require_head_sizes(query.shape[-1], value.shape[-1])
+
+
+def match(node: Node) -> Match:
+    given: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | dict(node.kwargs)
+    query, key, value, mask = (example(given.get(name)) for name in _PARAMETERS[:4])
+    result = example(node)
+    masks = [] if mask is None else [mask]
+    _require_plain([result, query, key, value, *masks], node.graph)
+    require_supported([result, query, key, value, *(m for m in masks if m.dtype != torch.bool)])
+    require_supported([result, *masks], floats=False)
+    _require_heads(query, key, value)
+    require(not any(m.requires_grad and result.requires_grad for m in masks), "its mask needs a gradient")
+    require(all(m.ndim <= query.ndim for m in masks), "its mask has more dimensions than its query")
+    # SDPA's own argument parsing has already specialised any of these that was symbolic.
+    dropout, causal, scale = (example(given.get(name)) for name in _PARAMETERS[4:7])
+    require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")
+    require(not dropout, "it uses dropout")
+    order = memory_order(result)
+    require(same_strides(result.shape, result.stride(), strides_in_order(result.shape, order)), "its result is padded")
+
+    def rewrite(_: Any) -> None:
+        graph, added = node.graph, 4 - query.ndim
+
+        def call(target: Any, *args: Any) -> Node:
+            new = graph.call_function(target, args)
+            new.meta = {name: item for name, item in node.meta.items() if name != "example_value"}
+            return new
+
+        def in_four_dims(tensor: Node) -> Node:
+            for _ in range(added):
+                tensor = call(aten.unsqueeze.default, tensor, 0)
+            return tensor
+
+        with graph.inserting_before(node):
+            pinned = Sdpa(
+                **{name: in_four_dims(given[name]) for name in _PARAMETERS[:3]},
+                mask=given.get("attn_mask"),
+                upper=0 if causal else None,
+                scale=None if scale is None else float(scale),
+                order=[*range(added), *(dim + added for dim in order)],
+            )
+            output = call(operator.getitem, call(Sdpa.overload, *pinned.arguments().values()), 0)
+            for _ in range(added):
+                output = call(aten.squeeze.dim, output, 0)
+        output.meta = node.meta
+        node.replace_all_uses_with(output)
+        graph.erase_node(node)
+
+    slower = slower_attention(result, query.shape[-2], key.shape[-2], False, mask is not None)
+    return Match(root=node, inputs=[], rewrite=rewrite, slower=slower)

@@ -1,0 +1,91 @@
+"""Turn the masks of a spelled-out attention into the op's one mask."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._graph.editing import Editor
+from .._graph.nodes import aten, dtype, known, shape, value
+from .._graph.selections import as_selection
+from .._ops.masking import NEGLIGIBLE
+from .rule import require, require_supported
+from .softmax import Bias, Scores, Selection
+
+
+def _only_selects(masks: Sequence[Bias | Selection]) -> bool:
+    fills = {mask.fill if isinstance(mask, Selection) else None for mask in masks}
+    return len(fills) == 1 and None not in fills
+
+
+def require_one_mask(masks: Sequence[Bias | Selection], result: torch.Tensor) -> None:
+    for mask in masks:
+        require_supported([result, value(mask[0])], floats=False)
+        if isinstance(mask, Bias):
+            require(dtype(mask.tensor) != torch.float64, "the kernels do not take torch.float64")
+        elif not _only_selects(masks):
+            # Only a fill that swallows any score is the same replacing it as added to it.
+            require(mask.fill < NEGLIGIBLE, "a finite fill is combined with another mask")
+
+
+def _visible(edit: Editor, selection: Selection) -> Node:
+    condition = selection.condition
+    return condition if selection.keeps else edit.call(aten.logical_not.default, condition)
+
+
+def _as_bias(edit: Editor, masks: Sequence[Bias | Selection]) -> Node:
+    first = masks[0]
+    if len(masks) == 1 and isinstance(first, Bias) and first.factor == 1:
+        if value(first.tensor).is_floating_point():
+            return first.tensor
+
+    def number(filling: float) -> Node:
+        device = value(first[0]).device
+        return edit.call(aten.full.default, [], filling, dtype=torch.float32, device=device)
+
+    total = number(0.0)
+    for mask in masks:
+        if isinstance(mask, Selection):
+            total = edit.call(aten.where.self, _visible(edit, mask), total, number(mask.fill))
+        else:
+            term = edit.call(aten.mul.Tensor, edit.cast(mask.tensor, torch.float32), float(mask.factor))
+            total = edit.call(aten.add.Tensor, total, term)
+    return total
+
+
+def _lowest_as_selection(mask: Bias | Selection) -> Bias | Selection:
+    """Adding float16's lowest value swallows a score there, but not in a float32 kernel."""
+    if isinstance(mask, Bias) and mask.factor == 1 and dtype(mask.tensor) == torch.float16:
+        selection = as_selection(mask.tensor)
+        if selection is not None and selection[2] == torch.finfo(torch.float16).min:
+            return Selection(*selection[:2], torch.finfo(torch.float32).min)
+    return mask
+
+
+def build_mask(edit: Editor, scores: Scores, sizes: list[Any]) -> dict[str, Any]:
+    """The op's `mask` and `fill`, for scores of `[batch, heads, queries, keys]` `sizes`."""
+    masks: list[Any] = [_lowest_as_selection(mask) for mask in scores.masks]
+    if not masks:
+        return {}
+    fill = None
+    if _only_selects(masks):
+        both = functools.partial(edit.call, aten.bitwise_and.Tensor)
+        mask = functools.reduce(both, (_visible(edit, mask) for mask in masks))
+        fill = None if masks[0].fill == -math.inf else masks[0].fill
+    else:
+        mask = _as_bias(edit, masks)
+
+    rank = len(scores.masked_shapes[0])
+    if rank > 4:  # Several dimensions of heads become one.
+        padded = [1] * (rank - value(mask).ndim) + shape(mask)
+        if not all(known(size == 1) for size in padded[1:-2]):
+            padded[1:-2] = scores.masked_shapes[0][1:-2]
+            mask = edit.call(aten.expand.default, mask, edit.find_sizes(padded))
+        merged = [padded[0], math.prod(padded[1:-2]), *padded[-2:]]
+        mask = edit.call(aten.reshape.default, mask, edit.find_sizes(merged))
+    return {"mask": mask, "fill": fill}

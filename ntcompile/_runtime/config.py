@@ -1,0 +1,17 @@
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """A kernel's compile-time constants. Each kernel adds its tiles and its switches."""
+
+    warps: int = 4
+    stages: int = 1
+    # Launch while the previous kernel still runs. The application must call `await_previous`.
+    overlap: bool = False
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        """The values worth measuring for each field that changes speed alone."""
+        return {}

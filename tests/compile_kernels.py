@@ -1,0 +1,35 @@
+"""Compile cases for a card that is not there, and print what came out as JSON.
+
+Usage: compile_kernels.py CAPABILITY CASE:DTYPE...  Triton must not be interpreting.
+"""
+
+import json
+import sys
+
+import torch
+from kernel_cases import CASES
+
+import ntcompile._lowerings  # noqa: F401
+from ntcompile._runtime import LOWERINGS, Card, Plan
+
+CARDS = {
+    "80": Card("A100", capability=80, processors=108, shared_memory=166912),
+    "86": Card("A10", capability=86, processors=72, shared_memory=101376),
+    "90": Card("H100", capability=90, processors=132, shared_memory=232448),
+}
+
+if __name__ == "__main__":
+    card = CARDS[sys.argv[1]]
+    for argument in sys.argv[2:]:
+        case, dtype = argument.split(":")
+        call = CASES[case](getattr(torch, dtype))
+        for binary in Plan(LOWERINGS[type(call)], card, call).compile():
+            ptx = binary.asm["ptx"]
+            features = ("wgmma", "mma.sync", "cp.async.bulk.tensor", "griddepcontrol", ".f64")
+            facts = {
+                "case": argument,
+                "kernel": binary.name,
+                "fits": binary.metadata.shared <= card.shared_memory,
+                "uses": [feature for feature in features if feature in ptx],
+            }
+            print(json.dumps(facts), flush=True)

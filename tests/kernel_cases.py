@@ -1,0 +1,272 @@
+"""Calls of every op, for the tests against float64 and for compiling without a GPU."""
+
+import dataclasses
+import math
+
+import torch
+from numerics import DEVICE, randn
+
+from ntcompile._ops import (
+    Attention,
+    AttentionBackward,
+    CachedAttention,
+    Gate,
+    Linear,
+    MaskTiles,
+    MatmulNnz,
+    RmsNorm,
+    Rope,
+)
+from ntcompile._ops.attention import Attending
+
+CASES = {}
+
+
+def cases(**variants):
+    """Register a function of a dtype and options that builds a call, once for each variant."""
+
+    def register(build):
+        for name, options in variants.items():
+            CASES[f"{build.__name__}-{name}"] = lambda dtype, o=options: build(dtype, **o)
+        return build
+
+    return register
+
+
+def laid_out(layout, *shape, dtype, scale=1.0):
+    *rows, width = shape
+    if layout == "transposed":
+        return randn(*rows[:-1], width, rows[-1], dtype=dtype, scale=scale).mT
+    if layout == "every_second":
+        return randn(*rows, 2 * width, dtype=dtype, scale=scale)[..., ::2]
+    if layout == "offset":
+        return randn(math.prod(shape) + 1, dtype=dtype, scale=scale)[1:].view(shape)
+    if layout == "broadcast":
+        return randn(1, *shape[1:], dtype=dtype, scale=scale).expand(shape)
+    if layout == "packed":
+        return randn(*rows, 3 * width, dtype=dtype, scale=scale)[..., width : 2 * width]
+    return randn(*shape, dtype=dtype, scale=scale)
+
+
+LAYOUTS = {
+    layout: {"layout": layout}
+    for layout in ("transposed", "every_second", "offset", "broadcast", "packed")
+}
+
+
+@cases(
+    plain={},
+    residual={"residual": True},
+    one_row={"shape": (1, 576)},
+    no_rows={"shape": (0, 64)},
+    wide={"shape": (2, 20000), "residual": True},
+    unweighted={"weighted": False},
+    offset_weight={"offset": 1.0},
+    heads={"shape": (2, 3, 5, 80), "order": [0, 2, 1, 3]},
+    **LAYOUTS,
+)
+def rms_norm(
+    dtype, shape=(3, 7, 96), layout=None, residual=False, weighted=True, offset=0.0, order=None
+):
+    return RmsNorm(
+        x=laid_out(layout, *shape, dtype=dtype),
+        residual=randn(*shape, dtype=dtype) if residual else None,
+        weight=randn(shape[-1], dtype=dtype) if weighted else None,
+        eps=1e-3,
+        offset=offset,
+        dtype=dtype,
+        order=order or list(range(len(shape))),
+    )
+
+
+@cases(
+    plain={},
+    gelu={"activation": "gelu"},
+    gelu_tanh={"activation": "gelu_tanh"},
+    clamped={"slope": 1.702, "gate_max": 1.0, "up_min": -1.0, "up_max": 1.5, "up_shift": 1.0},
+    vector={"shape": (1000,)},
+    no_rows={"shape": (0, 64)},
+    **LAYOUTS,
+)
+def gate(dtype, shape=(3, 5, 700), layout=None, **options):
+    gate, up = (laid_out(layout, *shape, dtype=dtype, scale=2) for _ in range(2))
+    return Gate(gate=gate, up=up, dtype=dtype, order=list(range(len(shape))), **options)
+
+
+@cases(
+    halves={},
+    half_tables={"table": 40},
+    interleaved={"interleaved_in": True, "interleaved_out": True},
+    interleaved_half_tables={"interleaved_in": True, "interleaved_out": True, "table": 40},
+    interleaved_to_halves={"interleaved_in": True},
+    one_input={"heads": (3,)},
+    **LAYOUTS,
+)
+def rope(dtype, heads=(6, 2), table=80, layout=None, **options):
+    return Rope(
+        inputs=[laid_out(layout, 2, 9, n, 80, dtype=dtype).transpose(1, 2) for n in heads],
+        cos=randn(2, 1, 9, table, dtype=dtype),
+        sin=randn(2, 1, 9, table, dtype=dtype),
+        dtype=dtype,
+        orders=[0, 2, 1, 3, 0, 1, 2, 3][: 4 * len(heads)],
+        **options,
+    )
+
+
+@cases(
+    plain={},
+    relu={"bias": True, "activation": "relu", "counted": "positive"},
+    relu_squared={"bias": True, "activation": "relu_squared", "keep_relu": True},
+    magnitude={"counted": "magnitude"},
+    large={"sizes": (1300, 1416, 72), "bias": True, "activation": "relu"},
+    large_linear={"sizes": (2048, 2176, 64), "layout": "transposed", "activation": "relu"},
+    large_training={"sizes": (1300, 1416, 72), "activation": "relu_squared", "keep_relu": True},
+    one_row={"sizes": (1, 70, 33)},
+    no_rows={"sizes": (0, 70, 33)},
+    **LAYOUTS,
+)
+def matmul_nnz(dtype, sizes=(130, 70, 50), layout=None, bias=False, **options):
+    m, n, k = sizes
+    return MatmulNnz(
+        a=laid_out(layout if m < 1000 else None, m, k, dtype=dtype),
+        b=laid_out(layout, k, n, dtype=dtype, scale=k**-0.5),
+        bias=randn(n, dtype=dtype) if bias else None,
+        **options,
+    )
+
+
+_LINEARS = {
+    "plain": {},
+    "qkv": {"columns": (96, 33, 40), "bias": True, "eps": 1e-3},
+    "gated": {"columns": (70, 70), "gate": "silu", "eps": 1e-3, "norm_offset": 1.0},
+    "residual": {"residual": True, "bias": True},
+    "strided": {"layout": "every_second"},
+}
+
+
+@cases(**{f"{n}_{rows}": {**o, "rows": rows} for n, o in _LINEARS.items() for rows in (1, 5, 32)})
+def linear(dtype, rows, columns=(100,), bias=False, residual=False, layout=None, **options):
+    width = 1096
+    return Linear(
+        x=laid_out(layout, rows, width, dtype=dtype),
+        weights=[laid_out(layout, n, width, dtype=dtype, scale=width**-0.5) for n in columns],
+        biases=[randn(n, dtype=dtype) if bias else None for n in columns],
+        norm_weight=randn(width, dtype=dtype) if "eps" in options else None,
+        residual=randn(rows, columns[0], dtype=dtype) if residual else None,
+        **options,
+    )
+
+
+def make_mask(kind, queries, keys, dtype):
+    """Batch row 0 is padded on the left, and its first query sees nothing."""
+    visible = torch.ones(2, 1, queries, keys, dtype=torch.bool, device=DEVICE).tril(keys - queries)
+    visible[0, :, :, : keys // 2] = False
+    visible[0, :, 0] &= queries == 1
+    if kind == "bool":
+        return visible
+    if kind == "bias":
+        return randn(1, 4, queries, keys, dtype=dtype)
+    fill = -math.inf if kind == "-inf" else torch.finfo(torch.bfloat16).min
+    return torch.where(visible, 0.0, fill)
+
+
+@cases(
+    bool={},
+    by_keys={"by_keys": True},
+    band={"lower": -70, "upper": 0},
+    fill={"fill": -3e38},
+    soft_fill={"fill": -1e4},
+    minimum={"kind": "min"},
+    bias={"kind": "bias"},
+    one_query={"queries": 1},
+)
+def mask_tiles(dtype, kind="bool", queries=200, **options):
+    return MaskTiles(mask=make_mask(kind, queries, 330, dtype), **options)
+
+
+def sorted_tiles(call, by_keys=False):
+    mask = call.mask.expand(-1, -1, call.query.shape[2], call.key.shape[2])
+    band = {name: getattr(call, name) for name in ("fill", "lower", "upper", "from_end")}
+    return MaskTiles(mask=mask, by_keys=by_keys, **band).reference()[0].int()
+
+
+DIFFERENTIABLE = {
+    "plain": {},
+    "causal": {"upper": 0},
+    "lower_right": {"upper": 0, "from_end": True},
+    "window": {"upper": 0, "lower": -140, "from_end": True},
+    "bool": {"mask": "bool"},
+    "bool_unsorted": {"mask": "bool", "sort": False},
+    "bool_window": {"mask": "bool", "lower": -70, "from_end": True},
+    "minus_infinity": {"mask": "-inf"},
+    "minimum": {"mask": "min"},
+    "bias": {"mask": "bias"},
+    "head_80": {"size": 80, "upper": 0},
+    "head_256": {"size": 256, "mask": "bool"},
+    "narrow_values": {"size": 48, "value_size": 8},
+    "negative_scale": {"scale": -0.3},
+}
+_ATTENTIONS = {
+    **DIFFERENTIABLE,
+    "fill": {"mask": "bool", "fill": -3e38},
+    "soft_fill": {"mask": "bool", "fill": -2.0},
+    "nan_rows": {"mask": "bool", "empty_is_nan": True},
+    "softcap": {"softcap": 2.0, "upper": 0},
+    "sinks": {"sinks": True, "mask": "bool"},
+    "statistics": {"keep_statistics": True, "mask": "bool"},
+    **{name: LAYOUTS[name] for name in ("transposed", "offset", "packed")},
+}
+
+
+@cases(**{f"{n}_{q}": {**o, "queries": q} for n, o in _ATTENTIONS.items() for q in (3, 130)})
+def attention(
+    dtype, queries, size=32, value_size=None, mask=None, sort=True, sinks=False, layout=None, **options
+):
+    keys = 270
+    call = Attention(
+        query=laid_out(layout, 2, 4, queries, size, dtype=dtype),
+        key=laid_out(layout, 2, 2, keys, size, dtype=dtype),
+        value=laid_out(layout, 2, 2, keys, value_size or size, dtype=dtype),
+        mask=make_mask(mask, queries, keys, dtype) if mask else None,
+        sinks=randn(4, dtype=dtype) if sinks else None,
+        order=[0, 2, 1, 3],
+        **{"scale": size**-0.5, **options},
+    )
+    return dataclasses.replace(call, tiles=sorted_tiles(call)) if mask and sort else call
+
+
+@cases(**DIFFERENTIABLE, one_query={"queries": 1, "mask": "bool"})
+def attention_backward(dtype, queries=130, **options):
+    forward = attention(dtype, queries, keep_statistics=True, **options)
+    output, statistics = forward.reference()
+    return AttentionBackward(
+        **{field.name: getattr(forward, field.name) for field in dataclasses.fields(Attending)},
+        tiles_by_keys=None if forward.tiles is None else sorted_tiles(forward, by_keys=True),
+        output=output.to(dtype),
+        statistics=statistics,
+        output_grad=randn(*output.shape, dtype=dtype),
+    )
+
+
+@cases(
+    write_only={},
+    rotated={"table": 80},
+    half_tables={"table": 40},
+    interleaved={"table": 40, "interleaved": True},
+    normed={"table": 80, "normed": True, "norm_offset": 1.0},
+    from_the_end={"position": -3},
+)
+def cached_attention(dtype, table=None, normed=False, position=200, **options):
+    call = attention(dtype, queries=1, size=80, mask="bool")
+    if table:
+        options |= {name: randn(2, 1, 1, table, dtype=dtype) for name in ("cos", "sin")}
+    if normed:
+        options |= {name: randn(80, dtype=dtype, scale=0.3) for name in ("query_weight", "key_weight")}
+        options |= {"query_eps": 0.1, "key_eps": 1e-5}
+    return CachedAttention(
+        **call.arguments(),
+        new_key=randn(2, 2, 1, 80, dtype=dtype),
+        new_value=randn(2, 2, 1, 80, dtype=dtype),
+        position=torch.tensor(position, device=DEVICE),
+        **options,
+    )
