@@ -47,7 +47,8 @@ def compile_graph(
     ours, patches = parse(mode, options)
     if _has_a_usable_device(module, inputs) or report is not None:
         theirs = patches.get(_HOOK, getattr(inductor_config, _HOOK)) or []
-        passes = Passes(ours, list(theirs) if isinstance(theirs, (list, tuple)) else [theirs], report)
+        theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
+        passes = Passes(ours, theirs, _dynamic_floats.DynamicFloats(module), report)
         passes.pin(module)
         patches[_HOOK] = passes
     return compile_fx(module, inputs, config_patches=patches, **compile_options)

@@ -68,7 +68,9 @@ def _fresh_frame(model: Callable[..., Any]) -> Callable[..., Any]:
         return model(*args, **kwargs)
 
     code = call.__code__.replace(co_name=f"explained_{next(_calls)}")
-    return types.FunctionType(code, {"__name__": "explained", "__builtins__": __builtins__}, closure=call.__closure__)
+    return types.FunctionType(
+        code, {"__name__": "explained", "__builtins__": __builtins__}, closure=call.__closure__
+    )
 
 
 def _recorder(report: Report, note_frame: Callable[[], None]) -> Callable[..., Any]:

@@ -38,7 +38,11 @@ _VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     "disable": (f"a list of any of {', '.join(_SWITCHES)}", _is_names, lambda v: tuple(sorted(v))),
     "force": ("True or False", lambda value: isinstance(value, bool), bool),
     "verify": ("True or False", lambda value: isinstance(value, bool), bool),
-    "dump": ("a folder's path", lambda value: isinstance(value, (str, os.PathLike)), os.path.abspath),
+    "dump": (
+        "a folder's path",
+        lambda value: isinstance(value, (str, os.PathLike)),
+        os.path.abspath,
+    ),
     "max_num_configs": ("a positive integer", lambda value: type(value) is int and value > 0, int),
 }
 

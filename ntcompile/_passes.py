@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
@@ -16,23 +14,25 @@ from ._dynamic_floats import DynamicFloats
 from ._fusions import FUSIONS
 from ._graph.editing import Editor, erase_unused
 from ._graph.nodes import as_op, calls, calls_of, is_backward, outputs_of, source_line
-from ._graph.scalars import float_input
 from ._ops import OPS, Attention, Sdpa
 from ._options import Options
 from ._patterns import RULES, pin
-from ._patterns.rule import Decline, Match, require
+from ._patterns.rule import Decline, Rule, require
 from ._report import Declined, Report
 from ._runtime import INTERPRETED
 from ._storage import fingerprint
 from ._trace import log_artifact
 
-_LEFT_TO_INDUCTOR_IN_TRAINING = ("rms_norm", "rope", "silu_mul", "gelu_mul")
+_SLOWER_IN_TRAINING = "in training, Inductor fuses it with its neighbours and its backward"
 
 
 class Passes(CustomGraphPass):
     """Inductor calls this on each functional graph, after `pin` has seen Dynamo's."""
 
-    def __init__(self, options: Options, user_passes: list[Any], report: Report | None) -> None:
+    def __init__(
+        self, options: Options, user_passes: list[Any], floats: DynamicFloats, report: Report | None
+    ) -> None:
+        self.floats = floats
         self.options = options
         self.user_passes = user_passes
         self.cacheable = report is None and options.dump is None
@@ -47,7 +47,7 @@ class Passes(CustomGraphPass):
 
     def pin(self, module: GraphModule) -> None:
         for node in pin.sdpa_calls(module):
-            if self._accept("attention", node, functools.partial(pin.match, node)):
+            if self._apply(pin.RULE, node):
                 node.graph.owning_module.recompile()
 
     def __call__(self, graph: Graph) -> None:
@@ -72,38 +72,25 @@ class Passes(CustomGraphPass):
         for node in calls_of(graph, Sdpa.overload):
             self.report.fused["attention"] += not is_backward(node)
             _unpin(node)
-        floats = DynamicFloats()
+        self.floats.mark(graph)
         for rule in RULES:
             for node in calls_of(graph, *rule.anchors):
-
-                def match(node: Node = node, rule: Any = rule) -> Match | None:
-                    found = rule.match(node)
-                    if found and training and rule.pattern in _LEFT_TO_INDUCTOR_IN_TRAINING:
-                        found.slower = "in training, Inductor fuses it with its neighbours and its backward"
-                    return found
-
-                if not is_backward(node) and self._accept(rule.pattern, node, match, floats):
+                if not is_backward(node) and self._apply(rule, node, training):
                     self.report.fused[rule.pattern] += 1
-        floats.restart_if_any()
+        self.floats.restart_if_needed()
 
-    def _accept(
-        self,
-        pattern: str,
-        node: Node,
-        find: Callable[[], Match | None],
-        floats: DynamicFloats | None = None,
-    ) -> bool:
+    def _apply(self, rule: Rule, node: Node, training: bool = False) -> bool:
         """Rewrite the match at `node`, or record why not."""
         try:
-            if (match := find()) is None:
+            if (match := rule.match(node)) is None:
                 return False
-            require(pattern not in self.options.disable, "`ntops.disable` names it")
-            require(not match.slower or self.options.force or INTERPRETED, match.slower or "")
-            if floats is not None:
-                numbers = (float_input(node) for node in match.interior())
-                floats.rely_on(number for number in numbers if number is not None)
+            require(rule.pattern not in self.options.disable, "`ntops.disable` names it")
+            if not (self.options.force or INTERPRETED):
+                require(match.slower is None, match.slower or "")
+                require(not (training and rule.slower_in_training), _SLOWER_IN_TRAINING)
+            self.floats.rely_on(match.interior())
         except Decline as reason:
-            self.report.declined.append(Declined(pattern, str(reason), source_line(node)))
+            self.report.declined.append(Declined(rule.pattern, str(reason), source_line(node)))
             return False
         match.rewrite(Editor(match.root))
         return True

@@ -220,7 +220,15 @@ _ATTENTIONS = {
 
 @cases(**{f"{n}_{q}": {**o, "queries": q} for n, o in _ATTENTIONS.items() for q in (3, 130)})
 def attention(
-    dtype, queries, size=32, value_size=None, mask=None, sort=True, sinks=False, layout=None, **options
+    dtype,
+    queries,
+    size=32,
+    value_size=None,
+    mask=None,
+    sort=True,
+    sinks=False,
+    layout=None,
+    **options,
 ):
     keys = 270
     call = Attention(
@@ -261,7 +269,9 @@ def cached_attention(dtype, table=None, normed=False, position=200, **options):
     if table:
         options |= {name: randn(2, 1, 1, table, dtype=dtype) for name in ("cos", "sin")}
     if normed:
-        options |= {name: randn(80, dtype=dtype, scale=0.3) for name in ("query_weight", "key_weight")}
+        options |= {
+            name: randn(80, dtype=dtype, scale=0.3) for name in ("query_weight", "key_weight")
+        }
         options |= {"query_eps": 0.1, "key_eps": 1e-5}
     return CachedAttention(
         **call.arguments(),

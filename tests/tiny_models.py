@@ -57,7 +57,9 @@ def randomised(model, dtype=torch.float32):
 
 
 def tiny_model(family, attention="sdpa", dtype=torch.float32, **overrides):
-    config = transformers.AutoConfig.for_model(family, **SIZES | _EXTRAS.get(family, {}) | overrides)
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | _EXTRAS.get(family, {}) | overrides
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return randomised(model, dtype)
 

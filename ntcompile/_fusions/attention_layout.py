@@ -28,7 +28,9 @@ def fuse(graph: Graph) -> None:
         if others or not calls(copy, aten.clone) or not value(copy).is_contiguous():
             continue
         chain = {*views, copy}
-        if not all(user in chain or _takes_any_layout(user) for view in views for user in view.users):
+        if not all(
+            user in chain or _takes_any_layout(user) for view in views for user in view.users
+        ):
             continue
         dims = dims_in(Geometry.of(source(copy)), Geometry.of(outputs[0]))
         if dims is None:

@@ -39,12 +39,16 @@ class Band(NamedTuple):
         shift = self._shift(queries, keys)
         idle_lower = self.lower is None or known(self.lower + shift <= 1 - queries)
         idle_upper = self.upper is None or known(self.upper + shift >= keys - 1)
-        return Band(None if idle_lower else self.lower, None if idle_upper else self.upper, self.from_end)
+        return Band(
+            None if idle_lower else self.lower, None if idle_upper else self.upper, self.from_end
+        )
 
 
 def narrow(band: Band, mask: Node, keeps: bool, queries: Any, keys: Any) -> Band | None:
     """`band` less what `mask` hides, if that is a band for every batch, head and size."""
-    position = sympy.symbols("batch head query key", cls=sympy.Dummy, integer=True, nonnegative=True)
+    position = sympy.symbols(
+        "batch head query key", cls=sympy.Dummy, integer=True, nonnegative=True
+    )
     *_, query, key = position
     visible = formula(mask, position)
     if visible is None or not isinstance(visible, sympy.logic.boolalg.Boolean):

@@ -41,7 +41,6 @@ from .._graph.views import (
     is_reshape,
     same_values,
     simplest,
-    source,
 )
 from .._ops import Attention, CachedAttention, RmsNorm, Rope
 
@@ -69,13 +68,19 @@ def _as_write(tensor: Node, attention: Node) -> _Write | None:
         and value(position).device == value(cache).device
         and equal(shape(token), [batch, heads, 1, size])
     )
-    stores = [user for user in users(cache) if calls(user, aten.copy_) and user.args == (cache, node)]
+    stores = [
+        user for user in users(cache) if calls(user, aten.copy_) and user.args == (cache, node)
+    ]
     in_place = len(stores) == 1 and len(users(cache)) == 2
     reads_later = all(
         user >= attention or user in set(descend(tensor, lambda view: view is not node))
         for user in users(node)
     )
-    return _Write(node, cache, position, token) if writes_one_token and in_place and reads_later else None
+    return (
+        _Write(node, cache, position, token)
+        if writes_one_token and in_place and reads_later
+        else None
+    )
 
 
 def _stored_index(position: Node) -> Node:
@@ -93,7 +98,11 @@ def _made_by(heads: Node, op: Any) -> Any:
     """The call of `op` that makes `heads`, one head a row, for no other use."""
     chain = list(descend(heads, is_reshape))
     private = all(len(users(node)) == 1 for node in chain)
-    call = producer(chain[-1], op) if private and equal(shape(chain[-1])[-1:], shape(heads)[-1:]) else None
+    call = (
+        producer(chain[-1], op)
+        if private and equal(shape(chain[-1])[-1:], shape(heads)[-1:])
+        else None
+    )
     return call
 
 
@@ -107,14 +116,21 @@ def _rotation(query: Node, key: Node) -> tuple[Node, Node, Rope[Any]] | None:
     def varies_by_batch_only(table: Node, x: Node) -> bool:
         sizes = [1] * (value(x).ndim - value(table).ndim) + shape(table)
         by_batch = known(sizes[0] == 1) or known(sizes[0] == shape(query)[0])
-        return len(sizes) > 1 and by_batch and all(known(size == 1) for size in sizes[1:-1]) and (
-            known(sizes[0] == 1) or known(shape(x)[0] == shape(query)[0])
+        return (
+            len(sizes) > 1
+            and by_batch
+            and all(known(size == 1) for size in sizes[1:-1])
+            and (known(sizes[0] == 1) or known(shape(x)[0] == shape(query)[0]))
         )
 
     inputs = (*first.inputs, *second.inputs)
     fits = all(varies_by_batch_only(t, x) for t in (first.cos, first.sin) for x in inputs)
     same_types = all(dtype(x) == dtype(query) for x in inputs)
-    return (inputs[0], inputs[1], first) if same and fits and same_types and len(layouts) == 1 else None
+    return (
+        (inputs[0], inputs[1], first)
+        if same and fits and same_types and len(layouts) == 1
+        else None
+    )
 
 
 def _preparation(edit: Editor, query: Node, key: Node) -> dict[str, Any]:
@@ -126,10 +142,16 @@ def _preparation(edit: Editor, query: Node, key: Node) -> dict[str, Any]:
         fields["interleaved"] = rope.interleaved_in
         for name, table in (("cos", rope.cos), ("sin", rope.sin)):
             width = shape(table)[-1]
-            fields[name] = edit.reshape(table, edit.find_sizes([value(table).numel() // width, 1, 1, width]))
+            fields[name] = edit.reshape(
+                table, edit.find_sizes([value(table).numel() // width, 1, 1, width])
+            )
     for name, tensor in heads.items():
         norm = _made_by(tensor, RmsNorm)
-        if norm and dtype(norm.x) == dtype(query) and fields.setdefault("norm_offset", norm.offset) == norm.offset:
+        if (
+            norm
+            and dtype(norm.x) == dtype(query)
+            and fields.setdefault("norm_offset", norm.offset) == norm.offset
+        ):
             fields |= {f"{name}_eps": norm.eps, f"{name}_weight": norm.weight}
             heads[name] = norm.x
     return fields | {

@@ -36,7 +36,9 @@ def _distinct_heads(edit: Editor, node: Node) -> Node | None:
         once = copy._replace(shape=[1 if d == dim else size for d, size in enumerate(copy.shape)])
         if (dims := dims_in(geometry._replace(shape=sizes, strides=strides), once)) is not None:
             first = edit.call(aten.slice.Tensor, broadcast, dim, 0, 1)
-            ordered = edit.permute(first, dims + [d for d in range(len(once.shape)) if d not in dims])
+            ordered = edit.permute(
+                first, dims + [d for d in range(len(once.shape)) if d not in dims]
+            )
             return simplest(edit.call(aten.reshape.default, ordered, edit.find_sizes(sizes)))
     return None
 

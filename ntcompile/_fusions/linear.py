@@ -1,9 +1,9 @@
 """Products of few rows become ntcompile::linear, and take in their neighbours:
 
-    gate(x @ w1.T, x @ w2.T)        one launch, from separate or packed weights
-    x @ wq.T, x @ wk.T, x @ wv.T    one launch
-    rms_norm(x) @ w.T               a prologue
-    x @ w.T + residual              an epilogue
+gate(x @ w1.T, x @ w2.T)        one launch, from separate or packed weights
+x @ wq.T, x @ wk.T, x @ wv.T    one launch
+rms_norm(x) @ w.T               a prologue
+x @ w.T + residual              an epilogue
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from .._graph.nodes import (
     FLOATS,
     as_op,
     aten,
-    calls,
     calls_of,
     climb,
     dtype,
@@ -96,13 +95,16 @@ def _input(call: Linear[Any]) -> tuple[Node, int]:
 def _ends_in(node: Node, last: Any) -> bool:
     """Whether every use of `node`, through any views, is one that `last` accepts."""
     return all(
-        _ends_in(user, last) if is_view(user) or is_reshape(user) else last(user) for user in users(node)
+        _ends_in(user, last) if is_view(user) or is_reshape(user) else last(user)
+        for user in users(node)
     )
 
 
 def _columns(tensor: Node, gate: Node) -> tuple[Linear[Any], slice] | None:
     """The product and the columns of it that `tensor` is, if only `gate` uses that product."""
-    geometry = Geometry.of(beneath(tensor, lambda n: is_reshape(n) and equal(shape(n)[-1:], shape(source(n))[-1:])))
+    geometry = Geometry.of(
+        beneath(tensor, lambda n: is_reshape(n) and equal(shape(n)[-1:], shape(source(n))[-1:]))
+    )
     call = producer(geometry.base, Linear)
     if call is None or not _ends_in(geometry.base, lambda user: user is gate):
         return None
@@ -113,15 +115,27 @@ def _columns(tensor: Node, gate: Node) -> tuple[Linear[Any], slice] | None:
     rows, width = shape(geometry.base)
     leading = geometry.shape[:-1]
     row_strides = [stride * width for stride in strides_in_order(leading, range(len(leading)))]
-    whole_rows = known(value(tensor).numel() == rows * count) and same_strides(leading, geometry.strides, row_strides)
+    whole_rows = known(value(tensor).numel() == rows * count) and same_strides(
+        leading, geometry.strides, row_strides
+    )
     inside = step > 0 and known(start + (count - 1) * step < width)
-    return (call, slice(start, start + (count - 1) * step + 1, step)) if whole_rows and inside else None
+    return (
+        (call, slice(start, start + (count - 1) * step + 1, step))
+        if whole_rows and inside
+        else None
+    )
 
 
 def absorb_gates(graph: Graph) -> None:
     for node in calls_of(graph, Gate.overload):
         gate: Any = as_op(node, Gate)
-        plain = Gate(gate=gate.gate, up=gate.up, activation=gate.activation, dtype=dtype(gate.up), order=gate.order)
+        plain = Gate(
+            gate=gate.gate,
+            up=gate.up,
+            activation=gate.activation,
+            dtype=dtype(gate.up),
+            order=gate.order,
+        )
         halves = [half for half in (_columns(gate.gate, node), _columns(gate.up, node)) if half]
         if gate != plain or len(halves) < 2 or _input(halves[0][0]) != _input(halves[1][0]):
             continue
@@ -151,14 +165,21 @@ def group_siblings(graph: Graph) -> None:
             continue
         first = open_groups.get(_input(call))
         group = as_op(first, Linear)
-        if first is None or group is None or len(group.weights) == MAX_WEIGHTS or not hoist([*call.weights, *call.biases], first):
+        if (
+            first is None
+            or group is None
+            or len(group.weights) == MAX_WEIGHTS
+            or not hoist([*call.weights, *call.biases], first)
+        ):
             open_groups[_input(call)] = node
             continue
         edit = Editor(first)
         merged = dataclasses.replace(
             group, weights=[*group.weights, *call.weights], biases=[*group.biases, *call.biases]
         )
-        old = [outputs_of(first)[index] for index in range(len(group.weights))] + [outputs_of(node)[0]]
+        old = [outputs_of(first)[index] for index in range(len(group.weights))] + [
+            outputs_of(node)[0]
+        ]
         new = edit.op(merged)
         open_groups[_input(call)] = source(new[0])
         for old_output, new_output in zip(old, new):
@@ -175,7 +196,9 @@ def absorb_norms(graph: Graph) -> None:
                 (pending if is_reshape(user) else products).append(user)
         readers: list[Any] = [as_op(product, Linear) for product in products]
         if all(
-            call and call.eps is None and _input(call)[0] is outputs_of(node)[0]
+            call
+            and call.eps is None
+            and _input(call)[0] is outputs_of(node)[0]
             and known(shape(call.x)[1] == shape(norm.x)[-1])
             for call in readers
         ):
@@ -194,7 +217,9 @@ def absorb_residuals(graph: Graph) -> None:
             if call is None or call.residual is not None or len(value(source(output))) > 1:
                 continue
             private = total in climb(output, lambda user: is_reshape(user) or user is total)
-            alike = all(equal(shape(n), shape(total)) and dtype(n) == dtype(total) for n in (result, other))
+            alike = all(
+                equal(shape(n), shape(total)) and dtype(n) == dtype(total) for n in (result, other)
+            )
             if private and alike and beneath(other, is_reshape) is not output:
                 edit = Editor(total, like=output)
                 residual = edit.reshape(other, [int(size) for size in shape(output)])

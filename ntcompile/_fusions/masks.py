@@ -6,7 +6,6 @@ layers that share it.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .._graph.editing import Editor, update
-from .._graph.nodes import aten, calls, calls_of, dtype, known, shape, value
+from .._graph.nodes import aten, calls, calls_of, dtype, known, shape
 from .._graph.scalars import as_sympy
 from .._graph.selections import as_selection
 from .._graph.views import beneath, is_broadcast, simplest, source
@@ -68,18 +67,24 @@ def _split(
     if rest and band == Band():
         proved, rest = min((proved, rest), prove(Band(from_end=True)), key=lambda p: len(p[1]))
     # Outside a band a score is minus infinity. A finite fill is that only beside a visible key.
-    if fill is None or (fill < NEGLIGIBLE and not rest and proved.leaves_no_row_empty(queries, keys)):
+    if fill is None or (
+        fill < NEGLIGIBLE and not rest and proved.leaves_no_row_empty(queries, keys)
+    ):
         return proved.without_idle_bounds(queries, keys), rest
     return band, list(factors)
 
 
 def _conjunction(edit: Editor, factors: list[Factor]) -> Node | None:
-    visible = [mask if keeps else edit.call(aten.logical_not.default, mask) for mask, keeps in factors]
+    visible = [
+        mask if keeps else edit.call(aten.logical_not.default, mask) for mask, keeps in factors
+    ]
     both = functools.partial(edit.call, aten.bitwise_and.Tensor)
     return functools.reduce(both, visible) if visible else None
 
 
-def _sorted_tiles(edit: Editor, masking: Masked[Any], queries: Any, keys: Any, by_keys: bool) -> Node:
+def _sorted_tiles(
+    edit: Editor, masking: Masked[Any], queries: Any, keys: Any, by_keys: bool
+) -> Node:
     mask: Any = masking.mask
     leading = [1, 1, 1, 1, *shape(mask)][-4:-2]
     whole = edit.call(aten.expand.default, mask, edit.find_sizes([*leading, queries, keys]))

@@ -119,7 +119,9 @@ def polynomial(node: Any, variable: Node, depth: int = 2 * _DEPTH) -> dict[int, 
 
     result: dict[int, float] = {}
     if calls(node, aten.add, aten.sub):
-        monomials = [(p, sign * c) for (sign, _), part in zip(terms(node), parts) for p, c in part.items()]
+        monomials = [
+            (p, sign * c) for (sign, _), part in zip(terms(node), parts) for p, c in part.items()
+        ]
     else:
         choices = itertools.product(*(part.items() for part in parts))
         monomials = [(sum(p for p, _ in pick), math.prod(c for _, c in pick)) for pick in choices]

@@ -12,11 +12,10 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
-
 from torch.utils._sympy.functions import FloorDiv
 
 from .._ops import OPS, Op
-from .nodes import aten, calls, dtype, equal, is_pure, is_tensor, prims, shape, value
+from .nodes import aten, dtype, equal, is_pure, is_tensor, prims, shape, value
 from .scalars import as_sympy
 from .views import beneath, descend, is_reshape, memory_order, same_strides, simplest
 
@@ -118,7 +117,9 @@ class Editor:
         combine = {"Add": operator.add, "Mul": operator.mul, "Pow": operator.pow}
         function = combine.get(type(wanted).__name__, operator.floordiv)
         assert function in combine.values() or isinstance(wanted, FloorDiv), wanted
-        return functools.reduce(functools.partial(self.call, function), map(self._number, wanted.args))
+        return functools.reduce(
+            functools.partial(self.call, function), map(self._number, wanted.args)
+        )
 
 
 def update(node: Node, **changes: Any) -> None:

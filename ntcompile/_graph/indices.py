@@ -86,7 +86,9 @@ class _Evaluator:
         if self.budget < 0:
             raise _NotAFormula
         if (number := scalar(node, dynamic_floats=False)) is not None:
-            return _as_condition(number) if is_tensor(node) and dtype(node) == torch.bool else number
+            return (
+                _as_condition(number) if is_tensor(node) and dtype(node) == torch.bool else number
+            )
         if not is_tensor(node) or node.op != "call_function":
             raise _NotAFormula
         sizes = shape(node)
@@ -152,7 +154,10 @@ class _Evaluator:
             raise _NotAFormula
         for part, start in zip(parts[:-1], starts):
             local = sympy.S.Zero if known(shape(part)[dim] == 1) else sympy.Dummy(integer=True)
-            if sympy.expand(element(part, local) - last.subs(index, start + local - starts[-1])) != 0:
+            if (
+                sympy.expand(element(part, local) - last.subs(index, start + local - starts[-1]))
+                != 0
+            ):
                 raise _NotAFormula
         return last.subs(index, position[dim] - starts[-1])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .nodes import argument, aten, calls, dtype, is_tensor, operands, value
 from .views import is_cast, is_identity, source
+
+FLOAT_INPUT = "ntops_float_input"
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _ARITHMETIC = {
@@ -31,12 +33,16 @@ _PLAIN_FUNCTIONS = {
 }
 
 
-def float_input(node: Node) -> torch.SymFloat | None:
-    """The Python float that a graph input stands for, where Dynamo made it dynamic."""
-    if node.op != "placeholder" or not is_tensor(node) or value(node).ndim:
-        return None
-    number = getattr(node.meta.get("example_value"), "item_memo", None)
-    return number if isinstance(number, torch.SymFloat) and number.node.hint is not None else None
+class FloatInput(NamedTuple):
+    """A Python float that Dynamo made an input of the graph, and its present value."""
+
+    symbol: str
+    source: str
+    value: float
+
+
+def float_input(node: Node) -> FloatInput | None:
+    return node.meta.get(FLOAT_INPUT)
 
 
 def as_sympy(number: Any) -> Any:
@@ -62,7 +68,7 @@ def scalar(node: Any, dynamic_floats: bool = True) -> Any:
     if not is_tensor(node) or value(node).is_complex():
         return None
     if (number := float_input(node)) is not None:
-        return sympy.Float(number.node.hint) if dynamic_floats else None
+        return sympy.Float(number.value) if dynamic_floats else None
     if calls(node, aten.full, aten.scalar_tensor):
         filling = argument(node, 1 if calls(node, aten.full) else 0)
         return as_stored(scalar(filling, dynamic_floats), dtype(node))

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from .nodes import aten, calls, dtype
 from .scalars import as_stored, constant
-from .views import descend, is_conversion, is_broadcast, is_cast
+from .views import descend, is_broadcast, is_cast, is_conversion
 
 
 def as_selection(bias: Node) -> tuple[Node, bool, float] | None:

@@ -138,7 +138,9 @@ class Geometry(NamedTuple):
     @classmethod
     def of(cls, node: Node) -> Geometry:
         tensor = value(node)
-        return cls(view_chain(node)[-1], shape(node), list(tensor.stride()), tensor.storage_offset())
+        return cls(
+            view_chain(node)[-1], shape(node), list(tensor.stride()), tensor.storage_offset()
+        )
 
     def matches(self, other: Geometry) -> bool:
         return (
@@ -165,7 +167,12 @@ def same_values(left: Any, right: Any, depth: int = 2) -> bool:
     left, right = widened(left), widened(right)
     if left is right or Geometry.of(left).matches(Geometry.of(right)):
         return True
-    if depth == 0 or left.target != right.target or not is_pure(left) or dtype(left) != dtype(right):
+    if (
+        depth == 0
+        or left.target != right.target
+        or not is_pure(left)
+        or dtype(left) != dtype(right)
+    ):
         return False
     return (left.kwargs, len(left.args)) == (right.kwargs, len(right.args)) and all(
         a == b or same_values(a, b, depth - 1) for a, b in zip(left.args, right.args)

@@ -141,7 +141,11 @@ _SHAPES = {
     "lists": "batch lines _ entries",
 }
 QUERY_KERNEL = Kernel(
-    "attention_query_grad", query_arrangement, query_application, **_SHAPES, mask=f"{HEADS} queries keys"
+    "attention_query_grad",
+    query_arrangement,
+    query_application,
+    **_SHAPES,
+    mask=f"{HEADS} queries keys",
 )
 KEY_KERNEL = Kernel(
     "attention_key_grad", key_arrangement, key_application, **_SHAPES, mask=f"{HEADS} keys queries"

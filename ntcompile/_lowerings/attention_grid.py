@@ -52,8 +52,12 @@ def fitting_tile(card: Card, call: Attending[Tensor], most: int, resident: int) 
 
 
 def arrange(
-    tensors: Operands, owned: dict[str, tuple[int, ...]], swept: dict[str, tuple[int, ...]],
-    mask_tile: tuple[int, int], last_first: bool, outer: bool = True
+    tensors: Operands,
+    owned: dict[str, tuple[int, ...]],
+    swept: dict[str, tuple[int, ...]],
+    mask_tile: tuple[int, int],
+    last_first: bool,
+    outer: bool = True,
 ) -> Operands:
     """One program for each tile of the `owned` tensors. It loops over the `swept` ones."""
 

@@ -18,7 +18,7 @@ from .._ops import Attention, CachedAttention
 from .._ops.masking import MIXED, TILE
 from .._runtime import Card, Kernel, Operands, Steps, has_aligned_rows, lowers
 from .arithmetic import Tile, rounded
-from .arranging import MIN_DOT, addressed, looped, power_of_two, shared, tiled
+from .arranging import MIN_DOT, addressed, looped, shared, tiled
 from .attention_grid import HEADS, attending_operands, fitting_tile
 from .attention_merge import merge
 from .new_token import prepare, slot_of, table_row, write
@@ -70,7 +70,9 @@ def arrangement(config: DecodeConfig, tensors: Operands) -> Operands:
     }
     grid = arranged["split_peaks"].shape
     for name in tensors.keys() - arranged.keys():
-        arranged[name] = shared(common[name](), grid) if name in common else addressed(tensors[name])
+        arranged[name] = (
+            shared(common[name](), grid) if name in common else addressed(tensors[name])
+        )
     return arranged
 
 
@@ -126,13 +128,17 @@ def application(
         keys = key[tile].offsets(2)[None, :]
         scores = score(config, queries, key[tile], scale, softcap)
         scores = hide(config, scores, mask, tile, fill, keys - rows, lower, upper, keys < length)
-        peak, total, weighted = accumulate(config, scores, value, tile, scale, peak, total, weighted)
+        peak, total, weighted = accumulate(
+            config, scores, value, tile, scale, peak, total, weighted
+        )
 
     split_peaks = peak * scale if config.unscaled else peak
     split_totals = total
     split_weighted = weighted
     if new_key is not None:
-        ntl.device_assert((slot >= 0) & (slot < length), "index out of bounds: the KV cache is full")
+        ntl.device_assert(
+            (slot >= 0) & (slot < length), "index out of bounds: the KV cache is full"
+        )
 
 
 KERNEL = Kernel(
@@ -158,7 +164,9 @@ def _new_token(call: Attention[Tensor]) -> tuple[Operands, dict[str, Any]]:
     """The operands and the config fields of the step before the attention."""
     if not isinstance(call, CachedAttention):
         return {}, {}
-    operands = {name: getattr(call, name) for name in ("new_key", "new_value", "query_eps", "key_eps")}
+    operands = {
+        name: getattr(call, name) for name in ("new_key", "new_value", "query_eps", "key_eps")
+    }
     operands["position"] = call.position.view(1)
     for name in ("query_weight", "key_weight"):
         if (weight := getattr(call, name)) is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._ops import Linear
 from .._runtime import Card, Config, Kernel, Operands, Steps, has_aligned_rows, lowers
 from .arithmetic import Tile, activated, f32, gained, inverse_rms, product, rounded
-from .arranging import MIN_DOT, after, looped, power_of_two, shared, tiled
+from .arranging import MIN_DOT, after, looped, power_of_two, tiled
 from .overlap import await_previous, prefetch_rows, release_next
 
 
@@ -154,11 +154,31 @@ def application(
         )
     elif output3 is None or ntl.program_id(0) < config.third_start:
         _project(
-            config, config.second_start, output2, weight2, bias2, None, None, None, x, norm_weight, eps
+            config,
+            config.second_start,
+            output2,
+            weight2,
+            bias2,
+            None,
+            None,
+            None,
+            x,
+            norm_weight,
+            eps,
         )
     else:
         _project(
-            config, config.third_start, output3, weight3, bias3, None, None, None, x, norm_weight, eps
+            config,
+            config.third_start,
+            output3,
+            weight3,
+            bias3,
+            None,
+            None,
+            None,
+            x,
+            norm_weight,
+            eps,
         )
 
 
@@ -218,7 +238,11 @@ def lower(card: Card, call: Linear[Tensor], outputs: list[Tensor]) -> Steps:
 
     operands: Operands = {"x": call.x, "residual": call.residual, "eps": call.eps}
     for index, (output, weight, bias) in enumerate(zip(outputs, call.weights, call.biases), 1):
-        operands |= {f"output{index}": output, f"weight{index}": weight, f"bias{index}": as_row(bias)}
+        operands |= {
+            f"output{index}": output,
+            f"weight{index}": weight,
+            f"bias{index}": as_row(bias),
+        }
     if call.gate:
         operands |= {"up_weight": call.weights[1], "up_bias": as_row(call.biases[1])}
     return [KERNEL(config, **operands, norm_weight=as_row(call.norm_weight))]

@@ -35,7 +35,9 @@ def classify_arrangement(config: ClassifyConfig, tensors: Operands) -> Operands:
     }
 
 
-def _bias(config: ClassifyConfig, mask: Tile, step: Tile, fill: Tile, lower: Tile, upper: Tile) -> Tile:
+def _bias(
+    config: ClassifyConfig, mask: Tile, step: Tile, fill: Tile, lower: Tile, upper: Tile
+) -> Tile:
     queries = mask[step].offsets(2)[:, None]
     keys = mask[step].offsets(3)[None, :]
     inside = (queries < mask.source.shape[2]) & (keys < mask.source.shape[3])

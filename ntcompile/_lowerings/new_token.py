@@ -20,7 +20,9 @@ def table_row(config: Any, table: Tile, batch: Tile) -> Tile:
     return f32(ntl.load(row + entries * table.source.stride(1), mask=inside, other=0))[None, :]
 
 
-def prepare(config: Any, heads: Tile, rows: int, weight: Tile, eps: Tile, cos: Tile, sin: Tile) -> Tile:
+def prepare(
+    config: Any, heads: Tile, rows: int, weight: Tile, eps: Tile, cos: Tile, sin: Tile
+) -> Tile:
     values = f32(heads)
     if eps is not None:
         values *= inverse_rms(values * values, config.head_size, eps)

@@ -31,7 +31,9 @@ def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
         for name, tensor in tensors.items()
     }
     if weight is not None:
-        arranged["weight"] = shared(looped(tiled(weight, 1, config.columns), 1), arranged["x"].shape)
+        arranged["weight"] = shared(
+            looped(tiled(weight, 1, config.columns), 1), arranged["x"].shape
+        )
     return arranged
 
 

@@ -64,9 +64,7 @@ def _rotate(config: RopeConfig, output: Tile, x: Tile, cos: Tile, sin: Tile) -> 
         output[1] = second_output
 
 
-def application(
-    config, q_output, q_x, q_cos, q_sin, k_output, k_x, k_cos, k_sin, q_rows
-) -> None:
+def application(config, q_output, q_x, q_cos, q_sin, k_output, k_x, k_cos, k_sin, q_rows) -> None:
     release_next(config)
     await_previous(config)
     if k_x is None or ntl.program_id(0) < ntl.cdiv(q_rows, config.rows):

@@ -75,7 +75,12 @@ def sweep(
         line += first // TILE * lists.source.stride(1)
         full = line + FULL * lists.source.stride(2)
         mixed = line + MIXED * lists.source.stride(2)
-        return full + 1, ntl.load(full) * (TILE // step), mixed + 1, ntl.load(mixed) * (TILE // step)
+        return (
+            full + 1,
+            ntl.load(full) * (TILE // step),
+            mixed + 1,
+            ntl.load(mixed) * (TILE // step),
+        )
 
     last = first + span - 1
     start = 0 if lower is None else _clamp(first + lower, 0, length) // step

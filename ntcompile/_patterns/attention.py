@@ -10,7 +10,6 @@ import math
 from typing import Any
 
 import sympy
-import torch
 from torch.fx import Node
 
 from .._graph.algebra import close, scaled
@@ -36,7 +35,6 @@ from .._graph.views import (
     is_reshape,
     is_widening,
     source,
-    view_chain,
     widened,
 )
 from .._ops import Attention
@@ -50,7 +48,7 @@ from .rule import (
     require_supported,
 )
 from .score_masks import build_mask, require_one_mask
-from .softmax import PRODUCTS, Scores, is_transparent, read_scores, softmax_input
+from .softmax import Scores, is_transparent, read_scores, softmax_input
 
 
 def _split_sinks(x: Node) -> tuple[Node, Node | None]:
@@ -68,9 +66,13 @@ def _second_product(weights: Node, keys: Any, has_sinks: bool) -> Node | None:
             return False
         return argument(node, 2, "start") in (0, None) and argument(node, 4, "step", 1) == 1
 
-    last = climb(weights, lambda node: is_transparent(node) or (has_sinks and drops_sinks(node)))[-1]
+    last = climb(weights, lambda node: is_transparent(node) or (has_sinks and drops_sinks(node)))[
+        -1
+    ]
     following = users(last)
-    products = [user for user in following if calls(user, aten.bmm, aten.mm) and source(user) is last]
+    products = [
+        user for user in following if calls(user, aten.bmm, aten.mm) and source(user) is last
+    ]
     if len(following) > 1:
         require(products, "the attention weights are also used elsewhere, or are dropped out")
     require(not any(calls(u, aten.mul, aten.native_dropout) for u in following), "it uses dropout")
@@ -169,7 +171,9 @@ def match(weights: Node) -> Match | None:
     interior = found.interior()
     from_scores = _descendants(scores.product, interior)
     require_private(from_scores, interior | {root}, "the scores or the attention weights are")
-    saved = any(is_backward(u) for node in from_scores for view in (node, *node.users) for u in view.users)
+    saved = any(
+        is_backward(u) for node in from_scores for view in (node, *node.users) for u in view.users
+    )
     require(not saved, "the backward needs its weights; scaled_dot_product_attention trains fused")
     require_same_precision(found)
     found.slower = slower_attention(value(root), queries, keys, spelled_out=True, masked=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._graph.editing import Editor, erase, hoist
+from .._graph.editing import Editor
 from .._graph.nodes import (
     argument,
     aten,
@@ -27,9 +27,7 @@ from .._graph.nodes import (
 from .._graph.scalars import constant
 from .._graph.views import (
     beneath,
-    descend,
     is_cast,
-    is_identity,
     is_reshape,
     is_widening,
     same_values,
@@ -78,7 +76,9 @@ def _rectified(node: Node) -> Node | None:
     """The x of `relu(x)`."""
     if calls(node, aten.relu):
         return source(node)
-    is_clamp = calls(node, aten.clamp_min) and constant(argument(node, 1), dynamic_floats=False) == 0
+    is_clamp = (
+        calls(node, aten.clamp_min) and constant(argument(node, 1), dynamic_floats=False) == 0
+    )
     return source(node) if is_clamp else None
 
 
@@ -135,7 +135,9 @@ def match(total: Node) -> Match | None:
 
     rank = value(source(total)).ndim
     dims = sorted(dim % rank for dim in argument(total, 1, "dim") or range(rank))
-    rows = [dim for dim in range(rank - 1) if dim in dims or not known(shape(source(total))[dim] == 1)]
+    rows = [
+        dim for dim in range(rank - 1) if dim in dims or not known(shape(source(total))[dim] == 1)
+    ]
     require(dims == rows, "it does not count down the columns")
     if bias is not None:
         is_row = all(known(size == 1) for size in shape(bias)[:-1])

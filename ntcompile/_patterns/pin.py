@@ -11,17 +11,26 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 from .._graph.nodes import aten, calls, known
 from .._graph.views import memory_order, same_strides
 from .._ops import Sdpa
 from .._ops.base import strides_in_order
 from .attention_limits import require_head_sizes, slower_attention
-from .rule import Match, require, require_supported
+from .rule import Match, Rule, require, require_supported
 
 _SDPA = (torch.nn.functional.scaled_dot_product_attention, aten.scaled_dot_product_attention)
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+_PARAMETERS = (
+    "query",
+    "key",
+    "value",
+    "attn_mask",
+    "dropout_p",
+    "is_causal",
+    "scale",
+    "enable_gqa",
+)
 
 
 def example(node: Any) -> Any:
@@ -64,14 +73,20 @@ def match(node: Node) -> Match:
     require_supported([result, query, key, value, *(m for m in masks if m.dtype != torch.bool)])
     require_supported([result, *masks], floats=False)
     _require_heads(query, key, value)
-    require(not any(m.requires_grad and result.requires_grad for m in masks), "its mask needs a gradient")
+    require(
+        not any(m.requires_grad and result.requires_grad for m in masks),
+        "its mask needs a gradient",
+    )
     require(all(m.ndim <= query.ndim for m in masks), "its mask has more dimensions than its query")
     # SDPA's own argument parsing has already specialised any of these that was symbolic.
     dropout, causal, scale = (example(given.get(name)) for name in _PARAMETERS[4:7])
     require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")
     require(not dropout, "it uses dropout")
     order = memory_order(result)
-    require(same_strides(result.shape, result.stride(), strides_in_order(result.shape, order)), "its result is padded")
+    require(
+        same_strides(result.shape, result.stride(), strides_in_order(result.shape, order)),
+        "its result is padded",
+    )
 
     def rewrite(_: Any) -> None:
         graph, added = node.graph, 4 - query.ndim
@@ -103,3 +118,6 @@ def match(node: Node) -> Match:
 
     slower = slower_attention(result, query.shape[-2], key.shape[-2], False, mask is not None)
     return Match(root=node, inputs=[], rewrite=rewrite, slower=slower)
+
+
+RULE = Rule("attention", _SDPA, match)

@@ -39,7 +39,11 @@ def _mean_square(node: Any) -> Node | None:
     if not calls(reduction, aten.mean, aten.sum) or (x := _squared(source(reduction))) is None:
         return None
     sizes = shape(x)
-    dims = [dim % len(sizes) for dim in argument(reduction, 1, "dim") or range(len(sizes))] if sizes else []
+    dims = (
+        [dim % len(sizes) for dim in argument(reduction, 1, "dim") or range(len(sizes))]
+        if sizes
+        else []
+    )
     require(dims == [len(sizes) - 1], "the mean square is not over the last dimension alone")
     kept = shape(reduced) or [1]
     require(equal(kept, [*sizes[:-1], 1]), "the mean square does not line up with the rows")
@@ -102,4 +106,4 @@ def match(root_mean: Node) -> Match | None:
     raise reason
 
 
-RULES = [Rule("rms_norm", (aten.rsqrt, aten.sqrt, aten.pow), match)]
+RULES = [Rule("rms_norm", (aten.rsqrt, aten.sqrt, aten.pow), match, slower_in_training=True)]

@@ -149,7 +149,9 @@ def _match(
         edit.replace(root, *edit.op(call))
 
     broadcasts = known(value(root).numel() == math.prod(pairs.shape))
-    require(broadcasts and value(root).ndim <= rank + interleaved_out, "its tables are larger than x")
+    require(
+        broadcasts and value(root).ndim <= rank + interleaved_out, "its tables are larger than x"
+    )
     found = Match(root=root, inputs=[pairs.whole, *tables], rewrite=rewrite)
     require_supported(map(value, (root, pairs.whole, *([] if split else tables))))
     require_supported(map(value, (root, *tables)), floats=False)
@@ -210,7 +212,9 @@ def _match_joined(cat: Node, first: Node, second: Node, interleaved: bool) -> Ma
             if pairs is not None and has(b, cos) and has(a, sin):
                 tables = _require_tables([cos, sin], pairs.shape, shape(a)[-1])
                 return _match(_flattened(cat, pairs.shape), pairs, tables, interleaved)
-    raise Decline("the joined sums are not `a * cos - b * sin` and `b * cos + a * sin` of one tensor")
+    raise Decline(
+        "the joined sums are not `a * cos - b * sin` and `b * cos + a * sin` of one tensor"
+    )
 
 
 def match_join(cat: Node) -> Match | None:
@@ -242,4 +246,7 @@ def match_complex(real: Node) -> Match | None:
     return None
 
 
-RULES = [Rule("rope", (aten.cat,), match_join), Rule("rope", (aten.view_as_real,), match_complex)]
+RULES = [
+    Rule("rope", (aten.cat,), match_join, slower_in_training=True),
+    Rule("rope", (aten.view_as_real,), match_complex, slower_in_training=True),
+]

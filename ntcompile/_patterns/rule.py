@@ -59,6 +59,7 @@ class Rule:
     pattern: str
     anchors: tuple[Any, ...]
     match: Callable[[Node], Match | None]
+    slower_in_training: bool = False
 
 
 def _owner(node: Node) -> Node:

@@ -53,7 +53,9 @@ def _as_bias(edit: Editor, masks: Sequence[Bias | Selection]) -> Node:
         if isinstance(mask, Selection):
             total = edit.call(aten.where.self, _visible(edit, mask), total, number(mask.fill))
         else:
-            term = edit.call(aten.mul.Tensor, edit.cast(mask.tensor, torch.float32), float(mask.factor))
+            term = edit.call(
+                aten.mul.Tensor, edit.cast(mask.tensor, torch.float32), float(mask.factor)
+            )
             total = edit.call(aten.add.Tensor, total, term)
     return total
 

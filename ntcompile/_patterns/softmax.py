@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import operator
 from typing import Any, NamedTuple
 
 import sympy
 from torch.fx import Node
 
-from .._graph.algebra import close, scaled
-from .._graph.nodes import argument, aten, calls, equal, is_tensor, known, operands, shape, value
+from .._graph.algebra import scaled
+from .._graph.nodes import argument, aten, calls, is_tensor, known, operands, shape, value
 from .._graph.scalars import constant
 from .._graph.views import beneath, is_conversion, is_reshape, source, uncast, widened
-from .rule import require
 
 PRODUCTS = (aten.bmm, aten.mm, aten.baddbmm)
 _MAX_STEPS = 8

@@ -69,7 +69,9 @@ def launcher(binary: Any, device: int) -> Launcher:
     current_stream = torch._C._cuda_getCurrentRawStream
 
     def launch(programs: int, arguments: list[Any], _keep: Any = loaded) -> None:
-        run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
+        run(
+            programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments
+        )
 
     def launch_with_scratch(programs: int, arguments: list[Any]) -> None:
         # Tensor descriptors need scratch memory. The user's own allocator comes back afterwards.

@@ -65,7 +65,9 @@ def _triton_without_driver() -> types.SimpleNamespace:
     """What NineToothed asks of Triton. The limits bound its autotuner, which we never start."""
     space = types.SimpleNamespace
     limits = {"max_shared_mem": 1 << 18, "max_num_regs": 1 << 16}
-    driver = space(get_current_device=lambda: 0, utils=space(get_device_properties=lambda _: limits))
+    driver = space(
+        get_current_device=lambda: 0, utils=space(get_device_properties=lambda _: limits)
+    )
     return space(runtime=space(driver=space(active=driver), JITFunction=triton.runtime.JITFunction))
 
 

@@ -113,7 +113,9 @@ class Plan:
 def _allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], Any], Tensor]:
     if device.type == "cuda":  # Inductor's own allocation call, which skips the dispatcher.
         return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda shape, stride, dtype: torch.empty_strided(shape, stride, dtype=dtype, device=device)
+    return lambda shape, stride, dtype: torch.empty_strided(
+        shape, stride, dtype=dtype, device=device
+    )
 
 
 def _interpreted_action(

@@ -132,7 +132,9 @@ class _Scope(ast.NodeTransformer):
         if isinstance(test, ast.Constant):
             self.emit(statement.body if test.value else statement.orelse)
         else:
-            self.body.append(ast.If(test, self.nested(statement.body), self.nested(statement.orelse)))
+            self.body.append(
+                ast.If(test, self.nested(statement.body), self.nested(statement.orelse))
+            )
 
     def nested(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         outer, self.body = self.body, []
