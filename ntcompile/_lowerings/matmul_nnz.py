@@ -83,7 +83,8 @@ def application(config, y, counts, relu, a, b, bias) -> None:
     if relu is not None:
         relu = rectified
     inside = y.offsets(0)[:, None] < y.source.shape[0]
-    _add_counts(counts, y.offsets(1), _counted(config, stored) & inside, 0)
+    if config.counted != "nothing":
+        _add_counts(counts, y.offsets(1), _counted(config, stored) & inside, 0)
 
 
 def persistent_arrangement(config: MatmulConfig, tensors: Operands) -> Operands:
@@ -144,7 +145,8 @@ def persistent_application(config, y, counts, relu, a, b, bias) -> None:
         flags = _counted(config, stored)
         if config.ragged:
             flags &= ntl.arange(0, config.rows)[None, :] < y.source.shape[0] - row
-        _add_counts(counts, columns, flags, 1)
+        if config.counted != "nothing":
+            _add_counts(counts, columns, flags, 1)
 
 
 _SHAPES = {"y": "m n", "counts": "n", "relu": "m n", "a": "m k", "b": "k n", "bias": "n"}

@@ -9,6 +9,8 @@ from .base import Op, T, operator, widen
 
 
 def count_columns(y: Tensor, counted: str) -> Tensor:
+    if counted == "nothing":
+        return y.new_zeros(y.shape[1], dtype=torch.int64)
     if counted == "nonzero":
         return (y != 0).sum(0)
     return ({"positive": y, "magnitude": y.abs()}[counted] > 0).sum(0)
@@ -20,8 +22,9 @@ class MatmulNnz(Op[T]):
     """`y = activation(a @ b + bias)`, and how many entries of each column of `y` count.
 
     The activation is None, "relu" or "relu_squared". An entry counts when it is "nonzero",
-    "positive", or has a "magnitude" above zero, which NaN has not. `keep_relu` adds the value
-    before squaring as a third output, for a backward pass. `dtype` is a wider type to square in.
+    "positive", or has a "magnitude" above zero, which NaN has not. Counting "nothing" shows what
+    the count costs. `keep_relu` adds the value before squaring as a third output, for a backward
+    pass. `dtype` is a wider type to square in.
     """
 
     a: T

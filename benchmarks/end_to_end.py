@@ -1,0 +1,69 @@
+"""Decode, generate, prefill and training of whole models: eager, Inductor and ntops."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from selection import run
+from shapes import LARGE, MEDIUM, SMALL, Model
+
+from ntcompile._bench.compare import Case
+from ntcompile._bench.contender import Contender, inductor, ntops
+from ntcompile._bench.workloads import Decode, Generate, Prefill, Train
+
+GRAPHS = [inductor(mode="reduce-overhead"), ntops(mode="reduce-overhead")]
+DEFAULT_MODE = [inductor(), ntops()]
+
+_DESCENT = {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
+TUNED = [
+    inductor("inductor, descent", options=_DESCENT),
+    inductor("inductor, descent + PDL", options=_DESCENT | {"triton.enable_pdl": True}),
+    inductor("inductor, descent + autotune", options=_DESCENT | {"max_autotune": True}),
+]
+
+
+def _apply_liger(model: Any, fused_loss: bool) -> None:
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen2
+
+    apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=fused_loss)
+
+
+def _liger() -> Iterator[Contender]:
+    if importlib.util.find_spec("liger_kernel"):
+        for name, fused_loss in (("liger", False), ("liger, fused loss", True)):
+            yield Contender(name, {}, functools.partial(_apply_liger, fused_loss=fused_loss))
+
+
+def cases() -> Iterator[Case]:
+    for name in (SMALL, MEDIUM, LARGE):
+        yield Case(f"decode, batch 1, {name}", Model(name), Decode(), [*TUNED, *GRAPHS])
+    for name in (SMALL, MEDIUM):
+        yield Case(f"decode, batch 16, {name}", Model(name), Decode(16), [*TUNED, *GRAPHS])
+    tuned = [*TUNED[:2], *GRAPHS]
+    for batch in (2, 4, 8, 32):
+        yield Case(f"decode, batch {batch}, {MEDIUM}", Model(MEDIUM), Decode(batch), tuned)
+    long = Decode(filled=16384 - 256, slots=16384)
+    yield Case(f"decode, long context, {MEDIUM}", Model(MEDIUM), long, tuned)
+    yield Case(f"decode, default mode, {MEDIUM}", Model(MEDIUM), Decode(), DEFAULT_MODE)
+    yield Case(f"decode, dynamic cache, {MEDIUM}", Model(MEDIUM), Decode(slots=None), DEFAULT_MODE)
+    for name in (SMALL, MEDIUM):
+        yield Case(f"generate, {name}", Model(name), Generate(), tuned)
+
+    for name in (SMALL, MEDIUM, LARGE):
+        yield Case(f"prefill, 2048, {name}", Model(name), Prefill(), GRAPHS)
+    yield Case(f"prefill, padded, {MEDIUM}", Model(MEDIUM), Prefill(4, padding=256), GRAPHS)
+    for attention in ("eager", "is_causal"):
+        model = Model(MEDIUM, attention)
+        yield Case(f"prefill, {attention} attention, {MEDIUM}", model, Prefill(), GRAPHS)
+    for length in (3277, 32768):
+        plain = Prefill(length=length, use_cache=True)
+        yield Case(f"prefill, {length}, {MEDIUM}", Model(MEDIUM), plain, DEFAULT_MODE)
+    yield Case(f"train, {SMALL}", Model(SMALL), Train(), [*_liger(), *DEFAULT_MODE])
+
+
+if __name__ == "__main__":
+    sys.exit(run(__doc__, list(cases())))

@@ -1,0 +1,163 @@
+"""Each pattern alone: eager, Inductor at its best settings, PyTorch's libraries and ntops."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from selection import run
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ntcompile._bench.compare import Case
+from ntcompile._bench.contender import Contender, inductor, ntops
+from ntcompile._bench.workloads import Compile, Workload
+
+OURS = ntops(options={"ntops.force": True})
+TUNED = ntops("ntops, autotune", options={"ntops.force": True, "max_autotune": True})
+PEERS = [inductor(), inductor("inductor, autotune", mode="max-autotune-no-cudagraphs")]
+
+
+class Formula(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any], *shapes: tuple[int, ...]) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.function = function
+        self.inputs = torch.nn.ParameterList(
+            torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes
+        )
+
+    def forward(self) -> Any:
+        return self.function(*self.inputs)
+
+
+class Replay(Workload):
+    """Calls of a formula in a CUDA graph, so that the host's share is not timed."""
+
+    repeats = 5
+    max_steps = 4
+
+    def __init__(self, memory_bound: bool = False) -> None:
+        self.memory_bound = memory_bound
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        super().setup(model, compile)
+        self.graph: Any = None
+
+    def step(self) -> None:
+        if self.graph is None:
+            self.call()
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                for _ in range(self.repeats):
+                    self.call()
+        self.graph.replay()
+
+    def outputs(self) -> list[Tensor]:
+        results = self.call()
+        if results[-1].dtype == torch.int64:  # Counts are exact for the values that came with them.
+            assert torch.equal(results[-1], results[0].count_nonzero(0)), "the counts are wrong"
+        return [result.flatten()[::61].float() for result in results if result.is_floating_point()]
+
+    def bytes_moved(self) -> int | None:
+        tensors = [*self.model.inputs, *self.call()]
+        return sum(tensor.nbytes for tensor in tensors) if self.memory_bound else None
+
+
+def rms_norm(x: Tensor, weight: Tensor) -> list[Tensor]:
+    wide = x.float()
+    return [weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)]
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    first, second = x.chunk(2, -1)
+    return [x * cos + torch.cat([-second, first], -1) * sin]
+
+
+def silu_mul(gate: Tensor, up: Tensor) -> list[Tensor]:
+    return [F.silu(gate) * up]
+
+
+def counted_product(a: Tensor, b: Tensor) -> list[Tensor]:
+    y = (a @ b).relu()
+    return [y, y.count_nonzero(0)]
+
+
+def uncounted_product(a: Tensor, b: Tensor) -> list[Tensor]:
+    """Our kernel without its count, which no pattern asks for."""
+    import ntcompile._backend  # noqa: F401
+    from ntcompile._ops import MatmulNnz
+
+    return MatmulNnz(a=a, b=b, activation="relu", counted="nothing").run()[:1]
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    return [F.scaled_dot_product_attention(q, k, v, is_causal=True)]
+
+
+def causal_by(backend: SDPBackend, *inputs: Tensor) -> list[Tensor]:
+    with sdpa_kernel(backend):
+        return causal(*inputs)
+
+
+def _window_mask(length: int) -> Tensor:
+    positions = torch.arange(length, device="cuda")
+    return (positions <= positions[:, None]) & (positions > positions[:, None] - 1024)
+
+
+def window(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    return [F.scaled_dot_product_attention(q, k, v, _window_mask(q.shape[2]))]
+
+
+def window_with_ready_mask(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    return [F.scaled_dot_product_attention(q, k, v, _ready_mask(q.shape[2]))]
+
+
+_ready_mask = functools.cache(_window_mask)
+
+
+def _use(function: Callable[..., Any], formula: Formula) -> None:
+    formula.function = function
+
+
+def calling(name: str, function: Callable[..., Any], ours: bool = False) -> Contender:
+    return Contender(name, patch=functools.partial(_use, function), ours=ours)
+
+
+def cases() -> Iterator[Case]:
+    def case(
+        name: str, function: Any, shapes: list[Any], contenders: list[Contender], **options: bool
+    ) -> Case:
+        build = functools.partial(Formula, function, *shapes)
+        return Case(name, build, Replay(**options), contenders)
+
+    rows, table = (8192, 4096), (8192, 1, 128)
+    for function, shapes in (
+        (rms_norm, [rows, rows[1:]]),
+        (rope, [(8192, 32, 128), table, table]),
+        (silu_mul, [rows, rows]),
+    ):
+        yield case(function.__name__, function, shapes, [*PEERS, OURS, TUNED], memory_bound=True)
+
+    uncounted = calling("ntops, no count", uncounted_product, ours=True)
+    for m, n, k in ((4096, 16384, 4096), (2048, 8192, 2048), (600, 3000, 5000)):
+        contenders = [*PEERS, OURS, TUNED, uncounted]
+        yield case(f"matmul_nnz, {m} x {n} x {k}", counted_product, [(m, k), (k, n)], contenders)
+
+    libraries = [
+        calling("cuDNN", functools.partial(causal_by, SDPBackend.CUDNN_ATTENTION)),
+        calling("FlashAttention-2", functools.partial(causal_by, SDPBackend.FLASH_ATTENTION)),
+    ]
+    for length, size in ((2048, 64), (2048, 128), (8192, 128), (3000, 256)):
+        shapes = [(1, 32, length, size)] * 3
+        yield case(f"causal, {length} x {size}", causal, shapes, [*libraries, OURS, TUNED])
+    ready = calling("SDPA, mask built beforehand", window_with_ready_mask)
+    yield case("window, 1024 of 16384", window, [(1, 32, 16384, 128)] * 3, [ready, PEERS[0], OURS])
+
+
+if __name__ == "__main__":
+    sys.exit(run(__doc__, list(cases())))

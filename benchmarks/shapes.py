@@ -1,0 +1,55 @@
+"""Models with the shapes of well-known ones and random weights, so that nothing is downloaded."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+import transformers
+
+from ntcompile._models import random_model
+
+_FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "tie_word_embeddings",
+)
+_SHAPES = {
+    "Qwen2.5-0.5B": ("qwen2", 896, 4864, 24, 14, 2, 151936, True),
+    "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, True),
+    "Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128256, False),
+}
+SMALL, MEDIUM, LARGE = _SHAPES
+
+
+def config_of(name: str, **changes: Any) -> Any:
+    family, *sizes = _SHAPES[name]
+    fields = dict(zip(_FIELDS, sizes), max_position_embeddings=1 << 16) | changes
+    return transformers.AutoConfig.for_model(family, **fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A builder that equals every other one of the same model."""
+
+    name: str
+    attention: str = "sdpa"
+
+    def __call__(self) -> Any:
+        return random_model(config_of(self.name), "cuda", torch.bfloat16, self.attention)
+
+
+def _causal_sdpa(_: Any, query: Any, key: Any, value: Any, *__: Any, **options: Any) -> Any:
+    result = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, is_causal=True, enable_gqa=True, scale=options["scaling"]
+    )
+    return result.transpose(1, 2).contiguous(), None
+
+
+# What a model does that builds no mask and repeats no heads.
+transformers.AttentionInterface.register("is_causal", _causal_sdpa)

@@ -1,0 +1,1 @@
+"""Compare eager, Inductor and ntops on checked outputs. `ntcompile bench` and benchmarks/ use it."""

@@ -1,0 +1,173 @@
+"""Compile the contenders side by side, check their outputs, then time them in turns."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.multiprocessing
+from torch import Tensor
+
+from .contender import EAGER, Contender, serve
+from .workloads import Workload
+
+_ROUNDS = 9
+# A slow contender stops taking turns once it has had this many seconds, and three turns.
+_PATIENCE = 1.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    # Cases with the same builder share one model, and their processes share its memory.
+    build: Callable[[], Any]
+    workload: Workload
+    # Eager always runs, besides these.
+    contenders: Sequence[Contender]
+
+
+@dataclasses.dataclass
+class Result:
+    case: str
+    contender: str
+    ours: bool
+    milliseconds: float | None = None
+    # The largest error against float32, as a share of what the error promise allows.
+    error: float | None = None
+    repeatable: bool | None = None
+    bytes_moved: int | None = None
+    launches: int | None = None
+    kernels: dict[str, int] | None = None
+    # Beyond the weights.
+    peak_mib: float | None = None
+    first_call_s: float | None = None
+    failure: str | None = None
+
+
+class _Process:
+    def __init__(self, case: Case, contender: Contender, model: Any) -> None:
+        context = torch.multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.modeling_utils"])
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, contender, case.workload, model))
+        self.process.start()
+        theirs.close()
+        self.result = Result(case.name, contender.name, contender.ours)
+        self.times: list[float] = []
+        self.seconds_spent = 0.0
+
+    def send(self, command: str | None) -> None:
+        with contextlib.suppress(OSError):  # A process that has died is noticed by `receive`.
+            self.connection.send(command)
+
+    def receive(self) -> Any:
+        try:
+            answer, failure = self.connection.recv()
+        except (EOFError, OSError):
+            answer, failure = None, "its process died"
+        self.result.failure = self.result.failure or failure
+        return answer
+
+    def record(self, facts: dict[str, Any] | None) -> None:
+        self.result = dataclasses.replace(self.result, **facts or {})
+
+    def close(self) -> None:
+        self.send(None)
+        self.process.join(timeout=5)
+        self.process.kill()
+
+
+def _progress(message: str) -> None:
+    print(time.strftime("%H:%M:%S"), message, file=sys.stderr, flush=True)
+
+
+def _error(outputs: list[Tensor], eager: list[Tensor], exact: list[Tensor], eps: float) -> float:
+    shares = [
+        (output - right).abs().max() / (2 * (plain - right).abs().max() + eps * right.abs().max())
+        for output, plain, right in zip(outputs, eager, exact, strict=True)
+    ]
+    return float(torch.stack(shares).max())
+
+
+def _check(processes: list[_Process], exact: list[Tensor] | None, eps: float) -> None:
+    eager = None
+    for process in processes:
+        facts = process.receive() or {}
+        outputs = facts.pop("outputs", None)
+        process.record(facts)
+        eager = outputs if process is processes[0] else eager
+        result = process.result
+        if outputs and eager and exact:
+            result.error = _error(outputs, eager, exact, eps)
+            # A peer that rounds more than we may still sets the time to beat.
+            if not result.error <= (1 if result.ours else 4):
+                result.failure = f"its error is {result.error:.2f} times what is allowed"
+        else:
+            result.failure = result.failure or "there is no eager result to check it against"
+        _progress(f"{result.case}, {result.contender}: {result.failure or 'checked'}")
+
+
+def _time(processes: list[_Process]) -> None:
+    for turn in range(_ROUNDS):
+        for process in processes:
+            if not process.result.failure and (turn < 3 or process.seconds_spent < _PATIENCE):
+                start = time.perf_counter()
+                process.send("take_turn")
+                process.times.append(process.receive())
+                process.seconds_spent += time.perf_counter() - start
+    for process in processes:
+        if not process.result.failure:  # The first turn only finds how many steps fill one.
+            process.result.milliseconds = statistics.median(process.times[1:])
+
+
+def _compare_together(cases: list[Case]) -> list[Result]:
+    models = {build: build() for build in dict.fromkeys(case.build for case in cases)}
+    with contextlib.ExitStack() as stack:
+        groups = []
+        for case in cases:
+            _progress(f"{case.name}: compiling")
+            groups.append([_Process(case, c, models[case.build]) for c in (EAGER, *case.contenders)])
+            for process in groups[-1]:
+                stack.callback(process.close)
+            for process in groups[-1][1:]:
+                process.send("prepare")
+        everyone = [process for group in groups for process in group]
+        stack.callback(lambda: [process.send(None) for process in everyone])
+
+        references = []
+        for eager, *_ in groups:  # One at a time: a float32 copy of a model is large.
+            eager.send("reference")
+            references.append(eager.receive())
+            eager.send("prepare")
+        for case, group, exact in zip(cases, groups, references):
+            _check(group, exact, torch.finfo(next(models[case.build].parameters()).dtype).eps)
+        for case, group in zip(cases, groups):
+            _progress(f"{case.name}: timing")
+            _time(group)
+        # Last, because a process that has been profiled launches kernels more slowly.
+        timed = [process for process in everyone if not process.result.failure]
+        for process in timed:
+            process.send("profile")
+        for process in timed:
+            process.record(process.receive())
+        return [process.result for process in everyone]
+
+
+def compare(cases: Sequence[Case], jobs: int) -> Iterator[list[Result]]:
+    """The results of each batch of cases. A batch compiles up to `jobs` contenders at once."""
+    batches: list[list[Case]] = []
+    for case in cases:
+        if not batches or sum(len(other.contenders) for other in (*batches[-1], case)) > jobs:
+            batches.append([])
+        batches[-1].append(case)
+    for batch in batches:
+        yield _compare_together(batch)
+        if torch.cuda.is_available():
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
