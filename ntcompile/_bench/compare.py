@@ -53,7 +53,8 @@ class Result:
 class _Process:
     def __init__(self, case: Case, contender: Contender, model: Any) -> None:
         context = torch.multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.modeling_utils"])
+        # No more than this: importing Inductor starts CUDA, which does not survive a fork.
+        context.set_forkserver_preload(["torch", "sympy"])
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, contender, case.workload, model))
         self.process.start()

@@ -67,7 +67,7 @@ class Plan:
     def load(self, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
         """A function from the call's tensors to its outputs. `device` must be current."""
         actions = [self._action(step, device) for step in self.steps]
-        layouts = [(b.shape, b.stride(), b.dtype) for b in self.buffers[self.first_output :]]
+        layouts = [(tuple(b.shape), b.stride(), b.dtype) for b in self.buffers[self.first_output :]]
         outputs = slice(self.first_output, self.first_scratch)
         empty = _allocator(device)
 
