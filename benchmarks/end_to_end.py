@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import sys
 from collections.abc import Iterator
@@ -26,16 +25,16 @@ TUNED = [
 ]
 
 
-def _apply_liger(model: Any, fused_loss: bool) -> None:
+def _apply_liger(model: Any) -> None:
     from liger_kernel.transformers import apply_liger_kernel_to_qwen2
 
-    apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=fused_loss)
+    # Its fused loss loops over chunks in Python, which torch.compile takes minutes to unroll.
+    apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=False)
 
 
 def _liger() -> Iterator[Contender]:
     if importlib.util.find_spec("liger_kernel"):
-        for name, fused_loss in (("liger", False), ("liger, fused loss", True)):
-            yield Contender(name, {}, functools.partial(_apply_liger, fused_loss=fused_loss))
+        yield Contender("liger", {}, _apply_liger)
 
 
 def cases() -> Iterator[Case]:

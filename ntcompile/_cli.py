@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ntcompile")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("explain", parents=[model], help="show what is fused, and why not")
+    command = commands.add_parser(
+        "explain", parents=[model], help="show what is fused, and why not"
+    )
     command.add_argument("--workload", choices=_WORKLOADS[:2], default="prefill")
     command.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     command.set_defaults(run=_explain, chart=None)

@@ -133,7 +133,9 @@ def _compare_together(cases: list[Case]) -> list[Result]:
         groups = []
         for case in cases:
             _progress(f"{case.name}: compiling")
-            groups.append([_Process(case, c, models[case.build]) for c in (EAGER, *case.contenders)])
+            groups.append(
+                [_Process(case, c, models[case.build]) for c in (EAGER, *case.contenders)]
+            )
             for process in groups[-1]:
                 stack.callback(process.close)
             for process in groups[-1][1:]:

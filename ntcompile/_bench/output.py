@@ -17,7 +17,16 @@ from .._errors import UsageError
 from .._tables import format_table
 from .compare import Case, Result, compare
 
-_HEADER = ("case", "contender", "ms", "vs best peer", "GB/s", "launches", "peak MiB", "first call s")
+_HEADER = (
+    "case",
+    "contender",
+    "ms",
+    "vs best peer",
+    "GB/s",
+    "launches",
+    "peak MiB",
+    "first call s",
+)
 _COLOURS = {"eager": "#b8b8b8", "fastest peer": "#5b7fa6", "ntops": "#e07b22"}
 
 

@@ -8,12 +8,14 @@ from torch.fx import Graph
 from . import (
     attention_layout,
     cache_write,
+    gated_products,
     grouped_heads,
     leftovers,
     linear,
     masks,
     residual_norm,
     rope_pairs,
+    settled_weights,
 )
 
 
@@ -31,6 +33,8 @@ FUSIONS = [
     Fusion(attention_layout.fuse),
     Fusion(cache_write.fuse, "cache_write", in_training=False),
     Fusion(linear.fuse, "linear", in_training=False),
+    Fusion(settled_weights.fuse, in_training=False),
+    Fusion(gated_products.fuse_many_rows, "gated_matmul", in_training=False),
     Fusion(leftovers.fuse, in_training=False),
     Fusion(rope_pairs.fuse),
     Fusion(residual_norm.fuse),

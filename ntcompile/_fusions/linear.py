@@ -29,22 +29,20 @@ from .._graph.nodes import (
     outputs_of,
     producer,
     shape,
+    static,
     users,
     value,
 )
 from .._graph.views import (
-    Geometry,
     beneath,
     is_reshape,
-    is_view,
-    same_strides,
     source,
     view_chain,
 )
-from .._ops import Gate, Linear, RmsNorm
-from .._ops.base import strides_in_order
+from .._ops import Linear, RmsNorm
 from .._ops.linear import MAX_ROWS, MAX_WEIGHTS
 from .._runtime import INTERPRETED, runs_on
+from .gated_products import fuse_few_rows
 
 # A program reads whole rows of a weight. Longer ones want a split, which cuBLAS has.
 _MAX_DEPTH = 1 << 16
@@ -58,7 +56,7 @@ def _streams_a_weight(product: Node, x: Node, transposed: Node) -> bool:
     rows, depth = shape(x)
     sizes = [rows, *shape(transposed)]
     return (
-        all(isinstance(size, int) and size > 0 for size in map(_static, sizes))
+        all(isinstance(size, int) and size > 0 for size in map(static, sizes))
         and known(rows <= MAX_ROWS)
         and known(depth <= _MAX_DEPTH)
         and dtype(x) == dtype(product)
@@ -68,10 +66,6 @@ def _streams_a_weight(product: Node, x: Node, transposed: Node) -> bool:
         and view_chain(transposed)[-1].op in ("placeholder", "get_attr")
         and known(value(transposed).stride(0) == 1)
     )
-
-
-def _static(size: Any) -> int | None:
-    return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
 def convert_products(graph: Graph) -> None:
@@ -90,71 +84,6 @@ def convert_products(graph: Graph) -> None:
 def _input(call: Linear[Any]) -> tuple[Node, int]:
     """What calls share if they read the same rows."""
     return beneath(call.x, is_reshape), int(shape(call.x)[0])
-
-
-def _ends_in(node: Node, last: Any) -> bool:
-    """Whether every use of `node`, through any views, is one that `last` accepts."""
-    return all(
-        _ends_in(user, last) if is_view(user) or is_reshape(user) else last(user)
-        for user in users(node)
-    )
-
-
-def _columns(tensor: Node, gate: Node) -> tuple[Linear[Any], slice] | None:
-    """The product and the columns of it that `tensor` is, if only `gate` uses that product."""
-    geometry = Geometry.of(
-        beneath(tensor, lambda n: is_reshape(n) and equal(shape(n)[-1:], shape(source(n))[-1:]))
-    )
-    call = producer(geometry.base, Linear)
-    if call is None or not _ends_in(geometry.base, lambda user: user is gate):
-        return None
-    numbers = [_static(n) for n in (geometry.offset, geometry.strides[-1], geometry.shape[-1])]
-    if None in numbers:
-        return None
-    start, step, count = (int(number or 0) for number in numbers)
-    rows, width = shape(geometry.base)
-    leading = geometry.shape[:-1]
-    row_strides = [stride * width for stride in strides_in_order(leading, range(len(leading)))]
-    whole_rows = known(value(tensor).numel() == rows * count) and same_strides(
-        leading, geometry.strides, row_strides
-    )
-    inside = step > 0 and known(start + (count - 1) * step < width)
-    return (
-        (call, slice(start, start + (count - 1) * step + 1, step))
-        if whole_rows and inside
-        else None
-    )
-
-
-def absorb_gates(graph: Graph) -> None:
-    for node in calls_of(graph, Gate.overload):
-        gate: Any = as_op(node, Gate)
-        plain = Gate(
-            gate=gate.gate,
-            up=gate.up,
-            activation=gate.activation,
-            dtype=dtype(gate.up),
-            order=gate.order,
-        )
-        halves = [half for half in (_columns(gate.gate, node), _columns(gate.up, node)) if half]
-        if gate != plain or len(halves) < 2 or _input(halves[0][0]) != _input(halves[1][0]):
-            continue
-        if any(call.gate for call, _ in halves):
-            continue
-        edit = Editor(node)
-
-        def rows(tensor: Any, part: slice, edit: Editor = edit) -> Any:
-            if tensor is None or known(shape(tensor)[0] == len(range(part.stop)[part])):
-                return tensor
-            return edit.call(aten.slice.Tensor, tensor, 0, part.start, part.stop, part.step)
-
-        call = Linear(
-            x=halves[0][0].x,
-            weights=[rows(call.weights[0], part) for call, part in halves],
-            biases=[rows(call.biases[0], part) for call, part in halves],
-            gate=gate.activation,
-        )
-        edit.replace(outputs_of(node)[0], *edit.op(call))
 
 
 def group_siblings(graph: Graph) -> None:
@@ -228,5 +157,5 @@ def absorb_residuals(graph: Graph) -> None:
 
 
 def fuse(graph: Graph) -> None:
-    for step in (convert_products, absorb_gates, group_siblings, absorb_norms, absorb_residuals):
+    for step in (convert_products, fuse_few_rows, group_siblings, absorb_norms, absorb_residuals):
         step(graph)

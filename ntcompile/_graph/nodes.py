@@ -72,6 +72,11 @@ def hint(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
+def static(size: Any) -> int | None:
+    """The size, if it is the same for every input."""
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
 def is_pure(node: Node) -> bool:
     """Whether the node can move or go with no effect but on its own value."""
     if calls(node, operator.getitem, *OPS) or isinstance(value(node), torch.SymInt):

@@ -76,6 +76,11 @@ def is_reshape(node: Any) -> bool:
     return calls(node, *_RESHAPES) or is_identity(node)
 
 
+def keeps_columns(node: Any) -> bool:
+    """Whether `node` is a reshape that leaves the last dimension alone."""
+    return is_reshape(node) and equal(shape(node)[-1:], shape(source(node))[-1:])
+
+
 def is_broadcast(node: Any) -> bool:
     """Whether `node` broadcasts to what its source broadcasts to."""
     if not (calls(node, aten.expand) or is_reshape(node)):

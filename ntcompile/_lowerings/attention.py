@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ninetoothed.language as ntl
 from torch import Tensor
@@ -24,12 +24,13 @@ from .softmax import (
 )
 from .visibility import hide, sweep, tile_at
 
+_LONG_SWEEP = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardConfig(AttentionConfig):
     empty_is_nan: bool
     largest_tile: int
-    outer: bool = True
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_tile)
@@ -43,7 +44,7 @@ def arrangement(config: ForwardConfig, tensors: Operands) -> Operands:
         **dict.fromkeys(("peaks", "log_totals", "sinks"), (config.rows,)),
     }
     swept = {"key": (config.keys, config.key_size), "value": (config.keys, config.value_size)}
-    return arrange(tensors, owned, swept, (config.rows, config.keys), True, config.outer)
+    return arrange(tensors, owned, swept, (config.rows, config.keys), last_first=True)
 
 
 def application(
@@ -107,5 +108,10 @@ def lower(card: Card, call: Attention[Tensor], outputs: list[Tensor]) -> Steps:
         empty_is_nan=call.empty_is_nan,
         largest_tile=128 if call.tiles is None else TILE,
     )
+    # Long sweeps are bound by L2, so twice the queries share each tile of keys.
+    sweeps_far = min(call.query.shape[2], call.key.shape[2]) >= _LONG_SWEEP and call.lower is None
+    size = max(config.key_size, config.value_size)
+    if sweeps_far and card.hopper and call.mask is None and call.key.itemsize == 2 and size <= 128:
+        config = replace(config, rows=128, warps=8, registers=128, stages=2 if size > 64 else 3)
     results = {name: by_group(call, t) for name, t in conclusion_operands(call, outputs).items()}
     return [KERNEL(card.tuned(config), **results, **attending_operands(call), softcap=call.softcap)]

@@ -173,7 +173,7 @@ def lower(card: Card, call: AttentionBackward[Tensor], outputs: list[Tensor]) ->
     fields |= {
         "rows": tile,
         "keys": tile,
-        "stages": 2,
+        "stages": 3 if call.key.itemsize == 2 and fields["key_size"] <= 64 else 2,
         "warps": 8 if fields["key_size"] + fields["value_size"] > 256 else 4,
         "largest_tile": 128 if call.mask is None else TILE,
     }

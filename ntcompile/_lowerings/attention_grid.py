@@ -57,7 +57,6 @@ def arrange(
     swept: dict[str, tuple[int, ...]],
     mask_tile: tuple[int, int],
     last_first: bool,
-    outer: bool = True,
 ) -> Operands:
     """One program for each tile of the `owned` tensors. It loops over the `swept` ones."""
 
@@ -75,7 +74,7 @@ def arrange(
     # Under a causal mask the tiles differ in cost. The long ones of all heads start first.
     def scheduled(tiles: Arranged) -> Arranged:
         tiles = tiles[..., ::-1] if last_first else tiles
-        return tiles.permute((3, 0, 1, 2)) if outer else tiles.permute((0, 1, 3, 2))
+        return tiles.permute((3, 0, 1, 2))
 
     arranged = {name: scheduled(tiles) for name, tiles in arranged.items()}
     return arranged | ({"lists": addressed(tensors["lists"])} if "lists" in tensors else {})

@@ -197,7 +197,7 @@ def lower_few_queries(card: Card, call: Attention[Tensor], outputs: list[Tensor]
             keys=tile,
             head_size=head_size,
             unscaled=stays_unscaled(call),
-            stages=2,
+            stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
             overlap=card.hopper,
         )
     )

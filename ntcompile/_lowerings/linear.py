@@ -1,143 +1,140 @@
-"""Products for few rows. A program owns a few rows of one weight, and streams them once."""
+"""Products for few rows. A program owns a few rows of one weight, and streams them once.
+
+A tile holds `chunks` neighbouring runs of `depth` elements from each of `columns` rows of the
+weight. One row of `x` multiplies it element by element, and each warp keeps
+to its own columns. More rows use the tensor cores, and each warp keeps to its own chunk.
+"""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ninetoothed.language as ntl
-import torch
 import triton
 from torch import Tensor
 
-from .._ops import Linear
-from .._runtime import Card, Config, Kernel, Operands, Steps, has_aligned_rows, lowers
-from .arithmetic import Tile, activated, f32, gained, inverse_rms, product, rounded
-from .arranging import MIN_DOT, after, looped, power_of_two, tiled
-from .overlap import await_previous, prefetch_rows, release_next
+from .._ops import Linear, RmsNorm
+from .._runtime import Card, Kernel, Operands, Steps, lowers
+from . import rms_norm
+from .arithmetic import Tile, activated, f32, gained, product
+from .arranging import Arranged, after, looped, tiled
+from .linear_tiles import LinearConfig, choose_config
+from .overlap import await_previous, release_next
 
 
-@dataclass(frozen=True, kw_only=True)
-class LinearConfig(Config):
-    # One row multiplies element by element; more use the tensor cores.
-    rows: int
-    columns: int
-    depth: int
-    unroll: int = 1
-    # How many bytes of each weight row to fetch while the previous kernel runs.
-    prefetch: int = 0
-    width: int
-    gate: str | None
-    norm_offset: float
-    # float16 has too little range to hold a row before its norm's factor is applied.
-    normalise_first: bool
-    tf32: bool
-    second_start: int = 0
-    third_start: int = 0
-
-    def alternatives(self) -> dict[str, tuple[int, ...]]:
-        if self.rows == 1:
-            tiles = {"columns": (1, 2, 4, 8, 16), "depth": (256, 512, 1024, 2048, 4096)}
-            return {**tiles, "warps": (1, 2, 4, 8), "unroll": (1, 2, 4)}
-        tiles = {"columns": (16, 32, 64, 128), "depth": (64, 128, 256, 512)}
-        return {**tiles, "warps": (2, 4, 8), "stages": (2, 3, 4, 5, 6)}
+def _in_chunks(config: LinearConfig, matrix: Arranged, rows: int, is_weight: bool) -> Arranged:
+    if config.rows > 1 and config.chunks == 1:  # Hopper's large products take only matrices.
+        return looped(tiled(matrix, rows, config.depth), 1).squeeze(1)
+    runs = matrix.tile((rows, config.depth)).ravel()
+    tiles = tiled(runs, config.chunks, rows, config.depth)
+    if config.rows == 1:  # Triton deals warps out along the first dimension.
+        tiles.dtype = tiles.dtype.permute((1, 0, 2)) if is_weight else tiles.dtype.squeeze(1)
+    return looped(tiles, 1).squeeze((1, 2, 3))
 
 
 def arrangement(config: LinearConfig, tensors: Operands) -> Operands:
     """The grid is the first output's column tiles, then the second's, then the third's."""
     starts = {"2": config.second_start, "3": config.third_start}
     outputs = [tensor for name, tensor in tensors.items() if name.startswith("output")]
-    programs = sum(triton.cdiv(output.shape[1], config.columns) for output in outputs)
+    programs = sum(triton.cdiv(output.shape[0], config.columns) for output in outputs)
     arranged = {}
     for name, tensor in tensors.items():
         if name in ("x", "norm_weight"):
-            rows = config.rows if name == "x" else 1
-            tiles = looped(tiled(tensor, rows, config.depth), 1)[:1].squeeze(0).expand((programs,))
+            tiles = _in_chunks(config, tensor, config.rows, False)[:1].expand((programs,))
         elif "weight" in name:
-            tiles = looped(tiled(tensor, config.columns, config.depth), 1).squeeze(1)
+            tiles = _in_chunks(config, tensor, config.columns, True)
         else:
-            tiles = tiled(tensor, 1 if "bias" in name else config.rows, config.columns).squeeze(0)
+            tiles = tiled(tensor, config.columns, 1 if "bias" in name else config.rows).squeeze(1)
         arranged[name] = after(tiles, starts[name[-1]]) if name[-1] in starts else tiles
     first = arranged["output1"]
     return arranged | {"output1": first.pad(((0, programs - first.shape[0]),))}
 
 
-def _prefetch(config: LinearConfig, weight: Tile, start: int) -> None:
-    if weight is not None and config.prefetch:
-        first = (ntl.program_id(0) - start) * config.columns
-        rows = ntl.minimum(weight.source.shape[0] - first, config.columns)
-        stride = weight.source.stride(0)
-        first_row = weight.source.data_ptr() + first * stride
-        prefetch_rows(config, first_row, stride, rows, config.prefetch)
+def _add_step(
+    config: LinearConfig, step: Tile, tile: Tile, up_tile: Tile, x: Tile, norm_weight: Tile,
+    eps: Tile, sums: Tile, up_sums: Tile, squares: Tile,
+) -> tuple[Tile, Tile, Tile]:  # fmt: skip
+    values = f32(x[step])
+    if eps is not None:
+        squares += values * values
+    if norm_weight is not None:
+        values = gained(values, norm_weight[step], config.norm_offset)
+    sums += ntl.sum(f32(tile) * values[None, :, :], 1)
+    if up_tile is not None:
+        up_sums += ntl.sum(f32(up_tile) * values[None, :, :], 1)
+    return sums, up_sums, squares
 
 
-def _zeros(config: LinearConfig) -> Tile:
-    if config.rows == 1:
-        return ntl.zeros((config.columns, config.depth), ntl.float32)
-    return ntl.zeros((config.rows, config.columns), ntl.float32)
+def _times_one_row(
+    config: LinearConfig, weight: Tile, up_weight: Tile, tile: Tile, up_tile: Tile, x: Tile,
+    norm_weight: Tile, eps: Tile,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    """`tile` and `up_tile` are the weights' first tiles. Each step loads those of the next."""
+    sums = ntl.zeros((config.columns, config.depth), ntl.float32)
+    up_sums = sums
+    squares = ntl.zeros((config.chunks, config.depth), ntl.float32)
+    for step in ntl.range(0, config.steps - 1, loop_unroll_factor=config.unroll):
+        next_tile = weight[step + 1]
+        next_up_tile = None if up_weight is None else up_weight[step + 1]
+        sums, up_sums, squares = _add_step(
+            config, step, tile, up_tile, x, norm_weight, eps, sums, up_sums, squares
+        )
+        tile = next_tile
+        if up_weight is not None:
+            up_tile = next_up_tile
+    sums, up_sums, squares = _add_step(
+        config, config.steps - 1, tile, up_tile, x, norm_weight, eps, sums, up_sums, squares
+    )
+    # The norm's factor is one number, so it can follow the product.
+    factor = 1.0 if eps is None else ntl.rsqrt(ntl.sum(squares) / config.width + eps)
+    return ntl.sum(sums, 1)[:, None] * factor, ntl.sum(up_sums, 1)[:, None] * factor
 
 
-def _accumulate(config: LinearConfig, sums: Tile, values: Tile, weight: Tile, step: Tile) -> Tile:
-    if config.rows == 1:
-        return sums + f32(weight[step]) * f32(values)
-    return product(rounded(values, weight), ntl.trans(weight[step]), sums, config.tf32)
-
-
-def _finish(config: LinearConfig, sums: Tile, factor: Tile, bias: Tile) -> Tile:
-    result = ntl.sum(sums, 1)[None, :] if config.rows == 1 else sums
-    if factor is not None:
-        result *= factor
-    return result if bias is None else result + f32(bias)
+def _times_rows(config: LinearConfig, weight: Tile, up_weight: Tile, x: Tile) -> tuple[Tile, Tile]:
+    if config.chunks == 1:
+        sums = ntl.zeros((config.columns, config.rows), ntl.float32)
+    else:
+        sums = ntl.zeros((config.chunks, config.columns, config.rows), ntl.float32)
+    up_sums = sums
+    for step in range(config.steps):
+        rows = ntl.trans(x[step]) if config.chunks == 1 else ntl.trans(x[step], 0, 2, 1)
+        sums = product(weight[step], rows, sums, config.tf32)
+        if up_weight is not None:
+            up_sums = product(up_weight[step], rows, up_sums, config.tf32)
+    if config.chunks == 1:
+        return sums, up_sums
+    return ntl.sum(sums, 0), ntl.sum(up_sums, 0)
 
 
 def _project(
-    config: LinearConfig,
-    start: int,
-    output: Tile,
-    weight: Tile,
-    bias: Tile,
-    up_weight: Tile,
-    up_bias: Tile,
-    residual: Tile,
-    x: Tile,
-    norm_weight: Tile,
-    eps: Tile,
-) -> None:
-    _prefetch(config, weight, start)
-    _prefetch(config, up_weight, start)
-    await_previous(config)
+    config: LinearConfig, start: int, output: Tile, weight: Tile, bias: Tile, up_weight: Tile,
+    up_bias: Tile, residual: Tile, x: Tile, norm_weight: Tile, eps: Tile,
+) -> None:  # fmt: skip
+    # One row overlaps only if its weights are settled, so that no running kernel writes to them.
+    if config.rows == 1:
+        release_next(config)
+        tile = weight[0]
+        up_tile = None if up_weight is None else up_weight[0]
+        await_previous(config)
+    else:  # Programs that waited for longer would hold shared memory that running ones need.
+        await_previous(config)
+        release_next(config)
 
-    if eps is not None:
-        squares = ntl.zeros((config.rows, config.depth), ntl.float32)
-    if config.normalise_first:
-        for step in range(x.shape[0]):
-            wide = f32(x[step])
-            squares += wide * wide
-        factor = inverse_rms(squares, config.width, eps)
-
-    sums = _zeros(config)
+    # These load first, so that the epilogue does not wait for them.
+    shift = 0.0 if bias is None else f32(bias)
+    up_shift = 0.0 if up_bias is None else f32(up_bias)
+    addend = 0.0 if residual is None else f32(residual)
+    if config.rows == 1 and (bias is not None or residual is not None):
+        ntl.debug_barrier()  # Or the assembler moves them down to their use.
+    if config.rows == 1:
+        result, up = _times_one_row(config, weight, up_weight, tile, up_tile, x, norm_weight, eps)
+    else:
+        result, up = _times_rows(config, weight, up_weight, x)
+    result += shift
     if up_weight is not None:
-        up_sums = _zeros(config)
-    for step in ntl.range(0, x.shape[0], loop_unroll_factor=config.unroll):
-        values = x[step] if eps is None else f32(x[step])
-        if config.normalise_first:
-            values *= factor
-        elif eps is not None:
-            squares += values * values
-        if norm_weight is not None:
-            values = gained(values, norm_weight[step], config.norm_offset)
-        sums = _accumulate(config, sums, values, weight, step)
-        if up_weight is not None:
-            up_sums = _accumulate(config, up_sums, values, up_weight, step)
-
-    # The norm's factor is one number a row, so it can follow the product.
-    deferred = eps is not None and not config.normalise_first
-    late_factor = inverse_rms(squares, config.width, eps) if deferred else None
-    result = _finish(config, sums, late_factor, bias)
-    if up_weight is not None:
-        up = _finish(config, up_sums, late_factor, up_bias)
-        result = activated(result, config.gate, 1.0) * up
-    output = result if residual is None else result + f32(residual)
+        result = activated(result, config.gate, 1.0) * (up + up_shift)
+    output = result + addend
 
 
 def application(
@@ -147,102 +144,67 @@ def application(
     output3, weight3, bias3,
     up_weight, up_bias, residual, x, norm_weight, eps,
 ) -> None:  # fmt: skip
-    release_next(config)
     if output2 is None or ntl.program_id(0) < config.second_start:
         _project(
             config, 0, output1, weight1, bias1, up_weight, up_bias, residual, x, norm_weight, eps
         )
     elif output3 is None or ntl.program_id(0) < config.third_start:
-        _project(
-            config,
-            config.second_start,
-            output2,
-            weight2,
-            bias2,
-            None,
-            None,
-            None,
-            x,
-            norm_weight,
-            eps,
-        )
+        start = config.second_start
+        _project(config, start, output2, weight2, bias2, None, None, None, x, norm_weight, eps)
     else:
-        _project(
-            config,
-            config.third_start,
-            output3,
-            weight3,
-            bias3,
-            None,
-            None,
-            None,
-            x,
-            norm_weight,
-            eps,
-        )
+        start = config.third_start
+        _project(config, start, output3, weight3, bias3, None, None, None, x, norm_weight, eps)
 
 
 KERNEL = Kernel(
     "linear",
     arrangement,
     application,
-    **{f"output{i}": f"rows N{i}" for i in "123"},
+    **{f"output{i}": f"N{i} rows" for i in "123"},
     **{f"weight{i}": f"N{i} K" for i in "123"},
-    **{f"bias{i}": f"_ N{i}" for i in "123"},
+    **{f"bias{i}": f"N{i} _" for i in "123"},
     up_weight="N1 K",
-    up_bias="_ N1",
-    residual="rows N1",
+    up_bias="N1 _",
+    residual="N1 rows",
     x="rows K",
     norm_weight="_ K",
 )
 
 
-def _tiles(card: Card, call: Linear[Tensor], columns: int) -> dict[str, int]:
-    rows, width = call.x.shape
-    tile_rows = 1 if rows == 1 else power_of_two(rows, least=MIN_DOT)
-    if card.interpreted:
-        depth = power_of_two(width, least=MIN_DOT, most=256)
-        tile_columns = power_of_two(columns, least=MIN_DOT, most=2048)
-        return {"rows": tile_rows, "columns": tile_columns, "depth": depth}
-    if rows == 1:
-        depth = power_of_two(width, least=256, most=1024)
-        return {"rows": 1, "columns": 2 if call.gate else 4, "depth": depth, "warps": depth // 256}
-    tile_columns = power_of_two(columns // (2 * card.processors), least=MIN_DOT, most=64)
-    depth = power_of_two(width, least=MIN_DOT, most=8192 // tile_columns // call.x.itemsize * 2)
-    depth = min(depth, 256 if not call.gate else 128)
-    return {"rows": tile_rows, "columns": tile_columns, "depth": depth, "warps": 4, "stages": 4}
+def _normalise_first(card: Card, call: Linear[Tensor], eps: float) -> tuple[Steps, Linear[Tensor]]:
+    """With several rows, a norm in every program would cost more than its share of the weight."""
+    norm = RmsNorm(
+        x=call.x,
+        weight=call.norm_weight,
+        eps=eps,
+        offset=call.norm_offset,
+        dtype=call.weights[0].dtype,
+        order=[0, 1],
+    )
+    normed = norm.allocate()
+    return rms_norm.lower(card, norm, normed), replace(
+        call, x=normed[0], eps=None, norm_weight=None
+    )
 
 
 @lowers(Linear)
 def lower(card: Card, call: Linear[Tensor], outputs: list[Tensor]) -> Steps:
-    rows, width = call.x.shape
-    dtype = outputs[0].dtype
-    prefetches = card.hopper and all(map(has_aligned_rows, call.weights))
-    config = card.tuned(
-        LinearConfig(
-            **_tiles(card, call, sum(output.shape[1] for output in outputs)),  # type: ignore[arg-type]
-            overlap=card.hopper,
-            prefetch=width * dtype.itemsize if prefetches else 0,
-            width=width,
-            gate=call.gate,
-            norm_offset=call.norm_offset,
-            normalise_first=call.eps is not None and rows > 1 and dtype == torch.float16,
-            tf32=card.tf32 and dtype == torch.float32,
-        )
-    )
+    steps: Steps = []
+    if call.eps is not None and call.x.shape[0] > 1:
+        steps, call = _normalise_first(card, call, call.eps)
+    config = choose_config(card, call)
     ends = itertools.accumulate(triton.cdiv(output.shape[1], config.columns) for output in outputs)
-    config = replace(config, **dict(zip(("second_start", "third_start"), ends)))  # type: ignore[arg-type]
+    second_start, third_start, *_ = *ends, 0
+    config = replace(config, second_start=second_start, third_start=third_start)
 
-    def as_row(vector: Tensor | None) -> Tensor | None:
-        return None if vector is None else vector[None]
-
-    operands: Operands = {"x": call.x, "residual": call.residual, "eps": call.eps}
-    for index, (output, weight, bias) in enumerate(zip(outputs, call.weights, call.biases), 1):
-        operands |= {
-            f"output{index}": output,
-            f"weight{index}": weight,
-            f"bias{index}": as_row(bias),
-        }
+    operands: Operands = {"x": call.x, "eps": call.eps}
+    biases = [None if bias is None else bias[:, None] for bias in call.biases]
+    for i, (output, weight, bias) in enumerate(zip(outputs, call.weights, biases), 1):
+        operands |= {f"output{i}": output.T, f"weight{i}": weight, f"bias{i}": bias}
     if call.gate:
-        operands |= {"up_weight": call.weights[1], "up_bias": as_row(call.biases[1])}
-    return [KERNEL(config, **operands, norm_weight=as_row(call.norm_weight))]
+        operands |= {"up_weight": call.weights[1], "up_bias": biases[1]}
+    if call.residual is not None:
+        operands["residual"] = call.residual.T
+    if call.norm_weight is not None:
+        operands["norm_weight"] = call.norm_weight[None]
+    return [*steps, KERNEL(config, **operands)]

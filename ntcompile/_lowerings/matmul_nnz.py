@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .._ops import MatmulNnz
 from .._runtime import Card, Clear, Config, Kernel, Operands, Steps, has_aligned_rows, lowers
+from . import persistent
 from .arithmetic import Tile, f32, product, rounded
 from .arranging import MIN_DOT, addressed, looped, power_of_two, shared, tiled
+from .persistent import corner, count_tiles, descriptor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,6 @@ class MatmulConfig(Config):
     # The persistent kernel's grid, and whether `b` is stored as a Linear's weight is.
     programs: int = 0
     b_transposed: bool = False
-    band: int = 8
     # Whether the last tile has rows past the end, which must not be counted.
     ragged: bool = True
 
@@ -87,43 +88,19 @@ def application(config, y, counts, relu, a, b, bias) -> None:
         _add_counts(counts, y.offsets(1), _counted(config, stored) & inside, 0)
 
 
-def persistent_arrangement(config: MatmulConfig, tensors: Operands) -> Operands:
-    """One program a processor. Each finds its own tiles, through TMA descriptors."""
-    return {
-        name: addressed(tensor).flatten()[:1].expand((config.programs,))
-        for name, tensor in tensors.items()
-    }
-
-
-def _descriptor(matrix: Tile, inner: int, rows: int, columns: int) -> Tile:
-    """TMA access to `matrix`, or to its transpose if the contiguous dimension `inner` is 0."""
-    sizes = matrix.source.shape
-    stride = matrix.source.stride(0) if inner == 1 else matrix.source.stride(1)
-    return ntl.make_tensor_descriptor(
-        matrix.source.data_ptr(), [sizes[1 - inner], sizes[inner]], [stride, 1], [rows, columns]
-    )
-
-
 def persistent_application(config, y, counts, relu, a, b, bias) -> None:
-    a_tiles = _descriptor(a, 1, config.rows, config.depth)
+    a_tiles = descriptor(a, 1, config.rows, config.depth)
     if config.b_transposed:
-        b_tiles = _descriptor(b, 0, config.columns, config.depth)
+        b_tiles = descriptor(b, 0, config.columns, config.depth)
     else:
-        b_tiles = _descriptor(b, 1, config.depth, config.columns)
-    y_tiles = _descriptor(y, 1, config.rows, config.columns)
+        b_tiles = descriptor(b, 1, config.depth, config.columns)
+    y_tiles = descriptor(y, 1, config.rows, config.columns)
     if relu is not None:
-        relu_tiles = _descriptor(relu, 1, config.rows, config.columns)
+        relu_tiles = descriptor(relu, 1, config.rows, config.columns)
 
-    down = ntl.cdiv(y.source.shape[0], config.rows)
-    across = ntl.cdiv(y.source.shape[1], config.columns)
+    down, across = count_tiles(config, y)
     for tile in ntl.range(ntl.program_id(0), down * across, config.programs, flatten=True):
-        # Walking down a band of rows first keeps the tiles that run together in L2.
-        top = tile // (config.band * across) * config.band
-        height = ntl.minimum(down - top, config.band)
-        within = tile % (config.band * across)
-        row = (top + within % height) * config.rows
-        column = within // height * config.columns
-
+        row, column = corner(config, tile, down, across)
         # Accumulated transposed, a column's count is a sum within one warp.
         sums = ntl.zeros((config.columns, config.rows), ntl.float32)
         for step in range(ntl.cdiv(a.source.shape[1], config.depth)):
@@ -152,7 +129,7 @@ def persistent_application(config, y, counts, relu, a, b, bias) -> None:
 _SHAPES = {"y": "m n", "counts": "n", "relu": "m n", "a": "m k", "b": "k n", "bias": "n"}
 KERNEL = Kernel("matmul_nnz", arrangement, application, **_SHAPES)
 PERSISTENT_KERNEL = Kernel(
-    "matmul_nnz_persistent", persistent_arrangement, persistent_application, **_SHAPES
+    "matmul_nnz_persistent", persistent.arrangement, persistent_application, **_SHAPES
 )
 
 
@@ -180,12 +157,9 @@ def lower(card: Card, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Steps:
     y, counts = outputs[:2]
     kernel, config = KERNEL, _default_config(card, call)
     b_transposed = has_aligned_rows(call.b.T)
-    reachable = all(
-        has_aligned_rows(matrix) and matrix.stride(0) >= matrix.shape[1] > 0
-        for matrix in (call.a, y, call.b.T if b_transposed else call.b)
-    )
+    reachable = persistent.reaches(card, call.a, y, call.b.T if b_transposed else call.b)
     large = config.rows == config.columns == 128
-    if (card.hopper or card.interpreted) and reachable and large and y.itemsize == 2:
+    if reachable and large and y.itemsize == 2:
         kernel = PERSISTENT_KERNEL
         config = replace(config, programs=card.processors, b_transposed=b_transposed, stages=4)
         tiles = triton.cdiv(y.shape[0], 256) * triton.cdiv(y.shape[1], 128)

@@ -1,9 +1,14 @@
 """Programmatic dependent launch: a kernel starts while the one before it is still running.
 
-No early access can race with a write, because none yields a value. Until `await_previous` returns,
-a program only asks L2 to fetch lines. L2 is the card's point of coherence: a later write updates
-those lines, and the real loads, which all follow the wait, see it. Every program waits, so a
-kernel cannot finish before its predecessor, and waiting for one kernel waits for all before it.
+Every program calls `await_previous`, so a kernel cannot finish before its predecessor, and waiting
+for one kernel waits for all before it. Only two kinds of access come before that wait, and neither
+can race with a write:
+
+- A prefetch yields no value. L2 is the card's point of coherence, so a later write updates the
+  fetched lines, and the real loads, which follow the wait, see it.
+- A load of a settled weight. Nothing in the graph writes to it, and a kernel that was launched
+  without overlap, and so waited for all work before the graph, has already begun. See
+  `_fusions/settled_weights.py`.
 """
 
 from __future__ import annotations

@@ -26,7 +26,6 @@ class AttentionConfig(Config):
     tf32: bool
     # With nothing added to them, scores stay unscaled, and the exponential applies the scale.
     unscaled: bool = False
-    fma: bool = False
 
 
 def attention_fields(card: Card, call: Any) -> dict[str, Any]:
@@ -75,13 +74,12 @@ def accumulate(
     total: Tile,
     weighted: Tile,
 ) -> tuple[Tile, Tile, Tile]:
-    # Subtracting first keeps a bias of `finfo.min`, or a huge score, from overflowing.
     factor = scale * LOG2_E if config.unscaled else LOG2_E
     new_peak = ntl.maximum(peak, ntl.max(scores, 1))
     origin = finite(new_peak)
-    if config.fma:
+    if config.unscaled:  # One fused multiply-add.
         shares = ntl.exp2(scores * factor - (origin * factor)[:, None])
-    else:
+    else:  # Subtracting first keeps a bias of `finfo.min` from overflowing.
         shares = ntl.exp2((scores - origin[:, None]) * factor)
     decay = ntl.exp2((peak - origin) * factor)
     new_total = total * decay + ntl.sum(shares, 1)

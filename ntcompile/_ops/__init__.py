@@ -4,6 +4,7 @@ from .attention import Attention, AttentionBackward, Sdpa
 from .base import OPS, Op
 from .cached_attention import CachedAttention
 from .gate import Gate
+from .gated_matmul import GatedMatmul
 from .linear import Linear
 from .masking import MaskTiles
 from .matmul_nnz import MatmulNnz
@@ -16,6 +17,7 @@ __all__ = [
     "AttentionBackward",
     "CachedAttention",
     "Gate",
+    "GatedMatmul",
     "Linear",
     "MaskTiles",
     "MatmulNnz",

@@ -19,6 +19,8 @@ class Linear(Op[T]):
 
     With `eps`, `x` is RMS-normalised first. With a `gate`, the two products become the one output
     `gate(first) * second`. A residual is added to a sole output.
+
+    `settled` promises that no kernel that may still be running writes to the weights.
     """
 
     x: T
@@ -29,6 +31,7 @@ class Linear(Op[T]):
     norm_offset: float = 0.0
     gate: str | None = None
     residual: T | None = None
+    settled: bool = False
 
     def allocate(self: Linear[Tensor]) -> list[Tensor]:
         weights = self.weights[:1] if self.gate else self.weights

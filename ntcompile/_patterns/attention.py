@@ -38,7 +38,7 @@ from .._graph.views import (
     widened,
 )
 from .._ops import Attention
-from .attention_limits import require_head_sizes, slower_attention
+from .limits import require_head_sizes, slower_attention
 from .rule import (
     Match,
     Rule,
@@ -176,7 +176,7 @@ def match(weights: Node) -> Match | None:
     )
     require(not saved, "the backward needs its weights; scaled_dot_product_attention trains fused")
     require_same_precision(found)
-    found.slower = slower_attention(value(root), queries, keys, spelled_out=True, masked=True)
+    found.slower = slower_attention(value(root), queries, keys)
     return found
 
 

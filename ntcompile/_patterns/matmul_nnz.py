@@ -28,26 +28,23 @@ from .._graph.scalars import constant
 from .._graph.views import (
     beneath,
     is_cast,
-    is_reshape,
     is_widening,
+    keeps_columns,
     same_values,
     source,
     widened,
 )
 from .._ops import MatmulNnz
+from .limits import slower_product
 from .rule import Match, Rule, require, require_supported
 
 
-def _keeps_columns(node: Any) -> bool:
-    return is_reshape(node) and equal(shape(node)[-1:], shape(source(node))[-1:])
-
-
 def _rows(node: Any) -> Any:
-    return beneath(node, _keeps_columns)
+    return beneath(node, keeps_columns)
 
 
 def _exact(node: Any) -> Any:
-    return beneath(node, lambda node: _keeps_columns(node) or is_widening(node))
+    return beneath(node, lambda node: keeps_columns(node) or is_widening(node))
 
 
 def _tested(flags: Node) -> tuple[Node, str] | None:
@@ -55,7 +52,7 @@ def _tested(flags: Node) -> tuple[Node, str] | None:
 
     def keeps_flags(node: Node) -> bool:
         is_test = is_cast(node) and dtype(node) == torch.bool
-        return _keeps_columns(node) or (is_cast(node) and not is_test)
+        return keeps_columns(node) or (is_cast(node) and not is_test)
 
     test = beneath(flags, keeps_flags)
     if is_cast(test):
@@ -166,7 +163,8 @@ def match(total: Node) -> Match | None:
             if not old._erased:
                 Editor(old).replace(old, Editor(old).cast(new, dtype(old)))
 
-    return Match(root=total, inputs=[a, b, bias], rewrite=rewrite)
+    slower = slower_product(value(a), value(b))
+    return Match(root=total, inputs=[a, b, bias], rewrite=rewrite, slower=slower)
 
 
 RULES = [Rule("matmul_nnz", (aten.sum, aten.mean), match)]

@@ -17,7 +17,7 @@ from .._graph.nodes import aten, calls, known
 from .._graph.views import memory_order, same_strides
 from .._ops import Sdpa
 from .._ops.base import strides_in_order
-from .attention_limits import require_head_sizes, slower_attention
+from .limits import require_head_sizes, slower_attention, slower_unmasked_sdpa
 from .rule import Match, Rule, require, require_supported
 
 _SDPA = (torch.nn.functional.scaled_dot_product_attention, aten.scaled_dot_product_attention)
@@ -116,7 +116,9 @@ def match(node: Node) -> Match:
         node.replace_all_uses_with(output)
         graph.erase_node(node)
 
-    slower = slower_attention(result, query.shape[-2], key.shape[-2], False, mask is not None)
+    slower = slower_attention(result, query.shape[-2], key.shape[-2])
+    if mask is None:
+        slower = slower or slower_unmasked_sdpa(query, key, bool(causal))
     return Match(root=node, inputs=[], rewrite=rewrite, slower=slower)
 
 

@@ -48,6 +48,7 @@ def _compile(
     options = {
         "num_warps": config.warps,
         "num_stages": config.stages,
+        "maxnreg": config.registers,
         "launch_pdl": config.overlap,
         # Keep an application's own assertions, without adding one to every integer operation.
         "debug": True,

@@ -9,6 +9,8 @@ class Config:
 
     warps: int = 4
     stages: int = 1
+    # A cap on each thread's registers, so that more programs share a processor.
+    registers: int | None = None
     # Launch while the previous kernel still runs. The application must call `await_previous`.
     overlap: bool = False
 

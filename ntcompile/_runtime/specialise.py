@@ -87,7 +87,11 @@ class _Scope(ast.NodeTransformer):
             # An operand stays itself, so that the helper can index it or store to it.
             is_operand = isinstance(argument, ast.Name) and argument.id in self.operands
             is_atom = isinstance(argument, (ast.Name, ast.Constant))
-            if is_operand or (is_atom and parameter.arg not in self.assigned):
+            if (
+                is_operand
+                or _is_switch(argument)
+                or (is_atom and parameter.arg not in self.assigned)
+            ):
                 self.bound[parameter.arg] = argument
             else:
                 self.assigned.add(parameter.arg)
@@ -121,7 +125,7 @@ class _Scope(ast.NodeTransformer):
     def emit_for(self, statement: Any) -> None:
         if isinstance(statement.iter, ast.Tuple):
             for value in statement.iter.elts:
-                self.bound[statement.target.id] = value
+                self.bound[statement.target.id] = self.visit(value)
                 self.emit(copy.deepcopy(statement.body))
         else:
             target, steps = self.visit(statement.target), self.visit(statement.iter)

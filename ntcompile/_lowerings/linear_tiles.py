@@ -1,0 +1,87 @@
+"""The tiles of the products for few rows, from the shape and the card."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from .._ops import Linear
+from .._runtime import Card, Config
+from .arranging import MIN_DOT, power_of_two
+
+# The bytes of weights that one processor can hold in registers while it waits for its input.
+_RESIDENT_BYTES = 150 << 10
+# The bytes that one warp reads with one load.
+_WARP_BYTES = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearConfig(Config):
+    rows: int
+    columns: int
+    chunks: int
+    depth: int
+    unroll: int = 1
+    width: int
+    gate: str | None
+    norm_offset: float
+    tf32: bool
+    second_start: int = 0
+    third_start: int = 0
+
+    @property
+    def steps(self) -> int:
+        return triton.cdiv(self.width, self.chunks * self.depth)
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        if self.rows == 1:
+            tiles = {"columns": (1, 2, 4, 8, 16, 32), "depth": (256, 512, 1024, 2048)}
+            return {**tiles, "chunks": (1, 2, 4, 8), "warps": (2, 4, 8)}
+        tiles = {"columns": (16, 32, 64, 128), "depth": (32, 64, 128, 256)}
+        return {**tiles, "stages": (2, 3, 4, 5, 6)}
+
+
+def _one_row(call: Linear[Tensor], resident: bool) -> dict[str, Any]:
+    width, run = call.x.shape[1], _WARP_BYTES // call.weights[0].itemsize
+    if width > 16 * run:  # Long rows are few, so several warps share each.
+        return {"columns": 2, "chunks": 2, "depth": 8 * run, "warps": 8}
+    if not resident and width > 4 * run:  # Many small programs keep the memory busy to the end.
+        return {"columns": 2 if call.gate else 4, "chunks": 1, "depth": 4 * run, "unroll": 3}
+    chunks = power_of_two(triton.cdiv(width, run), most=4 if call.eps is not None else 8)
+    if call.eps is None:
+        return {"columns": 4, "chunks": chunks, "depth": run}
+    # Each program repeats the norm, so few large ones do less.
+    columns, warps = (8, 4) if call.gate or not resident else (32, 8)
+    return {"columns": columns, "chunks": chunks, "depth": run, "warps": warps}
+
+
+def _several_rows(card: Card, call: Linear[Tensor], columns: int) -> dict[str, Any]:
+    if columns >= 64 * card.processors:
+        return {"columns": 64, "chunks": 1, "depth": 128, "stages": 3}
+    return {"columns": 16, "chunks": 4, "depth": 64, "stages": 4}
+
+
+def choose_config(card: Card, call: Linear[Tensor]) -> LinearConfig:
+    (rows, width), dtype = call.x.shape, call.weights[0].dtype
+    columns = sum(weight.shape[0] for weight in call.weights)
+    resident = columns * width * dtype.itemsize <= _RESIDENT_BYTES * card.processors
+    if card.interpreted:
+        depth = power_of_two(width // 2, least=MIN_DOT, most=128)
+        tiles = {"columns": power_of_two(columns, MIN_DOT, 2048), "chunks": 2, "depth": depth}
+    else:
+        tiles = _one_row(call, resident) if rows == 1 else _several_rows(card, call, columns)
+    config = LinearConfig(
+        rows=1 if rows == 1 else power_of_two(rows, least=8),
+        **tiles,  # type: ignore[arg-type]
+        # Programs that start early land unevenly on the card, which a long product cannot afford.
+        overlap=card.hopper and call.settled and (rows == 1 or resident),
+        width=width,
+        gate=call.gate,
+        norm_offset=call.norm_offset,
+        tf32=card.tf32 and dtype == torch.float32,
+    )
+    return card.tuned(config)

@@ -1,0 +1,55 @@
+"""The calls that the kernels cannot take, and those that a library runs over 5% faster.
+
+benchmarks/kernels.py has a case for each class of slower calls. Sizes are judged as first seen.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from .._graph.nodes import hint
+from .._ops.attention import MAX_HEAD_SIZE
+from .._runtime import tf32_allowed
+from .rule import require
+
+_LONG = 192
+_LARGE_PRODUCT = 1 << 26
+# Up to this head size, our causal kernel keeps up with cuDNN's.
+_SMALL_HEAD = 64
+
+
+def require_head_sizes(*sizes: Any) -> None:
+    fit = all(guard_or_false(size <= MAX_HEAD_SIZE) for size in sizes)
+    require(fit, f"a head has more than {MAX_HEAD_SIZE} elements")
+
+
+def _is_long(*sizes: Any) -> bool:
+    return all((hint(size) or 0) >= _LONG for size in sizes)
+
+
+def _needs_full_float32(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.float32 and not tf32_allowed()
+
+
+def slower_attention(result: torch.Tensor, queries: Any, keys: Any) -> str | None:
+    if _needs_full_float32(result) and _is_long(queries, keys):
+        return "PyTorch is faster for a long attention in full float32"
+    return None
+
+
+def slower_unmasked_sdpa(query: torch.Tensor, key: torch.Tensor, causal: bool) -> str | None:
+    keeps_up = causal and (hint(query.shape[-1]) or 0) <= _SMALL_HEAD
+    if _is_long(query.shape[-2], key.shape[-2]) and not keeps_up:
+        return "PyTorch's own kernel is faster for a long SDPA that has no mask"
+    return None
+
+
+def slower_product(a: torch.Tensor, b: torch.Tensor) -> str | None:
+    size = math.prod(hint(size) or 0 for size in (*a.shape, b.shape[1]))
+    if _needs_full_float32(a) and size >= _LARGE_PRODUCT:
+        return "cuBLAS is faster for a large product in full float32"
+    return None
