@@ -17,7 +17,7 @@ from .row_tiles import row_tile
 class RmsNormConfig(Config):
     rows: int
     columns: int
-    width: int
+    one_chunk: bool
     offset: float
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
@@ -53,16 +53,17 @@ def _scaled(config: RmsNormConfig, normed: Tile, weight: Tile, chunk: Tile) -> T
 def application(config, output, total, x, residual, weight, eps) -> None:
     release_next(config)
     await_previous(config)
-    if config.width <= config.columns:
+    width = x.source.shape[-1]
+    if config.one_chunk:
         values = _summed(x, residual, total, 0, True)
-        normed = values * inverse_rms(values * values, config.width, eps)
+        normed = values * inverse_rms(values * values, width, eps)
         output[0] = _scaled(config, normed, weight, 0)
     else:  # The row does not fit in registers, so it is read twice.
         squares = ntl.zeros((config.rows, config.columns), ntl.float32)
         for chunk in range(x.shape[0]):
             values = _summed(x, residual, total, chunk, True)
             squares += values * values
-        factor = inverse_rms(squares, config.width, eps)
+        factor = inverse_rms(squares, width, eps)
         for chunk in range(x.shape[0]):
             normed = _summed(x, residual, total, chunk, False) * factor
             output[chunk] = _scaled(config, normed, weight, chunk)
@@ -84,7 +85,7 @@ def lower(card: Card, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Steps:
     output, total, x, residual = as_rows([outputs[0], total, call.x, call.residual], call.order)
     columns = power_of_two(width) if width <= 16384 else 4096
     tile = row_tile(card, x.numel() // width, columns)
-    config = RmsNormConfig(**tile, columns=columns, width=width, offset=call.offset)
+    config = RmsNormConfig(**tile, columns=columns, one_chunk=width <= columns, offset=call.offset)
     weight = None if call.weight is None else call.weight[None]
     operands = {"output": output, "total": total, "x": x, "residual": residual, "weight": weight}
     return [KERNEL(card.tuned(config), **operands, eps=call.eps)]

@@ -1,0 +1,192 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import Compiled, assert_same_function, check
+from numerics import DEVICE, randn
+from spellings import ATTENTIONS
+
+ONE = {"attention": 1}
+GONE = ("aten.bmm", "aten.exp")
+sdpa = F.scaled_dot_product_attention
+
+
+def qkv(queries=9, keys=9, size=16, dtype=torch.float32, kv_heads=4):
+    shapes = (4, queries), (kv_heads, keys), (kv_heads, keys)
+    return [randn(2, *shape, size, dtype=dtype) for shape in shapes]
+
+
+def plain(q, k, v, mask=None):
+    return sdpa(q, k, v, mask)
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.bfloat16, True)])
+@pytest.mark.parametrize("spelling", ATTENTIONS)
+def test_spelling(spelling, dtype, dynamic):
+    check(ATTENTIONS[spelling], *qkv(7, 11, dtype=dtype), fused=ONE, gone=GONE, dynamic=dynamic)
+
+
+def test_grouped_einsum():
+    def grouped(q, k, v):
+        scores = torch.einsum("bqhgd,bkhd->bhgqk", q, k) * 0.25
+        return torch.einsum("bhgqk,bkhd->bqhgd", scores.softmax(-1), v)
+
+    check(grouped, randn(2, 7, 2, 3, 16), randn(2, 9, 2, 16), randn(2, 9, 2, 16), fused=ONE)
+
+
+@pytest.mark.parametrize("spelling", ["sdpa", "matmul"])
+@pytest.mark.parametrize("shape", [(9, 16), (3, 9, 16)])
+def test_fewer_dimensions(spelling, shape):
+    check(ATTENTIONS[spelling], *(randn(*shape) for _ in range(3)), fused=ONE)
+
+
+@pytest.mark.parametrize("spelling", ["sdpa", "matmul"])
+def test_default_scale_follows_a_dynamic_head_size(spelling):
+    backend = Compiled()
+    compiled = torch.compile(ATTENTIONS[spelling], backend=backend, dynamic=True)
+    for size in (64, 128):
+        assert_same_function(compiled, ATTENTIONS[spelling], *qkv(size=size))
+    assert backend.report.fused["attention"] == len(backend.graphs)
+
+
+@pytest.mark.parametrize(
+    ("function", "fused"),
+    [
+        (lambda q, k, v: (q @ k.permute(0, 2, 3, 1)).softmax(-1) @ v, 1),
+        (lambda q, k, v: (q @ k).softmax(-1) @ v, 1),
+        (lambda q, k, v: (q @ k.mT / 3).softmax(-1) @ v, 1),
+        (lambda q, k, v: (q @ k.mT * -2).softmax(-1) @ v.mT, 1),
+        (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, 0),
+        (lambda q, k, v: (q @ k.mT).softmax(1) @ v, 0),
+        (lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v, 0),
+        (lambda q, k, v: (q @ k.mT).mT.softmax(-1) @ v, 0),
+        (lambda q, k, v: v @ (q @ k.mT).softmax(-1), 0),
+        (lambda q, k, v: (q @ k.mT * v).softmax(-1) @ v, 0),
+        (lambda q, k, v: (q @ k.mT).log_softmax(-1) @ v, 0),
+        (lambda q, k, v: ((w := (q @ k.mT).softmax(-1)) @ v, w), 0),
+        (lambda q, k, v: ((s := q @ k.mT).softmax(-1) @ v, s), 0),
+    ],
+)
+def test_no_dimension_or_constant_is_taken_for_granted(function, fused):
+    check(function, *(randn(4, 4, 4, 4) for _ in range(3)), fused={"attention": fused})
+
+
+@pytest.mark.parametrize("spelling", ["sdpa", "matmul"])
+@pytest.mark.parametrize(
+    ("spread", "in_place"),
+    [
+        (lambda x: x.repeat_interleave(2, 1), True),
+        (lambda x: x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2), True),
+        (lambda x: x.repeat(1, 2, 1, 1), False),
+        (lambda x: x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2), False),
+    ],
+)
+def test_only_interleaved_heads_are_grouped(spelling, spread, in_place):
+    def grouped(q, k, v):
+        return ATTENTIONS[spelling](q, spread(k), spread(v))
+
+    check(grouped, *qkv(kv_heads=2), fused=ONE, gone=["aten.clone"] if in_place else [])
+
+
+def test_enable_gqa():
+    check(lambda *x: sdpa(*x, is_causal=True, enable_gqa=True), *qkv(kv_heads=2), fused=ONE)
+
+
+@pytest.mark.parametrize("use", [
+    lambda out: out.transpose(1, 2).view(2, 9, 64),
+    lambda out: (out.transpose(1, 2).contiguous().mul_(2), out),
+    lambda out: out,
+])  # fmt: skip
+def test_result_has_eagers_strides(use):
+    def attend(packed):
+        return use(sdpa(*(x.view(2, 9, 4, 16).transpose(1, 2) for x in packed.chunk(3, -1))))
+
+    check(attend, randn(2, 9, 192), fused=ONE, inductor=True)
+
+
+def test_autocast_with_mixed_dtypes():
+    q, k, v = qkv()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        check(plain, q, k, v.bfloat16(), randn(9, 9), fused=ONE)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "reason"),
+    [
+        (plain, lambda: qkv(size=264), "more than 256"),
+        (plain, lambda: qkv(dtype=torch.float64), "float64"),
+        (plain, lambda: qkv(queries=0), "empty"),
+        (plain, lambda: [x[None] for x in qkv()], "four dimensions"),
+        (plain, lambda: [*qkv(), randn(9, 9).requires_grad_()], "needs a gradient"),
+    ],
+)
+def test_unsupported_call_is_declined(function, inputs, reason):
+    check(function, *inputs(), fused={}, declined=reason)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v: sdpa(q, k, v, dropout_p=0.5),
+        lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v,
+    ],
+)
+def test_dropout_is_declined(function):
+    backend = Compiled()
+    compiled, inputs = torch.compile(function, backend=backend), qkv()
+    assert not torch.equal(compiled(*inputs), compiled(*inputs))
+    assert not backend.report.fused and "dropout" in backend.reasons
+
+
+def _loss(q, k, v):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return sdpa(q, k, v, is_causal=True).square().sum()
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda q, k, v: torch.func.grad(_loss)(q, k, v),
+        lambda q, k, v: torch.func.jvp(lambda q: _loss(q, k, v), (q,), (v,)),
+        lambda q, k, v: torch.vmap(_loss)(q, k, v),
+    ],
+    ids=["grad", "jvp", "vmap"],
+)
+def test_function_transforms(transformed):
+    inputs = qkv()
+    compiled = torch.compile(transformed, backend=Compiled())
+    torch.testing.assert_close(compiled(*inputs), transformed(*inputs), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("masked", [False, True])
+def test_gradients_with_grouped_heads(dtype, masked):
+    def attend(q, k, v, mask):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return sdpa(q, k, v, mask if masked else None, is_causal=not masked)
+
+    inputs = (x.requires_grad_() for x in qkv(70, 140, dtype=dtype, kv_heads=2))
+    mask = torch.rand(2, 1, 70, 140, device=DEVICE) < 0.5
+    compiled = check(attend, *inputs, mask, fused=ONE, gone=GONE)
+    assert compiled.calls["ntcompile.attention_backward"] == 1
+
+
+def test_gradients_under_checkpointing_and_autocast():
+    def block(q, k, v):
+        return torch.utils.checkpoint.checkpoint(
+            lambda *x: sdpa(*x, is_causal=True).sin(), q, k, v, use_reentrant=False
+        )
+
+    with torch.autocast(DEVICE, torch.bfloat16):
+        compiled = check(block, *(x.requires_grad_() for x in qkv()), fused=ONE, inductor=True)
+    assert compiled.calls["ntcompile.attention"] == 2
+
+
+def test_alibi():
+    def attend(q, k, v, slopes):
+        at = torch.arange(9, device=DEVICE)
+        bias = (slopes * (at - at[:, None])).masked_fill(at > at[:, None], -math.inf)
+        return sdpa(q, k, v, bias), (q @ k.mT * 0.25 + bias).softmax(-1) @ v
+
+    check(attend, *qkv(), randn(4, 1, 1), fused={"attention": 2})

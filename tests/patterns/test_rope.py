@@ -1,0 +1,74 @@
+import pytest
+import torch
+from compiled import check
+from numerics import DEVICE, randn
+from spellings import ROPES, rotate_half
+
+ONE = {"rope": 1}
+rope = ROPES["halves"]
+
+
+def tables(dtype=torch.float32):
+    """One for each batch row, with unequal halves."""
+    return [randn(2, 1, 5, 16, dtype=dtype) for _ in range(2)]
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.bfloat16, True)])
+@pytest.mark.parametrize("spelling", ROPES)
+def test_spelling(spelling, dtype, dynamic):
+    x = randn(2, 5, 3, 16, dtype=dtype).transpose(1, 2)
+    if dynamic:  # A head size is a constant of the model.
+        torch._dynamo.mark_static(x, 3)
+    gone = ("aten.neg", "aten.mul", "aten.add")
+    check(ROPES[spelling], x, *tables(dtype), fused=ONE, gone=gone, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("spelling", ["halves", "stepped"])
+def test_query_and_key_of_a_packed_projection_share_a_launch(spelling):
+    def both(packed, cos, sin):
+        q, k, _ = (x.view(2, 5, -1, 16).transpose(1, 2) for x in packed.split([64, 32, 32], -1))
+        return ROPES[spelling](q, cos, sin), ROPES[spelling](k, cos, sin)
+
+    compiled = check(both, randn(2, 5, 128), *tables(), fused={"rope": 2})
+    assert compiled.calls["ntcompile.rope"] == 1
+
+
+def test_batch_rows_start_at_different_positions():
+    def rotated(x, positions):
+        angles = positions[:, None, :, None] * 0.1 ** torch.arange(8, device=DEVICE).repeat(2)
+        return rope(x, angles.cos().to(x.dtype), angles.sin().to(x.dtype))
+
+    positions = torch.arange(5, device=DEVICE) + torch.tensor([[0], [100]], device=DEVICE)
+    check(rotated, randn(2, 3, 5, 16), positions, fused=ONE)
+
+
+def test_float32_tables_widen_the_result():
+    check(rope, randn(2, 3, 5, 16, dtype=torch.bfloat16), *tables(), fused=ONE)
+
+
+def test_rotated_half_also_returned():
+    check(lambda x, c, s: (x * c + (r := rotate_half(x)) * s, r), randn(2, 3, 5, 16), *tables())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, c, s: x * c - rotate_half(x) * s,
+        lambda x, y, c, s: x * c + torch.cat([x[..., 8:], -x[..., :8]], -1) * s,
+        lambda x, y, c, s: x * c + torch.cat([x[..., 8:], x[..., :8]], -1) * s,
+        lambda x, y, c, s: x * c + torch.cat([-x[..., :8], x[..., 8:]], -1) * s,
+        lambda x, y, c, s: x * c + torch.cat([-x[..., 4:], x[..., :4]], -1) * s,
+        lambda x, y, c, s: x * c + torch.cat([-x[:, 2:], x[:, :2]], 1) * s,
+        lambda x, y, c, s: y * c + rotate_half(x) * s,
+        lambda x, y, c, s: torch.add(x * c, rotate_half(x) * s, alpha=2),
+        lambda x, y, c, s: x * c + rotate_half(x) * s * 2,
+        lambda x, y, c, s: x * c + 2 * rotate_half(x) * s,
+    ],
+)
+def test_look_alike(function):
+    check(function, randn(2, 4, 5, 16), randn(2, 4, 5, 16), *tables(), fused={})
+
+
+def test_gradients():
+    inputs = (x.requires_grad_() for x in (randn(2, 3, 5, 16), *tables()))
+    check(rope, *inputs, fused=ONE)
