@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from ._coverage import count_operators
 from ._dynamic_floats import DynamicFloats
 from ._fusions import FUSIONS
-from ._graph.editing import Editor, erase_unused
+from ._graph.editing import Editor, detach_sizes, erase_unused
 from ._graph.nodes import as_op, calls, calls_of, is_backward, outputs_of, source_line
 from ._ops import OPS, Attention, Sdpa
 from ._options import Options
@@ -54,6 +54,7 @@ class Passes(CustomGraphPass):
         for user_pass in self.user_passes:
             user_pass(graph)
         self._log("ntops_graph_before", graph)
+        detach_sizes(graph)
         erase_unused(graph)
         training = any(map(is_backward, graph.nodes))
         self._recognise(graph, training)

@@ -92,7 +92,9 @@ def check(function, *inputs, fused=None, declined=None, gone=(), inductor=False,
     torch._dynamo.reset()
     backend = Compiled(inductor)
     compile_kwargs.setdefault("fullgraph", True)
-    assert_same_function(torch.compile(function, backend=backend, **compile_kwargs), function, *inputs)
+    assert_same_function(
+        torch.compile(function, backend=backend, **compile_kwargs), function, *inputs
+    )
     if fused is not None:
         assert backend.report.fused == Counter(fused), backend.reasons
     if declined is not None:

@@ -70,7 +70,9 @@ ROPES = {
     "upcast": lambda x, c, s: (wide(x) * wide(c) + rotate_half(wide(x)) * wide(s)).to(x.dtype),
     "half_tables": lambda x, c, s: torch.cat(_turned(*x.chunk(2, -1), c, s), -1),
     "neighbours": lambda x, c, s: x * c + _rotate_neighbours(x) * s,
-    "stepped": lambda x, c, s: torch.stack(_turned(x[..., ::2], x[..., 1::2], c, s), -1).flatten(-2),
+    "stepped": lambda x, c, s: torch.stack(_turned(x[..., ::2], x[..., 1::2], c, s), -1).flatten(
+        -2
+    ),
     "viewed": lambda x, c, s: torch.stack(_turned(*_pairs(x).unbind(-1), c, s), -1).flatten(-2),
     "neighbours_to_halves": lambda x, c, s: torch.cat(_turned(x[..., ::2], x[..., 1::2], c, s), -1),
     "partial": _partial,
@@ -113,7 +115,7 @@ def _scores(q, k):
 
 
 def _additive(q, k, v):
-    bias = torch.where(causal(q, k), 0.0, torch.finfo(q.dtype).min).to(q.dtype)
+    bias = torch.where(causal(q, k), q.new_zeros(()), torch.finfo(q.dtype).min)
     return wide(_scores(q, k) + bias).softmax(-1).to(q.dtype) @ v
 
 
@@ -139,8 +141,12 @@ ATTENTIONS = {
     "sdpa_masked": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, causal(q, k), scale=0.3),
     "matmul": lambda q, k, v: _scores(q, k).softmax(-1) @ v,
     "scaled_first": lambda q, k, v: ((q * 0.3) @ k.mT).softmax(-1) @ v,
-    "masked_fill": lambda q, k, v: _scores(q, k).masked_fill(~causal(q, k), -math.inf).softmax(-1) @ v,
-    "finite_fill": lambda q, k, v: _scores(q, k).masked_fill(causal(q, k) == 0, -1e4).softmax(-1) @ v,
+    "masked_fill": lambda q, k, v: (
+        _scores(q, k).masked_fill(~causal(q, k), -math.inf).softmax(-1) @ v
+    ),
+    "finite_fill": lambda q, k, v: (
+        _scores(q, k).masked_fill(causal(q, k) == 0, -1e4).softmax(-1) @ v
+    ),
     "additive": _additive,
     "softcap": lambda q, k, v: (torch.tanh(_scores(q, k) / 2) * 2).softmax(-1) @ v,
     "einsum": _einsum,

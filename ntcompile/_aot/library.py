@@ -78,7 +78,9 @@ def build(folder: Path, grid: Grid, capability: int | None, jobs: int) -> list[P
         header = Path(shutil.copy(_SOURCES / "ntcompile.h", scratch))
         library = scratch / "libntcompile.so"
         # Without a driver here, the program that uses the library links one.
-        driver = [flag for path in driver_folders()[:1] for flag in (f"-L{path}", "-l:libcuda.so.1")]
+        driver = [
+            flag for path in driver_folders()[:1] for flag in (f"-L{path}", "-l:libcuda.so.1")
+        ]
         inputs = [f"-I{scratch}", _SOURCES / "entry_points.cpp", *objects, *driver]
         subprocess.run([*compiler, "-shared", "-o", library, *inputs], check=True)
         return [file.replace(folder / file.name) for file in (header, library)]

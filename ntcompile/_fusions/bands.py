@@ -8,8 +8,8 @@ import sympy
 from torch.fx import Node
 
 from .._graph.indices import formula
-from .._graph.nodes import known
 from .._graph.scalars import as_sympy
+from .._graph.sizes import known
 
 
 class Band(NamedTuple):

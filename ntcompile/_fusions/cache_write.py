@@ -24,9 +24,7 @@ from .._graph.nodes import (
     calls,
     calls_of,
     dtype,
-    equal,
     is_tensor,
-    known,
     operands,
     outputs_of,
     producer,
@@ -34,6 +32,7 @@ from .._graph.nodes import (
     users,
     value,
 )
+from .._graph.sizes import equal, known
 from .._graph.views import (
     beneath,
     descend,

@@ -16,16 +16,13 @@ from .._graph.nodes import (
     calls,
     calls_of,
     dtype,
-    equal,
-    hint,
-    known,
     outputs_of,
     producer,
     shape,
-    static,
     users,
     value,
 )
+from .._graph.sizes import equal, hint, known, static
 from .._graph.views import Geometry, beneath, is_reshape, is_view, keeps_columns, same_strides
 from .._ops import Gate, GatedMatmul, Linear
 from .._ops.base import strides_in_order

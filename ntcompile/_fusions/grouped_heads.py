@@ -6,7 +6,8 @@ from torch._guards import TracingContext
 from torch.fx import Graph, Node
 
 from .._graph.editing import Editor, update
-from .._graph.nodes import aten, calls, calls_of, dtype, equal, known, shape, value
+from .._graph.nodes import aten, calls, calls_of, dtype, shape, value
+from .._graph.sizes import equal, known
 from .._graph.views import Geometry, dims_in, is_cast, is_identity, simplest, source, view_chain
 from .._ops import OPS, Attention, AttentionBackward
 

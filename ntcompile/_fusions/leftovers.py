@@ -9,7 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 from .._graph.editing import Editor
-from .._graph.nodes import aten, calls, calls_of, dtype, known, operands, shape, value
+from .._graph.nodes import aten, calls, calls_of, dtype, operands, shape, value
+from .._graph.sizes import known
 from .._runtime import runs_on
 
 

@@ -22,17 +22,15 @@ from .._graph.nodes import (
     calls_of,
     climb,
     dtype,
-    equal,
     is_tensor,
-    known,
     operands,
     outputs_of,
     producer,
     shape,
-    static,
     users,
     value,
 )
+from .._graph.sizes import equal, known, static
 from .._graph.views import (
     beneath,
     is_reshape,

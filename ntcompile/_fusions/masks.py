@@ -14,9 +14,10 @@ import torch
 from torch.fx import Graph, Node
 
 from .._graph.editing import Editor, update
-from .._graph.nodes import aten, calls, calls_of, dtype, known, shape
+from .._graph.nodes import aten, calls, calls_of, dtype, shape
 from .._graph.scalars import as_sympy
 from .._graph.selections import as_selection
+from .._graph.sizes import known
 from .._graph.views import beneath, is_broadcast, simplest, source
 from .._ops import OPS, Attention, AttentionBackward, MaskTiles
 from .._ops.masking import NEGLIGIBLE, TILE, Masked

@@ -14,13 +14,13 @@ from .._graph.nodes import (
     calls,
     calls_of,
     dtype,
-    equal,
     is_tensor,
     operands,
     outputs_of,
     shape,
     value,
 )
+from .._graph.sizes import equal
 from .._graph.views import same_strides
 from .._ops import RmsNorm
 

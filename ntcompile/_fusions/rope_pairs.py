@@ -8,7 +8,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from .._graph.editing import Editor, hoist
-from .._graph.nodes import as_op, aten, calls, calls_of, equal, outputs_of, shape, value
+from .._graph.nodes import as_op, aten, calls, calls_of, outputs_of, shape, value
+from .._graph.sizes import equal
 from .._graph.views import Geometry, same_values, source
 from .._ops import Rope
 

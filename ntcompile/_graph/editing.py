@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,11 +13,11 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
-from torch.utils._sympy.functions import FloorDiv
 
 from .._ops import OPS, Op
-from .nodes import aten, dtype, equal, is_pure, is_tensor, prims, shape, value
+from .nodes import aten, calls_of, dtype, is_pure, is_tensor, prims, shape, value
 from .scalars import as_sympy
+from .sizes import equal
 from .views import beneath, descend, is_reshape, memory_order, same_strides, simplest
 
 # What a new node inherits: its source line, and its place in checkpointing and in the backward.
@@ -31,6 +32,16 @@ _INHERITED = (
     "ac_graph_id",
 )
 _MAX_HOISTED = 32
+_SIZE_OPERATORS: dict[str, Any] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+_SIZE_INPUTS: weakref.WeakKeyDictionary[Graph, Any] = weakref.WeakKeyDictionary()
 
 
 class Editor:
@@ -58,14 +69,11 @@ class Editor:
     def op(self, call: Op[Any]) -> list[Node]:
         return self.items(self.call(call.overload, *call.arguments().values()))
 
-    def sizes(self, node: Node) -> list[Any]:
-        """The shape of `node`, as arguments for other nodes."""
-        return [self.size(node, dim) for dim in range(value(node).ndim)]
-
     def size(self, node: Node, dim: int) -> Any:
-        size = shape(node)[dim]
-        if isinstance(size, int) or size.node.expr.is_number:
-            return int(size)
+        """A size of `node`, as an argument for other nodes."""
+        wanted = as_sympy(shape(node)[dim])
+        if _is_made_of_inputs(self.place.graph, wanted):
+            return self._number(wanted)
         return self.call(aten.sym_size.int, node, dim % value(node).ndim)
 
     def reshape(self, node: Node, sizes: Sequence[Any]) -> Node:
@@ -103,7 +111,15 @@ class Editor:
     def _number(self, wanted: Any) -> Any:
         if wanted.is_number:
             return int(wanted)
-        # Breadth first from the place: a size is nearly always one of a close operand's.
+        if wanted in (inputs := _size_inputs(self.place.graph)):
+            return inputs[wanted]
+        if not _is_made_of_inputs(self.place.graph, wanted) and (found := self._nearby(wanted)):
+            return found
+        combine = functools.partial(self.call, _SIZE_OPERATORS[type(wanted).__name__])
+        return functools.reduce(combine, map(self._number, wanted.args))
+
+    def _nearby(self, wanted: Any) -> Node | None:
+        """Breadth first from the place: a size is nearly always one of a close operand's."""
         pending, seen = self.place.all_input_nodes, set()
         for node in pending:
             if isinstance(value(node), torch.SymInt) and as_sympy(value(node)) == wanted:
@@ -114,12 +130,31 @@ class Editor:
             if node not in seen and (wanted.is_symbol or len(seen) < _MAX_HOISTED):
                 seen.add(node)
                 pending += node.all_input_nodes
-        combine = {"Add": operator.add, "Mul": operator.mul, "Pow": operator.pow}
-        function = combine.get(type(wanted).__name__, operator.floordiv)
-        assert function in combine.values() or isinstance(wanted, FloorDiv), wanted
-        return functools.reduce(
-            functools.partial(self.call, function), map(self._number, wanted.args)
+        return None
+
+
+def _size_inputs(graph: Graph) -> dict[Any, Node]:
+    if graph not in _SIZE_INPUTS:
+        sizes = (
+            n for n in graph.find_nodes(op="placeholder") if isinstance(value(n), torch.SymInt)
         )
+        _SIZE_INPUTS[graph] = weakref.WeakValueDictionary({as_sympy(value(n)): n for n in sizes})
+    return _SIZE_INPUTS[graph]
+
+
+def _is_made_of_inputs(graph: Graph, size: Any) -> bool:
+    if size.is_number or size in _size_inputs(graph):
+        return True
+    combines = type(size).__name__ in _SIZE_OPERATORS
+    return combines and all(_is_made_of_inputs(graph, part) for part in size.args)
+
+
+def detach_sizes(graph: Graph) -> None:
+    """Compute sizes from the graph's inputs, so that no tensor is kept alive for its shape."""
+    for node in calls_of(graph, aten.sym_size.int):
+        wanted = as_sympy(value(node))
+        if not wanted.is_number and _is_made_of_inputs(graph, wanted):
+            node.replace_all_uses_with(*Editor(node).find_sizes([value(node)]))
 
 
 def update(node: Node, **changes: Any) -> None:

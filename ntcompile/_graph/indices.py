@@ -11,8 +11,9 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch.fx import Node
 
-from .nodes import argument, aten, calls, dtype, is_tensor, known, operands, prims, shape, value
+from .nodes import argument, aten, calls, dtype, is_tensor, operands, prims, shape, value
 from .scalars import as_sympy, scalar
+from .sizes import known
 from .views import is_cast, is_reshape, source
 
 _MAX_NODES = 256

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._ops import OPS, Op
 
@@ -56,25 +55,6 @@ def operands(node: Node) -> list[Any]:
     """A binary node's operands. An `alpha` or a rounding mode makes it another function."""
     plain = len(node.args) == 2 and all(v in (1, None) for v in node.kwargs.values())
     return list(node.args) if plain else []
-
-
-def known(condition: Any) -> bool:
-    """Whether a condition on sizes holds for every input. Asking adds no guard."""
-    return statically_known_true(condition)
-
-
-def equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    return len(left) == len(right) and all(known(a == b) for a, b in zip(left, right))
-
-
-def hint(size: Any) -> int | None:
-    """The size in the inputs that are being compiled for, unless it depends on their data."""
-    return size if isinstance(size, int) else size.node.hint
-
-
-def static(size: Any) -> int | None:
-    """The size, if it is the same for every input."""
-    return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
 def is_pure(node: Node) -> bool:

@@ -17,15 +17,13 @@ from .nodes import (
     calls,
     climb,
     dtype,
-    equal,
-    hint,
     is_pure,
     is_tensor,
-    known,
     prims,
     shape,
     value,
 )
+from .sizes import equal, hint, known
 
 _RESHAPES = (aten.view.default, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
 _SPLITS = (aten.split, aten.split_with_sizes, aten.unbind)

@@ -6,6 +6,7 @@ A call of `scaled_dot_product_attention` needs no rule: `pin.py` keeps it whole.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -14,23 +15,13 @@ from torch.fx import Node
 
 from .._graph.algebra import close, scaled
 from .._graph.editing import Editor
-from .._graph.nodes import (
-    argument,
-    aten,
-    calls,
-    climb,
-    dtype,
-    equal,
-    is_backward,
-    known,
-    shape,
-    users,
-    value,
-)
+from .._graph.nodes import argument, aten, calls, climb, dtype, is_backward, shape, users, value
 from .._graph.scalars import as_sympy
+from .._graph.sizes import equal, known
 from .._graph.views import (
     Geometry,
     beneath,
+    dims_in,
     holds,
     is_reshape,
     is_widening,
@@ -66,17 +57,39 @@ def _second_product(weights: Node, keys: Any, has_sinks: bool) -> Node | None:
             return False
         return argument(node, 2, "start") in (0, None) and argument(node, 4, "step", 1) == 1
 
-    last = climb(weights, lambda node: is_transparent(node) or (has_sinks and drops_sinks(node)))[
-        -1
-    ]
+    def passes_on(node: Node) -> bool:
+        return (
+            is_transparent(node) or calls(node, aten.permute) or (has_sinks and drops_sinks(node))
+        )
+
+    last = climb(weights, passes_on)[-1]
     following = users(last)
-    products = [
-        user for user in following if calls(user, aten.bmm, aten.mm) and source(user) is last
-    ]
+    products = [u for u in following if calls(u, aten.bmm, aten.mm) and source(u) is last]
     if len(following) > 1:
         require(products, "the attention weights are also used elsewhere, or are dropped out")
     require(not any(calls(u, aten.mul, aten.native_dropout) for u in following), "it uses dropout")
     return products[0] if products and known(shape(last)[-1] == keys) else None
+
+
+def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
+    """The shape and the new order of the weights' rows, where einsum shuffles them."""
+    shuffled = beneath(source(product), is_transparent)
+    if not calls(shuffled, aten.permute):
+        return None
+    in_order = beneath(
+        shuffled, lambda node: calls(node, aten.permute, aten.unsqueeze, aten.squeeze)
+    )
+    sizes = [size for size in shape(in_order) if not known(size == 1)]
+    spanning = [dim for dim, size in enumerate(shape(in_order)) if not known(size == 1)]
+    dims = dims_in(Geometry.of(shuffled), Geometry.of(in_order)) or []
+    order = [spanning.index(dim) for dim in dims]
+    unmoved = list(itertools.takewhile(lambda dim: order[dim] == dim, range(len(order))))
+    stacks, keys = math.prod(shape(product)[:-2]), shape(source(product))[-1]
+    keeps_stacks = any(known(math.prod(sizes[:n]) == stacks) for n in range(len(unmoved) + 1))
+    keeps_keys = order[-1:] == [len(sizes) - 1] and known(sizes[-1] == keys)
+    once = not calls(beneath(in_order, is_transparent), aten.permute)
+    require(keeps_stacks and keeps_keys and once, "the attention weights are transposed")
+    return sizes[:-1], order
 
 
 def _head_shape(scores: Scores, keys: Any) -> list[Any]:
@@ -139,7 +152,7 @@ def match(weights: Node) -> Match | None:
     regular = known(group * queries == rows) and known(batch * kv_heads == math.prod(stacks))
     require(regular and equal(shape(root)[:-1], shape(left)[:-1]), "its heads are grouped unevenly")
     (query_factor, query), (key_factor, key) = _operand(left), _operand(right)
-    values = beneath(values, is_reshape)
+    shuffle = _row_order(root)
     require_supported(map(value, (root, query, key, values)))
     require(all(holds(dtype(root), dtype(n)) for n in (query, key)), "q and k are wider than v")
     require_head_sizes(head_size, shape(root)[-1])
@@ -164,7 +177,10 @@ def match(weights: Node) -> Match | None:
             empty_is_nan=True,
             order=[0, 1, 2, 3],
         )
-        edit.replace(root, *edit.op(call))
+        (output,) = edit.op(call)
+        if shuffle:
+            output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
+        edit.replace(root, output)
 
     inputs = [query, key, values, sinks, *(mask[0] for mask in scores.masks)]
     found = Match(root=root, inputs=inputs, rewrite=rewrite)

@@ -19,8 +19,9 @@ from .._graph.algebra import (
     shifted,
 )
 from .._graph.editing import Editor
-from .._graph.nodes import argument, aten, calls, climb, dtype, equal, shape, users, value
+from .._graph.nodes import argument, aten, calls, climb, dtype, shape, users, value
 from .._graph.scalars import constant
+from .._graph.sizes import equal
 from .._graph.views import is_conversion, memory_order, source, uncast, widened
 from .._ops import Gate
 from .rule import Decline, Match, Rule, require, require_same_precision, require_supported

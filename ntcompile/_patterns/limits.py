@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._graph.nodes import hint
+from .._graph.sizes import hint
 from .._ops.attention import MAX_HEAD_SIZE
 from .._runtime import tf32_allowed
 from .rule import require

@@ -12,19 +12,9 @@ import torch
 from torch.fx import Node
 
 from .._graph.editing import Editor
-from .._graph.nodes import (
-    argument,
-    aten,
-    calls,
-    dtype,
-    equal,
-    is_tensor,
-    known,
-    operands,
-    shape,
-    value,
-)
+from .._graph.nodes import argument, aten, calls, dtype, is_tensor, operands, shape, value
 from .._graph.scalars import constant
+from .._graph.sizes import equal, known
 from .._graph.views import (
     beneath,
     is_cast,
@@ -73,6 +63,9 @@ def _rectified(node: Node) -> Node | None:
     """The x of `relu(x)`."""
     if calls(node, aten.relu):
         return source(node)
+    # A clamp of 16-bit values is traced in float32, and cast back.
+    if is_cast(node) and (x := _rectified(source(node))) is not None:
+        return x if dtype(widened(x)) == dtype(node) else None
     is_clamp = (
         calls(node, aten.clamp_min) and constant(argument(node, 1), dynamic_floats=False) == 0
     )
@@ -123,7 +116,6 @@ def match(total: Node) -> Match | None:
     inner = _rectified(relu)
     if inner is None and squared is not None:
         return None
-    # A clamp of 16-bit values is traced in float32, and cast back.
     if not (affine := _affine(y if inner is None else _exact(inner))):
         return None
     product, bias = affine

@@ -13,7 +13,8 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
-from .._graph.nodes import aten, calls, known
+from .._graph.nodes import aten, calls
+from .._graph.sizes import known
 from .._graph.views import memory_order, same_strides
 from .._ops import Sdpa
 from .._ops.base import strides_in_order

@@ -9,9 +9,10 @@ from torch.fx import Node
 
 from .._graph.algebra import close, factorisations, is_polynomial, is_product, scaled, shifted
 from .._graph.editing import Editor
-from .._graph.nodes import argument, aten, calls, climb, dtype, equal, known, shape, users, value
+from .._graph.nodes import argument, aten, calls, climb, dtype, shape, users, value
 from .._graph.scalars import as_sympy, constant
-from .._graph.views import is_reshape, memory_order, source, uncast, widened
+from .._graph.sizes import equal, known
+from .._graph.views import is_conversion, is_reshape, memory_order, source, uncast, widened
 from .._ops import RmsNorm
 from .rule import Decline, Match, Rule, require, require_same_precision, require_supported
 
@@ -31,7 +32,7 @@ def _squared(node: Node) -> Node | None:
 
 
 def _mean_square(node: Any) -> Node | None:
-    """The x of `mean(x ** 2, -1, keepdim=True)`."""
+    """The x of `mean(x ** 2, -1)`."""
     factor, reduced = scaled(node)
     reduction = uncast(reduced)
     while is_reshape(reduction):
@@ -45,8 +46,6 @@ def _mean_square(node: Any) -> Node | None:
         else []
     )
     require(dims == [len(sizes) - 1], "the mean square is not over the last dimension alone")
-    kept = shape(reduced) or [1]
-    require(equal(kept, [*sizes[:-1], 1]), "the mean square does not line up with the rows")
     count = 1 if calls(reduction, aten.mean) else as_sympy(sizes[-1])
     require(close(sympy.simplify(factor * count), 1), "the squares are not averaged")
     return x
@@ -58,9 +57,9 @@ def _is_weight(node: Node, x: Node) -> bool:
     return spans and len(leading) < value(x).ndim and all(known(size == 1) for size in leading)
 
 
-def _match_at(root: Node, x: Node, root_mean: Node, eps: float) -> Match | None:
+def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float) -> Match | None:
     for product in factorisations(root):
-        rest = product.without(root_mean, below=_exponent(root_mean) == 0.5)
+        rest = product.without(factor, below=divides)
         rest = rest and rest.without(x)
         if not rest or rest.below or len(rest.above) > 1 or not close(rest.coefficient, 1):
             continue
@@ -94,12 +93,16 @@ def match(root_mean: Node) -> Match | None:
     mean_square, eps = shifted(source(root_mean))
     if (x := _mean_square(mean_square)) is None:
         return None
-    chain = climb(root_mean, is_product)
+    shapes = climb(root_mean, lambda node: is_reshape(node) or is_conversion(node))
+    column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
+    if column is None:
+        raise Decline("the mean square does not line up with the rows")
+    chain = climb(column, is_product)
     shared = len(users(chain[-1])) > 1
     reason = Decline("its factor is also used elsewhere" if shared else "it scales another tensor")
     for root in reversed(chain[1:]):  # The longest match that holds.
         try:
-            if found := _match_at(root, x, root_mean, eps):
+            if found := _match_at(root, x, column, _exponent(root_mean) == 0.5, eps):
                 return found
         except Decline as decline:
             reason = decline

@@ -18,19 +18,8 @@ from torch.fx import Node
 
 from .._graph.algebra import Product, close, factorisations, is_product, scaled, terms
 from .._graph.editing import Editor
-from .._graph.nodes import (
-    argument,
-    aten,
-    calls,
-    climb,
-    dtype,
-    equal,
-    known,
-    operands,
-    shape,
-    users,
-    value,
-)
+from .._graph.nodes import argument, aten, calls, climb, dtype, operands, shape, users, value
+from .._graph.sizes import assume_even_if_halved, equal, known
 from .._graph.views import (
     Geometry,
     beneath,
@@ -86,6 +75,8 @@ def _joined(cat: Node) -> tuple[Node, Node, bool] | None:
     parts, sizes = source(cat), shape(cat)
     if len(parts) != 2 or argument(cat, 1, "dim", 0) % len(sizes) != len(sizes) - 1:
         return None
+    halves = shape(parts[0])[-2:-1] if known(sizes[-1] == 2) else shape(parts[0])[-1:]
+    assume_even_if_halved(halves)
     if not equal(shape(parts[0]), shape(parts[1])):
         return None
     if known(sizes[-1] == 2):
@@ -230,6 +221,7 @@ def match_complex(real: Node) -> Match | None:
     for numbers, table in itertools.permutations(operands(product), 2):
         if not calls(numbers, aten.view_as_complex) or not equal(shape(numbers), shape(product)):
             continue
+        assume_even_if_halved(shape(numbers)[-1:])
         sizes = [*shape(numbers)[:-1], 2 * shape(numbers)[-1]] if shape(numbers) else []
         rows = descend(source(numbers), lambda node: is_reshape(node) or is_widening(node))
         x = next((node for node in rows if equal(shape(node), sizes)), None)

@@ -10,7 +10,8 @@ import torch
 from torch.fx import Node
 
 from .._graph.editing import Editor
-from .._graph.nodes import FLOATS, dtype, hint, is_tensor, shape, users, value
+from .._graph.nodes import FLOATS, dtype, is_tensor, shape, users, value
+from .._graph.sizes import hint
 from .._graph.views import beneath, holds, is_cast, is_view, is_widening, same_values, source
 from .._runtime import runs_on
 

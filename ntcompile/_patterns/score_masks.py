@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from .._graph.editing import Editor
-from .._graph.nodes import aten, dtype, known, shape, value
+from .._graph.nodes import aten, dtype, shape, value
 from .._graph.selections import as_selection
+from .._graph.sizes import known
 from .._ops.masking import NEGLIGIBLE
 from .rule import require, require_supported
 from .softmax import Bias, Scores, Selection

@@ -11,8 +11,9 @@ import sympy
 from torch.fx import Node
 
 from .._graph.algebra import scaled
-from .._graph.nodes import argument, aten, calls, is_tensor, known, operands, shape, value
+from .._graph.nodes import argument, aten, calls, is_tensor, operands, shape, value
 from .._graph.scalars import constant
+from .._graph.sizes import known
 from .._graph.views import beneath, is_conversion, is_reshape, source, uncast, widened
 
 PRODUCTS = (aten.bmm, aten.mm, aten.baddbmm)

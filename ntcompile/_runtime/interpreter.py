@@ -35,8 +35,10 @@ def _cast(source: Any, target: Any) -> Any:
     return TensorHandle(values.bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _dot(left: Any, right: Any, *rest: Any) -> Any:
-    return InterpreterBuilder.create_dot(_BUILDER, _widened(left), _widened(right), *rest)
+def _dot(left: Any, right: Any, addend: Any, *_: Any) -> Any:
+    """Summed in float64, so that the result does not depend on NumPy's order of additions."""
+    product = np.matmul(*(_widened(factor).data.astype(np.float64) for factor in (left, right)))
+    return TensorHandle((product + addend.data).astype(addend.data.dtype), addend.dtype.scalar)
 
 
 def _value(argument: Argument) -> Any:

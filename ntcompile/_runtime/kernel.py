@@ -102,7 +102,7 @@ class Kernel:
         with generating():
             made = ninetoothed.make(
                 lambda *_: tuple(operands.values()),
-                specialise(self.application, options["kernel_name"], config, operands),
+                specialise(self.application, "specialised_application", config, operands),
                 (),
                 num_warps=config.warps,
                 num_stages=config.stages,

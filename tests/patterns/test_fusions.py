@@ -104,7 +104,9 @@ def test_the_cache_is_not_cloned():
     call = next(line for line in code.splitlines() if "= torch.ops.ntcompile.cached_att" in line)
     cache_shape = "(2, 2, 200, 16)"
     assert "arg" in call
-    assert not [line for line in code.splitlines() if "empty_strided" in line and cache_shape in line]
+    assert not [
+        line for line in code.splitlines() if "empty_strided" in line and cache_shape in line
+    ]
 
 
 @pytest.mark.parametrize("early", [False, True])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import Compiled, check
-from numerics import DEVICE, randn
+from numerics import DEVICE
 from spellings import COUNTS, PRODUCTS
 
 ONE = {"matmul_nnz": 1}
@@ -70,8 +70,9 @@ def test_first_call_counts_once(mode):
     [("not_equal", [0, 2, 2]), ("positive", [0, 0, 2]), ("magnitude", [0, 0, 2])],
 )
 def test_counts_follow_the_rounded_values(count, expected):
-    a = torch.ones(2, 1, device=DEVICE, dtype=torch.float16)
+    a = torch.ones(2, 16, device=DEVICE, dtype=torch.float16)
     b = torch.tensor([[1e-4, math.nan, 1.0]], device=DEVICE, dtype=torch.float16)
+    b = F.pad(b, (0, 0, 0, 15))
     backend = Compiled()
     _, counts = torch.compile(counted("times_itself", count), backend=backend)(a, b, None)
     assert (counts.tolist(), backend.report.fused) == (expected, ONE)

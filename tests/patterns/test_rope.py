@@ -17,8 +17,6 @@ def tables(dtype=torch.float32):
 @pytest.mark.parametrize("spelling", ROPES)
 def test_spelling(spelling, dtype, dynamic):
     x = randn(2, 5, 3, 16, dtype=dtype).transpose(1, 2)
-    if dynamic:  # A head size is a constant of the model.
-        torch._dynamo.mark_static(x, 3)
     gone = ("aten.neg", "aten.mul", "aten.add")
     check(ROPES[spelling], x, *tables(dtype), fused=ONE, gone=gone, dynamic=dynamic)
 

@@ -1,0 +1,51 @@
+"""Reason about symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import FloorDiv, Mod
+
+
+def known(condition: Any) -> bool:
+    """Whether a condition on sizes holds for every input. Asking adds no guard."""
+    if statically_known_true(condition):
+        return True
+    if not isinstance(condition, torch.SymBool):
+        return False
+    # PyTorch records that a size is even, but does not conclude that its halves are equal.
+    expression, shape_env = condition.node.expr, condition.node.shape_env
+    doubled = {
+        symbol: 2 * sympy.Dummy(integer=True, positive=True)
+        for symbol in expression.free_symbols
+        if Mod(symbol, 2) in shape_env.divisible and shape_env.var_to_range[symbol].lower > 0
+    }
+    return bool(doubled) and expression.xreplace(doubled) is sympy.true
+
+
+def assume_even_if_halved(sizes: Iterable[Any]) -> None:
+    """Guard that what `sizes` are halves of is even, if it is now. All even sizes share the graph."""
+    for size in sizes:
+        halved = size.node.expr.atoms(FloorDiv) if isinstance(size, torch.SymInt) else ()
+        for symbol in {symbol for half in halved for symbol in half.free_symbols}:
+            shape_env = size.node.shape_env
+            if shape_env.backed_var_to_val.get(symbol, 1) % 2 == 0:
+                shape_env.evaluate_expr(sympy.Eq(Mod(symbol, 2), 0))
+
+
+def equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    return len(left) == len(right) and all(known(a == b) for a, b in zip(left, right))
+
+
+def hint(size: Any) -> int | None:
+    """The size in the inputs that are being compiled for, unless it depends on their data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def static(size: Any) -> int | None:
+    """The size, if it is the same for every input."""
+    return size if isinstance(size, int) else size.node.maybe_as_int()
