@@ -4,6 +4,8 @@ import torch
 import transformers
 from numerics import DEVICE
 
+from ntcompile._survey.tiny import randomise
+
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -47,13 +49,7 @@ _EXTRAS = {
 
 
 def randomised(model, dtype=torch.float32):
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim > 1:
-                parameter.normal_(std=SIZES["hidden_size"] ** -0.5)
-            else:
-                parameter.add_(torch.randn_like(parameter), alpha=0.3)
-    return model.to(DEVICE, dtype).eval()
+    return randomise(model).to(DEVICE, dtype).eval()
 
 
 def tiny_model(family, attention="sdpa", dtype=torch.float32, **overrides):

@@ -179,7 +179,9 @@ def test_gradients_under_checkpointing_and_autocast():
         )
 
     with torch.autocast(DEVICE, torch.bfloat16):
-        compiled = check(block, *(x.requires_grad_() for x in qkv()), fused=ONE, inductor=True)
+        compiled = check(
+            block, *(x.requires_grad_() for x in qkv(70, 70)), fused=ONE, inductor=True
+        )
     assert compiled.calls["ntcompile.attention"] == 2
 
 

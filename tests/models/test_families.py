@@ -1,0 +1,73 @@
+"""Exact counts for transformers families. `--all-families` crosses every setting with each."""
+
+import copy
+import itertools
+from collections import Counter
+
+import torch
+import transformers
+from compiled import Compiled
+from numerics import assert_within_promise
+from tiny_models import tiny_model, tokens
+
+
+def counts(norms, rope=4, attention=2, **gates):
+    return Counter(rms_norm=norms, rope=rope, attention=attention, **gates)
+
+
+COUNTS = {
+    **dict.fromkeys(("llama", "qwen2", "mistral", "phi3", "mixtral"), counts(5, silu_mul=2)),
+    **dict.fromkeys(("qwen3", "olmo2"), counts(9, silu_mul=2)),
+    "gemma": counts(5, gelu_mul=2),
+    "gemma2": counts(9, gelu_mul=2),
+    "gemma3_text": counts(13, gelu_mul=2),
+    "deepseek_v3": counts(9, silu_mul=3),
+    "gpt_oss": counts(5, silu_mul=2),
+    "cohere": counts(3, silu_mul=2),
+    "gpt_neox": counts(0),
+    "gpt2": counts(0, rope=0),
+}
+_EXPERTS = ("mixtral", "deepseek_v3", "gpt_oss")
+
+
+def pytest_generate_tests(metafunc):
+    settings = list(
+        itertools.product(
+            ("prefill", "static_cache", "dynamic_cache"),
+            ("sdpa", "eager"),
+            ("bfloat16", "float32"),
+            ("static", "dynamic"),
+        )
+    )
+    cases = [(family, *setting) for setting in settings for family in COUNTS]
+    cases = [case for case in cases if case[0] != "gpt_oss" or case[2] == "eager"]
+    if not metafunc.config.getoption("all_families"):
+        cases = cases[:: len(COUNTS) + 2]
+    metafunc.parametrize(("family", "phase", "attention", "dtype", "shapes"), cases)
+
+
+def logits(model, call, phase, prompt):
+    if phase == "prefill":
+        return call(prompt).logits
+    if phase == "static_cache":
+        cache = transformers.StaticCache(model.config, max_cache_len=140)
+    else:
+        cache = transformers.DynamicCache(config=model.config)
+    model(prompt[:, :-1], past_key_values=cache)
+    return call(prompt[:, -1:].contiguous(), past_key_values=cache).logits
+
+
+@torch.no_grad()
+def test_counts_and_logits(family, phase, attention, dtype, shapes):
+    model, prompt = tiny_model(family, attention, getattr(torch, dtype)), tokens(2, 20)
+    exact = copy.deepcopy(model).double()
+    if family in _EXPERTS:  # Their grouped products take no float64, and trace only in bfloat16.
+        exact.set_experts_implementation("batched_mm")
+        if dtype == "float32":
+            model.set_experts_implementation("batched_mm")
+    backend = Compiled()
+    compiled = torch.compile(model, backend=backend, dynamic=shapes == "dynamic")
+    runs = ((model, compiled), (model, model), (exact, exact))
+    results = [logits(*run, phase, prompt) for run in runs]
+    assert backend.report.fused == COUNTS[family], backend.reasons
+    assert_within_promise(*results)

@@ -1,0 +1,105 @@
+"""A Llama through the whole backend, as users run it."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from compiled import Compiled
+from numerics import DEVICE, assert_within_promise
+from tiny_models import tiny_model, tokens
+
+import ntcompile
+
+BF16 = torch.bfloat16
+STEPS = 200 if DEVICE == "cuda" else 4
+
+
+def decode(model, call, prompt, steps, cache=None):
+    cache = cache or transformers.StaticCache(model.config, max_cache_len=256)
+    cache.reset()
+    model(prompt[:, :-steps], past_key_values=cache)
+    following = (token.contiguous() for token in prompt[:, -steps:].split(1, 1))
+    return torch.cat([call(token, past_key_values=cache).logits.clone() for token in following])
+
+
+@pytest.mark.parametrize(("family", "batch"), [("llama", 1), ("qwen3", 3)])
+@torch.no_grad()
+def test_decode_is_accurate_repeatable_and_follows_the_weights(family, batch):
+    model, prompt = tiny_model(family, dtype=BF16), tokens(batch, 30 + STEPS)
+    compiled = torch.compile(model, backend="ntops", mode="reduce-overhead", fullgraph=True)
+    cache = transformers.StaticCache(model.config, max_cache_len=256)
+    for _ in range(2):
+        exact = copy.deepcopy(model).double()
+        actual = decode(model, compiled, prompt, STEPS, cache)
+        expected = (decode(m, m, prompt, STEPS) for m in (model, exact))
+        assert_within_promise(actual, *expected)
+        assert torch.equal(actual, decode(model, compiled, prompt, STEPS, cache))
+        model.load_state_dict(tiny_model(family, dtype=BF16).state_dict())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma", "phi3"])
+@torch.no_grad()
+def test_a_decode_layer_is_five_ops(family):
+    model = tiny_model(family, dtype=BF16)
+    cache = transformers.StaticCache(model.config, max_cache_len=256)
+    model(tokens(1, 5), past_key_values=cache)
+    report = ntcompile.explain(model)(tokens(1, 1), past_key_values=cache)
+    ours = {op.name: op.calls for op in report.coverage if op.runner == "ninetoothed"}
+    assert ours == {
+        "ntcompile.linear": 2 * 4 + 1,
+        "ntcompile.cached_attention": 2,
+        "ntcompile.mask_tiles": 1,
+    }
+    assert not [op for op in report.coverage if op.runner == "library"]
+
+
+def test_generate_with_a_compile_config():
+    model, prompt = tiny_model("llama"), tokens(2, 9)
+    padding = torch.ones_like(prompt)
+    padding[0, :4] = 0
+    config = transformers.CompileConfig(backend="ntops")
+    config._compile_all_devices = True
+    options = {"attention_mask": padding, "max_new_tokens": 6, "cache_implementation": "static"}
+    expected = model.generate(prompt, disable_compile=True, **options)
+    assert torch.equal(model.generate(prompt, compile_config=config, **options), expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_training_gradients(checkpointing):
+    model, prompt = tiny_model("llama", dtype=BF16, num_hidden_layers=1).train(), tokens(2, 70)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    positions = torch.arange(70, device=DEVICE).expand(2, -1) % 45  # Two packed sequences.
+    backend, exact = Compiled(inductor=True), copy.deepcopy(model).double()
+
+    def gradients(model, call):
+        loss = call(prompt, labels=prompt, position_ids=positions, use_cache=False).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    compiled = torch.compile(model, backend=backend)
+    runs = gradients(model, compiled), gradients(model, model), gradients(exact, exact)
+    for results in zip(*runs):
+        assert_within_promise(*results)
+    assert backend.report.fused["attention"] == backend.calls["ntcompile.attention_backward"] == 1
+
+
+def test_eval_without_no_grad_keeps_the_fused_attention():
+    assert ntcompile.explain(tiny_model("llama"))(tokens(1, 9)).fused["attention"] == 2
+
+
+@torch.no_grad()
+def test_a_deep_model_followed_by_an_unknown_operator_compiles():
+    @torch.library.custom_op("test::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    halve.register_fake(torch.empty_like)
+
+    def deep(x, weight):
+        for _ in range(40):
+            x = x + torch.nn.functional.linear(x, weight)
+        return halve(x)
+
+    x, weight = torch.ones(1, 64, device=DEVICE), torch.zeros(64, 64, device=DEVICE)
+    assert torch.equal(torch.compile(deep, backend="ntops")(x, weight), x / 2)

@@ -1,0 +1,103 @@
+"""The torch.compile protocol: finding the backend, modes, options and fallbacks."""
+
+import pytest
+import torch
+import torch._inductor.config
+from compiled import Compiled, assert_same_function
+from numerics import randn
+from processes import run
+from spellings import ATTENTIONS, RMS_NORMS, SILU_GATES
+from torch._dynamo.utils import counters
+
+from ntcompile._runtime.kernel import Kernel
+
+
+def block(x, w):
+    x = RMS_NORMS["llama"](x, w)
+    return SILU_GATES["silu"](ATTENTIONS["sdpa_causal"](x, x, x), x)
+
+
+def inputs(length=9):
+    return randn(1, 2, length, 16, dtype=torch.bfloat16), randn(16, dtype=torch.bfloat16)
+
+
+def test_found_without_an_import_and_warns_once_where_it_cannot_run(tmp_path):
+    script = """
+import torch, torch._dynamo, torch._inductor.config
+settings = lambda: (torch._inductor.config.save_config(), torch._dynamo.config.save_config())
+before, x = settings(), torch.ones(4, 8)
+for function in (lambda x: x.view(-1), lambda x: x @ x.T):
+    assert torch.equal(torch.compile(function, backend="ntops")(x), function(x))
+import ntcompile
+report = ntcompile.explain(torch.nn.RMSNorm(8))(x)
+assert not report.fused and "do not run on cpu" in report.declined[0].reason
+assert settings() == before
+"""
+    _, errors = run("-c", script, cwd=tmp_path, TRITON_INTERPRET=None)
+    assert errors.count("UserWarning: ntcompile leaves graphs on cpu") == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mode": "reduce-overhead"},
+        {"mode": "max-autotune"},
+        {"mode": "lite"},
+        {"options": {"freezing": True, "ntops.force": True}},
+        {"options": {"implicit_fallbacks": False}, "dynamic": True},
+        {"options": {"cpp_wrapper": True}},
+    ],
+    ids=str,
+)
+def test_inductors_modes_and_options(settings):
+    compiled = torch.compile(block, backend="ntops", fullgraph=True, **settings)
+    assert_same_function(compiled, block, *inputs())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"ntops.fast": True}}, "ntops.disable, ntops.force, ntops.verify"),
+        ({"options": {"ntops.disable": "rope"}}, "takes a list of any of attention"),
+        ({"options": {"ntops.disable": ["ropes"]}}, "takes a list of any of attention"),
+        ({"options": {"ntops.force": "yes"}}, "True or False"),
+        ({"options": {"ntops.max_num_configs": 0}}, "a positive integer"),
+        ({"options": {"no_such_option": 1}}, "no_such_option"),
+        ({"mode": "fastest"}, "fastest"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(block, backend="ntops", **settings)(*inputs())
+
+
+def test_a_users_own_pass_still_runs():
+    seen = []
+    options = {"joint_custom_pre_pass": lambda graph: seen.append(len(graph.nodes))}
+    compiled = torch.compile(block, backend=(backend := Compiled()), options=options)
+    compiled(*inputs())
+    assert len(seen) == 1 and backend.report.fused.total() == 3
+
+
+@pytest.mark.parametrize("missing", ["ninetoothed", "triton"])
+def test_missing_dependency(missing):
+    script = f"import sys; sys.modules['{missing}'] = None; import ntcompile._backend"
+    _, errors = run("-c", script, code=1)
+    assert errors.splitlines()[-1].startswith(f"ImportError: ntcompile needs {missing}")
+
+
+@torch.no_grad()
+def test_growing_lengths_cause_few_graphs_and_few_kernels(monkeypatch):
+    def graphs(backend):
+        torch._dynamo.reset()
+        counters.clear()
+        compiled = torch.compile(block, backend=backend)
+        for length in range(17, 81):
+            arguments = inputs(length)
+            torch.testing.assert_close(compiled(*arguments), block(*arguments), atol=0.2, rtol=0.05)
+        return counters["stats"]["unique_graphs"]
+
+    built, make = [], Kernel.make
+    monkeypatch.setattr(Kernel, "make", lambda *a, **k: built.append(a) or make(*a, **k))
+    assert graphs("ntops") <= graphs("inductor")
+    assert len(built) <= 8

@@ -1,0 +1,77 @@
+import inspect
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from numerics import randn
+from processes import run
+from torch._dynamo.utils import counters
+
+import ntcompile
+
+
+def model(x, w):
+    y = F.rms_norm(x, (16,), eps=1e-6)
+    wrong_way = y * torch.rsqrt(y.square().mean(0, keepdim=True) + 1e-6)
+    return (F.silu(wrong_way) * y).sin().sin() @ w.sin().T
+
+
+def inputs():
+    return randn(40, 16), randn(8, 16)
+
+
+def test_report():
+    report = ntcompile.explain(model)(*inputs())
+    assert report.fused == {"rms_norm": 1, "silu_mul": 1}
+    (miss,) = report.declined
+    line = inspect.getsourcelines(model)[1] + 2
+    assert (miss.pattern, miss.source) == ("rms_norm", f"{__file__}:{line}")
+    assert miss.reason in str(report) and "last dimension" in miss.reason
+
+    coverage = json.loads(report.to_json())["coverage"]
+    assert coverage[0] == {"name": "aten.sin", "calls": 3, "runner": "inductor"}
+    runners = {row["name"]: row["runner"] for row in coverage}
+    expected = {"aten.mm": "library", "ntcompile.gate": "ninetoothed", "aten.permute": "view"}
+    assert runners.items() >= expected.items()
+
+
+def test_same_with_warm_caches_and_leaves_compiled_functions_alone():
+    compiled, arguments = torch.compile(model, backend="ntops"), inputs()
+    compiled(*arguments)
+    reports = [ntcompile.explain(function)(*arguments) for function in (model, compiled) * 5]
+    assert all(report == reports[0] for report in reports) and reports[0].fused
+    graphs = counters["stats"]["unique_graphs"]
+    compiled(*arguments)
+    assert counters["stats"]["unique_graphs"] == graphs
+
+
+def test_graph_breaks_add_up():
+    def broken(x):
+        y = F.rms_norm(x, (16,))
+        torch._dynamo.graph_break()
+        return F.rms_norm(y + 1, (16,))
+
+    for _ in range(2):
+        assert ntcompile.explain(broken)(randn(4, 16)).fused == {"rms_norm": 2}
+
+
+def test_another_backend_is_refused():
+    with pytest.raises(ValueError, match="not on 'eager'"):
+        ntcompile.explain(model, backend="eager")
+
+
+def test_graphs_and_kernels_are_dumped_and_traced(tmp_path):
+    script = """
+import sys, torch
+x = torch.ones(4, 8, device="cuda" if torch.cuda.is_available() else "cpu")
+norm = lambda x: torch.nn.functional.rms_norm(x, (8,))
+torch.compile(norm, backend="ntops", options={"ntops.dump": sys.argv[1]})(x)
+"""
+    run("-c", script, tmp_path / "dump", TORCH_TRACE=tmp_path / "trace")
+    dumped = {file.stem[:-9]: file.read_text() for file in (tmp_path / "dump").iterdir()}
+    assert "rsqrt" in dumped["ntops_graph_before"]
+    assert "ntcompile.rms_norm" in dumped["ntops_graph_after"]
+    assert "def ntops_rms_norm" in dumped["ntops_rms_norm"]
+    trace = "".join(file.read_text() for file in (tmp_path / "trace").glob("*.log"))
+    assert all(f'"name": "{name}"' in trace for name in dumped)

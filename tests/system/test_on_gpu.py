@@ -1,0 +1,112 @@
+"""What only a GPU has: graphs, streams, a second device, TF32, and libraries that are faster."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import assert_same_function, check
+from numerics import randn
+from spellings import ATTENTIONS, RMS_NORMS
+
+import ntcompile
+
+pytestmark = pytest.mark.gpu
+BF16 = {"dtype": torch.bfloat16}
+norm = RMS_NORMS["llama"]
+
+
+def counted(a, b):
+    y = (a @ b).relu()
+    return y, y.count_nonzero(0)
+
+
+@pytest.mark.parametrize("size", [100, 2048])
+def test_counts_do_not_add_up_over_replays(size):
+    compiled = torch.compile(counted, backend="ntops", mode="reduce-overhead")
+    for _ in range(5):
+        a, b = (randn(*shape, **BF16).round() for shape in ((size, 64), (64, size)))
+        torch.testing.assert_close(compiled(a, b), counted(a, b), rtol=0, atol=0)
+
+
+def test_side_stream():
+    compiled, x, w = torch.compile(norm, backend="ntops"), randn(4, 64), randn(64)
+    expected = compiled(x, w)
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        actual = compiled(late.copy_(x), w)
+    torch.cuda.synchronize()
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+def test_device_that_is_not_current():
+    inputs = randn(4, 64).to("cuda:1"), randn(64).to("cuda:1")
+    assert_same_function(torch.compile(norm, backend="ntops"), norm, *inputs)
+
+
+def test_cpu_tensor_in_a_graphed_function():
+    def mixed(x, w, elsewhere):
+        return norm(x, w), norm(elsewhere, elsewhere[0])
+
+    compiled = torch.compile(mixed, backend="ntops", mode="reduce-overhead")
+    for _ in range(3):
+        inputs = randn(4, 64), randn(64), torch.randn(4, 64)
+        torch.testing.assert_close(compiled(*inputs), mixed(*inputs))
+
+
+def test_float32_products_obey_the_precision_setting():
+    a, b = randn(128, 256), randn(256, 128)
+    errors, exact = {}, (a.double() @ b.double()).relu()
+    try:
+        for precision in ("high", "highest"):
+            torch.set_float32_matmul_precision(precision)
+            errors[precision] = (
+                (torch.compile(counted, backend="ntops")(a, b)[0] - exact).abs().max()
+            )
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert errors["highest"] < 1e-4 < errors["high"] < 0.1
+
+
+def test_a_slower_class_of_calls_is_left_unless_forced():
+    inputs = [randn(1, 2, 512, 128, **BF16) for _ in range(3)]
+    report = ntcompile.explain(ATTENTIONS["sdpa_causal"])(*inputs)
+    assert not report.fused and "faster" in report.declined[0].reason
+    check(ATTENTIONS["sdpa_causal"], *inputs, fused={"attention": 1})
+
+
+def test_long_sweeps():
+    inputs = [randn(1, 2, 4100, 128, **BF16) for _ in range(3)]
+    check(ATTENTIONS["sdpa_causal"], *inputs, fused={"attention": 1})
+
+
+@pytest.mark.parametrize("rows", [1, 3, 32])
+@torch.no_grad()
+def test_weights_written_just_before_a_call_are_seen(rows):
+    def mlp(x, w, gate, up, down):
+        for _ in range(3):
+            normed = norm(x, w)
+            x = x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+        return x
+
+    shapes = (4864, 2048), (4864, 2048), (2048, 4864)
+    weights = [torch.zeros(shape, device="cuda", **BF16) for shape in shapes]
+    inputs = randn(rows, 2048, **BF16), randn(2048, **BF16), *weights
+    compiled = torch.compile(mlp, backend="ntops")
+    for _ in range(5):
+        for weight in weights:
+            weight.normal_(std=0.02)
+        hurried = compiled(*inputs)
+        torch.cuda.synchronize()
+        assert torch.equal(hurried, compiled(*inputs))
+    assert_same_function(compiled, mlp, *inputs)
+
+
+def test_kernels_are_named_in_the_profiler():
+    compiled, inputs = torch.compile(norm, backend="ntops"), (randn(4, 64), randn(64))
+    compiled(*inputs)
+    with torch.profiler.profile() as profile:
+        compiled(*inputs)
+        torch.cuda.synchronize()
+    assert "ntops_rms_norm" in {event.name for event in profile.events()}
