@@ -83,7 +83,6 @@ def _reset() -> None:
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
     reset_cudagraph_trees()
-    _dynamic_floats.forget()
     _warned_devices.clear()
 
 

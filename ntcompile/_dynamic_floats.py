@@ -18,8 +18,20 @@ from torch.fx import Graph, GraphModule, Node
 from ._graph.scalars import FLOAT_INPUT, FloatInput, float_input
 from ._patterns.rule import require
 
-# The value that each frame's floats were first seen with.
-_FIRST_VALUES: dict[tuple[int | None, str], float] = {}
+# For each of Dynamo's frames and each graph that it gave, the floats' first values.
+_HISTORY: dict[int | None, dict[str, dict[str, float]]] = {}
+
+
+def _first_values(module: GraphModule, floats: Iterable[FloatInput]) -> dict[str, float] | None:
+    """None outside Dynamo, which alone can trace a frame again."""
+    if (compile_id := CompileContext.current_compile_id()) is None:
+        return None
+    if not compile_id.frame_compile_id:  # After a reset, the frame numbers are used again.
+        _HISTORY.pop(compile_id.frame_id, None)
+    values = _HISTORY.setdefault(compile_id.frame_id, {}).setdefault(module.code, {})
+    for number in floats:
+        values.setdefault(number.source, number.value)
+    return values
 
 
 class DynamicFloats:
@@ -33,6 +45,7 @@ class DynamicFloats:
             if isinstance(number, torch.SymFloat) and number.node.hint is not None:
                 source = repr(node.meta["grapharg"].source)
                 self.inputs[index] = FloatInput(str(number.node._expr), source, number.node.hint)
+        self.first_values = _first_values(module, self.inputs.values())
 
     def mark(self, graph: Graph) -> None:
         """AOTAutograd's graph has only a tensor for each, so tell the rules what it holds."""
@@ -44,11 +57,9 @@ class DynamicFloats:
     def rely_on(self, nodes: Iterable[Node]) -> None:
         """Declines if a float has changed before: every new value would compile the frame again."""
         numbers = [number for number in map(float_input, nodes) if number is not None]
-        compile_id = CompileContext.current_compile_id()
         for number in numbers:
-            require(compile_id is not None, "one of its constants is an input of the graph")
-            frame = compile_id.frame_id if compile_id else None
-            first = _FIRST_VALUES.setdefault((frame, number.source), number.value)
+            require(self.first_values is not None, "one of its constants is an input of the graph")
+            first = (self.first_values or {})[number.source]
             require(first == number.value, "one of its constants changes from call to call")
         self.needed.update(number.symbol for number in numbers)
 
@@ -57,7 +68,3 @@ class DynamicFloats:
             TensorifyState.specialize(symbol)
         if self.needed:
             raise TensorifyScalarRestartAnalysis
-
-
-def forget() -> None:
-    _FIRST_VALUES.clear()
