@@ -3,4 +3,4 @@ class VerificationError(RuntimeError):
 
 
 class UsageError(Exception):
-    """A command was asked for something that it cannot do. The message is all that the user sees."""
+    """A command cannot do what was asked. The message is all that the user sees."""

@@ -62,7 +62,7 @@ def _apart_from_other_compiles() -> Iterator[Callable[[], None]]:
 
 
 def _fresh_frame(model: Callable[..., Any]) -> Callable[..., Any]:
-    """A caller of `model` that is new to Dynamo, so it shares no recompile limit or shape history."""
+    """A caller of `model` that is new to Dynamo, so it has no history of shapes or recompiles."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)

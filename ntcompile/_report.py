@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ._tables import format_table
 
@@ -53,7 +55,7 @@ class Report:
 
     def __str__(self) -> str:
         declined = [(d.pattern, n, d.reason, d.source) for d, n in Counter(self.declined).items()]
-        sections = {
+        sections: dict[str, tuple[Sequence[str], Iterable[Any]]] = {
             "Fused": (("pattern", "count"), sorted(self.fused.items())),
             "Declined": (("pattern", "count", "reason", "source"), declined),
             "Operators": (("operator", "calls", "run by"), map(dataclasses.astuple, self.coverage)),

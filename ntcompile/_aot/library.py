@@ -81,6 +81,11 @@ def build(folder: Path, grid: Grid, capability: int | None, jobs: int) -> list[P
         driver = [
             flag for path in driver_folders()[:1] for flag in (f"-L{path}", "-l:libcuda.so.1")
         ]
-        inputs = [f"-I{scratch}", _SOURCES / "entry_points.cpp", *objects, *driver]
+        inputs: list[Path | str] = [
+            f"-I{scratch}",
+            _SOURCES / "entry_points.cpp",
+            *objects,
+            *driver,
+        ]
         subprocess.run([*compiler, "-shared", "-o", library, *inputs], check=True)
         return [file.replace(folder / file.name) for file in (header, library)]

@@ -1,1 +1,1 @@
-"""Compare eager, Inductor and ntops on checked outputs. `ntcompile bench` and benchmarks/ use it."""
+"""Compare eager, Inductor and ntops on checked outputs, for `ntcompile bench` and benchmarks/."""

@@ -141,7 +141,8 @@ def _compare_together(cases: list[Case]) -> list[Result]:
             for process in groups[-1][1:]:
                 process.send("prepare")
         everyone = [process for group in groups for process in group]
-        stack.callback(lambda: [process.send(None) for process in everyone])
+        for process in everyone:  # Tell them all to stop before waiting for the first.
+            stack.callback(process.send, None)
 
         references = []
         for eager, *_ in groups:  # One at a time: a float32 copy of a model is large.

@@ -125,7 +125,7 @@ def serve(connection: Any, contender: Contender, workload: Workload, model: Any)
         runner = Runner(contender, workload, model)
         while command := connection.recv():
             try:
-                answer = getattr(runner, command)(), None
+                answer: tuple[Any, str | None] = getattr(runner, command)(), None
             except Exception:  # One contender's failure is a result, and the others go on.
                 answer = None, traceback.format_exc()
             torch.cuda.empty_cache()

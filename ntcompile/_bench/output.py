@@ -113,8 +113,8 @@ def draw(results: Sequence[Result], path: Path) -> None:
         times = (eager[case], peer, _fastest(results, case, ours=True))
         for offset, ((label, colour), time) in enumerate(zip(_COLOURS.items(), times), -1):
             if peer and time:
-                style = {"color": colour, "label": None if row else label}
-                bar = axes.barh(row + 0.28 * offset, peer / time, height=0.26, **style)
+                place, name = row + 0.28 * offset, None if row else label
+                bar = axes.barh(place, peer / time, height=0.26, color=colour, label=name)
                 axes.bar_label(bar, [f"{time:.3g} ms"], padding=3, fontsize=8)
     axes.set_yticks(range(len(eager)), list(eager))
     axes.invert_yaxis()

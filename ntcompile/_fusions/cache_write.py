@@ -174,7 +174,7 @@ def fuse(graph: Graph) -> None:
         fields = call.arguments() | _preparation(edit, call.query, key.token)
         arguments = CachedAttention(**fields, new_value=values.token, position=position).arguments()
         del arguments["key"], arguments["value"]
-        # The functional form of an op that writes in place. Inductor then passes the caches themselves.
+        # The functional form of an op that writes in place. Inductor passes the caches themselves.
         functional = edit.call(
             auto_functionalized_v2,
             CachedAttention.overload,

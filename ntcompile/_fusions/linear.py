@@ -75,7 +75,9 @@ def convert_products(graph: Graph) -> None:
             continue
         if all(_is_bias(node, shape(product)[1]) for node in bias):
             edit = Editor(product)
-            call = Linear(x=x, weights=[edit.permute(transposed, (1, 0))], biases=bias or [None])
+            call: Any = Linear(
+                x=x, weights=[edit.permute(transposed, (1, 0))], biases=bias or [None]
+            )
             edit.replace(product, *edit.op(call))
 
 
@@ -116,7 +118,8 @@ def group_siblings(graph: Graph) -> None:
 def absorb_norms(graph: Graph) -> None:
     for node in calls_of(graph, RmsNorm.overload):
         norm: Any = as_op(node, RmsNorm)
-        products, pending = [], [outputs_of(node)[0]]
+        products: list[Node] = []
+        pending = [outputs_of(node)[0]]
         while pending:
             tensor = pending.pop()
             for user in users(tensor):
@@ -143,7 +146,7 @@ def absorb_residuals(graph: Graph) -> None:
             call = producer(output, Linear)
             if call is None or call.residual is not None or len(value(source(output))) > 1:
                 continue
-            private = total in climb(output, lambda user: is_reshape(user) or user is total)
+            private = users(climb(output, is_reshape)[-1]) == [total]
             alike = all(
                 equal(shape(n), shape(total)) and dtype(n) == dtype(total) for n in (result, other)
             )

@@ -6,6 +6,7 @@ layers that share it.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -89,7 +90,8 @@ def _sorted_tiles(
     mask: Any = masking.mask
     leading = [1, 1, 1, 1, *shape(mask)][-4:-2]
     whole = edit.call(aten.expand.default, mask, edit.find_sizes([*leading, queries, keys]))
-    return edit.op(MaskTiles(**masking.arguments() | {"mask": whole}, by_keys=by_keys))[0]
+    arguments = dataclasses.replace(masking, mask=whole).arguments()
+    return edit.op(MaskTiles(**arguments, by_keys=by_keys))[0]
 
 
 def fuse(graph: Graph) -> None:

@@ -120,7 +120,8 @@ class Editor:
 
     def _nearby(self, wanted: Any) -> Node | None:
         """Breadth first from the place: a size is nearly always one of a close operand's."""
-        pending, seen = self.place.all_input_nodes, set()
+        pending = self.place.all_input_nodes
+        seen: set[Node] = set()
         for node in pending:
             if isinstance(value(node), torch.SymInt) and as_sympy(value(node)) == wanted:
                 return node

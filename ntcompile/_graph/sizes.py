@@ -28,7 +28,7 @@ def known(condition: Any) -> bool:
 
 
 def assume_even_if_halved(sizes: Iterable[Any]) -> None:
-    """Guard that what `sizes` are halves of is even, if it is now. All even sizes share the graph."""
+    """Guard that what `sizes` are halves of is even, if it is. Even sizes share the graph."""
     for size in sizes:
         halved = size.node.expr.atoms(FloorDiv) if isinstance(size, torch.SymInt) else ()
         for symbol in {symbol for half in halved for symbol in half.free_symbols}:

@@ -6,6 +6,7 @@ along `group`, so grouped heads are read where they lie.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -53,8 +54,8 @@ def fitting_tile(card: Card, call: Attending[Tensor], most: int, resident: int) 
 
 def arrange(
     tensors: Operands,
-    owned: dict[str, tuple[int, ...]],
-    swept: dict[str, tuple[int, ...]],
+    owned: Mapping[str, tuple[int, ...]],
+    swept: Mapping[str, tuple[int, ...]],
     mask_tile: tuple[int, int],
     last_first: bool,
 ) -> Operands:

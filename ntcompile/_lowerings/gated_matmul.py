@@ -69,6 +69,6 @@ def lower(card: Card, call: GatedMatmul[Tensor], outputs: list[Tensor]) -> Steps
     # The fusion asks only for what TMA reaches, but an address is not known until the call.
     steps: Steps = []
     for x, output in zip(call.x.split(MAX_ROWS), outputs[0].split(MAX_ROWS)):
-        few_rows = Linear(x=x, weights=weights, biases=[None, None], gate=call.activation)
+        few_rows = Linear[Tensor](x=x, weights=weights, biases=[None, None], gate=call.activation)
         steps += linear.lower(card, few_rows, [output])
     return steps

@@ -132,7 +132,7 @@ def _project(
     else:
         result, up = _times_rows(config, weight, up_weight, x)
     result += shift
-    if up_weight is not None:
+    if config.gate is not None:
         result = activated(result, config.gate, 1.0) * (up + up_shift)
     output = result + addend
 

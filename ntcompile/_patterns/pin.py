@@ -104,7 +104,9 @@ def match(node: Node) -> Match:
 
         with graph.inserting_before(node):
             pinned = Sdpa(
-                **{name: in_four_dims(given[name]) for name in _PARAMETERS[:3]},
+                query=in_four_dims(given["query"]),
+                key=in_four_dims(given["key"]),
+                value=in_four_dims(given["value"]),
                 mask=given.get("attn_mask"),
                 upper=0 if causal else None,
                 scale=None if scale is None else float(scale),

@@ -64,9 +64,10 @@ def _pairs(first: Node, second: Node) -> _Pairs | None:
     wanted = a._replace(strides=[*a.strides[:-1], gap if interleaved else a.strides[-1]])
     for whole in view_chain(first):
         sizes = shape(whole)
-        if len(sizes) == len(a.shape) and known(sizes[-1] >= 2 * half):
-            if Geometry.of(whole).matches(wanted._replace(shape=[*a.shape[:-1], sizes[-1]])):
-                return _Pairs(widened(whole), 2 * half, interleaved)
+        wide_enough = len(sizes) == len(a.shape) and known(sizes[-1] >= 2 * half)
+        rows = wanted._replace(shape=[*a.shape[:-1], *sizes[-1:]])
+        if wide_enough and Geometry.of(whole).matches(rows):
+            return _Pairs(widened(whole), 2 * half, interleaved)
     return None
 
 

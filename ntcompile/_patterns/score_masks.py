@@ -41,9 +41,9 @@ def _visible(edit: Editor, selection: Selection) -> Node:
 
 def _as_bias(edit: Editor, masks: Sequence[Bias | Selection]) -> Node:
     first = masks[0]
-    if len(masks) == 1 and isinstance(first, Bias) and first.factor == 1:
-        if value(first.tensor).is_floating_point():
-            return first.tensor
+    is_sole_bias = len(masks) == 1 and isinstance(first, Bias) and first.factor == 1
+    if is_sole_bias and value(first[0]).is_floating_point():
+        return first[0]
 
     def number(filling: float) -> Node:
         device = value(first[0]).device

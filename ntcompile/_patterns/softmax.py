@@ -127,8 +127,8 @@ def _read_step(node: Node, steps: int) -> Scores | None:
             if is_tensor(bias) and (biased := read_scores(inner, steps)):
                 return biased.masked(Bias(widened(bias), 1 if calls(node, aten.add) else -1), node)
     if calls(node, aten.where):
-        condition: Any = node.args[0]
-        for keeps, inner, other in ((True, *node.args[1:]), (False, *node.args[:0:-1])):
+        condition, chosen, otherwise = (argument(node, index) for index in range(3))
+        for keeps, inner, other in ((True, chosen, otherwise), (False, otherwise, chosen)):
             if (fill := constant(other)) is not None and (kept := read_scores(inner, steps)):
                 return kept.masked(Selection(condition, keeps, fill), node)
     factor, inner = scaled(node)

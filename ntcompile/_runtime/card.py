@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import triton.language
@@ -65,7 +65,7 @@ def card_of(device: torch.device) -> Card:
         return INTERPRETER
     if not runs_on(device):
         raise RuntimeError(f"ntcompile's kernels cannot run on {device}: {REQUIREMENT}")
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(
         properties.name,
         capability=10 * properties.major + properties.minor,

@@ -118,7 +118,8 @@ class _Scope(ast.NodeTransformer):
             return
         # A name for None or for a switch is known now, and is no variable of the kernel.
         if isinstance(statement, ast.Assign) and _is_switch(statement.value):
-            self.bound[statement.targets[0].id.removeprefix(self.prefix)] = statement.value
+            name = ast.unparse(statement.targets[0]).removeprefix(self.prefix)
+            self.bound[name] = statement.value
         else:
             self.body.append(statement)
 

@@ -21,8 +21,10 @@ hits = []
 for options in json.loads(sys.argv[1]):
     torch._dynamo.reset()
     counters.clear()
-    torch.testing.assert_close(torch.compile(attend, backend="ntops", options=options)(x), attend(x))
-    hits.append(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"])
+    compiled = torch.compile(attend, backend="ntops", options=options)
+    torch.testing.assert_close(compiled(x), attend(x))
+    graph_hits = counters["inductor"]["fxgraph_cache_hit"]
+    hits.append(graph_hits + counters["aot_autograd"]["autograd_cache_hit"])
 print(json.dumps(hits))
 """
 
