@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from typing import Any
+from unittest import mock
 
 from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 
 from ._ops import OPS
@@ -21,6 +23,13 @@ class _Call(ir.FallbackKernel):
         return f"{self.op_overload}({', '.join(operand.get_name() for operand in self.inputs)})"  # type: ignore[union-attr]
 
     __repr__ = __str__
+
+    def codegen(self, wrapper: Any) -> None:
+        # The C++ wrapper mistakes a list of one tensor for a tensor, and skips a None.
+        outputs: Any = self.outputs
+        padded = V.graph.cpp_wrapper and len(outputs) == 1 and outputs[0].indices
+        with mock.patch.object(self, "outputs", [*outputs, None] if padded else outputs):
+            super().codegen(wrapper)
 
 
 def _lower(overload: Any, *args: Any, **kwargs: Any) -> Any:

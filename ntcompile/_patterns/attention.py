@@ -94,10 +94,10 @@ def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
 
 def _head_shape(scores: Scores, keys: Any) -> list[Any]:
     """The scores' shape where it says most about batches and heads."""
-    candidates = scores.masked_shapes or sorted(scores.shapes, key=len, reverse=True)
+    candidates = sorted(scores.masked_shapes or scores.shapes, key=len, reverse=True)
     sizes = next((s for s in candidates if len(s) > 1 and known(s[-1] == keys)), None)
-    require(sizes, "the scores are masked in another shape")
-    require(all(equal(s, sizes or []) for s in scores.masked_shapes), "its masks differ in shape")
+    aligned = sizes and all(equal(s[-2:], sizes[-2:]) for s in scores.masked_shapes)
+    require(aligned, "the scores are masked in another shape")
     *leading, queries, _ = sizes or []
     batch = leading.pop(0) if len(leading) > 1 else 1
     return [batch, math.prod(leading), queries, keys]
@@ -170,7 +170,7 @@ def match(weights: Node) -> Match | None:
             query=edit.cast(reshaped(query, batch, heads, queries, head_size), dtype(root)),
             key=edit.cast(widened(key_rows), dtype(root)),
             value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
-            **build_mask(edit, scores, sizes),
+            **build_mask(edit, scores),
             scale=scale,
             softcap=scores.softcap,
             sinks=sinks and _select_heads(edit, sinks),

@@ -13,7 +13,7 @@ from torch.fx import Node
 from .._graph.editing import Editor
 from .._graph.nodes import aten, dtype, shape, value
 from .._graph.selections import as_selection
-from .._graph.sizes import known
+from .._graph.sizes import equal, known
 from .._ops.masking import NEGLIGIBLE
 from .rule import require, require_supported
 from .softmax import Bias, Scores, Selection
@@ -70,11 +70,23 @@ def _lowest_as_selection(mask: Bias | Selection) -> Bias | Selection:
     return mask
 
 
-def build_mask(edit: Editor, scores: Scores, sizes: list[Any]) -> dict[str, Any]:
-    """The op's `mask` and `fill`, for scores of `[batch, heads, queries, keys]` `sizes`."""
-    masks: list[Any] = [_lowest_as_selection(mask) for mask in scores.masks]
-    if not masks:
+def _moved(edit: Editor, mask: Any, sizes: list[Any], wanted: list[Any]) -> Bias | Selection:
+    """A mask of scores in the shape `sizes`, for the same scores in the shape `wanted`."""
+    if equal(sizes, wanted):
+        return mask
+    whole = edit.call(aten.expand.default, mask[0], edit.find_sizes(sizes))
+    return type(mask)(edit.call(aten.reshape.default, whole, edit.find_sizes(wanted)), *mask[1:])
+
+
+def build_mask(edit: Editor, scores: Scores) -> dict[str, Any]:
+    """The op's `mask` and `fill`."""
+    if not scores.masks:
         return {}
+    sizes = max(scores.masked_shapes, key=len)
+    masks: list[Any] = [
+        _moved(edit, _lowest_as_selection(mask), own_sizes, sizes)
+        for mask, own_sizes in zip(scores.masks, scores.masked_shapes)
+    ]
     fill = None
     if _only_selects(masks):
         both = functools.partial(edit.call, aten.bitwise_and.Tensor)
@@ -83,11 +95,11 @@ def build_mask(edit: Editor, scores: Scores, sizes: list[Any]) -> dict[str, Any]
     else:
         mask = _as_bias(edit, masks)
 
-    rank = len(scores.masked_shapes[0])
+    rank = len(sizes)
     if rank > 4:  # Several dimensions of heads become one.
         padded = [1] * (rank - value(mask).ndim) + shape(mask)
         if not all(known(size == 1) for size in padded[1:-2]):
-            padded[1:-2] = scores.masked_shapes[0][1:-2]
+            padded[1:-2] = sizes[1:-2]
             mask = edit.call(aten.expand.default, mask, edit.find_sizes(padded))
         merged = [padded[0], math.prod(padded[1:-2]), *padded[-2:]]
         mask = edit.call(aten.reshape.default, mask, edit.find_sizes(merged))

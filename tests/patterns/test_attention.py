@@ -185,6 +185,14 @@ def test_gradients_under_checkpointing_and_autocast():
     assert compiled.calls["ntcompile.attention"] == 2
 
 
+def test_bias_in_the_product_and_a_mask_after_it():
+    def attend(q, k, v, bias, mask):
+        scores = torch.baddbmm(bias, q.flatten(0, 1), k.flatten(0, 1).mT, beta=0.5, alpha=0.25)
+        return (scores.view(2, 4, 9, 9) + mask).softmax(-1) @ v
+
+    check(attend, *qkv(), randn(8, 1, 9), randn(2, 1, 9, 9), fused=ONE)
+
+
 def test_alibi():
     def attend(q, k, v, slopes):
         at = torch.arange(9, device=DEVICE)

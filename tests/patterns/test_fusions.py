@@ -98,6 +98,16 @@ def test_decode_attention_takes_in_the_norm_the_rotation_and_the_write():
     assert launches(compiled) == {"mask_tiles": 1, "cached_attention": 1}
 
 
+def test_lists_and_writes_under_the_cpp_wrapper():
+    def step(w1, w2, *rest):
+        x = decode_step(*rest).flatten(1)
+        return F.linear(x, w1), F.linear(x, w2)
+
+    inputs = *weights((8, 64), (24, 64)), *decode_inputs()
+    compiled = check(step, *inputs, inductor=True, options={"cpp_wrapper": True})
+    assert launches(compiled) == {"mask_tiles": 1, "cached_attention": 1, "linear": 1}
+
+
 def test_the_cache_is_not_cloned():
     compiled, inputs = torch.compile(decode_step, backend="ntops"), decode_inputs()
     _, (code,) = torch._inductor.utils.run_and_get_code(compiled, *inputs)
