@@ -46,11 +46,15 @@ class Replay(Workload):
 
     def setup(self, model: Any, compile: Compile) -> None:
         super().setup(model, compile)
+        self.compiled = False
         self.graph: Any = None
 
     def step(self) -> None:
-        if self.graph is None:
+        if not self.compiled:
             self.call()
+            self.compiled = True
+            return
+        if self.graph is None:
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):
                 for _ in range(self.repeats):

@@ -15,7 +15,7 @@ if DEVICE == "cpu":  # Triton reads this when it is imported.
 
 import ntcompile  # noqa: E402
 
-ROWS, WIDTH, FEATURES, STEPS = 256, 32, 128, 150
+ROWS, WIDTH, FEATURES, STEPS = 256, 32, 128, 60
 
 
 class SparseAutoencoder(torch.nn.Module):
@@ -26,8 +26,8 @@ class SparseAutoencoder(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         features = self.encode(x).relu().square()
-        loss = (self.decode(features) - x).square().mean() + 0.5 * features.mean()
-        return loss, features.count_nonzero(0)
+        error = (self.decode(features) - x).square().mean()
+        return error + 2 * (features + 1e-8).sqrt().mean(), features.count_nonzero(0)
 
 
 def main() -> None:
@@ -46,7 +46,7 @@ def main() -> None:
         loss, counts = compiled(batch())
         loss.backward()
         optimiser.step()
-        if step % 30 == 0:
+        if step % 15 == 0:
             density, silent = counts / ROWS, int((counts == 0).sum())
             print(
                 f"step {step:3}: loss {loss.item():.3f}, a column is {density.mean():.0%} nonzero "

@@ -35,6 +35,8 @@ class Compiled:
 
         found = Report()
         options = {"ntops.force": True, **(options or {})}
+        if not self.inductor:  # Only Inductor can run a padded product's views.
+            options["shape_padding"] = False
         compiled = compile_graph(module, inputs, mode, options, found, inner_compile=keep)
         self.report._add(found)
         return compiled

@@ -11,7 +11,6 @@ from ntcompile._ops import (
     AttentionBackward,
     CachedAttention,
     Gate,
-    GatedMatmul,
     Linear,
     MaskTiles,
     MatmulNnz,
@@ -157,13 +156,6 @@ def linear(dtype, rows, columns=(100,), bias=False, residual=False, layout=None,
         settled=True,
         **options,
     )
-
-
-@cases(plain={}, gelu={"activation": "gelu_tanh"}, unaligned={"layout": "offset", "rows": 65})
-def gated_matmul(dtype, rows=300, layout=None, activation="silu"):
-    gate_weight, up_weight = randn(2, 264, 136, dtype=dtype, scale=0.1)
-    x = laid_out(layout, rows, 136, dtype=dtype)
-    return GatedMatmul(x=x, gate_weight=gate_weight, up_weight=up_weight, activation=activation)
 
 
 def make_mask(kind, queries, keys, dtype):

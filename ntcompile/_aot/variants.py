@@ -124,7 +124,8 @@ def _matmul_nnz(variant: Variant) -> Any:
     config = matmul_nnz.MatmulConfig(
         rows=variant.tile,
         columns=variant.tile,
-        depth=128 // variant.itemsize,
+        depth=MIN_DOT if variant.itemsize == 4 else 64,
+        blocked=variant.itemsize == 4,
         activation=_ACTIVATIONS[variant.activation],
         counted="nonzero",
         tf32=False,

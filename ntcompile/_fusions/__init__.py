@@ -8,7 +8,6 @@ from torch.fx import Graph
 from . import (
     attention_layout,
     cache_write,
-    gated_products,
     grouped_heads,
     leftovers,
     linear,
@@ -34,7 +33,6 @@ FUSIONS = [
     Fusion(cache_write.fuse, "cache_write", in_training=False),
     Fusion(linear.fuse, "linear", in_training=False),
     Fusion(settled_weights.fuse, in_training=False),
-    Fusion(gated_products.fuse_many_rows, "gated_matmul", in_training=False),
     Fusion(leftovers.fuse, in_training=False),
     Fusion(rope_pairs.fuse),
     Fusion(residual_norm.fuse),

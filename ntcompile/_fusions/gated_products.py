@@ -10,10 +10,8 @@ from torch.fx import Graph, Node
 
 from .._graph.editing import Editor
 from .._graph.nodes import (
-    FLOATS,
     as_op,
     aten,
-    calls,
     calls_of,
     dtype,
     outputs_of,
@@ -22,15 +20,10 @@ from .._graph.nodes import (
     users,
     value,
 )
-from .._graph.sizes import equal, hint, known, static
+from .._graph.sizes import equal, known, static
 from .._graph.views import Geometry, beneath, is_reshape, is_view, keeps_columns, same_strides
-from .._ops import Gate, GatedMatmul, Linear
+from .._ops import Gate, Linear
 from .._ops.base import strides_in_order
-from .._runtime import card_of
-
-# With a smaller output for each processor, cuBLAS and the small kernel are faster.
-_MIN_ELEMENTS_PER_PROCESSOR = 4 * 128 * 128
-_MIN_ROWS = 512
 
 
 class _Columns(NamedTuple):
@@ -75,7 +68,7 @@ def _columns(tensor: Node, gate: Node) -> _Columns | None:
     return _Columns(geometry.base, slice(start, last + 1, step)) if fits else None
 
 
-def same_rows(left: Any, right: Any) -> bool:
+def _same_rows(left: Any, right: Any) -> bool:
     return beneath(left, is_reshape) is beneath(right, is_reshape) and equal(
         shape(left), shape(right)
     )
@@ -91,47 +84,15 @@ def _plain_gates(graph: Graph) -> Iterator[tuple[Node, str, list[_Columns]]]:
             yield node, gate.activation, halves
 
 
-def fuse_few_rows(graph: Graph) -> None:
+def absorb_gates(graph: Graph) -> None:
     for node, activation, halves in _plain_gates(graph):
         first, second = (producer(half.product, Linear) for half in halves)
-        if first and second and not (first.gate or second.gate) and same_rows(first.x, second.x):
+        if first and second and not (first.gate or second.gate) and _same_rows(first.x, second.x):
             edit = Editor(node)
             call = dataclasses.replace(
                 first,
                 weights=[half.of(edit, c.weights[0]) for half, c in zip(halves, (first, second))],
                 biases=[half.of(edit, c.biases[0]) for half, c in zip(halves, (first, second))],
                 gate=activation,
-            )
-            edit.replace(outputs_of(node)[0], *edit.op(call))
-
-
-def _suits_tma(half: _Columns) -> bool:
-    if not calls(half.product, aten.mm.default) or dtype(half.product) not in FLOATS[:2]:
-        return False
-    x, transposed = (value(operand) for operand in half.product.args)  # type: ignore[arg-type]
-    card, rows = card_of(x.device), hint(x.shape[0]) or 0
-    columns = len(range(half.part.stop)[half.part])
-    lengths = (x.shape[1], columns, x.stride(0), transposed.stride(1))
-    offsets = (x.storage_offset(), transposed.storage_offset())
-    return (
-        (card.capability == 90 or card.interpreted)
-        and rows >= _MIN_ROWS
-        and rows * columns >= _MIN_ELEMENTS_PER_PROCESSOR * card.processors
-        and equal([x.stride(1), transposed.stride(0)], [1, 1])
-        and all(known(length % 8 == 0) for length in (*lengths, *offsets))
-    )
-
-
-def fuse_many_rows(graph: Graph) -> None:
-    for node, activation, halves in _plain_gates(graph):
-        first, second = (half.product.args for half in halves)
-        if all(map(_suits_tma, halves)) and same_rows(first[0], second[0]):
-            edit = Editor(node)
-            gate_weight, up_weight = (
-                half.of(edit, edit.permute(half.product.all_input_nodes[-1], (1, 0)))
-                for half in halves
-            )
-            call = GatedMatmul(
-                x=first[0], gate_weight=gate_weight, up_weight=up_weight, activation=activation
             )
             edit.replace(outputs_of(node)[0], *edit.op(call))

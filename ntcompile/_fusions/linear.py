@@ -40,7 +40,7 @@ from .._graph.views import (
 from .._ops import Linear, RmsNorm
 from .._ops.linear import MAX_ROWS, MAX_WEIGHTS
 from .._runtime import INTERPRETED, runs_on
-from .gated_products import fuse_few_rows
+from .gated_products import absorb_gates
 
 # A program reads whole rows of a weight. Longer ones want a split, which cuBLAS has.
 _MAX_DEPTH = 1 << 16
@@ -158,5 +158,5 @@ def absorb_residuals(graph: Graph) -> None:
 
 
 def fuse(graph: Graph) -> None:
-    for step in (convert_products, fuse_few_rows, group_siblings, absorb_norms, absorb_residuals):
+    for step in (convert_products, absorb_gates, group_siblings, absorb_norms, absorb_residuals):
         step(graph)

@@ -103,7 +103,7 @@ def lower(card: Card, call: Attention[Tensor], outputs: list[Tensor]) -> Steps:
         rows=TILE if call.key.itemsize == 2 else keys,
         keys=keys,
         stages=3 if call.key.itemsize == 2 else 2,
-        warps=8 if fields["value_size"] > 128 else 4,
+        warps=8 if call.key.itemsize == 4 and keys == TILE else 4,
         unscaled=stays_unscaled(call),
         empty_is_nan=call.empty_is_nan,
         largest_tile=128 if call.tiles is None else TILE,

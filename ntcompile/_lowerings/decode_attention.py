@@ -27,11 +27,12 @@ from .softmax import AttentionConfig, accumulate, attention_fields, score, start
 from .visibility import hide, sweep, tile_at
 
 _MAX_SPLITS = 64
+_LONG_CACHE = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeConfig(AttentionConfig):
-    programs_per_processor: int = 2
+    programs_per_processor: int
     # The bytes of a key and of a value, if they are fetched while the previous kernel runs.
     key_prefetch: int = 0
     value_prefetch: int = 0
@@ -185,7 +186,9 @@ def lower_few_queries(card: Card, call: Attention[Tensor], outputs: list[Tensor]
     _, kv_heads, keys, value_size = call.value.shape
     rows = heads // kv_heads * queries
     operands, fields = _new_token(call)
-    if card.hopper and has_aligned_rows(call.key) and has_aligned_rows(call.value):
+    # Programs that start early land unevenly, which costs more than it saves on a full card.
+    overlap = card.hopper and batch * kv_heads < card.processors
+    if overlap and has_aligned_rows(call.key) and has_aligned_rows(call.value):
         fields["key_prefetch"] = head_size * call.key.itemsize
         fields["value_prefetch"] = value_size * call.key.itemsize
     tile = fitting_tile(card, call, TILE, resident=4)
@@ -198,7 +201,8 @@ def lower_few_queries(card: Card, call: Attention[Tensor], outputs: list[Tensor]
             head_size=head_size,
             unscaled=stays_unscaled(call),
             stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
-            overlap=card.hopper,
+            programs_per_processor=4 if keys >= _LONG_CACHE else 2,
+            overlap=overlap,
         )
     )
     unsplit = batch * kv_heads * triton.cdiv(rows, config.rows)

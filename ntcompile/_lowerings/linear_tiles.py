@@ -50,7 +50,9 @@ def _one_row(call: Linear[Tensor], resident: bool) -> dict[str, Any]:
     if width > 16 * run:  # Long rows are few, so several warps share each.
         return {"columns": 2, "chunks": 2, "depth": 8 * run, "warps": 8}
     if not resident and width > 4 * run:  # Many small programs keep the memory busy to the end.
-        return {"columns": 2 if call.gate else 4, "chunks": 1, "depth": 4 * run, "unroll": 3}
+        chunks = 2 if call.gate and width > 8 * run else 1
+        columns = 2 // chunks if call.gate else 4
+        return {"columns": columns, "chunks": chunks, "depth": 4 * run, "unroll": 3}
     chunks = power_of_two(triton.cdiv(width, run), most=4 if call.eps is not None else 8)
     if call.eps is None:
         return {"columns": 4, "chunks": chunks, "depth": run}
@@ -60,9 +62,14 @@ def _one_row(call: Linear[Tensor], resident: bool) -> dict[str, Any]:
 
 
 def _several_rows(card: Card, call: Linear[Tensor], columns: int) -> dict[str, Any]:
+    rows, width = call.x.shape
     if columns >= 64 * card.processors:
-        return {"columns": 64, "chunks": 1, "depth": 128, "stages": 3}
-    return {"columns": 16, "chunks": 4, "depth": 64, "stages": 4}
+        tile_columns, chunks, depth, stages = 64, 1, 128, 4 if call.gate else 3
+    else:
+        tile_columns, chunks, depth, stages = 16, 4, 64, 6 if width > 4096 else 4
+    lines = tile_columns * (2 if call.gate else 1) + power_of_two(rows, least=MIN_DOT)
+    stages = min(stages, card.shared_memory // (lines * chunks * depth * call.x.itemsize))
+    return {"columns": tile_columns, "chunks": chunks, "depth": depth, "stages": stages}
 
 
 def choose_config(card: Card, call: Linear[Tensor]) -> LinearConfig:

@@ -24,6 +24,8 @@ class MatmulConfig(Config):
     activation: str | None
     counted: str
     tf32: bool
+    # Sum each step apart. One long float32 chain has several times the error of cuBLAS.
+    blocked: bool
     # The persistent kernel's grid, and whether `b` is stored as a Linear's weight is.
     programs: int = 0
     b_transposed: bool = False
@@ -76,7 +78,10 @@ def arrangement(config: MatmulConfig, tensors: Operands) -> Operands:
 def application(config, y, counts, relu, a, b, bias) -> None:
     sums = ntl.zeros((config.rows, config.columns), ntl.float32)
     for step in range(a.shape[0]):
-        sums = product(a[step], b[step], sums, config.tf32)
+        if config.blocked:  # Subtracting, because Triton folds an addition back into the product.
+            sums -= product(-a[step], b[step], None, False)
+        else:
+            sums = product(a[step], b[step], sums, config.tf32)
     if bias is not None:
         sums += f32(bias)[None, :]
     rectified, stored = _activate(config, sums, a, y)
@@ -140,10 +145,12 @@ def _default_config(card: Card, call: MatmulNnz[Tensor]) -> MatmulConfig:
         if triton.cdiv(m, rows) * triton.cdiv(n, columns) >= card.processors * 3 // 4:
             break
         rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+    blocked = call.a.itemsize == 4 and not (card.tf32 or card.interpreted)
     return MatmulConfig(
         rows=rows,
         columns=columns,
-        depth=power_of_two(k, least=MIN_DOT, most=128 // call.a.itemsize),
+        depth=MIN_DOT if blocked else power_of_two(k, MIN_DOT, most=128 // call.a.itemsize),
+        blocked=blocked,
         activation=call.activation,
         counted=call.counted,
         tf32=card.tf32 and call.a.itemsize == 4,

@@ -1,4 +1,4 @@
-"""What the persistent products share: one program a processor, and tiles fetched by TMA."""
+"""The parts of a persistent product: one program a processor, and tiles fetched by TMA."""
 
 from __future__ import annotations
 

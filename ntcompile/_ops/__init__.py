@@ -4,7 +4,6 @@ from .attention import Attention, AttentionBackward, Sdpa
 from .base import OPS, Op
 from .cached_attention import CachedAttention
 from .gate import Gate
-from .gated_matmul import GatedMatmul
 from .linear import Linear
 from .masking import MaskTiles
 from .matmul_nnz import MatmulNnz
@@ -17,7 +16,6 @@ __all__ = [
     "AttentionBackward",
     "CachedAttention",
     "Gate",
-    "GatedMatmul",
     "Linear",
     "MaskTiles",
     "MatmulNnz",

@@ -42,6 +42,7 @@ class Masked(Op[T]):
         return min(max(lower, -queries), keys), min(max(upper, -queries), keys)
 
     def hide(self: Masked[Tensor], scores: Tensor) -> Tensor:
+        scores = widen(scores)
         if self.mask is not None and self.mask.dtype == torch.bool:
             scores = torch.where(self.mask, scores, -math.inf if self.fill is None else self.fill)
         elif self.mask is not None:
@@ -73,7 +74,7 @@ class MaskTiles(Masked[T]):
         return [self.mask.new_empty((self.mask.shape[0], rows, 2, 1 + columns), dtype=torch.int32)]
 
     def reference(self: MaskTiles[Tensor]) -> list[Tensor]:
-        bias = self.hide(widen(torch.zeros_like(self.mask)))
+        bias = self.hide(torch.zeros_like(self.mask))
         hidden = (bias == -math.inf) | (bias - bias.amax(-1, keepdim=True) < NEGLIGIBLE)
 
         def per_tile(flags: Tensor) -> Tensor:

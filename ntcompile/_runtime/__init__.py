@@ -1,7 +1,7 @@
 """Build, cache and launch kernels: the only code that uses NineToothed's and Triton's internals."""
 
 from .arguments import has_aligned_rows
-from .card import INTERPRETED, REQUIREMENT, Card, card_of, runs_on, tf32_allowed
+from .card import INTERPRETED, REQUIREMENT, Card, runs_on, tf32_allowed
 from .config import Config
 from .dispatch import LOWERINGS, lowers
 from .kernel import Clear, Kernel, Operands, Steps
@@ -18,7 +18,6 @@ __all__ = [
     "Operands",
     "Plan",
     "Steps",
-    "card_of",
     "has_aligned_rows",
     "lowers",
     "runs_on",

@@ -10,7 +10,6 @@ CALLS = [
     "rope-interleaved:float32",
     "matmul_nnz-relu:float32",
     "matmul_nnz-large_linear:bfloat16",
-    "gated_matmul-plain:bfloat16",
     "linear-qkv_1:bfloat16",
     "linear-gated_32:float16",
     "mask_tiles-minimum:float32",
@@ -33,7 +32,7 @@ PORTABLE = {
     "decode_attention",
     "attention_merge",
 }
-HOPPER_ONLY = {"matmul_nnz_persistent", "gated_matmul"}
+HOPPER_ONLY = {"matmul_nnz_persistent"}
 HOPPER_FEATURES = {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"}
 
 

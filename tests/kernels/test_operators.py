@@ -11,7 +11,6 @@ ONE_OF_EACH = [
     "gate-transposed",
     "rope-halves",
     "matmul_nnz-relu_squared",
-    "gated_matmul-plain",
     "linear-qkv_5",
     "mask_tiles-one_query",
     "attention-bool_3",

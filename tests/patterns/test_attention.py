@@ -100,7 +100,10 @@ def test_enable_gqa():
 ])  # fmt: skip
 def test_result_has_eagers_strides(use):
     def attend(packed):
-        return use(sdpa(*(x.view(2, 9, 4, 16).transpose(1, 2) for x in packed.chunk(3, -1))))
+        out = sdpa(*(x.view(2, 9, 4, 16).transpose(1, 2) for x in packed.chunk(3, -1)))
+        if out.dtype == torch.float64:  # On a GPU, the reference comes in another layout.
+            out = out.transpose(1, 2).contiguous().transpose(1, 2)
+        return use(out)
 
     check(attend, randn(2, 9, 192), fused=ONE, inductor=True)
 
@@ -118,7 +121,7 @@ def test_autocast_with_mixed_dtypes():
         (plain, lambda: qkv(dtype=torch.float64), "float64"),
         (plain, lambda: qkv(queries=0), "empty"),
         (plain, lambda: [x[None] for x in qkv()], "four dimensions"),
-        (plain, lambda: [*qkv(), randn(9, 9).requires_grad_()], "needs a gradient"),
+        (plain, lambda: [x.requires_grad_() for x in (*qkv(), randn(9, 9))], "needs a gradient"),
     ],
 )
 def test_unsupported_call_is_declined(function, inputs, reason):

@@ -64,20 +64,6 @@ def test_only_weights_that_nothing_writes_load_early():
     assert [Linear.from_arguments(node.args).settled for node in products] == [False, True, False]
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_many_rows_gate_in_the_epilogue(packed):
-    rows, columns = (2048, 4352) if DEVICE == "cuda" else (520, 256)
-
-    def mlp(x, both):
-        halves = F.linear(x, both).chunk(2, -1) if packed else [x @ w.T for w in both.chunk(2)]
-        return F.silu(halves[0]) * halves[1]
-
-    inputs = randn(2, rows // 2, 64, **BF16), *weights((2 * columns, 64))
-    compiled = check(mlp, *inputs, fused={"silu_mul": 1})
-    if DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0):
-        assert launches(compiled) == {"gated_matmul": 1}
-
-
 def decode_step(q, k, v, keys, values, position, cos, sin, w):
     q, k = (rope(norm(x, w), cos, sin) for x in (q, k))
     keys[:, :, position], values[:, :, position] = k, v

@@ -4,6 +4,7 @@ import torch.distributed as dist
 from compiled import Compiled
 from numerics import DEVICE, randn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @pytest.fixture
@@ -16,7 +17,8 @@ def mesh(monkeypatch):
 
 def test_sdpa_on_dtensors_is_left_to_inductor(mesh):
     def attend(x):
-        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        with sdpa_kernel(SDPBackend.MATH):  # DTensor cannot shard the CPU's own kernel.
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x)
 
     x, backend = randn(1, 2, 9, 16), Compiled()
     result = torch.compile(attend, backend=backend)(distribute_tensor(x, mesh, [Shard(1)]))
