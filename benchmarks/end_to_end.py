@@ -61,7 +61,8 @@ def cases() -> Iterator[Case]:
     for length in (3277, 32768):
         plain = Prefill(length=length, use_cache=True)
         yield Case(f"prefill, {length}, {MEDIUM}", Model(MEDIUM), plain, DEFAULT_MODE)
-    yield Case(f"train, {SMALL}", Model(SMALL), Train(), [*_liger(), *DEFAULT_MODE])
+    forced = ntops("ntops, forced", options={"ntops.force": True})
+    yield Case(f"train, {SMALL}", Model(SMALL), Train(), [*_liger(), *DEFAULT_MODE, forced])
 
 
 if __name__ == "__main__":

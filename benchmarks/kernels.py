@@ -23,12 +23,12 @@ PEERS = [inductor(), inductor("inductor, autotune", mode="max-autotune-no-cudagr
 
 
 class Formula(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any], *shapes: tuple[int, ...]) -> None:
+    def __init__(self, function: Callable[..., Any], shapes: list[Any], dtype: torch.dtype) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.function = function
         self.inputs = torch.nn.ParameterList(
-            torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes
+            torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes
         )
 
     def forward(self) -> Any:
@@ -103,6 +103,10 @@ def causal(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [F.scaled_dot_product_attention(q, k, v, is_causal=True)]
 
 
+def unmasked(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    return [F.scaled_dot_product_attention(q, k, v)]
+
+
 def causal_by(backend: SDPBackend, *inputs: Tensor) -> list[Tensor]:
     with sdpa_kernel(backend):
         return causal(*inputs)
@@ -134,10 +138,15 @@ def calling(name: str, function: Callable[..., Any], ours: bool = False) -> Cont
 
 def cases() -> Iterator[Case]:
     def case(
-        name: str, function: Any, shapes: list[Any], contenders: list[Contender], **options: bool
+        name: str,
+        function: Any,
+        shapes: list[Any],
+        contenders: list[Contender],
+        dtype: torch.dtype = torch.bfloat16,
+        memory_bound: bool = False,
     ) -> Case:
-        build = functools.partial(Formula, function, *shapes)
-        return Case(name, build, Replay(**options), contenders)
+        build = functools.partial(Formula, function, shapes, dtype)
+        return Case(name, build, Replay(memory_bound), contenders)
 
     rows, table = (8192, 4096), (8192, 1, 128)
     for function, shapes in (
@@ -161,6 +170,13 @@ def cases() -> Iterator[Case]:
         yield case(f"causal, {length} x {size}", causal, shapes, [*libraries, OURS, TUNED])
     ready = calling("SDPA, mask built beforehand", window_with_ready_mask)
     yield case("window, 1024 of 16384", window, [(1, 32, 16384, 128)] * 3, [ready, PEERS[0], OURS])
+
+    # With the long causal heads above, these are the classes that are left to the libraries.
+    pair, heads = [PEERS[0], OURS], [(1, 32, 2048, 64)] * 3
+    yield case("unmasked, 2048 x 64", unmasked, heads, pair)
+    yield case("float32, causal, 2048 x 64", causal, heads, pair, torch.float32)
+    square = [(1024, 1024)] * 2
+    yield case("float32, matmul_nnz, 1024 cubed", counted_product, square, pair, torch.float32)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -17,9 +18,9 @@ from torch import Tensor
 from .contender import EAGER, Contender, serve
 from .workloads import Workload
 
-_ROUNDS = 9
+_ROUNDS = 7
 # A slow contender stops taking turns once it has had this many seconds, and three turns.
-_PATIENCE = 1.5
+_PATIENCE = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Result:
     contender: str
     ours: bool
     milliseconds: float | None = None
-    # The largest error against float32, as a share of what the error promise allows.
+    # The largest error against a wider dtype, as a share of what the error promise allows.
     error: float | None = None
     repeatable: bool | None = None
     bytes_moved: int | None = None
@@ -51,21 +52,21 @@ class Result:
 
 
 class _Process:
-    def __init__(self, case: Case, contender: Contender, model: Any) -> None:
+    def __init__(self, case: Case, contender: Contender) -> None:
         context = torch.multiprocessing.get_context("forkserver")
         # No more than this: importing Inductor starts CUDA, which does not survive a fork.
         context.set_forkserver_preload(["torch", "sympy"])
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, contender, case.workload, model))
+        self.process = context.Process(target=serve, args=(theirs, contender, case.workload))
         self.process.start()
         theirs.close()
         self.result = Result(case.name, contender.name, contender.ours)
         self.times: list[float] = []
         self.seconds_spent = 0.0
 
-    def send(self, command: str | None) -> None:
+    def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # A process that has died is noticed by `receive`.
-            self.connection.send(command)
+            self.connection.send(message)
 
     def receive(self) -> Any:
         try:
@@ -128,21 +129,22 @@ def _time(processes: list[_Process]) -> None:
 
 
 def _compare_together(cases: list[Case]) -> list[Result]:
-    models = {build: build() for build in dict.fromkeys(case.build for case in cases)}
     with contextlib.ExitStack() as stack:
-        groups = []
-        for case in cases:
-            _progress(f"{case.name}: compiling")
-            groups.append(
-                [_Process(case, c, models[case.build]) for c in (EAGER, *case.contenders)]
-            )
-            for process in groups[-1]:
-                stack.callback(process.close)
-            for process in groups[-1][1:]:
-                process.send("prepare")
+        groups = [[_Process(case, c) for c in (EAGER, *case.contenders)] for case in cases]
         everyone = [process for group in groups for process in group]
+        for process in everyone:
+            stack.callback(process.close)
         for process in everyone:  # Tell them all to stop before waiting for the first.
             stack.callback(process.send, None)
+
+        # The models follow by message: as arguments, they would start one process at a time.
+        models = {build: build() for build in dict.fromkeys(case.build for case in cases)}
+        for case, group in zip(cases, groups):
+            _progress(f"{case.name}: compiling")
+            for process in group:
+                process.send(models[case.build])
+            for process in group[1:]:
+                process.send("prepare")
 
         references = []
         for eager, *_ in groups:  # One at a time: a float32 copy of a model is large.
@@ -171,7 +173,7 @@ def compare(cases: Sequence[Case], jobs: int) -> Iterator[list[Result]]:
             batches.append([])
         batches[-1].append(case)
     for batch in batches:
-        yield _compare_together(batch)
-        if torch.cuda.is_available():
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
+        # Memory that a process has shared is freed only when that process ends.
+        with ProcessPoolExecutor(1, torch.multiprocessing.get_context("spawn")) as owner:
+            results = owner.submit(_compare_together, batch).result()
+        yield results

@@ -48,6 +48,17 @@ def _synchronised_time() -> float:
     return time.perf_counter()
 
 
+def _widened(model: Any) -> Any:
+    """A copy in the next wider dtype, made without a narrow copy of the weights on the way."""
+    dtype = torch.float64 if next(model.parameters()).itemsize == 4 else torch.float32
+    weights: dict[int, Any] = {
+        id(weight): torch.nn.Parameter(weight.detach().to(dtype, copy=True))
+        for weight in model.parameters()
+        if weight.is_floating_point()
+    }
+    return copy.deepcopy(model, weights).to(dtype)
+
+
 class Runner:
     """The commands that a contender's process answers."""
 
@@ -57,7 +68,7 @@ class Runner:
 
     def reference(self) -> list[Tensor]:
         workload = copy.copy(self.workload)
-        workload.setup(copy.deepcopy(self.model).float(), None)
+        workload.setup(_widened(self.model), None)
         workload.rewind()
         return [output.cpu() for output in workload.reference()]
 
@@ -117,8 +128,10 @@ class Runner:
         return 1000 * seconds / self.workload.repeats
 
 
-def serve(connection: Any, contender: Contender, workload: Workload, model: Any) -> None:
-    """Answer each command with its result and None, or with None and a traceback."""
+def serve(connection: Any, contender: Contender, workload: Workload) -> None:
+    """Take a model, then answer each command: a result and None, or None and a traceback."""
+    if (model := connection.recv()) is None:
+        return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold_cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cold_cache
         torch.set_grad_enabled(workload.trains)

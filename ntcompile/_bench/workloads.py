@@ -62,7 +62,7 @@ class Workload:
         return [_sample(self.step())]
 
     def reference(self) -> list[Tensor]:
-        """`outputs`, for an eager model in float32."""
+        """`outputs`, for an eager model in a wider dtype."""
         return self.outputs()
 
     def bytes_moved(self) -> int | None:

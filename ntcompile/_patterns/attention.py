@@ -143,7 +143,7 @@ def match(weights: Node) -> Match | None:
     require(over_keys, "the softmax is not over the keys")
     require(scores.obstacle is None, scores.obstacle or "")
 
-    batch, heads, queries, _ = sizes = _head_shape(scores, keys)
+    batch, heads, queries, _ = _head_shape(scores, keys)
     left, right, values = (*scores.product.args[-2:], root.args[1])
     assert isinstance(left, Node) and isinstance(right, Node) and isinstance(values, Node)
     *stacks, rows, head_size = shape(left)
