@@ -21,6 +21,7 @@ _ARITHMETIC = {
     aten.sub: operator.sub,
     aten.mul: operator.mul,
     aten.div: operator.truediv,
+    aten.true_divide: operator.truediv,
     aten.pow: operator.pow,
 }
 _POWERS = {aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1}

@@ -1,6 +1,6 @@
 """The calls that the kernels cannot take, and those that a library runs over 5% faster.
 
-benchmarks/kernels.py has a case for each class of slower calls. Sizes are judged as first seen.
+benchmarks/single_kernels.py has a case for each slower class. Sizes are judged as first seen.
 """
 
 from __future__ import annotations

@@ -66,6 +66,8 @@ def test_generate_with_a_compile_config():
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+# Or Dynamo leaves the checkpointed layers of newer transformers to eager, under any backend.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_training_gradients(checkpointing):
     model, prompt = tiny_model("llama", dtype=BF16, num_hidden_layers=1).train(), tokens(2, 70)
     if checkpointing:
