@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
 from ._dependencies import require_module
@@ -43,7 +42,7 @@ def compile_graph(
     mode: str | None,
     options: Mapping[str, Any] | None,
     report: Report | None = None,
-    **compile_options: Any,
+    inner_compile: Callable[..., Any] = compile_fx_inner,
 ) -> Any:
     ours, patches = parse(mode, options)
     if _has_a_usable_device(module, inputs) or report is not None:
@@ -52,17 +51,11 @@ def compile_graph(
         passes = Passes(ours, theirs, _dynamic_floats.DynamicFloats(module), report)
         passes.pin(module)
         patches[_HOOK] = passes
-        compile_options["decompositions"] = _decompositions(patches)
-    return compile_fx(module, inputs, config_patches=patches, **compile_options)
-
-
-def _decompositions(patches: dict[str, Any]) -> dict[Any, Any]:
-    """Inductor's, except that coordinate descent may not turn a product of one row into a sum."""
-    with inductor_config.patch(patches):
-        table = dict(select_decomp_table())
-    for product in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
-        table[product] = inductor_config.patch(coordinate_descent_tuning=False)(table[product])
-    return table
+        if ours.descent:
+            # While it traces, descent turns products of one row into sums that no rule would find.
+            patches["coordinate_descent_tuning"] = False
+            inner_compile = inductor_config.patch(coordinate_descent_tuning=True)(inner_compile)
+    return compile_fx(module, inputs, inner_compile, patches)
 
 
 def _has_a_usable_device(module: GraphModule, inputs: Sequence[Any]) -> bool:

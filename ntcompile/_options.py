@@ -24,8 +24,9 @@ class Options:
     verify: bool = False
     dump: str | None = None
     max_num_configs: int = 16
-    # Follows Inductor's `max_autotune`.
+    # These follow Inductor's `max_autotune` and `coordinate_descent_tuning`.
     tune: bool = False
+    descent: bool = False
 
 
 def _is_names(value: Any) -> bool:
@@ -66,5 +67,6 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options,
     patches = dict(torch._TorchCompileInductorWrapper(mode, theirs, None).config)
     if ours.get("verify"):  # Comparing reads results back, which a CUDA graph cannot do.
         patches["triton.cudagraphs"] = False
-    tune = patches.get("max_autotune", torch._inductor.config.max_autotune)
-    return Options(**ours, tune=bool(tune)), patches
+    for field, name in (("tune", "max_autotune"), ("descent", "coordinate_descent_tuning")):
+        ours[field] = bool(patches.get(name, getattr(torch._inductor.config, name)))
+    return Options(**ours), patches

@@ -79,6 +79,18 @@ def test_a_users_own_pass_still_runs():
     assert len(seen) == 1 and backend.report.fused.total() == 3
 
 
+@torch.no_grad()
+def test_coordinate_descent_tunes_inductors_kernels_and_leaves_our_products(monkeypatch):
+    seen, config = [], torch._inductor.config
+    monkeypatch.setattr(
+        config, "post_grad_custom_pre_pass", lambda _: seen.append(config.coordinate_descent_tuning)
+    )
+    backend, options = Compiled(inductor=True), {"coordinate_descent_tuning": True}
+    compiled = torch.compile(lambda x, w: x @ w.T, backend=backend, options=options)
+    compiled(randn(1, 64, dtype=torch.bfloat16), randn(64, 64, dtype=torch.bfloat16))
+    assert seen == [True] and backend.calls["ntcompile.linear"] == 1
+
+
 @pytest.mark.parametrize("missing", ["ninetoothed", "triton"])
 def test_missing_dependency(missing):
     script = f"import sys; sys.modules['{missing}'] = None; import ntcompile._backend"

@@ -45,10 +45,11 @@ def kernel_files(cache):
 
 def test_later_processes(tmp_path):
     cache = tmp_path / "cache"
-    for process in [compile_in(cache, {}), compile_in(cache, {})]:  # Two at once.
+    descent = {"coordinate_descent_tuning": True}
+    for process in [compile_in(cache, {}), compile_in(cache, descent)]:  # Two at once.
         hits(process)
     built = kernel_files(cache)
-    assert hits(compile_in(cache, {}, {"ntops.disable": ["rope"]})) == [2, 0]
+    assert hits(compile_in(cache, {}, descent, {"ntops.disable": ["rope"]})) == [2, 2, 0]
     assert built and kernel_files(cache) == built
 
     # A changed source misses, and meets kernel files that were cut short.
