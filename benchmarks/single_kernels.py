@@ -107,8 +107,8 @@ def unmasked(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [F.scaled_dot_product_attention(q, k, v)]
 
 
-def causal_by(backend: SDPBackend, *inputs: Tensor) -> list[Tensor]:
-    with sdpa_kernel(backend):
+def causal_by(backend: str, *inputs: Tensor) -> list[Tensor]:
+    with sdpa_kernel(getattr(SDPBackend, backend)):  # By name: the enum cannot be pickled.
         return causal(*inputs)
 
 
@@ -162,8 +162,8 @@ def cases() -> Iterator[Case]:
         yield case(f"matmul_nnz, {m} x {n} x {k}", counted_product, [(m, k), (k, n)], contenders)
 
     libraries = [
-        calling("cuDNN", functools.partial(causal_by, SDPBackend.CUDNN_ATTENTION)),
-        calling("FlashAttention-2", functools.partial(causal_by, SDPBackend.FLASH_ATTENTION)),
+        calling("cuDNN", functools.partial(causal_by, "CUDNN_ATTENTION")),
+        calling("FlashAttention-2", functools.partial(causal_by, "FLASH_ATTENTION")),
     ]
     for length, size in ((2048, 64), (2048, 128), (8192, 128), (3000, 256)):
         shapes = [(1, 32, length, size)] * 3

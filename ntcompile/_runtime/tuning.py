@@ -95,7 +95,7 @@ def _search(
     lowering: Lowering, card: Card, call: Op[Tensor], max_configs: int, timer: Timer
 ) -> Tuning:
     """Walk from the defaults to the fastest neighbour, until none is faster or the cap is met."""
-    best = Plan(lowering, card, call)
+    best = default = Plan(lowering, card, call)
     choices = _alternatives(best)
     seen = {tuple(launch.config for launch in best.launches)}
     while True:
@@ -108,8 +108,12 @@ def _search(
                 plans.append(plan)
         times = timer(plans) if len(plans) > 1 else [0.0]
         if min(times) >= _MARGIN * times[0]:
-            return {name: dict(fields) for name, fields in best.card.tuning.items()}
+            break
         best = plans[times.index(min(times))]
+    if best is not default:  # The fastest of many was often just the luckiest.
+        default_time, best_time = timer([default, best])
+        best = best if best_time < _MARGIN * default_time else default
+    return {name: dict(fields) for name, fields in best.card.tuning.items()}
 
 
 def _scratch_copy(tensor: Tensor) -> Tensor:
@@ -142,8 +146,9 @@ def _gpu_timer(call: Op[Tensor]) -> Timer:
                 stop.record()
                 events[index].append((start, stop))
         torch.cuda.current_stream().synchronize()
+        # The lower quartile, because other work on the card only ever adds time.
         return [
-            statistics.median(start.elapsed_time(stop) for start, stop in events[index])
+            statistics.quantiles(start.elapsed_time(stop) for start, stop in events[index])[0]
             if index in runs
             else float("inf")
             for index in range(len(plans))

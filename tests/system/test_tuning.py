@@ -46,6 +46,15 @@ def test_a_gain_within_the_noise_keeps_the_default():
     assert tuned_warps(Stopwatch(gain=0.002)) == tuned_warps(Stopwatch(), cap=1)
 
 
+def test_a_win_that_does_not_repeat_keeps_the_default():
+    lucky = [Stopwatch()]
+
+    def lucky_once(plans):
+        return (lucky.pop() if lucky else Stopwatch(gain=0))(plans)
+
+    assert tuned_warps(lucky_once) == tuned_warps(Stopwatch(), cap=1)
+
+
 def test_the_cap_is_kept():
     tuned_warps(timer := Stopwatch(), cap=3)
     assert len(timer.configs) == 3
