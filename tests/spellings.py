@@ -64,6 +64,12 @@ def _complex(x, cos, sin):
     return torch.view_as_real(numbers * table).flatten(-2).to(x.dtype)
 
 
+def _assigned(x, cos, sin):
+    out = torch.empty_like(x)
+    out[..., ::2], out[..., 1::2] = _turned(x[..., ::2], x[..., 1::2], cos, sin)
+    return out
+
+
 ROPES = {
     "halves": lambda x, c, s: x * c + rotate_half(x) * s,
     "swapped": lambda x, c, s: s * rotate_half(x) + c * x,
@@ -77,6 +83,8 @@ ROPES = {
     "neighbours_to_halves": lambda x, c, s: torch.cat(_turned(x[..., ::2], x[..., 1::2], c, s), -1),
     "partial": _partial,
     "complex": _complex,
+    "assigned": _assigned,
+    "addcmul": lambda x, c, s: torch.addcmul(x * c, rotate_half(x), s),
 }
 
 
@@ -151,6 +159,7 @@ ATTENTIONS = {
     "softcap": lambda q, k, v: (torch.tanh(_scores(q, k) / 2) * 2).softmax(-1) @ v,
     "einsum": _einsum,
     "sinks": _sinks,
+    "upcast_scores": lambda q, k, v: _scores(wide(q), wide(k)).softmax(-1).to(v.dtype) @ v,
     "by_hand": _by_hand,
 }
 

@@ -177,6 +177,14 @@ def erase(node: Node) -> None:
             node.graph.erase_node(node)
 
 
+def erase_with_inputs(node: Node) -> None:
+    """Remove an unused node that the caller knows to have no effect."""
+    inputs = node.all_input_nodes
+    node.graph.erase_node(node)
+    for unused in inputs:
+        erase(unused)
+
+
 def erase_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         erase(node)

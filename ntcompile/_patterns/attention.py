@@ -24,12 +24,14 @@ from .._graph.views import (
     dims_in,
     holds,
     is_reshape,
+    is_view,
     is_widening,
     source,
     widened,
 )
 from .._ops import Attention
 from .limits import require_head_sizes, slower_attention
+from .pin import was_declined
 from .rule import (
     Match,
     Rule,
@@ -39,7 +41,7 @@ from .rule import (
     require_supported,
 )
 from .score_masks import build_mask, require_one_mask
-from .softmax import Scores, is_transparent, read_scores, softmax_input
+from .softmax import Scores, is_transparent, read_logits, softmax_input
 
 
 def _split_sinks(x: Node) -> tuple[Node, Node | None]:
@@ -51,7 +53,9 @@ def _split_sinks(x: Node) -> tuple[Node, Node | None]:
     return x, None
 
 
-def _second_product(weights: Node, keys: Any, has_sinks: bool) -> Node | None:
+def _last_use(weights: Node, keys: Any, has_sinks: bool) -> Node:
+    """The weights, after the casts and the views that lead to their product with the values."""
+
     def drops_sinks(node: Node) -> bool:
         if not calls(node, aten.slice) or not equal(shape(node), [*shape(weights)[:-1], keys]):
             return False
@@ -62,13 +66,27 @@ def _second_product(weights: Node, keys: Any, has_sinks: bool) -> Node | None:
             is_transparent(node) or calls(node, aten.permute) or (has_sinks and drops_sinks(node))
         )
 
-    last = climb(weights, passes_on)[-1]
-    following = users(last)
-    products = [u for u in following if calls(u, aten.bmm, aten.mm) and source(u) is last]
-    if len(following) > 1:
-        require(products, "the attention weights are also used elsewhere, or are dropped out")
-    require(not any(calls(u, aten.mul, aten.native_dropout) for u in following), "it uses dropout")
-    return products[0] if products and known(shape(last)[-1] == keys) else None
+    return climb(weights, passes_on)[-1]
+
+
+def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | None:
+    """A softmax beside a batched product is a near miss. Beside a plain one, it may be a router."""
+    following = users(weights)
+    product = next(
+        (u for u in following if calls(u, aten.bmm, aten.mm) and source(u) is weights), None
+    )
+    if scores is None:
+        require(not calls(product, aten.bmm), "its scores are more than scaled, capped and masked")
+        return None
+    if product is not None and known(shape(weights)[-1] == keys):
+        return product
+    if not calls(scores.product, aten.mm):
+        require(
+            not any(calls(u, aten.mul, aten.native_dropout) for u in following), "it uses dropout"
+        )
+        only_returned = all(user.op == "output" for user in following)
+        require(only_returned, "the attention weights are used elsewhere, changed or dropped out")
+    return None
 
 
 def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
@@ -131,13 +149,13 @@ def _sink_for_each_head(sinks: Node, heads: Any) -> Node:
 
 
 def match(weights: Node) -> Match | None:
-    if not (softmax := softmax_input(weights)):
+    if not (softmax := softmax_input(weights)) or not shape(weights) or was_declined(weights):
         return None
     logits, sinks = _split_sinks(softmax[0])
-    if not (scores := read_scores(logits)):
-        return None
-    keys = shape(scores.product)[-1]
-    if not (root := _second_product(weights, keys, sinks is not None)):
+    scores = read_logits(logits)
+    keys = shape(scores.product if scores else logits)[-1]
+    root = _second_product(_last_use(weights, keys, sinks is not None), scores, keys)
+    if root is None or scores is None:
         return None
     over_keys = softmax[1] == [value(logits).ndim - 1] and known(shape(logits)[-1] == keys)
     require(over_keys, "the softmax is not over the keys")
@@ -154,7 +172,8 @@ def match(weights: Node) -> Match | None:
     (query_factor, query), (key_factor, key) = _operand(left), _operand(right)
     shuffle = _row_order(root)
     require_supported(map(value, (root, query, key, values)))
-    require(all(holds(dtype(root), dtype(n)) for n in (query, key)), "q and k are wider than v")
+    origins = (beneath(n, lambda node: is_view(node) or is_widening(node)) for n in (query, key))
+    require(all(holds(dtype(root), dtype(n)) for n in origins), "q and k are wider than v")
     require_head_sizes(head_size, shape(root)[-1])
     scale = _scale(scores.scale * query_factor * key_factor, head_size)
     require_one_mask(scores.masks, value(root))

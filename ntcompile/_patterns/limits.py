@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._graph.sizes import hint
+from .._graph.sizes import hint, known
 from .._ops.attention import MAX_HEAD_SIZE
 from .._runtime import tf32_allowed
 from .rule import require
@@ -25,6 +25,16 @@ _SMALL_HEAD = 64
 def require_head_sizes(*sizes: Any) -> None:
     fit = all(guard_or_false(size <= MAX_HEAD_SIZE) for size in sizes)
     require(fit, f"a head has more than {MAX_HEAD_SIZE} elements")
+
+
+def require_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    require(2 <= query.ndim == key.ndim == value.ndim <= 4, "it has over four dimensions, or a mix")
+    batches_agree = query.ndim < 4 or known(query.shape[0] == key.shape[0])
+    pairs = zip(key.shape[:-1], value.shape[:-1])
+    require(batches_agree and all(known(k == v) for k, v in pairs), "its batches are broadcast")
+    if query.ndim > 2:
+        require(bool(query.shape[-3] % key.shape[-3] == 0), "its query heads are broadcast")
+    require_head_sizes(query.shape[-1], value.shape[-1])
 
 
 def _is_long(*sizes: Any) -> bool:
@@ -41,11 +51,12 @@ def slower_attention(result: torch.Tensor, queries: Any, keys: Any) -> str | Non
     return None
 
 
-def slower_unmasked_sdpa(query: torch.Tensor, key: torch.Tensor, causal: bool) -> str | None:
-    keeps_up = causal and (hint(query.shape[-1]) or 0) <= _SMALL_HEAD
-    if _is_long(query.shape[-2], key.shape[-2]) and not keeps_up:
+def slower_sdpa(result: torch.Tensor, key: torch.Tensor, masked: bool, causal: bool) -> str | None:
+    lengths = result.shape[-2], key.shape[-2]
+    keeps_up = masked or (causal and (hint(key.shape[-1]) or 0) <= _SMALL_HEAD)
+    if _is_long(*lengths) and not keeps_up:
         return "PyTorch's own kernel is faster for a long SDPA that has no mask"
-    return None
+    return slower_attention(result, *lengths)
 
 
 def slower_product(a: torch.Tensor, b: torch.Tensor) -> str | None:

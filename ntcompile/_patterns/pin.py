@@ -14,11 +14,10 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
 from .._graph.nodes import aten, calls
-from .._graph.sizes import known
 from .._graph.views import memory_order, same_strides
 from .._ops import Sdpa
 from .._ops.base import strides_in_order
-from .limits import require_head_sizes, slower_attention, slower_unmasked_sdpa
+from .limits import require_heads, slower_sdpa
 from .rule import Match, Rule, require, require_supported
 
 _SDPA = (torch.nn.functional.scaled_dot_product_attention, aten.scaled_dot_product_attention)
@@ -45,6 +44,12 @@ def sdpa_calls(module: GraphModule) -> Iterator[Node]:
             yield from (node for node in list(graph_module.graph.nodes) if calls(node, *_SDPA))
 
 
+def was_declined(node: Node) -> bool:
+    """Whether an ATen node comes from a call that the pin saw and left, with its reason."""
+    sources = node.meta.get("source_fn_stack") or []
+    return any("scaled_dot_product_attention" in str(target) for _, target in sources[-1:])
+
+
 def _require_plain(tensors: list[torch.Tensor], graph: torch.fx.Graph) -> None:
     transformed = any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
     forward_mode = torch.autograd.forward_ad._current_level >= 0 or graph.find_nodes(
@@ -55,16 +60,6 @@ def _require_plain(tensors: list[torch.Tensor], graph: torch.fx.Graph) -> None:
         require(type(tensor) is FakeTensor, f"it takes a {type(tensor).__name__}")
 
 
-def _require_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-    require(2 <= query.ndim == key.ndim == value.ndim <= 4, "it has over four dimensions, or a mix")
-    batches_agree = query.ndim < 4 or known(query.shape[0] == key.shape[0])
-    pairs = zip(key.shape[:-1], value.shape[:-1])
-    require(batches_agree and all(known(k == v) for k, v in pairs), "its batches are broadcast")
-    if query.ndim > 2:
-        require(bool(query.shape[-3] % key.shape[-3] == 0), "its query heads are broadcast")
-    require_head_sizes(query.shape[-1], value.shape[-1])
-
-
 def match(node: Node) -> Match:
     given: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | dict(node.kwargs)
     query, key, value, mask = (example(given.get(name)) for name in _PARAMETERS[:4])
@@ -73,7 +68,7 @@ def match(node: Node) -> Match:
     _require_plain([result, query, key, value, *masks], node.graph)
     require_supported([result, query, key, value, *(m for m in masks if m.dtype != torch.bool)])
     require_supported([result, *masks], floats=False)
-    _require_heads(query, key, value)
+    require_heads(query, key, value)
     require(
         not any(m.requires_grad and result.requires_grad for m in masks),
         "its mask needs a gradient",
@@ -119,9 +114,7 @@ def match(node: Node) -> Match:
         node.replace_all_uses_with(output)
         graph.erase_node(node)
 
-    slower = slower_attention(result, query.shape[-2], key.shape[-2])
-    if mask is None:
-        slower = slower or slower_unmasked_sdpa(query, key, bool(causal))
+    slower = slower_sdpa(result, key, masked=mask is not None, causal=bool(causal))
     return Match(root=node, inputs=[], rewrite=rewrite, slower=slower)
 
 

@@ -1,6 +1,6 @@
 """The rotation of pairs (a, b) to (a cos - b sin, b cos + a sin)  ->  ntcompile::rope
 
-Three spellings, where `join` is a `cat` of halves or a `stack` of neighbours:
+Three spellings, where `join` makes halves or neighbours. The first two may turn the other way.
 
     x * cos + join(-b, a) * sin
     join(a * cos - b * sin, b * cos + a * sin)
@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from .._graph.algebra import Product, close, factorisations, is_product, scaled, terms
 from .._graph.editing import Editor
-from .._graph.nodes import argument, aten, calls, climb, dtype, operands, shape, users, value
+from .._graph.nodes import aten, calls, climb, dtype, operands, shape, users, value
 from .._graph.sizes import assume_even_if_halved, equal, known
 from .._graph.views import (
     Geometry,
@@ -36,6 +36,7 @@ from .._graph.views import (
     with_rounding,
 )
 from .._ops import Rope
+from .joins import Join, as_join
 from .rule import Decline, Match, Rule, require, require_same_precision, require_supported
 
 
@@ -71,25 +72,6 @@ def _pairs(first: Node, second: Node) -> _Pairs | None:
     return None
 
 
-def _joined(cat: Node) -> tuple[Node, Node, bool] | None:
-    """The two tensors that `cat` joins, and whether it interleaves them."""
-    parts, sizes = source(cat), shape(cat)
-    if len(parts) != 2 or argument(cat, 1, "dim", 0) % len(sizes) != len(sizes) - 1:
-        return None
-    halves = shape(parts[0])[-2:-1] if known(sizes[-1] == 2) else shape(parts[0])[-1:]
-    assume_even_if_halved(halves)
-    if not equal(shape(parts[0]), shape(parts[1])):
-        return None
-    if known(sizes[-1] == 2):
-        unstacked = [
-            next((n for n in descend(part, is_reshape) if equal(shape(n), sizes[:-1])), None)
-            for part in parts
-        ]
-        if unstacked[0] is not None and unstacked[1] is not None and len(sizes) > 1:
-            return unstacked[0], unstacked[1], True
-    return parts[0], parts[1], False
-
-
 def _signed_products(node: Node) -> dict[int, list[tuple[Node, ...]]]:
     """The two products that `node` adds up, by their sign."""
     products: dict[int, list[tuple[Node, ...]]] = {1: [], -1: []}
@@ -105,7 +87,9 @@ def _signed_products(node: Node) -> dict[int, list[tuple[Node, ...]]]:
 
 def _signed(node: Node) -> tuple[int, Node]:
     factor, inner = scaled(node)
-    return (-1, inner) if close(factor, -1) else (1, node)
+    if close(factor, -1):
+        return -1, inner
+    return 1, inner if close(factor, 1) else node
 
 
 def _flattened(joined: Node, sizes: list[Any]) -> Node:
@@ -120,6 +104,8 @@ def _match(
     tables: list[Node],
     interleaved_out: bool,
     split: Callable[..., list[Node]] | None = None,
+    backwards: bool = False,
+    overwritten: Node | None = None,
 ) -> Match:
     root = with_rounding(result)
     rank = len(pairs.shape)
@@ -132,7 +118,7 @@ def _match(
         call = Rope(
             inputs=[x],
             cos=cos,
-            sin=sin,
+            sin=edit.call(aten.neg.default, sin) if backwards else sin,
             interleaved_in=pairs.interleaved,
             interleaved_out=interleaved_out,
             dtype=dtype(root),
@@ -144,7 +130,7 @@ def _match(
     require(
         broadcasts and value(root).ndim <= rank + interleaved_out, "its tables are larger than x"
     )
-    found = Match(root=root, inputs=[pairs.whole, *tables], rewrite=rewrite)
+    found = Match(root=root, inputs=[pairs.whole, *tables, overwritten], rewrite=rewrite)
     require_supported(map(value, (root, pairs.whole, *([] if split else tables))))
     require_supported(map(value, (root, *tables)), floats=False)
     require_same_precision(found)
@@ -169,50 +155,59 @@ def _sums_over(node: Node) -> Iterator[Node]:
     return (user for user in users(product) if calls(user, aten.add, aten.sub))
 
 
-def _match_swapped(cat: Node, first: Node, second: Node, interleaved: bool) -> Match | None:
-    (first_sign, b), (second_sign, a) = _signed(first), _signed(second)
+def _match_swapped(join: Join) -> Match | None:
+    (first_sign, b), (second_sign, a) = _signed(join.first), _signed(join.second)
     pairs = _pairs(a, b)
-    if pairs is None or pairs.interleaved != interleaved or first_sign == second_sign:
+    if pairs is None or pairs.interleaved != join.interleaved or first_sign == second_sign:
         return None
-    swapped = _flattened(cat, pairs.shape)
+    swapped = _flattened(join.node, pairs.shape)
     for total in _sums_over(swapped):
         products = _signed_products(total)
         for sign, factors in ((sign, f) for sign, found in products.items() for f in found):
             sines = Product(1, factors).without(uncast(swapped))
             if sines is None:
                 continue
-            require(sign == second_sign, "it rotates the other way")
             for x, cos in (p for f in products[1] for p in itertools.permutations(f)):
                 if _is_whole(x, pairs):
                     tables = _require_tables([cos, *sines.above], pairs.shape, pairs.width)
-                    return _match(total, pairs, tables, interleaved)
+                    how: Any = {"backwards": sign != second_sign, "overwritten": join.overwritten}
+                    return _match(total, pairs, tables, join.interleaved, **how)
     raise Decline("the swapped pairs are not used as in `x * cos + swapped * sin`")
 
 
-def _match_joined(cat: Node, first: Node, second: Node, interleaved: bool) -> Match | None:
-    difference, total = _signed_products(first), _signed_products(second)
-    if sum(map(len, (*difference.values(), *total.values()))) != 4:
-        return None
+def _rotations(difference: Node, total: Node) -> Iterator[tuple[Node, Node, list[Node]]]:
+    """Each `a`, `b` and tables that make these `a * cos - b * sin` and `b * cos + a * sin`."""
+    signed, added = _signed_products(difference), _signed_products(total)[1]
 
     def has(*factors: Node) -> bool:
-        orders = (order for found in total[1] for order in itertools.permutations(found))
+        orders = (order for found in added for order in itertools.permutations(found))
         return any(all(map(same_values, order, factors)) for order in orders)
 
-    for plus, minus in itertools.product(difference[1], difference[-1]):
+    for plus, minus in itertools.product(signed[1], signed[-1]):
         for (a, cos), (b, sin) in itertools.product(*map(itertools.permutations, (plus, minus))):
-            pairs = _pairs(a, b) if equal(shape(a), shape(first)) else None
-            if pairs is not None and has(b, cos) and has(a, sin):
-                tables = _require_tables([cos, sin], pairs.shape, shape(a)[-1])
-                return _match(_flattened(cat, pairs.shape), pairs, tables, interleaved)
+            if equal(shape(a), shape(difference)) and has(b, cos) and has(a, sin):
+                yield a, b, [cos, sin]
+
+
+def _match_joined(join: Join) -> Match | None:
+    sums = join.first, join.second
+    if sum(len(found) for total in sums for found in _signed_products(total).values()) != 4:
+        return None
+    for backwards in (False, True):  # Turning backwards, the second sum is the difference.
+        for a, b, tables in _rotations(*(sums[::-1] if backwards else sums)):
+            if pairs := _pairs(b, a) if backwards else _pairs(a, b):
+                tables = _require_tables(tables, pairs.shape, shape(a)[-1])
+                result = _flattened(join.node, pairs.shape)
+                how: Any = {"backwards": backwards, "overwritten": join.overwritten}
+                return _match(result, pairs, tables, join.interleaved, **how)
     raise Decline(
         "the joined sums are not `a * cos - b * sin` and `b * cos + a * sin` of one tensor"
     )
 
 
-def match_join(cat: Node) -> Match | None:
-    if not shape(cat) or not value(cat).is_floating_point() or not (joined := _joined(cat)):
-        return None
-    return _match_joined(cat, *joined) or _match_swapped(cat, *joined)
+def match_join(node: Node) -> Match | None:
+    join = as_join(node)
+    return join and (_match_joined(join) or _match_swapped(join))
 
 
 def match_complex(real: Node) -> Match | None:
@@ -240,6 +235,6 @@ def match_complex(real: Node) -> Match | None:
 
 
 RULES = [
-    Rule("rope", (aten.cat,), match_join, slower_in_training=True),
+    Rule("rope", (aten.cat, aten.slice_scatter), match_join, slower_in_training=True),
     Rule("rope", (aten.view_as_real,), match_complex, slower_in_training=True),
 ]

@@ -87,13 +87,15 @@ def build_mask(edit: Editor, scores: Scores) -> dict[str, Any]:
         _moved(edit, _lowest_as_selection(mask), own_sizes, sizes)
         for mask, own_sizes in zip(scores.masks, scores.masked_shapes)
     ]
-    fill = None
+    fill, floor = None, -math.inf if scores.floor is None else scores.floor
     if _only_selects(masks):
         both = functools.partial(edit.call, aten.bitwise_and.Tensor)
         mask = functools.reduce(both, (_visible(edit, mask) for mask in masks))
-        fill = None if masks[0].fill == -math.inf else masks[0].fill
+        fill = None if max(masks[0].fill, floor) == -math.inf else max(masks[0].fill, floor)
     else:
         mask = _as_bias(edit, masks)
+        if scores.floor is not None:
+            mask = edit.call(aten.clamp_min.default, edit.cast(mask, torch.float32), floor)
 
     rank = len(sizes)
     if rank > 4:  # Several dimensions of heads become one.

@@ -13,8 +13,9 @@ from torch.fx import Node
 from .._graph.algebra import scaled
 from .._graph.nodes import argument, aten, calls, is_tensor, operands, shape, value
 from .._graph.scalars import constant
-from .._graph.sizes import known
+from .._graph.sizes import equal, known
 from .._graph.views import beneath, is_conversion, is_reshape, source, uncast, widened
+from .._ops.masking import NEGLIGIBLE
 
 PRODUCTS = (aten.bmm, aten.mm, aten.baddbmm)
 _MAX_STEPS = 8
@@ -74,6 +75,8 @@ class Scores:
     # The shapes that the scores had when they were masked, and at any step.
     masked_shapes: list[list[Any]] = dataclasses.field(default_factory=list)
     shapes: list[list[Any]] = dataclasses.field(default_factory=list)
+    # A least value so low that only a masked score meets it.
+    floor: float | None = None
     obstacle: str | None = None
 
     def times(self, factor: Any) -> Scores:
@@ -95,6 +98,19 @@ class Scores:
         self.masks.append(mask)
         self.masked_shapes.append(shape(node))
         return self
+
+
+def read_logits(logits: Node) -> Scores | None:
+    """The scores, which may be raised to a floor as a last step."""
+    clamp = beneath(logits, is_transparent)
+    if not calls(clamp, aten.maximum, aten.clamp_min):
+        return read_scores(logits)
+    for inner, bound in itertools.permutations(operands(clamp), 2):
+        floor = constant(bound)
+        if floor is not None and floor < NEGLIGIBLE and (scores := read_scores(inner)):
+            scores.floor = floor
+            return scores if scores.masks and equal(shape(inner), shape(clamp)) else None
+    return None
 
 
 def read_scores(node: Any, steps: int = _MAX_STEPS) -> Scores | None:

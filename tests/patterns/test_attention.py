@@ -125,7 +125,7 @@ def test_autocast_with_mixed_dtypes():
     ],
 )
 def test_unsupported_call_is_declined(function, inputs, reason):
-    check(function, *inputs(), fused={}, declined=reason)
+    assert len(check(function, *inputs(), fused={}, declined=reason).report.declined) == 1
 
 
 @pytest.mark.parametrize(
@@ -194,6 +194,34 @@ def test_bias_in_the_product_and_a_mask_after_it():
         return (scores.view(2, 4, 9, 9) + mask).softmax(-1) @ v
 
     check(attend, *qkv(), randn(8, 1, 9), randn(2, 1, 9, 9), fused=ONE)
+
+
+@pytest.mark.parametrize("as_bias", [False, True])
+def test_a_floor_keeps_a_fully_masked_row_finite(as_bias):
+    def attend(q, k, v, bias):
+        scores = q @ k.mT + bias if as_bias else (q @ k.mT).masked_fill(bias < 0, -math.inf)
+        lowest = q.new_full((), torch.finfo(torch.float32).min)
+        return torch.max(scores, lowest).softmax(-1) @ v
+
+    bias = torch.full((9, 9), -math.inf, device=DEVICE).triu()
+    check(attend, *qkv(), bias, fused=ONE)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda q, k, v: (q @ k.mT).clamp(min=-1).softmax(-1) @ v, "more than scaled"),
+        (lambda q, k, v: (q @ k.mT * v[..., :1]).softmax(-1) @ v, "more than scaled"),
+        (lambda q, k, v: (q @ k.mT).softmax(-1).clamp(max=0.5) @ v, "changed"),
+    ],
+)
+def test_a_step_that_the_kernel_lacks_is_a_near_miss(function, reason):
+    check(function, *qkv(), fused={}, declined=reason)
+
+
+def test_a_router_is_no_near_miss():
+    compiled = check(lambda x, w: (p := (x @ w).softmax(-1)) / p.amax(), randn(5, 8), randn(8, 4))
+    assert not compiled.report.declined
 
 
 def test_alibi():

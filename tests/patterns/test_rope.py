@@ -44,6 +44,46 @@ def test_float32_tables_widen_the_result():
     check(rope, randn(2, 3, 5, 16, dtype=torch.bfloat16), *tables(), fused=ONE)
 
 
+def joined(formula):
+    return lambda x, c, s: torch.cat(formula(*x.chunk(2, -1), c[..., :8], s[..., :8]), -1)
+
+
+@pytest.mark.parametrize(
+    ("function", "fused"),
+    [
+        (lambda x, c, s: x * c - rotate_half(x) * s, 1),
+        (lambda x, c, s: x * c + torch.cat([x[..., 8:], -x[..., :8]], -1) * s, 1),
+        (lambda x, c, s: x * c - torch.cat([x[..., 8:], -x[..., :8]], -1) * s, 1),
+        (lambda x, c, s: rotate_half(x) * s - x * c, 0),
+        (joined(lambda a, b, c, s: [a * c + b * s, a * -s + b * c]), 1),
+        (joined(lambda a, b, c, s: [a * c + b * s, a * s - b * c]), 0),
+        (joined(lambda a, b, c, s: [b * c + a * s, a * c - b * s]), 0),
+        (joined(lambda a, b, c, s: [a * c + b * s, a * s + b * c]), 0),
+    ],
+)
+def test_a_rotation_may_turn_backwards_and_a_reflection_is_none(function, fused):
+    check(function, randn(2, 3, 5, 16), *tables(), fused={"rope": fused})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fused"),
+    [
+        (slice(0, 8), slice(8, 16), 1),
+        (slice(0, 16, 2), slice(1, 16, 2), 1),
+        (slice(8, 16), slice(0, 8), 0),
+        (slice(0, 8), slice(4, 12), 0),
+        (slice(0, 16, 2), slice(8, 16), 0),
+    ],
+)
+def test_rotation_in_place_must_fill_the_tensor(first, second, fused):
+    def rotate(x, cos, sin):
+        a, b = x.chunk(2, -1)
+        x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+        return x
+
+    check(rotate, randn(2, 3, 5, 16), randn(5, 8), randn(5, 8), fused={"rope": fused})
+
+
 def test_rotated_half_also_returned():
     check(lambda x, c, s: (x * c + (r := rotate_half(x)) * s, r), randn(2, 3, 5, 16), *tables())
 
@@ -51,8 +91,6 @@ def test_rotated_half_also_returned():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, y, c, s: x * c - rotate_half(x) * s,
-        lambda x, y, c, s: x * c + torch.cat([x[..., 8:], -x[..., :8]], -1) * s,
         lambda x, y, c, s: x * c + torch.cat([x[..., 8:], x[..., :8]], -1) * s,
         lambda x, y, c, s: x * c + torch.cat([-x[..., :8], x[..., 8:]], -1) * s,
         lambda x, y, c, s: x * c + torch.cat([-x[..., 4:], x[..., :4]], -1) * s,
