@@ -15,11 +15,15 @@ from .._dependencies import require_module
 
 VOCABULARY = 128
 _WIDTH = 64
+_DEPTHS = (2, 4)
 _MAX_PARAMETERS = 30_000_000
 
 # The first pattern that matches a whole field name gives that field's value.
 _SIZES = {
-    r".*vocab_size.*": VOCABULARY,
+    r".*vocab(_size.*)?": VOCABULARY,
+    r"attn_layer_period|.*compress_ratio": 2,
+    r"attn_layer_offset|indexer_kv_heads": 1,
+    r"attention_hidden_size|mamba_d_ssm": 2 * _WIDTH,
     r"qk_rope_head_dim|rotary_dim": 8,
     r"qk_nope_head_dim|v_head_dim": 8,
     r"(mamba|ssm)_(n|num)_heads|n_mamba_heads": 8,
@@ -33,8 +37,7 @@ _SIZES = {
     r".*lora_rank|.*state_size|.*d_state|.*chunk_size|.*per_layer_input|.*dt_rank": 16,
     r".*(hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_(size|dim)|proj_dim)": _WIDTH,
     r"lru_width|input_embedding_size|output_embedding_size": _WIDTH,
-    r"mamba_d_ssm": 2 * _WIDTH,
-    r"sliding_window(_size)?|window_size|attention_window_size": 8,
+    r"sliding_window(_size)?|window_size|attention_window_size|indexer_budget": 8,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
 _SETTINGS = {
@@ -43,6 +46,10 @@ _SETTINGS = {
     "axial_pos_embds_dim": (_WIDTH // 2, _WIDTH // 2),
     "default_language": "en_XX",
     "expand": 1,
+    "mamba_d_head": 16,
+    # Hybrids get a layer with attention.
+    "attn_layer_indices": [1],
+    "block_types": ["recurrent", "attention"],
 }
 _DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth")
 
@@ -56,6 +63,8 @@ class _Attempt(NamedTuple):
 def _per_layer(values: Any, depth: int) -> list[Any]:
     """Each kind of layer that the full model has, in turn."""
     kinds = [kind for index, kind in enumerate(values) if kind not in values[:index]]
+    if len(kinds) > depth < max(_DEPTHS):
+        raise ValueError(f"{depth} layers cannot show {len(kinds)} kinds")
     return list(itertools.islice(itertools.cycle(kinds), depth))
 
 
@@ -72,6 +81,8 @@ def _shrunk(config: Any, attempt: _Attempt) -> Any:
             changes[name] = _per_layer(value, depth) if size is None else [size] * depth
         elif name in _SETTINGS:
             changes[name] = _SETTINGS[name]
+        elif value is None and name == "layer_types" and attempt.fills_blanks:
+            changes[name] = ["full_attention"] * depth
         elif value is None and size is not None and attempt.fills_blanks:
             changes[name] = size
         elif type(value) is not int:
@@ -109,5 +120,5 @@ def candidates(family: str) -> Iterator[Any]:
         torch.manual_seed(0)
         return randomise(transformers.AutoModelForCausalLM.from_config(config)).eval()
 
-    for choices in itertools.product((False, True), (2, 4), (True, False)):
+    for choices in itertools.product((False, True), _DEPTHS, (True, False)):
         yield functools.partial(build, _Attempt(*choices))
