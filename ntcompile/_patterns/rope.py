@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -98,15 +98,20 @@ def _flattened(joined: Node, sizes: list[Any]) -> Node:
     return next((node for node in chain if equal(shape(node), sizes)), joined)
 
 
+def _real_and_imaginary(edit: Editor, table: Node) -> list[Node]:
+    parts = edit.call(aten.view_as_real.default, table)
+    return [edit.call(aten.select.int, parts, -1, index) for index in (0, 1)]
+
+
 def _match(
     result: Node,
     pairs: _Pairs,
     tables: list[Node],
-    interleaved_out: bool,
-    split: Callable[..., list[Node]] | None = None,
+    join: Join | None = None,
     backwards: bool = False,
-    overwritten: Node | None = None,
 ) -> Match:
+    """With no `join`, the product is complex, and so is its one table."""
+    interleaved_out = join is None or join.interleaved
     root = with_rounding(result)
     rank = len(pairs.shape)
 
@@ -114,7 +119,7 @@ def _match(
         x = pairs.whole
         if not known(shape(x)[-1] == pairs.width):
             x = edit.call(aten.slice.Tensor, x, -1, 0, *edit.find_sizes([pairs.width]))
-        cos, sin = split(edit) if split else tables
+        cos, sin = tables if join else _real_and_imaginary(edit, *tables)
         call = Rope(
             inputs=[x],
             cos=cos,
@@ -130,8 +135,10 @@ def _match(
     require(
         broadcasts and value(root).ndim <= rank + interleaved_out, "its tables are larger than x"
     )
-    found = Match(root=root, inputs=[pairs.whole, *tables, overwritten], rewrite=rewrite)
-    require_supported(map(value, (root, pairs.whole, *([] if split else tables))))
+    found = Match(
+        root=root, inputs=[pairs.whole, *tables, join and join.overwritten], rewrite=rewrite
+    )
+    require_supported(map(value, (root, pairs.whole, *(tables if join else []))))
     require_supported(map(value, (root, *tables)), floats=False)
     require_same_precision(found)
     return found
@@ -170,8 +177,7 @@ def _match_swapped(join: Join) -> Match | None:
             for x, cos in (p for f in products[1] for p in itertools.permutations(f)):
                 if _is_whole(x, pairs):
                     tables = _require_tables([cos, *sines.above], pairs.shape, pairs.width)
-                    how: Any = {"backwards": sign != second_sign, "overwritten": join.overwritten}
-                    return _match(total, pairs, tables, join.interleaved, **how)
+                    return _match(total, pairs, tables, join, backwards=sign != second_sign)
     raise Decline("the swapped pairs are not used as in `x * cos + swapped * sin`")
 
 
@@ -197,9 +203,7 @@ def _match_joined(join: Join) -> Match | None:
         for a, b, tables in _rotations(*(sums[::-1] if backwards else sums)):
             if pairs := _pairs(b, a) if backwards else _pairs(a, b):
                 tables = _require_tables(tables, pairs.shape, shape(a)[-1])
-                result = _flattened(join.node, pairs.shape)
-                how: Any = {"backwards": backwards, "overwritten": join.overwritten}
-                return _match(result, pairs, tables, join.interleaved, **how)
+                return _match(_flattened(join.node, pairs.shape), pairs, tables, join, backwards)
     raise Decline(
         "the joined sums are not `a * cos - b * sin` and `b * cos + a * sin` of one tensor"
     )
@@ -224,13 +228,8 @@ def match_complex(real: Node) -> Match | None:
         if x is None or not isinstance(table, Node) or dtype(table) != dtype(product):
             continue
         _require_tables([table], sizes, shape(numbers)[-1])
-
-        def split(edit: Editor, table: Any = table) -> list[Node]:
-            parts = edit.call(aten.view_as_real.default, table)
-            return [edit.call(aten.select.int, parts, -1, index) for index in (0, 1)]
-
         pairs = _Pairs(widened(x), sizes[-1], interleaved=True)
-        return _match(_flattened(real, sizes), pairs, [table], True, split)
+        return _match(_flattened(real, sizes), pairs, [table])
     return None
 
 
