@@ -9,6 +9,7 @@ The norms and the rotation are optional.
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -159,7 +160,20 @@ def _preparation(edit: Editor, query: Node, key: Node) -> dict[str, Any]:
     }
 
 
+def _inputs_that_own_their_memory(graph: Graph) -> set[Node]:
+    """Inductor would clone any other for our write, and it clones one with an offset wrongly."""
+    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+    dense = [node for node in inputs if value(node).layout == torch.strided]
+    sharers = Counter(value(node).untyped_storage() for node in dense)
+    return {
+        node
+        for node in dense
+        if sharers[value(node).untyped_storage()] == 1 and known(value(node).storage_offset() == 0)
+    }
+
+
 def fuse(graph: Graph) -> None:
+    owners = _inputs_that_own_their_memory(graph)
     for node in calls_of(graph, Attention.overload):
         call = as_op(node, Attention)
         if call is None or call.keep_statistics or not known(shape(call.query)[2] == 1):
@@ -168,7 +182,7 @@ def fuse(graph: Graph) -> None:
         if key is None or values is None or key.cache is values.cache:
             continue
         position = _stored_index(key.position)
-        if position is not _stored_index(values.position):
+        if position is not _stored_index(values.position) or {key.cache, values.cache} - owners:
             continue
         edit = Editor(node)
         fields = call.arguments() | _preparation(edit, call.query, key.token)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import check
+from compiled import Compiled, check
 from numerics import DEVICE, randn
 from spellings import RMS_NORMS, ROPES
 
@@ -113,6 +113,20 @@ def test_cache_that_is_also_read(early):
         return output, before if early else keys * 2
 
     check(step, *decode_inputs(), inductor=True)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@torch.no_grad()
+def test_caches_that_are_views_of_a_pool(shared):
+    def results(step):
+        torch.manual_seed(0)
+        q, k, v, _, _, *rest = decode_inputs()
+        pools = [randn(3, 2, 2, 200, 16, **BF16) for _ in range(2)]
+        return step(q, k, v, pools[0][1], pools[0 if shared else 1][2], *rest), pools
+
+    compiled = torch.compile(decode_step, backend=(backend := Compiled(inductor=True)))
+    torch.testing.assert_close(results(compiled), results(decode_step), atol=0.1, rtol=0.02)
+    assert backend.report.fused == {"attention": 1, "rope": 2, "rms_norm": 2}
 
 
 def test_a_fusion_can_be_disabled():
