@@ -202,6 +202,7 @@ DIFFERENTIABLE = {
     "minus_infinity": {"mask": "-inf"},
     "minimum": {"mask": "min"},
     "bias": {"mask": "bias"},
+    "fill": {"mask": "bool", "fill": -3e38},
     "head_80": {"size": 80, "upper": 0},
     "head_256": {"size": 256, "mask": "bool"},
     "narrow_values": {"size": 48, "value_size": 8},
@@ -209,7 +210,6 @@ DIFFERENTIABLE = {
 }
 _ATTENTIONS = {
     **DIFFERENTIABLE,
-    "fill": {"mask": "bool", "fill": -3e38},
     "soft_fill": {"mask": "bool", "fill": -2.0},
     "nan_rows": {"mask": "bool", "empty_is_nan": True},
     "softcap": {"softcap": 2.0, "upper": 0},

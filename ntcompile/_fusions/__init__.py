@@ -15,6 +15,7 @@ from . import (
     residual_norm,
     rope_pairs,
     settled_weights,
+    snapshots,
 )
 
 
@@ -27,6 +28,7 @@ class Fusion(NamedTuple):
 
 # A decode step's fusions come before those that would take its norms and rotations.
 FUSIONS = [
+    Fusion(snapshots.fuse),
     Fusion(grouped_heads.fuse),
     Fusion(masks.fuse),
     Fusion(attention_layout.fuse),

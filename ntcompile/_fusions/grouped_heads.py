@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from torch._guards import TracingContext
 from torch.fx import Graph, Node
 
 from .._graph.editing import Editor, update
 from .._graph.nodes import aten, calls, calls_of, dtype, shape, value
 from .._graph.sizes import equal, known
-from .._graph.views import Geometry, dims_in, is_cast, is_identity, simplest, source, view_chain
+from .._graph.views import Geometry, dims_in, is_cast, is_identity, simplest, source
 from .._ops import OPS, Attention, AttentionBackward
 
 
@@ -44,19 +43,9 @@ def _distinct_heads(edit: Editor, node: Node) -> Node | None:
     return None
 
 
-def _may_change_before_backward(node: Node) -> bool:
-    """The repeated heads are a snapshot, which an input that the forward writes to is not."""
-    context = TracingContext.try_get()
-    inputs = context.fw_metadata.input_info if context and context.fw_metadata else []
-    return view_chain(node)[-1].op == "placeholder" and any(info.mutates_data for info in inputs)
-
-
 def fuse(graph: Graph) -> None:
     for node in calls_of(graph, Attention.overload, AttentionBackward.overload):
         call = OPS[node.target].from_arguments(node.args)
         key, values = (_distinct_heads(Editor(node), tensor) for tensor in (call.key, call.value))
-        if key is None or values is None or not equal(shape(key)[:2], shape(values)[:2]):
-            continue
-        is_backward = isinstance(call, AttentionBackward)
-        if not (is_backward and any(map(_may_change_before_backward, (key, values)))):
+        if key is not None and values is not None and equal(shape(key)[:2], shape(values)[:2]):
             update(node, key=key, value=values)

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from .._graph.algebra import close, scaled
 from .._graph.editing import Editor
-from .._graph.nodes import argument, aten, calls, climb, dtype, is_backward, shape, users, value
+from .._graph.nodes import argument, aten, calls, climb, dtype, is_tensor, shape, users, value
 from .._graph.scalars import as_sympy
 from .._graph.sizes import equal, known
 from .._graph.views import (
@@ -30,6 +30,7 @@ from .._graph.views import (
     widened,
 )
 from .._ops import Attention
+from .attention_gradients import is_differentiable, read_gradients, replace_gradients
 from .limits import require_head_sizes, slower_attention
 from .pin import was_declined
 from .rule import (
@@ -121,11 +122,11 @@ def _head_shape(scores: Scores, keys: Any) -> list[Any]:
     return [batch, math.prod(leading), queries, keys]
 
 
-def _operand(node: Node) -> tuple[Any, Node]:
+def _operand(node: Node, keeps_factor: bool) -> tuple[Any, Node]:
     """A product's operand, as a scalar times the earliest tensor with its elements in order."""
     earliest = functools.partial(beneath, through=lambda n: is_reshape(n) or is_widening(n))
     factor, inner = scaled(earliest(node))
-    if not known(value(inner).numel() == value(node).numel()):
+    if keeps_factor or not known(value(inner).numel() == value(node).numel()):
         return sympy.S.One, earliest(node)
     return factor, earliest(inner)
 
@@ -169,8 +170,11 @@ def match(weights: Node) -> Match | None:
     kv_heads = heads // group
     regular = known(group * queries == rows) and known(batch * kv_heads == math.prod(stacks))
     require(regular and equal(shape(root)[:-1], shape(left)[:-1]), "its heads are grouped unevenly")
-    (query_factor, query), (key_factor, key) = _operand(left), _operand(right)
     shuffle = _row_order(root)
+    plain = known(group == 1) and not (shuffle or sinks) and is_differentiable(scores)
+    gradients = read_gradients(scores, weights, root) if plain else None
+    # The backward wants the gradients of the operands as they are.
+    (query_factor, query), (key_factor, key) = (_operand(n, bool(gradients)) for n in (left, right))
     require_supported(map(value, (root, query, key, values)))
     origins = (beneath(n, lambda node: is_view(node) or is_widening(node)) for n in (query, key))
     require(all(holds(dtype(root), dtype(n)) for n in origins), "q and k are wider than v")
@@ -194,25 +198,34 @@ def match(weights: Node) -> Match | None:
             softcap=scores.softcap,
             sinks=sinks and _select_heads(edit, sinks),
             empty_is_nan=True,
+            keep_statistics=bool(gradients),
             order=[0, 1, 2, 3],
         )
-        (output,) = edit.op(call)
+        output, *_ = results = edit.op(call)
+        if gradients:
+            replace_gradients(gradients, call, results)
         if shuffle:
             output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
         edit.replace(root, output)
 
     inputs = [query, key, values, sinks, *(mask[0] for mask in scores.masks)]
     found = Match(root=root, inputs=inputs, rewrite=rewrite)
-    interior = found.interior()
-    from_scores = _descendants(scores.product, interior)
-    require_private(from_scores, interior | {root}, "the scores or the attention weights are")
-    saved = any(
-        is_backward(u) for node in from_scores for view in (node, *node.users) for u in view.users
-    )
-    require(not saved, "the backward needs its weights; scaled_dot_product_attention trains fused")
+    if gradients:
+        found.inputs = [*inputs, gradients.output_grad]
+        found.gradients = list(gradients.products.values())
+    _require_private_weights(found, scores)
     require_same_precision(found)
     found.slower = slower_attention(value(root), queries, keys)
     return found
+
+
+def _require_private_weights(found: Match, scores: Scores) -> None:
+    interior = found.interior()
+    from_scores, within = _descendants(scores.product, interior), {*interior, found.root}
+    require_private(from_scores, within, "the scores or the attention weights are")
+    saved = (user for node in from_scores for user in node.users if user not in within)
+    needed = any(user not in found.gradients and is_tensor(user) for user in saved)
+    require(not needed, "the backward needs its weights for a gradient that the kernel lacks")
 
 
 def _descendants(start: Node, within: set[Node]) -> set[Node]:

@@ -35,13 +35,15 @@ class Match:
     rewrite: Callable[[Editor], None]
     # Why Inductor is the faster choice here, if it is.
     slower: str | None = None
+    # Further results of the subgraph, in a backward pass.
+    gradients: Sequence[Node] = ()
 
     def interior(self) -> set[Node]:
         """The tensors between the inputs and the root, both ends left out."""
         inputs = [node for node in self.inputs if node is not None]
         owners = set(map(_owner, inputs))
         found: set[Node] = set()
-        pending = list(self.root.all_input_nodes)
+        pending = [node for end in (self.root, *self.gradients) for node in end.all_input_nodes]
         while pending:
             node = pending.pop()
             is_number = not isinstance(value(node), (torch.Tensor, list, tuple))

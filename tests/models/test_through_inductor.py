@@ -65,11 +65,11 @@ def test_generate_with_a_compile_config():
     assert torch.equal(model.generate(prompt, compile_config=config, **options), expected)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("attention", "checkpointing"), [("eager", False), ("sdpa", True)])
 # Or Dynamo leaves the checkpointed layers of newer transformers to eager, under any backend.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-def test_training_gradients(checkpointing):
-    model, prompt = tiny_model("llama", dtype=BF16, num_hidden_layers=1).train(), tokens(2, 70)
+def test_training_gradients(attention, checkpointing):
+    model, prompt = tiny_model("llama", attention, BF16, num_hidden_layers=1).train(), tokens(2, 70)
     if checkpointing:
         model.gradient_checkpointing_enable()
     positions = torch.arange(70, device=DEVICE).expand(2, -1) % 45  # Two packed sequences.
@@ -86,8 +86,9 @@ def test_training_gradients(checkpointing):
     assert backend.report.fused["attention"] == backend.calls["ntcompile.attention_backward"] == 1
 
 
-def test_eval_without_no_grad_keeps_the_fused_attention():
-    assert ntcompile.explain(tiny_model("llama"))(tokens(1, 9)).fused["attention"] == 2
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_eval_without_no_grad_keeps_the_fused_attention(attention):
+    assert ntcompile.explain(tiny_model("llama", attention))(tokens(1, 9)).fused["attention"] == 2
 
 
 @torch.no_grad()
