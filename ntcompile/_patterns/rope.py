@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from .._graph.algebra import Product, close, factorisations, is_product, scaled, terms
 from .._graph.editing import Editor
-from .._graph.nodes import aten, calls, climb, dtype, operands, shape, users, value
+from .._graph.nodes import argument, aten, calls, climb, dtype, operands, shape, users, value
 from .._graph.sizes import assume_even_if_halved, equal, known
 from .._graph.views import (
     Geometry,
@@ -72,16 +72,24 @@ def _pairs(first: Node, second: Node) -> _Pairs | None:
     return None
 
 
+def _added_pairs(total: Node) -> Iterator[tuple[Any, tuple[Node, ...]]]:
+    """The coefficient and the two factors of each product that `total` adds up."""
+    total, signed = uncast(total), terms(total)
+    if calls(total, aten.addcmul) and total.kwargs.get("value", 1) in (1, -1):
+        signed = [(1, source(total))]
+        yield total.kwargs.get("value", 1), (argument(total, 1), argument(total, 2))
+    for sign, term in signed:
+        pairs = (p for p in factorisations(term, depth=1) if len(p.above) == 2 and not p.below)
+        if product := next(pairs, None):
+            yield sign * product.coefficient, product.above
+
+
 def _signed_products(node: Node) -> dict[int, list[tuple[Node, ...]]]:
     """The two products that `node` adds up, by their sign."""
     products: dict[int, list[tuple[Node, ...]]] = {1: [], -1: []}
-    for sign, term in terms(node):
-        for product in factorisations(term, depth=1):
-            if len(product.above) == 2 and not product.below:
-                signs, factors = zip(*map(_signed, product.above))
-                total = sign * product.coefficient * signs[0] * signs[1]
-                products[1 if total > 0 else -1].append(factors)
-                break
+    for coefficient, pair in _added_pairs(node):
+        signs, factors = zip(*map(_signed, pair))
+        products[1 if coefficient * signs[0] * signs[1] > 0 else -1].append(factors)
     return products
 
 
@@ -159,7 +167,7 @@ def _is_whole(node: Node, pairs: _Pairs) -> bool:
 
 def _sums_over(node: Node) -> Iterator[Node]:
     product = climb(node, is_product)[-1]
-    return (user for user in users(product) if calls(user, aten.add, aten.sub))
+    return (user for user in users(product) if calls(user, aten.add, aten.sub, aten.addcmul))
 
 
 def _match_swapped(join: Join) -> Match | None:

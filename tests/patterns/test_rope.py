@@ -54,6 +54,7 @@ def joined(formula):
         (lambda x, c, s: x * c - rotate_half(x) * s, 1),
         (lambda x, c, s: x * c + torch.cat([x[..., 8:], -x[..., :8]], -1) * s, 1),
         (lambda x, c, s: x * c - torch.cat([x[..., 8:], -x[..., :8]], -1) * s, 1),
+        (lambda x, c, s: torch.addcmul(x * c, rotate_half(x), s, value=-1), 1),
         (lambda x, c, s: rotate_half(x) * s - x * c, 0),
         (joined(lambda a, b, c, s: [a * c + b * s, a * -s + b * c]), 1),
         (joined(lambda a, b, c, s: [a * c + b * s, a * s - b * c]), 0),
@@ -98,6 +99,7 @@ def test_rotated_half_also_returned():
         lambda x, y, c, s: y * c + rotate_half(x) * s,
         lambda x, y, c, s: torch.add(x * c, rotate_half(x) * s, alpha=2),
         lambda x, y, c, s: x * c + rotate_half(x) * s * 2,
+        lambda x, y, c, s: torch.addcmul(x * c, rotate_half(x), s, value=2),
         lambda x, y, c, s: x * c + 2 * rotate_half(x) * s,
     ],
 )
