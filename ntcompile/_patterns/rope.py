@@ -97,7 +97,8 @@ def _signed(node: Node) -> tuple[int, Node]:
     factor, inner = scaled(node)
     if close(factor, -1):
         return -1, inner
-    return 1, inner if close(factor, 1) else node
+    # `addcmul` multiplies the swapped pairs by one. On `x`, that step is part of the input.
+    return 1, inner if close(factor, 1) and calls(beneath(inner, is_reshape), aten.cat) else node
 
 
 def _flattened(joined: Node, sizes: list[Any]) -> Node:

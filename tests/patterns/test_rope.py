@@ -40,6 +40,10 @@ def test_batch_rows_start_at_different_positions():
     check(rotated, randn(2, 3, 5, 16), positions, fused=ONE)
 
 
+def test_input_that_is_scaled_by_one():
+    check(lambda x, c, s: rope(x * 1.0, c, s), randn(2, 3, 5, 16), *tables(), fused=ONE)
+
+
 def test_float32_tables_widen_the_result():
     check(rope, randn(2, 3, 5, 16, dtype=torch.bfloat16), *tables(), fused=ONE)
 
