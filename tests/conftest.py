@@ -12,9 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--all-families", action="store_true", help="test every family in every setting"
-    )
+    parser.addoption("--exhaustive", action="store_true", help="run all settings, not a sample")
 
 
 def pytest_runtest_setup(item):

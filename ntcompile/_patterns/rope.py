@@ -98,7 +98,8 @@ def _signed(node: Node) -> tuple[int, Node]:
     if close(factor, -1):
         return -1, inner
     # `addcmul` multiplies the swapped pairs by one. On `x`, that step is part of the input.
-    return 1, inner if close(factor, 1) and calls(beneath(inner, is_reshape), aten.cat) else node
+    is_swapped = calls(beneath(uncast(inner), is_reshape), aten.cat)
+    return 1, inner if is_swapped and close(factor, 1) else node
 
 
 def _flattened(joined: Node, sizes: list[Any]) -> Node:

@@ -16,8 +16,18 @@ def results(call, method):
     return getattr(call, method)() + [getattr(call, name) for name in call.mutates]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("case", CASES)
+def pytest_generate_tests(metafunc):
+    """The interpreter is slow at attention, so there its cases take the dtypes in turn."""
+    everything = DEVICE == "cuda" or metafunc.config.getoption("exhaustive")
+    settings = [
+        (case, dtype)
+        for index, case in enumerate(CASES)
+        for dtype in DTYPES
+        if everything or not case.startswith("attention") or dtype == DTYPES[index % len(DTYPES)]
+    ]
+    metafunc.parametrize(("case", "dtype"), settings, ids=str)
+
+
 def test_kernel_keeps_the_error_promise(case, dtype):
     call = CASES[case](dtype)
     actual = results(call, "run")

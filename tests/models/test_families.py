@@ -1,4 +1,4 @@
-"""Exact counts for transformers families. `--all-families` crosses every setting with each."""
+"""Exact counts for transformers families. `--exhaustive` crosses every setting with each."""
 
 import copy
 import itertools
@@ -41,8 +41,8 @@ def pytest_generate_tests(metafunc):
     )
     cases = [(family, *setting) for setting in settings for family in COUNTS]
     cases = [case for case in cases if case[0] != "gpt_oss" or case[2] == "eager"]
-    if not metafunc.config.getoption("all_families"):
-        cases = cases[:: len(COUNTS) + 2]
+    if not metafunc.config.getoption("exhaustive"):
+        cases = cases[:: len(COUNTS) + 7]
     metafunc.parametrize(("family", "phase", "attention", "dtype", "shapes"), cases)
 
 

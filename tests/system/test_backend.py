@@ -80,12 +80,12 @@ def test_a_users_own_pass_still_runs():
 
 
 @torch.no_grad()
-def test_coordinate_descent_tunes_inductors_kernels_and_leaves_our_products(monkeypatch):
-    seen, config = [], torch._inductor.config
-    monkeypatch.setattr(
-        config, "post_grad_custom_pre_pass", lambda _: seen.append(config.coordinate_descent_tuning)
-    )
-    backend, options = Compiled(inductor=True), {"coordinate_descent_tuning": True}
+def test_coordinate_descent_tunes_inductors_kernels_and_leaves_our_products():
+    def note(_):
+        seen.append(torch._inductor.config.coordinate_descent_tuning)
+
+    seen, backend = [], Compiled(inductor=True)
+    options = {"coordinate_descent_tuning": True, "post_grad_custom_pre_pass": note}
     compiled = torch.compile(lambda x, w: x @ w.T, backend=backend, options=options)
     compiled(randn(1, 64, dtype=torch.bfloat16), randn(64, 64, dtype=torch.bfloat16))
     assert seen == [True] and backend.calls["ntcompile.linear"] == 1

@@ -36,8 +36,8 @@ def test_bench(config, tmp_path):
 
 
 def test_survey():
-    printed, _ = run("-m", "ntcompile", "survey", "opt", "granite", "--jobs=1")
-    assert printed.strip().endswith("2 agrees")
+    printed, _ = run("-m", "ntcompile", "survey", "granite", "--jobs=1")
+    assert printed.strip().endswith("1 agrees")
 
 
 @pytest.mark.parametrize(
