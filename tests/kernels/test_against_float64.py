@@ -1,6 +1,5 @@
 import dataclasses
 
-import pytest
 import torch
 from kernel_cases import CASES
 from numerics import DEVICE, DTYPES, assert_within_promise, in_float64

@@ -39,10 +39,11 @@ def pytest_generate_tests(metafunc):
             ("static", "dynamic"),
         )
     )
-    cases = [(family, *setting) for setting in settings for family in COUNTS]
-    cases = [case for case in cases if case[0] != "gpt_oss" or case[2] == "eager"]
-    if not metafunc.config.getoption("exhaustive"):
-        cases = cases[:: len(COUNTS) + 7]
+    cases = []
+    for index, family in enumerate(COUNTS):
+        own = [(family, *s) for s in settings if family != "gpt_oss" or "eager" in s]
+        # The sample has each family once. The step is coprime to the number of settings.
+        cases += own if metafunc.config.getoption("exhaustive") else [own[7 * index % len(own)]]
     metafunc.parametrize(("family", "phase", "attention", "dtype", "shapes"), cases)
 
 
