@@ -30,6 +30,13 @@ COUNTS = {
 _EXPERTS = ("mixtral", "deepseek_v3", "gpt_oss")
 
 
+def has_sdpa(family):
+    """This differs between releases of transformers."""
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
+        transformers.CONFIG_MAPPING[family]
+    ]._supports_sdpa
+
+
 def pytest_generate_tests(metafunc):
     settings = list(
         itertools.product(
@@ -41,7 +48,7 @@ def pytest_generate_tests(metafunc):
     )
     cases = []
     for index, family in enumerate(COUNTS):
-        own = [(family, *s) for s in settings if family != "gpt_oss" or "eager" in s]
+        own = [(family, *s) for s in settings if has_sdpa(family) or "eager" in s]
         # The sample has each family once. The step is coprime to the number of settings.
         cases += own if metafunc.config.getoption("exhaustive") else [own[7 * index % len(own)]]
     metafunc.parametrize(("family", "phase", "attention", "dtype", "shapes"), cases)
