@@ -27,12 +27,14 @@ def _overwritten_inputs(graph: Graph) -> set[Node]:
 
 
 def fuse(graph: Graph) -> None:
+    if not (backwards := list(calls_of(graph, AttentionBackward.overload))):
+        return
     unstable = _overwritten_inputs(graph)
     for node in graph.nodes:
         if not calls(node, *_ALWAYS_SAVED) and not unstable.isdisjoint(node.all_input_nodes):
             unstable.add(node)
 
-    for backward in calls_of(graph, AttentionBackward.overload):
+    for backward in backwards:
         statistics = AttentionBackward.from_arguments(backward.args).statistics
         forward = source(beneath(statistics, is_identity))
         call = OPS[forward.target].from_arguments(forward.args)

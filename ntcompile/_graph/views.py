@@ -125,6 +125,11 @@ def is_view(node: Any) -> bool:
     return calls(node, *_VIEWS, *_SPLITS)
 
 
+def origin(node: Node) -> Node:
+    """The tensor that `node` is a view of, or an exact widening of."""
+    return beneath(node, lambda node: is_view(node) or is_widening(node))
+
+
 def view_chain(node: Node) -> list[Node]:
     """`node` and the tensors that it is a view of. The last owns the memory."""
     return [view for view in descend(node, is_view) if is_tensor(view)]

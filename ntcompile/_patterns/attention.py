@@ -24,8 +24,8 @@ from .._graph.views import (
     dims_in,
     holds,
     is_reshape,
-    is_view,
     is_widening,
+    origin,
     source,
     widened,
 )
@@ -176,7 +176,7 @@ def match(weights: Node) -> Match | None:
     # The backward wants the gradients of the operands as they are.
     (query_factor, query), (key_factor, key) = (_operand(n, bool(gradients)) for n in (left, right))
     require_supported(map(value, (root, query, key, values)))
-    origins = (beneath(n, lambda node: is_view(node) or is_widening(node)) for n in (query, key))
+    origins = map(origin, (query, key))
     require(all(holds(dtype(root), dtype(n)) for n in origins), "q and k are wider than v")
     require_head_sizes(head_size, shape(root)[-1])
     scale = _scale(scores.scale * query_factor * key_factor, head_size)

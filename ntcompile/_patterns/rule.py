@@ -12,7 +12,14 @@ from torch.fx import Node
 from .._graph.editing import Editor
 from .._graph.nodes import FLOATS, dtype, is_tensor, shape, users, value
 from .._graph.sizes import hint
-from .._graph.views import beneath, holds, is_cast, is_view, is_widening, same_values, source
+from .._graph.views import (
+    holds,
+    is_cast,
+    is_widening,
+    origin,
+    same_values,
+    source,
+)
 from .._runtime import runs_on
 
 
@@ -41,13 +48,13 @@ class Match:
     def interior(self) -> set[Node]:
         """The tensors between the inputs and the root, both ends left out."""
         inputs = [node for node in self.inputs if node is not None]
-        owners = set(map(_owner, inputs))
+        origins = set(map(origin, inputs))
         found: set[Node] = set()
         pending = [node for end in (self.root, *self.gradients) for node in end.all_input_nodes]
         while pending:
             node = pending.pop()
             is_number = not isinstance(value(node), (torch.Tensor, list, tuple))
-            if node in found or is_number or _owner(node) in owners:
+            if node in found or is_number or origin(node) in origins:
                 continue
             if not any(same_values(node, known_input) for known_input in inputs):
                 found.add(node)
@@ -63,10 +70,6 @@ class Rule:
     anchors: tuple[Any, ...]
     match: Callable[[Node], Match | None]
     slower_in_training: bool = False
-
-
-def _owner(node: Node) -> Node:
-    return beneath(node, lambda node: is_view(node) or is_widening(node))
 
 
 def require_supported(tensors: Iterable[torch.Tensor], floats: bool = True) -> None:
