@@ -44,12 +44,18 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return narrow in FLOATS and wide in (narrow, torch.float32)
 
 
+def _keeps_dtype(node: Node) -> bool:
+    return dtype(node) == dtype(source(node))
+
+
 def is_identity(node: Any) -> bool:
     """Whether `node` has the shape, the dtype and the values of its source."""
     if is_cast(node):
-        return dtype(node) == dtype(source(node))
+        return _keeps_dtype(node)
     if calls(node, *_RESHAPES, aten.expand, aten.slice):
         return equal(shape(node), shape(source(node)))
+    if calls(node, aten.mul):  # Decompositions leave factors of one, as that of `addcmul` does.
+        return argument(node, 1) == 1 and is_tensor(source(node)) and _keeps_dtype(node)
     return calls(node, *_COPIES)
 
 

@@ -39,6 +39,9 @@ from .._ops import Rope
 from .joins import Join, as_join
 from .rule import Decline, Match, Rule, require, require_same_precision, require_supported
 
+# The factors of the products that a sum adds (1) and subtracts (-1).
+_SignedProducts = dict[int, list[tuple[Node, ...]]]
+
 
 class _Pairs(NamedTuple):
     """Pairs that are the first `width` elements of each row of `whole`."""
@@ -84,9 +87,8 @@ def _added_pairs(total: Node) -> Iterator[tuple[Any, tuple[Node, ...]]]:
             yield sign * product.coefficient, product.above
 
 
-def _signed_products(node: Node) -> dict[int, list[tuple[Node, ...]]]:
-    """The two products that `node` adds up, by their sign."""
-    products: dict[int, list[tuple[Node, ...]]] = {1: [], -1: []}
+def _signed_products(node: Node) -> _SignedProducts:
+    products: _SignedProducts = {1: [], -1: []}
     for coefficient, pair in _added_pairs(node):
         signs, factors = zip(*map(_signed, pair))
         products[1 if coefficient * signs[0] * signs[1] > 0 else -1].append(factors)
@@ -95,11 +97,7 @@ def _signed_products(node: Node) -> dict[int, list[tuple[Node, ...]]]:
 
 def _signed(node: Node) -> tuple[int, Node]:
     factor, inner = scaled(node)
-    if close(factor, -1):
-        return -1, inner
-    # `addcmul` multiplies the swapped pairs by one. On `x`, that step is part of the input.
-    is_swapped = calls(beneath(uncast(inner), is_reshape), aten.cat)
-    return 1, inner if is_swapped and close(factor, 1) else node
+    return (-1, inner) if close(factor, -1) else (1, node)
 
 
 def _flattened(joined: Node, sizes: list[Any]) -> Node:
@@ -191,27 +189,29 @@ def _match_swapped(join: Join) -> Match | None:
     raise Decline("the swapped pairs are not used as in `x * cos + swapped * sin`")
 
 
-def _rotations(difference: Node, total: Node) -> Iterator[tuple[Node, Node, list[Node]]]:
+def _rotations(
+    difference: _SignedProducts, total: _SignedProducts
+) -> Iterator[tuple[Node, Node, list[Node]]]:
     """Each `a`, `b` and tables that make these `a * cos - b * sin` and `b * cos + a * sin`."""
-    signed, added = _signed_products(difference), _signed_products(total)[1]
 
     def has(*factors: Node) -> bool:
-        orders = (order for found in added for order in itertools.permutations(found))
+        orders = (order for found in total[1] for order in itertools.permutations(found))
         return any(all(map(same_values, order, factors)) for order in orders)
 
-    for plus, minus in itertools.product(signed[1], signed[-1]):
+    for plus, minus in itertools.product(difference[1], difference[-1]):
         for (a, cos), (b, sin) in itertools.product(*map(itertools.permutations, (plus, minus))):
-            if equal(shape(a), shape(difference)) and has(b, cos) and has(a, sin):
+            if has(b, cos) and has(a, sin):
                 yield a, b, [cos, sin]
 
 
 def _match_joined(join: Join) -> Match | None:
-    sums = join.first, join.second
-    if sum(len(found) for total in sums for found in _signed_products(total).values()) != 4:
+    sums = _signed_products(join.first), _signed_products(join.second)
+    if sum(len(found) for products in sums for found in products.values()) != 4:
         return None
     for backwards in (False, True):  # Turning backwards, the second sum is the difference.
         for a, b, tables in _rotations(*(sums[::-1] if backwards else sums)):
-            if pairs := _pairs(b, a) if backwards else _pairs(a, b):
+            pairs = _pairs(b, a) if backwards else _pairs(a, b)
+            if pairs and equal(shape(a), shape(join.second if backwards else join.first)):
                 tables = _require_tables(tables, pairs.shape, shape(a)[-1])
                 return _match(_flattened(join.node, pairs.shape), pairs, tables, join, backwards)
     raise Decline(
