@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from selection import run
 from shapes import LARGE, MEDIUM, SMALL, Model
 
@@ -25,16 +27,19 @@ TUNED = [
 ]
 
 
-def _apply_liger(model: Any) -> None:
+def _apply_liger(model: Any, fused_loss: bool) -> None:
     from liger_kernel.transformers import apply_liger_kernel_to_qwen2
+    from liger_kernel.transformers.model import qwen2
 
-    # Its fused loss loops over chunks in Python, which torch.compile takes minutes to unroll.
-    apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=False)
+    # The fused loss loops over chunks in Python, which torch.compile takes minutes to unroll.
+    qwen2.LigerForCausalLMLoss = torch.compiler.disable(qwen2.LigerForCausalLMLoss)
+    apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=fused_loss)
 
 
 def _liger() -> Iterator[Contender]:
     if importlib.util.find_spec("liger_kernel"):
-        yield Contender("liger", {}, _apply_liger)
+        for name, fused_loss in (("liger", False), ("liger, fused loss", True)):
+            yield Contender(name, {}, functools.partial(_apply_liger, fused_loss=fused_loss))
 
 
 def cases() -> Iterator[Case]:

@@ -157,6 +157,7 @@ def _compare_together(cases: list[Case]) -> list[Result]:
             _progress(f"{case.name}: timing")
             _time(group)
         # Last, because a process that has been profiled launches kernels more slowly.
+        _progress("counting launches")
         timed = [process for process in everyone if not process.result.failure]
         for process in timed:
             process.send("profile")

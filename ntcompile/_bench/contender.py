@@ -117,7 +117,7 @@ class Runner:
 
     def take_turn(self) -> float:
         """The milliseconds of one run. A turn is short, because long ones throttle the card."""
-        self.workload.rewind()
+        self.workload.begin_turn()
         if self.workload.max_steps > 1:
             self.workload.step()
         start = _synchronised_time()

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from .._dependencies import require_module
@@ -48,6 +49,10 @@ class Workload:
 
     def rewind(self) -> None:
         """Return to the state before the first step."""
+
+    def begin_turn(self) -> None:
+        """Get ready for `max_steps` timed steps."""
+        self.rewind()
 
     def arguments(self) -> Arguments:
         """Those of the model's next call."""
@@ -93,6 +98,15 @@ class Decode(Workload):
         else:
             self.cache.reset()
         _read_prompt(self.model, self.prompt, self.cache)
+        self._queue_tokens()
+
+    def begin_turn(self) -> None:
+        if self.slots is None:  # It grows on, so that each step has a new length, as in real use.
+            self._queue_tokens()
+        else:
+            self.rewind()
+
+    def _queue_tokens(self) -> None:
         self.pending = iter([token.clone() for token in self.tokens])
 
     def arguments(self) -> Arguments:
@@ -186,6 +200,8 @@ class Train(Workload):
     length: int = 2048
 
     def setup(self, model: Any, compile: Compile) -> None:
+        # Or every contender holds its activations at once, while its backward compiles.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
         super().setup(model.train(), compile)
         self.tokens = _tokens(model, self.batch, self.length)
 
