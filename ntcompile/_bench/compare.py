@@ -97,10 +97,20 @@ def _error(outputs: list[Tensor], eager: list[Tensor], exact: list[Tensor], eps:
     return float(torch.stack(shares).max())
 
 
+def _prepared(processes: list[_Process]) -> list[dict[str, Any]]:
+    """What each process found. One that the others left too little memory tries again alone."""
+    answers = [process.receive() or {} for process in processes]
+    for index, process in enumerate(processes):
+        if torch.OutOfMemoryError.__name__ in (process.result.failure or ""):
+            process.result.failure = None
+            process.send("prepare")
+            answers[index] = (process.receive() or {}) | {"first_call_s": None}  # No longer cold.
+    return answers
+
+
 def _check(processes: list[_Process], exact: list[Tensor] | None, eps: float) -> None:
     eager = None
-    for process in processes:
-        facts = process.receive() or {}
+    for process, facts in zip(processes, _prepared(processes)):
         outputs = facts.pop("outputs", None)
         process.record(facts)
         eager = outputs if process is processes[0] else eager
