@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils._sympy.functions import FloorDiv, Mod
 
 
@@ -39,6 +39,17 @@ def assume_even_if_halved(sizes: Iterable[Any]) -> None:
 
 def equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(known(a == b) for a, b in zip(left, right))
+
+
+def unify(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """`equal`, for sizes that an operator needs to agree but that may have separate symbols.
+
+    This adds a guard, which no input fails unless the operator rejects or broadcasts it.
+    """
+    pairs = zip(left, right)
+    return len(left) == len(right) and all(
+        known(a == b) or guard_or_false(a == b) for a, b in pairs
+    )
 
 
 def hint(size: Any) -> int | None:

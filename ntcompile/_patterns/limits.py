@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._graph.sizes import hint, known
+from .._graph.sizes import hint, unify
 from .._ops.attention import MAX_HEAD_SIZE
 from .._runtime import tf32_allowed
 from .rule import require
@@ -29,9 +29,8 @@ def require_head_sizes(*sizes: Any) -> None:
 
 def require_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
     require(2 <= query.ndim == key.ndim == value.ndim <= 4, "it has over four dimensions, or a mix")
-    batches_agree = query.ndim < 4 or known(query.shape[0] == key.shape[0])
-    pairs = zip(key.shape[:-1], value.shape[:-1])
-    require(batches_agree and all(known(k == v) for k, v in pairs), "its batches are broadcast")
+    agree = unify(query.shape[:-3], key.shape[:-3]) and unify(key.shape[:-1], value.shape[:-1])
+    require(agree, "its batches are broadcast")
     if query.ndim > 2:
         require(bool(query.shape[-3] % key.shape[-3] == 0), "its query heads are broadcast")
     require_head_sizes(query.shape[-1], value.shape[-1])

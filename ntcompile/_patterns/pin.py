@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
 from .._graph.nodes import aten, calls
+from .._graph.sizes import unify
 from .._graph.views import memory_order, same_strides
 from .._ops import Sdpa
 from .._ops.base import strides_in_order
@@ -74,6 +75,8 @@ def match(node: Node) -> Match:
         "its mask needs a gradient",
     )
     require(all(m.ndim <= query.ndim for m in masks), "its mask has more dimensions than its query")
+    for m in masks:  # Or no band could be proved of a mask that several layers share.
+        unify(m.shape[-1:], key.shape[-2:-1])
     # SDPA's own argument parsing has already specialised any of these that was symbolic.
     dropout, causal, scale = (example(given.get(name)) for name in _PARAMETERS[4:7])
     require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")

@@ -16,7 +16,8 @@ STEPS = 200 if DEVICE == "cuda" else 4
 
 
 def decode(model, call, prompt, steps, cache=None):
-    cache = cache or transformers.StaticCache(model.config, max_cache_len=256)
+    if cache is None:
+        cache = transformers.StaticCache(model.config, max_cache_len=256)
     cache.reset()
     model(prompt[:, :-steps], past_key_values=cache)
     following = (token.contiguous() for token in prompt[:, -steps:].split(1, 1))
@@ -52,6 +53,17 @@ def test_a_decode_layer_is_five_ops(family):
         "ntcompile.mask_tiles": 1,
     }
     assert not [op for op in report.coverage if op.runner == "library"]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_a_growing_cache_stays_fused_when_dynamo_makes_its_length_dynamic(attention):
+    model, prompt, backend = tiny_model("llama", attention), tokens(1, 24), Compiled()
+    exact = copy.deepcopy(model).double()
+    runs = (model, torch.compile(model, backend=backend)), (model, model), (exact, exact)
+    assert_within_promise(*(decode(*run, prompt, 4, transformers.DynamicCache()) for run in runs))
+    assert len(backend.graphs) == 2 and not backend.reasons
+    assert backend.calls["ntcompile.attention"] == 4 and not backend.calls["ntcompile.mask_tiles"]
 
 
 def test_generate_with_a_compile_config():

@@ -27,6 +27,18 @@ def test_spelling(spelling, dtype, dynamic):
     check(ATTENTIONS[spelling], *qkv(7, 11, dtype=dtype), fused=ONE, gone=GONE, dynamic=dynamic)
 
 
+def test_sizes_with_separate_symbols():
+    backend, (q, k, v) = Compiled(), qkv(7, 11)
+    compiled = torch.compile(plain, backend=backend, dynamic=True)
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        assert_same_function(compiled, plain, q, k, v, randn(7, 11))
+        assert_same_function(compiled, plain, *qkv(5, 13), randn(5, 13))
+        assert backend.report.fused == ONE and len(backend.graphs) == 1
+        assert_same_function(compiled, plain, q, k[:1], v[:1], randn(7, 11))
+        with pytest.raises(RuntimeError):
+            compiled(q, k, v, randn(7, 12))
+
+
 def test_grouped_einsum():
     def grouped(q, k, v):
         scores = torch.einsum("bqhgd,bkhd->bhgqk", q, k) * 0.25
