@@ -41,6 +41,12 @@ def _dot(left: Any, right: Any, addend: Any, *_: Any) -> Any:
     return TensorHandle((product + addend.data).astype(addend.data.dtype), addend.dtype.scalar)
 
 
+def _patch_tensor(tensor: Any, scope: Any, _original: Any = interpreter._patch_lang_tensor) -> None:
+    """Triton 3.6 takes a loop bound from its array in a way that NumPy 2.4 rejects."""
+    _original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 def _value(argument: Argument) -> Any:
     if isinstance(argument.value, torch.Tensor) and argument.value.dtype == torch.bool:
         return argument.value.view(torch.uint8)
@@ -60,6 +66,7 @@ def interpret(function: Any, programs: int, arguments: list[Argument]) -> None:
     with (
         _LOCK,
         mock.patch.multiple(_BUILDER, cast_impl=_cast, create_dot=_dot, options=options),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         np.errstate(all="ignore"),
     ):
         _interpreted(function)[(programs,)](*map(_value, arguments))
