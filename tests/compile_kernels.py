@@ -17,6 +17,7 @@ CARDS = {
     "86": Card("A10", capability=86, processors=72, shared_memory=101376),
     "90": Card("H100", capability=90, processors=132, shared_memory=232448),
 }
+FEATURES = ("wgmma", "mma.sync", "cp.async.bulk.tensor", "griddepcontrol", "evict_first", ".f64")
 
 if __name__ == "__main__":
     card = CARDS[sys.argv[1]]
@@ -25,11 +26,10 @@ if __name__ == "__main__":
         call = CASES[case](getattr(torch, dtype))
         for binary in Plan(LOWERINGS[type(call)], card, call).compile():
             ptx = binary.asm["ptx"]
-            features = ("wgmma", "mma.sync", "cp.async.bulk.tensor", "griddepcontrol", ".f64")
             facts = {
                 "case": argument,
                 "kernel": binary.name,
                 "fits": binary.metadata.shared <= card.shared_memory,
-                "uses": [feature for feature in features if feature in ptx],
+                "uses": [feature for feature in FEATURES if feature in ptx],
             }
             print(json.dumps(facts), flush=True)

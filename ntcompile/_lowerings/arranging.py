@@ -48,6 +48,12 @@ def after(tiles: Arranged, programs: Any) -> Arranged:
     return tiles.pad(((programs, 0),))
 
 
+def streamed(tensor: Arranged) -> Arranged:
+    """For a tensor that is read once, and should not push what is read again out of L2."""
+    tensor.source.read_once = True
+    return tensor
+
+
 def addressed(tensor: Arranged) -> Arranged:
     """For a tensor that the application reaches through its pointer."""
     return tensor.tile((1,) * tensor.ndim)

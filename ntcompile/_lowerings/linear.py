@@ -18,7 +18,7 @@ from .._ops import Linear, RmsNorm
 from .._runtime import Card, Kernel, Operands, Steps, lowers
 from . import rms_norm
 from .arithmetic import Tile, activated, f32, gained, product
-from .arranging import Arranged, after, looped, tiled
+from .arranging import Arranged, after, looped, streamed, tiled
 from .linear_tiles import LinearConfig, choose_config
 from .overlap import await_previous, release_next
 
@@ -43,7 +43,7 @@ def arrangement(config: LinearConfig, tensors: Operands) -> Operands:
         if name in ("x", "norm_weight"):
             tiles = _in_chunks(config, tensor, config.rows, False)[:1].expand((programs,))
         elif "weight" in name:
-            tiles = _in_chunks(config, tensor, config.columns, True)
+            tiles = _in_chunks(config, streamed(tensor), config.columns, True)
         else:
             tiles = tiled(tensor, config.columns, 1 if "bias" in name else config.rows).squeeze(1)
         arranged[name] = after(tiles, starts[name[-1]]) if name[-1] in starts else tiles

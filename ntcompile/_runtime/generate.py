@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import threading
 import types
@@ -18,6 +19,7 @@ import triton
 from .._storage import cache_path, write_atomically
 
 _LOCK = threading.RLock()
+_PLAIN_LOAD = ninetoothed.generation.CodeGenerator._generate_load
 
 
 class SymbolicTensor(ninetoothed.Tensor):
@@ -29,6 +31,8 @@ class SymbolicTensor(ninetoothed.Tensor):
     """
 
     overhanging: Sequence[int] = ()
+    # Whether L2 may drop each element as soon as it has been loaded.
+    read_once = False
 
     def tile(self, tile_shape: Sequence[int]) -> SymbolicTensor:
         holds_elements = not isinstance(self.dtype, ninetoothed.Tensor)
@@ -52,6 +56,13 @@ class SymbolicTensor(ninetoothed.Tensor):
             inside = ninetoothed.Symbol(indices[dim]) < self.shape[dim]
             mask = inside if mask == True else mask & inside  # noqa: E712
         self.source._mask = mask
+
+
+def _load(generator: Any, tensor: Any, indices: Sequence[Any] = ()) -> Any:
+    load = _PLAIN_LOAD(generator, tensor, indices)
+    if tensor.source.read_once:
+        load.keywords.append(ast.keyword("eviction_policy", ast.Constant("evict_first")))
+    return load
 
 
 def _cache_source(source: str) -> Path:
@@ -78,6 +89,7 @@ def generating() -> Iterator[None]:
     with (
         _LOCK,
         mock.patch.multiple(ninetoothed.generation, triton=stand_in, cache_source=_cache_source),
+        mock.patch.object(ninetoothed.generation.CodeGenerator, "_generate_load", _load),
         mock.patch.object(ninetoothed.utils, "triton", stand_in),
     ):
         yield

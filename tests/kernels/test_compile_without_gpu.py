@@ -44,5 +44,7 @@ def test_every_kernel_compiles(capability):
     features = {feature for kernel in kernels for feature in kernel["uses"]}
     assert [kernel for kernel in kernels if not kernel["fits"]] == []
     assert ".f64" not in features
+    streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
+    assert streaming == {"ntops_linear"}
     assert names == PORTABLE | (HOPPER_ONLY if capability == 90 else set())
     assert features & HOPPER_FEATURES == (HOPPER_FEATURES if capability == 90 else set())
