@@ -27,6 +27,14 @@ TUNED = [
 ]
 
 
+def _turn_cudnn_off(_: Any) -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+# cuDNN builds a plan for each new length, which takes longer than a step.
+NO_CUDNN = Contender("inductor, no cuDNN", {}, _turn_cudnn_off)
+
+
 def _apply_liger(model: Any, fused_loss: bool) -> None:
     from liger_kernel.transformers import apply_liger_kernel_to_qwen2
     from liger_kernel.transformers.model import qwen2
@@ -53,7 +61,8 @@ def cases() -> Iterator[Case]:
     long = Decode(filled=16384 - 256, slots=16384)
     yield Case(f"decode, long context, {MEDIUM}", Model(MEDIUM), long, tuned)
     yield Case(f"decode, default mode, {MEDIUM}", Model(MEDIUM), Decode(), DEFAULT_MODE)
-    yield Case(f"decode, dynamic cache, {MEDIUM}", Model(MEDIUM), Decode(slots=None), DEFAULT_MODE)
+    growing = [NO_CUDNN, *DEFAULT_MODE]
+    yield Case(f"decode, dynamic cache, {MEDIUM}", Model(MEDIUM), Decode(slots=None), growing)
     for name in (SMALL, MEDIUM):
         yield Case(f"generate, {name}", Model(name), Generate(), tuned)
 

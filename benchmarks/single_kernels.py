@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,6 +49,10 @@ class Replay(Workload):
         super().setup(model, compile)
         self.compiled = False
         self.graph: Any = None
+
+    def begin_turn(self) -> None:
+        if not self.memory_bound:  # Or the card is still throttled by the contender before.
+            time.sleep(0.06)
 
     def step(self) -> None:
         if not self.compiled:

@@ -76,8 +76,8 @@ class _Process:
         self.result.failure = self.result.failure or failure
         return answer
 
-    def record(self, facts: dict[str, Any] | None) -> None:
-        self.result = dataclasses.replace(self.result, **facts or {})
+    def record(self, facts: dict[str, Any]) -> None:
+        self.result = dataclasses.replace(self.result, **facts)
 
     def close(self) -> None:
         self.send(None)
@@ -97,20 +97,21 @@ def _error(outputs: list[Tensor], eager: list[Tensor], exact: list[Tensor], eps:
     return float(torch.stack(shares).max())
 
 
-def _prepared(processes: list[_Process]) -> list[dict[str, Any]]:
-    """What each process found. One that the others left too little memory tries again alone."""
+def _answers(processes: list[_Process], command: str) -> list[dict[str, Any]]:
+    """To a command that all were sent. One that ran out of memory tries again alone."""
     answers = [process.receive() or {} for process in processes]
     for index, process in enumerate(processes):
         if torch.OutOfMemoryError.__name__ in (process.result.failure or ""):
             process.result.failure = None
-            process.send("prepare")
-            answers[index] = (process.receive() or {}) | {"first_call_s": None}  # No longer cold.
+            process.send(command)
+            answers[index] = process.receive() or {}
+            answers[index].pop("first_call_s", None)  # Its caches are no longer cold.
     return answers
 
 
 def _check(processes: list[_Process], exact: list[Tensor] | None, eps: float) -> None:
     eager = None
-    for process, facts in zip(processes, _prepared(processes)):
+    for process, facts in zip(processes, _answers(processes, "prepare")):
         outputs = facts.pop("outputs", None)
         process.record(facts)
         eager = outputs if process is processes[0] else eager
@@ -171,8 +172,8 @@ def _compare_together(cases: list[Case]) -> list[Result]:
         timed = [process for process in everyone if not process.result.failure]
         for process in timed:
             process.send("profile")
-        for process in timed:
-            process.record(process.receive())
+        for process, facts in zip(timed, _answers(timed, "profile")):
+            process.record(facts)
         return [process.result for process in everyone]
 
 
