@@ -60,6 +60,15 @@ def _copy(value):
     return copy.deepcopy(value.detach()).requires_grad_(value.requires_grad)
 
 
+def _aligned_copy(value):
+    """The same strides at offset zero. On a GPU, eager's SDPA crashes on a misaligned tensor."""
+    if not isinstance(value, torch.Tensor) or not value.storage_offset():
+        return _copy(value)
+    storage = value.untyped_storage()[value.storage_offset() * value.itemsize :].clone()
+    moved = value.detach().new_empty(0).set_(storage, 0, value.shape, value.stride())
+    return moved.requires_grad_(value.requires_grad)
+
+
 def _results(function, inputs):
     """The outputs, the inputs afterwards, and the gradients of any that need one."""
     trained = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -80,7 +89,7 @@ def _spanning_strides(tensor):
 
 def assert_same_function(compiled, function, *inputs):
     actual = _results(compiled, tree_map(_copy, inputs))
-    eager = _results(function, tree_map(_copy, inputs))
+    eager = _results(function, tree_map(_aligned_copy, inputs))
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         exact = _results(function, tree_map(in_float64, tree_map(_copy, inputs)))
     for results in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):

@@ -99,7 +99,7 @@ def _changes(node):
 @given(calls(st.just(4), st.just(torch.float32)), st.randoms(use_true_random=False))
 def test_one_changed_node_agrees_whether_it_matches_or_not(call, random):
     _, function, inputs = call
-    inputs = [x.contiguous() for x in inputs]
+    inputs = [x.contiguous().clone() for x in inputs]  # Aligned, or eager's SDPA may crash.
     module = make_fx(function, pre_dispatch=True)(*inputs)
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
     changes = [(node, *change) for node in nodes for change in _changes(node)]
