@@ -50,9 +50,12 @@ def _one_row(call: Linear[Tensor], resident: bool) -> dict[str, Any]:
     if width > 16 * run:  # Long rows are few, so several warps share each.
         return {"columns": 2, "chunks": 2, "depth": 8 * run, "warps": 8}
     if not resident and width > 4 * run:  # Many small programs keep the memory busy to the end.
-        chunks = 2 if call.gate and width > 8 * run else 1
-        columns = 2 // chunks if call.gate else 4
-        return {"columns": columns, "chunks": chunks, "depth": 4 * run, "unroll": 3}
+        tiles = {"columns": 4, "chunks": 1, "depth": 4 * run, "unroll": 3}
+        if call.gate:
+            return tiles | ({"columns": 1, "chunks": 2} if width > 8 * run else {"columns": 2})
+        if call.eps is None:  # This follows an attention, whose programs would crowd early ones.
+            return tiles | {"columns": 8, "overlap": False}
+        return tiles | ({"depth": 8 * run, "warps": 8} if width >= 8 * run else {})
     chunks = power_of_two(triton.cdiv(width, run), most=4 if call.eps is not None else 8)
     if call.eps is None:
         return {"columns": 4, "chunks": chunks, "depth": run}
@@ -81,11 +84,11 @@ def choose_config(card: Card, call: Linear[Tensor]) -> LinearConfig:
         tiles = {"columns": power_of_two(columns, MIN_DOT, 2048), "chunks": 2, "depth": depth}
     else:
         tiles = _one_row(call, resident) if rows == 1 else _several_rows(card, call, columns)
+    # Programs that start early land unevenly on the card, which a long product cannot afford.
+    tiles.setdefault("overlap", card.hopper and call.settled and (rows == 1 or resident))
     config = LinearConfig(
         rows=1 if rows == 1 else power_of_two(rows, least=8),
         **tiles,  # type: ignore[arg-type]
-        # Programs that start early land unevenly on the card, which a long product cannot afford.
-        overlap=card.hopper and call.settled and (rows == 1 or resident),
         width=width,
         gate=call.gate,
         norm_offset=call.norm_offset,
