@@ -15,6 +15,9 @@ from .arithmetic import Tile, f32, product, rounded
 from .arranging import MIN_DOT, addressed, looped, power_of_two, shared, tiled
 from .persistent import corner, count_tiles, descriptor
 
+# The time of a tile of 256 rows, in tiles of 128.
+_TALL_COST = 1.75
+
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulConfig(Config):
@@ -34,7 +37,7 @@ class MatmulConfig(Config):
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         tiles = (32, 64, 128, 256)
-        schedule = {"warps": (4, 8), "stages": (2, 3, 4, 5)}
+        schedule = {"warps": (4, 8), "stages": (2, 3, 4, 5, 6)}
         return {"rows": tiles, "columns": tiles, "depth": (32, 64, 128), **schedule}
 
 
@@ -138,25 +141,43 @@ PERSISTENT_KERNEL = Kernel(
 )
 
 
-def _default_config(card: Card, call: MatmulNnz[Tensor]) -> MatmulConfig:
-    (m, k), n = call.a.shape, call.b.shape[1]
+def _tile(card: Card, m: int, n: int) -> tuple[int, int]:
+    """The largest tile that keeps most of the card busy."""
     rows, columns = (power_of_two(size, least=2 * MIN_DOT, most=128) for size in (m, n))
     while not card.interpreted and max(rows, columns) > 32:
-        if triton.cdiv(m, rows) * triton.cdiv(n, columns) >= card.processors * 3 // 4:
+        # Below 64 x 128 a tile is hardly faster, so that one may leave more processors idle.
+        enough = 0.4 if (rows, columns) == (64, 128) else 0.75
+        if triton.cdiv(m, rows) * triton.cdiv(n, columns) >= enough * card.processors:
             break
-        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
-    blocked = call.a.itemsize == 4 and not (card.tf32 or card.interpreted)
+        rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+    return rows, columns
+
+
+def _default_config(card: Card, call: MatmulNnz[Tensor]) -> MatmulConfig:
+    (m, k), itemsize = call.a.shape, call.a.itemsize
+    rows, columns = _tile(card, m, call.b.shape[1])
+    blocked = itemsize == 4 and not (card.tf32 or card.interpreted)
+    depth, stages = 128 // itemsize, 3
+    if itemsize == 2 and card.hopper and rows * columns < 128 * 128:
+        # With one program a processor, only its own loads can hide their latency.
+        depth, stages = (64, 6) if rows * columns == 64 * 128 else (128, 4)
     return MatmulConfig(
         rows=rows,
         columns=columns,
-        depth=MIN_DOT if blocked else power_of_two(k, MIN_DOT, most=128 // call.a.itemsize),
+        depth=MIN_DOT if blocked else power_of_two(k, MIN_DOT, most=depth),
         blocked=blocked,
         activation=call.activation,
         counted=call.counted,
-        tf32=card.tf32 and call.a.itemsize == 4,
+        tf32=card.tf32 and itemsize == 4,
         warps=8 if rows * columns >= 128 * 128 else 4,
-        stages=3,
+        stages=stages,
     )
+
+
+def _waves(card: Card, y: Tensor, rows: int) -> int:
+    """How many tiles the busiest program of the persistent kernel computes."""
+    tiles = triton.cdiv(y.shape[0], rows) * triton.cdiv(y.shape[1], 128)
+    return triton.cdiv(tiles, card.processors)
 
 
 @lowers(MatmulNnz)
@@ -169,8 +190,7 @@ def lower(card: Card, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Steps:
     if reachable and large and y.itemsize == 2:
         kernel = PERSISTENT_KERNEL
         config = replace(config, programs=card.processors, b_transposed=b_transposed, stages=4)
-        tiles = triton.cdiv(y.shape[0], 256) * triton.cdiv(y.shape[1], 128)
-        if tiles >= card.processors and not call.keep_relu:
+        if _TALL_COST * _waves(card, y, 256) <= _waves(card, y, 128) and not call.keep_relu:
             config = replace(config, rows=256, stages=3)
     config = card.tuned(config)
     config = replace(config, ragged=y.shape[0] % config.rows != 0)
