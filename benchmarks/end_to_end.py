@@ -75,8 +75,10 @@ def cases() -> Iterator[Case]:
     for length in (3277, 32768):
         plain = Prefill(length=length, use_cache=True)
         yield Case(f"prefill, {length}, {MEDIUM}", Model(MEDIUM), plain, DEFAULT_MODE)
-    forced = ntops("ntops, forced", options={"ntops.force": True})
-    yield Case(f"train, {SMALL}", Model(SMALL), Train(), [*_liger(), *DEFAULT_MODE, forced])
+    fewer = ntops(
+        "ntops, attention only", options={"ntops.disable": ["rms_norm", "rope", "silu_mul"]}
+    )
+    yield Case(f"train, {SMALL}", Model(SMALL), Train(), [*_liger(), *DEFAULT_MODE, fewer])
 
 
 if __name__ == "__main__":

@@ -26,8 +26,6 @@ from torch.distributed.tensor import DTensor, init_device_mesh, parallel  # noqa
 import ntcompile  # noqa: E402
 
 WIDTH, HEAD_SIZE = 64, 16
-# In training, norms and gates are otherwise left to Inductor.
-OPTIONS: dict[str, Any] = {"ntops.force": True}
 
 
 class Block(nn.Module):
@@ -71,11 +69,9 @@ def main() -> None:
         "tensor parallel": lambda block: tensor_parallel(block, mesh),
     }
     for name, distribute in strategies.items():
-        fused = ntcompile.explain(distribute(copy.deepcopy(eager)), options=OPTIONS)(x).fused
+        fused = ntcompile.explain(distribute(copy.deepcopy(eager)))(x).fused
         block = copy.deepcopy(eager)
-        torch.compile(distribute(block), backend="ntops", options=OPTIONS)(
-            x
-        ).square().sum().backward()
+        torch.compile(distribute(block), backend="ntops")(x).square().sum().backward()
         for ours, theirs in zip(block.parameters(), eager.parameters()):
             gradient = ours.grad.full_tensor() if isinstance(ours.grad, DTensor) else ours.grad
             torch.testing.assert_close(gradient, theirs.grad, rtol=1e-4, atol=1e-4)

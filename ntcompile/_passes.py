@@ -23,8 +23,6 @@ from ._runtime import INTERPRETED
 from ._storage import fingerprint
 from ._trace import log_artifact
 
-_SLOWER_IN_TRAINING = "in training, Inductor fuses it with its neighbours and its backward"
-
 
 class Passes(CustomGraphPass):
     """Inductor calls this on each functional graph, after `pin` has seen Dynamo's."""
@@ -57,7 +55,7 @@ class Passes(CustomGraphPass):
         detach_sizes(graph)
         erase_unused(graph)
         training = any(map(is_backward, graph.nodes))
-        self._recognise(graph, training)
+        self._recognise(graph)
         for fusion in FUSIONS:
             if fusion.switch not in self.options.disable and (fusion.in_training or not training):
                 erase_unused(graph)
@@ -69,18 +67,18 @@ class Passes(CustomGraphPass):
         if not self.cacheable:
             self.report._operators.update(count_operators(graph))
 
-    def _recognise(self, graph: Graph, training: bool) -> None:
+    def _recognise(self, graph: Graph) -> None:
         for node in calls_of(graph, Sdpa.overload):
             self.report.fused["attention"] += not is_backward(node)
             _unpin(node)
         self.floats.mark(graph)
         for rule in RULES:
             for node in calls_of(graph, *rule.anchors):
-                if not is_backward(node) and self._apply(rule, node, training):
+                if not is_backward(node) and self._apply(rule, node):
                     self.report.fused[rule.pattern] += 1
         self.floats.restart_if_needed()
 
-    def _apply(self, rule: Rule, node: Node, training: bool = False) -> bool:
+    def _apply(self, rule: Rule, node: Node) -> bool:
         """Rewrite the match at `node`, or record why not."""
         try:
             if (match := rule.match(node)) is None:
@@ -88,7 +86,6 @@ class Passes(CustomGraphPass):
             require(rule.pattern not in self.options.disable, "`ntops.disable` names it")
             if not (self.options.force or INTERPRETED):
                 require(match.slower is None, match.slower or "")
-                require(not (training and rule.slower_in_training), _SLOWER_IN_TRAINING)
             self.floats.rely_on(match.interior())
         except Decline as reason:
             self.report.declined.append(Declined(rule.pattern, str(reason), source_line(node)))

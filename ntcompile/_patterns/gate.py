@@ -127,6 +127,6 @@ def _feeds_a_product(activation: Node) -> bool:
 
 
 RULES = [
-    Rule("silu_mul", (aten.sigmoid, aten.exp), match, slower_in_training=True),
-    Rule("gelu_mul", (aten.erf, aten.tanh), match, slower_in_training=True),
+    Rule("silu_mul", (aten.sigmoid, aten.exp), match),
+    Rule("gelu_mul", (aten.erf, aten.tanh), match),
 ]

@@ -109,4 +109,4 @@ def match(root_mean: Node) -> Match | None:
     raise reason
 
 
-RULES = [Rule("rms_norm", (aten.rsqrt, aten.sqrt, aten.pow), match, slower_in_training=True)]
+RULES = [Rule("rms_norm", (aten.rsqrt, aten.sqrt, aten.pow), match)]

@@ -244,6 +244,6 @@ def match_complex(real: Node) -> Match | None:
 
 
 RULES = [
-    Rule("rope", (aten.cat, aten.slice_scatter), match_join, slower_in_training=True),
-    Rule("rope", (aten.view_as_real,), match_complex, slower_in_training=True),
+    Rule("rope", (aten.cat, aten.slice_scatter), match_join),
+    Rule("rope", (aten.view_as_real,), match_complex),
 ]

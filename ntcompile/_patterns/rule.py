@@ -69,7 +69,6 @@ class Rule:
     pattern: str
     anchors: tuple[Any, ...]
     match: Callable[[Node], Match | None]
-    slower_in_training: bool = False
 
 
 def require_supported(tensors: Iterable[torch.Tensor], floats: bool = True) -> None:
