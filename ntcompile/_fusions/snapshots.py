@@ -36,7 +36,9 @@ def fuse(graph: Graph) -> None:
 
     for backward in backwards:
         statistics = AttentionBackward.from_arguments(backward.args).statistics
-        forward = source(beneath(statistics, is_identity))
+        if (statistics := beneath(statistics, is_identity)).op == "placeholder":
+            continue  # A nested region's forward is in a graph of its own.
+        forward = source(statistics)
         call = OPS[forward.target].from_arguments(forward.args)
         for name in Sdpa.saved:
             if (operand := getattr(call, name)) in unstable:

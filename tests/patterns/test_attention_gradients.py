@@ -106,6 +106,14 @@ def test_operands_that_the_forward_then_overwrites(spelled_out, bias):
     check(attend, q, k, v, randn(7, 140), torch.tensor(20, device=DEVICE), fused=ONE)
 
 
+def test_a_nested_compile_region():
+    @torch.compiler.nested_compile_region
+    def block(x):
+        return x + torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    check(lambda x: block(block(x)), randn(2, 2, 9, 16).requires_grad_(), fused=ONE, inductor=True)
+
+
 def test_two_attentions_share_their_operands():
     def attend(q, k, v):
         q, k, v = (x.flatten(0, 1) for x in (q, k.mT, v))
