@@ -16,7 +16,7 @@ from ._dependencies import require_module
 require_module("triton")
 require_module("ninetoothed")
 
-from . import _dynamic_floats, _extern, _lowerings  # noqa: E402, F401  (Two of them register.)
+from . import _dynamic_floats, _extern  # noqa: E402, F401  (The second registers the ops.)
 from ._options import parse  # noqa: E402
 from ._passes import Passes  # noqa: E402
 from ._report import Report  # noqa: E402

@@ -7,10 +7,17 @@ from typing import Any
 from unittest import mock
 
 from torch._inductor import ir, lowering
+from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 
+from . import _lowerings  # noqa: F401  (It registers the implementations.)
 from ._ops import OPS
+from ._runtime import IMPLEMENTATIONS
+
+
+def _direct_name(overload: Any) -> str:
+    return f"ntcompile_{OPS[overload].name}"
 
 
 class _Call(ir.FallbackKernel):
@@ -25,6 +32,8 @@ class _Call(ir.FallbackKernel):
     __repr__ = __str__
 
     def codegen(self, wrapper: Any) -> None:
+        if not V.graph.cpp_wrapper:
+            self.python_kernel_name = f"extern_kernels.{_direct_name(self.op_overload)}"
         # The C++ wrapper mistakes a list of one tensor for a tensor, and skips a None.
         outputs: Any = self.outputs
         padded = V.graph.cpp_wrapper and len(outputs) == 1 and outputs[0].indices
@@ -36,6 +45,7 @@ def _lower(overload: Any, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(ir.IRNode, ir.TensorBox.create, _Call.create(overload, *args, **kwargs))
 
 
-for _overload in OPS:
+for _overload, _op in OPS.items():
+    setattr(extern_kernels, _direct_name(_overload), IMPLEMENTATIONS[_op].direct)
     lowering.make_fallback(_overload)
     lowering.lowerings[_overload] = functools.partial(_lower, _overload)

@@ -3,11 +3,12 @@
 from .arguments import has_aligned_rows
 from .card import INTERPRETED, REQUIREMENT, Card, runs_on, tf32_allowed
 from .config import Config
-from .dispatch import LOWERINGS, lowers
+from .dispatch import IMPLEMENTATIONS, LOWERINGS, lowers
 from .kernel import Clear, Kernel, Operands, Steps
 from .plan import Plan
 
 __all__ = [
+    "IMPLEMENTATIONS",
     "INTERPRETED",
     "LOWERINGS",
     "REQUIREMENT",

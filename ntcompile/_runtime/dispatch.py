@@ -18,6 +18,7 @@ from .tuning import tuned_card
 from .verify import run_verified
 
 LOWERINGS: dict[type[Op[Any]], Lowering] = {}
+IMPLEMENTATIONS: dict[type[Op[Any]], Implementation] = {}
 
 # A growing KV cache has a new shape at every step. Plans are cheap; their kernels are kept apart.
 _MAX_PLANS = 4096
@@ -26,9 +27,9 @@ _MAX_PLANS = 4096
 def lowers(op: type[Op[Any]]) -> Callable[[Lowering], Lowering]:
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS[op] = lowering
-        implementation = _implementation(op)
+        IMPLEMENTATIONS[op] = Implementation(op)
         for key in ("CUDA", "CPU"):
-            LIBRARY.impl(op.name, implementation, key)
+            LIBRARY.impl(op.name, IMPLEMENTATIONS[op].dispatched, key)
         return lowering
 
     return register
@@ -40,7 +41,8 @@ def _describe(arguments: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     for value in arguments:
         if isinstance(value, Tensor):
             tensors.append(value)
-            alignment = value.data_ptr() % ALIGNMENT
+            # The dispatcher resolves a lazy negation, so such a tensor never matches a plan.
+            alignment = None if value.is_neg() else value.data_ptr() % ALIGNMENT
             value = (value.shape, value.stride(), value.dtype, value.get_device(), alignment)
         elif type(value) is list:
             value = _describe(value, tensors)
@@ -48,32 +50,49 @@ def _describe(arguments: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def _implementation(op: type[Op[Any]]) -> Callable[..., Any]:
-    plans: dict[Any, Callable[[list[Tensor]], list[Tensor]]] = {}
+def _is_current(device: int) -> bool:
+    return device < 0 or device == torch._C._cuda_getDevice()
 
-    def run(arguments: tuple[Any, ...], tune: int, dump: str | None) -> list[Tensor]:
-        tensors: list[Tensor] = []
-        key = (_describe(arguments, tensors), tune, dump, tf32_allowed())
-        index = tensors[0].get_device()
-        if index >= 0 and index != torch._C._cuda_getDevice():
-            with torch.cuda.device(index):
-                return run(arguments, tune, dump)
-        plan = plans.get(key)
-        if plan is None:
-            if len(plans) >= _MAX_PLANS:
-                plans.clear()
-            plan = plans[key] = _load(op.from_arguments(arguments), tensors, tune, dump)
-        return plan(tensors)
 
-    def implementation(
-        *arguments: Any, tune: int = 0, verify: str | None = None, dump: str | None = None
+class Implementation:
+    """One op's plans, by all that they depend on."""
+
+    def __init__(self, op: type[Op[Any]]) -> None:
+        self.op = op
+        self.plans: dict[Any, Callable[[list[Tensor]], list[Tensor]]] = {}
+
+    def dispatched(
+        self, *arguments: Any, tune: int = 0, verify: str | None = None, dump: str | None = None
     ) -> Any:
         if verify is None:
-            return op.pack(run(arguments, tune, dump))
-        call = op.from_arguments(arguments)
-        return op.pack(run_verified(call, lambda: run(arguments, tune, dump), source=verify))
+            return self.op.pack(self._run(arguments, tune, dump))
+        call = self.op.from_arguments(arguments)
+        outputs = run_verified(call, lambda: self._run(arguments, tune, dump), source=verify)
+        return self.op.pack(outputs)
 
-    return implementation
+    def direct(
+        self, *arguments: Any, tune: int = 0, verify: str | None = None, dump: str | None = None
+    ) -> Any:
+        """For Inductor's code. A planned call skips the dispatcher, which costs half its time."""
+        tensors: list[Tensor] = []
+        plan = self.plans.get((_describe(arguments, tensors), tune, dump, tf32_allowed()))
+        watched = verify is not None or torch.autograd.profiler._is_profiler_enabled
+        if plan is None or watched or not _is_current(tensors[0].get_device()):
+            return self.op.overload(*arguments, tune=tune, verify=verify, dump=dump)
+        return self.op.pack(plan(tensors))
+
+    def _run(self, arguments: tuple[Any, ...], tune: int, dump: str | None) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        key = (_describe(arguments, tensors), tune, dump, tf32_allowed())
+        if not _is_current(device := tensors[0].get_device()):
+            with torch.cuda.device(device):
+                return self._run(arguments, tune, dump)
+        plan = self.plans.get(key)
+        if plan is None:
+            if len(self.plans) >= _MAX_PLANS:
+                self.plans.clear()
+            plan = self.plans[key] = _load(self.op.from_arguments(arguments), tensors, tune, dump)
+        return plan(tensors)
 
 
 def _load(

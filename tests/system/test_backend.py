@@ -9,6 +9,7 @@ from processes import run
 from spellings import ATTENTIONS, RMS_NORMS, SILU_GATES
 from torch._dynamo.utils import counters
 
+from ntcompile._ops import RmsNorm
 from ntcompile._runtime.kernel import Kernel
 
 
@@ -29,6 +30,7 @@ before, x = settings(), torch.ones(4, 8)
 for function in (lambda x: x.view(-1), lambda x: x @ x.T):
     assert torch.equal(torch.compile(function, backend="ntops")(x), function(x))
 import ntcompile
+from ntcompile._ops import RmsNorm
 report = ntcompile.explain(torch.nn.RMSNorm(8))(x)
 assert not report.fused and "do not run on cpu" in report.declined[0].reason
 assert settings() == before
@@ -113,3 +115,13 @@ def test_growing_lengths_cause_few_graphs_and_few_kernels(monkeypatch):
     monkeypatch.setattr(Kernel, "make", lambda *a, **k: built.append(a) or make(*a, **k))
     assert graphs("ntops") <= graphs("inductor")
     assert len(built) <= 8
+
+
+def test_planned_calls_skip_the_dispatcher_but_not_a_lazy_negation(monkeypatch):
+    norm = RMS_NORMS["llama"]
+    compiled, z, w = torch.compile(norm, backend="ntops"), randn(4, 64) * (1 + 2j), randn(64)
+    compiled(z.imag, w)
+    with monkeypatch.context() as patch:
+        patch.setattr(RmsNorm, "overload", None)
+        torch.testing.assert_close(compiled(z.imag, w), norm(z.imag, w))
+    torch.testing.assert_close(compiled(z.conj().imag, w), norm(-z.imag, w))
