@@ -47,6 +47,14 @@ def _integer(value: int, type: str, multiple: int) -> Argument:
     return Argument(value, type, multiple if value % multiple == 0 else 1)
 
 
+def _size(size: int, stride: int) -> Argument:
+    if size == 1:
+        return Argument(1, "constexpr")
+    # A contiguous run of eight half-precision values is a whole vector load.
+    multiples = (16, 8, 1) if stride == 1 else (16, 1)
+    return Argument(size, "i32", next(multiple for multiple in multiples if size % multiple == 0))
+
+
 def _tensor_arguments(name: str, tensor: Tensor) -> dict[str, Argument]:
     if tensor.dtype not in TRITON_DTYPES:
         raise TypeError(f"ntcompile's kernels do not take {tensor.dtype}, which {name} is")
@@ -60,12 +68,10 @@ def _tensor_arguments(name: str, tensor: Tensor) -> dict[str, Argument]:
     extent = sum(size * stride for size, stride in zip(tensor.shape, tensor.stride()))
     stride_type = "i32" if extent < _INT32_LIMIT else "i64"
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())):
-        arguments[size_parameter(name, dim)] = Argument(size, "i32", 16 if size % 16 == 0 else 1)
+        arguments[size_parameter(name, dim)] = _size(size, stride)
         arguments[f"ninetoothed_{name}_stride_{dim}"] = _integer(
             stride if size > 1 else 0, stride_type, ALIGNMENT // tensor.itemsize
         )
-        if size == 1:
-            arguments[size_parameter(name, dim)] = Argument(1, "constexpr")
     return arguments
 
 
