@@ -97,7 +97,7 @@ def test_lists_and_writes_under_the_cpp_wrapper():
 def test_the_cache_is_not_cloned():
     compiled, inputs = torch.compile(decode_step, backend="ntops"), decode_inputs()
     _, (code,) = torch._inductor.utils.run_and_get_code(compiled, *inputs)
-    call = next(line for line in code.splitlines() if "= torch.ops.ntcompile.cached_att" in line)
+    call = next(line for line in code.splitlines() if ".ntcompile_cached_attention(" in line)
     cache_shape = "(2, 2, 200, 16)"
     assert "arg" in call
     assert not [

@@ -103,6 +103,26 @@ def test_weights_written_just_before_a_call_are_seen(rows):
     assert_same_function(compiled, mlp, *inputs)
 
 
+@pytest.mark.parametrize("width", [1500, 2048, 3000, 4096, 4500])
+@torch.no_grad()
+def test_one_row_with_weights_too_large_for_the_registers(width):
+    def products(x, w, first, second, third):
+        normed = norm(x, w)
+        gated = F.silu(F.linear(normed, first)) * F.linear(normed, second)
+        return F.linear(x, first), F.linear(norm(gated[:, :width], w), third), gated
+
+    weights = (randn(7001, width, **BF16) * width**-0.5 for _ in range(3))
+    backend = check(products, randn(1, width, **BF16), randn(width, **BF16), *weights)
+    assert backend.calls["ntcompile.linear"] == 3
+
+
+@pytest.mark.parametrize(("m", "n"), [(16, 8200), (250, 1000), (1000, 1000), (1000, 4000)])
+def test_counts_with_each_size_of_tile(m, n):
+    a, b = (randn(*shape, **BF16).round() for shape in ((m, 520), (520, n)))
+    actual = torch.compile(counted, backend="ntops")(a, b)
+    torch.testing.assert_close(actual, counted(a, b), rtol=0, atol=0)
+
+
 def test_kernels_are_named_in_the_profiler():
     compiled, inputs = torch.compile(norm, backend="ntops"), (randn(4, 64), randn(64))
     compiled(*inputs)
