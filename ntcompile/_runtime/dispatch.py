@@ -36,7 +36,7 @@ def lowers(op: type[Op[Any]]) -> Callable[[Lowering], Lowering]:
 
 
 def _describe(arguments: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
-    """All that a plan depends on. The tensors are collected on the way."""
+    """The arguments, with each tensor as its layout. The tensors are collected on the way."""
     key = []
     for value in arguments:
         if isinstance(value, Tensor):
@@ -48,6 +48,12 @@ def _describe(arguments: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
             value = _describe(value, tensors)
         key.append(value)
     return tuple(key)
+
+
+def _plan_key(arguments: Any, tune: int, dump: str | None) -> tuple[Any, list[Tensor]]:
+    """All that a plan depends on, and the tensors to run it on."""
+    tensors: list[Tensor] = []
+    return (_describe(arguments, tensors), tune, dump, tf32_allowed()), tensors
 
 
 def _is_current(device: int) -> bool:
@@ -74,16 +80,15 @@ class Implementation:
         self, *arguments: Any, tune: int = 0, verify: str | None = None, dump: str | None = None
     ) -> Any:
         """For Inductor's code. A planned call skips the dispatcher, which costs half its time."""
-        tensors: list[Tensor] = []
-        plan = self.plans.get((_describe(arguments, tensors), tune, dump, tf32_allowed()))
+        key, tensors = _plan_key(arguments, tune, dump)
+        plan = self.plans.get(key)
         watched = verify is not None or torch.autograd.profiler._is_profiler_enabled
         if plan is None or watched or not _is_current(tensors[0].get_device()):
             return self.op.overload(*arguments, tune=tune, verify=verify, dump=dump)
         return self.op.pack(plan(tensors))
 
     def _run(self, arguments: tuple[Any, ...], tune: int, dump: str | None) -> list[Tensor]:
-        tensors: list[Tensor] = []
-        key = (_describe(arguments, tensors), tune, dump, tf32_allowed())
+        key, tensors = _plan_key(arguments, tune, dump)
         if not _is_current(device := tensors[0].get_device()):
             with torch.cuda.device(device):
                 return self._run(arguments, tune, dump)
