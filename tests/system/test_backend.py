@@ -30,7 +30,6 @@ before, x = settings(), torch.ones(4, 8)
 for function in (lambda x: x.view(-1), lambda x: x @ x.T):
     assert torch.equal(torch.compile(function, backend="ntops")(x), function(x))
 import ntcompile
-from ntcompile._ops import RmsNorm
 report = ntcompile.explain(torch.nn.RMSNorm(8))(x)
 assert not report.fused and "do not run on cpu" in report.declined[0].reason
 assert settings() == before
