@@ -39,6 +39,8 @@ class Formula(torch.nn.Module):
 class Replay(Workload):
     """Calls of a formula in a CUDA graph, so that the host's share is not timed."""
 
+    # A turn is milliseconds long, and differs from the next by a few percent.
+    turns = 15
     repeats = 5
     max_steps = 4
 

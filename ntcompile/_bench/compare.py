@@ -18,7 +18,6 @@ from torch import Tensor
 from .contender import EAGER, Contender, serve
 from .workloads import Workload
 
-_ROUNDS = 7
 # A slow contender stops taking turns once it has had this many seconds, and three turns.
 _PATIENCE = 1.0
 
@@ -126,8 +125,8 @@ def _check(processes: list[_Process], exact: list[Tensor] | None, eps: float) ->
         _progress(f"{result.case}, {result.contender}: {result.failure or 'checked'}")
 
 
-def _time(processes: list[_Process]) -> None:
-    for turn in range(_ROUNDS):
+def _time(processes: list[_Process], turns: int) -> None:
+    for turn in range(turns):
         for process in processes:
             if not process.result.failure and (turn < 3 or process.seconds_spent < _PATIENCE):
                 start = time.perf_counter()
@@ -166,7 +165,7 @@ def _compare_together(cases: list[Case]) -> list[Result]:
             _check(group, exact, torch.finfo(next(models[case.build].parameters()).dtype).eps)
         for case, group in zip(cases, groups):
             _progress(f"{case.name}: timing")
-            _time(group)
+            _time(group, case.workload.turns)
         # Last, because a process that has been profiled launches kernels more slowly.
         _progress("counting launches")
         timed = [process for process in everyone if not process.result.failure]

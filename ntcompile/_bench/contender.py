@@ -8,6 +8,7 @@ import os
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -103,6 +104,7 @@ class Runner:
             return {}
         self.workload.rewind()
         _synchronised_time()
+        warnings.filterwarnings("ignore", ".*Profiler clears events")  # There is only one cycle.
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.workload.step()
             _synchronised_time()

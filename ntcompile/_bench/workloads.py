@@ -38,6 +38,8 @@ def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
 
 class Workload:
     trains: ClassVar[bool] = False
+    # How many turns a contender takes, unless it is slow.
+    turns: ClassVar[int] = 7
     # How many steps may follow one `rewind`.
     max_steps: ClassVar[int] = 32
     # How many runs of the thing that is measured one step holds.
