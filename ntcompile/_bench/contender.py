@@ -112,6 +112,8 @@ class Runner:
         launches = Counter(
             event.name()[:80] for event in events if event.device_type().name == "CUDA"
         )
+        if not launches:  # On a crowded card the profiler may see nothing, which is not a count.
+            return {}
         return {
             "launches": round(launches.total() / self.workload.repeats),
             "kernels": dict(launches.most_common(_LISTED_KERNELS)),
