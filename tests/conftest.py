@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,8 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Tracing makes millions of objects, and looking through them so often takes 5% of the run.
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
