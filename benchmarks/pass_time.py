@@ -25,6 +25,8 @@ from ntcompile._tables import format_table  # noqa: E402
 
 # The graph does not depend on the widths, so they are small.
 _NARROW = {"hidden_size": 512, "intermediate_size": 512, "vocab_size": 512}
+_DEPTHS = (4, 40, 32)
+_TURNS = 5
 
 
 class _Measured(BaseException):
@@ -83,8 +85,9 @@ def main() -> None:
         ("decode", Decode(filled=8, slots=256)),
         ("prefill", Prefill(length=256)),
     ):
-        few = statistics.median(pass_seconds(workload, 4) for _ in range(3))
-        many, ours = pass_seconds(workload, 40), pass_seconds(workload, 32)
+        # In turns, so that a slow spell of the machine falls on every depth.
+        turns = [[pass_seconds(workload, layers) for layers in _DEPTHS] for _ in range(_TURNS)]
+        few, many, ours = map(statistics.median, zip(*turns, strict=True))
         theirs = inductor_seconds(workload, 32)
         times = (f"{seconds:.2f}" for seconds in (few, many, ours, theirs))
         rows.append((name, *times, f"{many / few:.1f}x", f"{ours / theirs:.1%}"))
