@@ -65,6 +65,24 @@ def logits(model, call, phase, prompt):
     return call(prompt[:, -1:].contiguous(), past_key_values=cache).logits
 
 
+def route_by_position(model):
+    """Fix each token's experts, and keep the router's weights, which are continuous once sorted.
+
+    In 16 bits, rounding decides between experts that nearly tie. A swap in our run would break the
+    bound, and one in eager's would widen it enough to hide a fault.
+    """
+
+    def reroute(router, inputs, output):
+        scores, weights, chosen = output
+        slots = torch.arange(chosen.numel(), device=chosen.device).view_as(chosen)
+        return scores, weights.sort().values, slots % scores.shape[-1]
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    assert routers
+    for router in routers:
+        router.register_forward_hook(reroute)
+
+
 @torch.no_grad()
 def test_counts_and_logits(family, phase, attention, dtype, shapes):
     model, prompt = tiny_model(family, attention, getattr(torch, dtype)), tokens(2, 20)
@@ -73,6 +91,9 @@ def test_counts_and_logits(family, phase, attention, dtype, shapes):
         exact.set_experts_implementation("batched_mm")
         if dtype == "float32":
             model.set_experts_implementation("batched_mm")
+        else:
+            route_by_position(model)
+            route_by_position(exact)
     backend = Compiled()
     compiled = torch.compile(model, backend=backend, dynamic=shapes == "dynamic")
     runs = ((model, compiled), (model, model), (exact, exact))
