@@ -12,9 +12,9 @@ import torch
 from selection import run
 from shapes import LARGE, MEDIUM, SMALL, Model
 
-from ntcompile._bench.compare import Case
-from ntcompile._bench.contender import Contender, inductor, ntops
-from ntcompile._bench.workloads import Decode, Generate, Prefill, Train
+from ntcompile.tools.bench.compare import Case
+from ntcompile.tools.bench.contender import Contender, inductor, ntops
+from ntcompile.tools.bench.workloads import Decode, Generate, Prefill, Train
 
 GRAPHS = [inductor(mode="reduce-overhead"), ntops(mode="reduce-overhead")]
 DEFAULT_MODE = [inductor(), ntops()]

@@ -17,11 +17,11 @@ if DEVICE == "cpu":
 from shapes import MEDIUM, config_of  # noqa: E402
 from torch._inductor.utils import fresh_cache  # noqa: E402
 
-from ntcompile._backend import compile_graph  # noqa: E402
-from ntcompile._bench.workloads import Decode, Prefill, Workload  # noqa: E402
-from ntcompile._models import random_model  # noqa: E402
-from ntcompile._passes import Passes  # noqa: E402
-from ntcompile._tables import format_table  # noqa: E402
+from ntcompile.backend import compile_graph  # noqa: E402
+from ntcompile.passes.manager import Passes  # noqa: E402
+from ntcompile.tables import format_table  # noqa: E402
+from ntcompile.tools.bench.workloads import Decode, Prefill, Workload  # noqa: E402
+from ntcompile.tools.models import random_model  # noqa: E402
 
 # The graph does not depend on the widths, so they are small.
 _NARROW = {"hidden_size": 512, "intermediate_size": 512, "vocab_size": 512}

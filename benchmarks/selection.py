@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ntcompile._bench.compare import Case
-from ntcompile._bench.output import add_arguments, run_and_report
-from ntcompile._errors import UsageError
+from ntcompile.errors import UsageError
+from ntcompile.tools.bench.compare import Case
+from ntcompile.tools.bench.output import add_arguments, run_and_report
 
 
 def run(description: str | None, cases: Sequence[Case]) -> int:

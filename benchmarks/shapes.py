@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from ntcompile._models import random_model
+from ntcompile.tools.models import random_model
 
 _FIELDS = (
     "hidden_size",

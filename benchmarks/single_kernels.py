@@ -14,9 +14,9 @@ from selection import run
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ntcompile._bench.compare import Case
-from ntcompile._bench.contender import Contender, inductor, ntops
-from ntcompile._bench.workloads import Compile, Workload
+from ntcompile.tools.bench.compare import Case
+from ntcompile.tools.bench.contender import Contender, inductor, ntops
+from ntcompile.tools.bench.workloads import Compile, Workload
 
 OURS = ntops(options={"ntops.force": True})
 TUNED = ntops("ntops, autotune", options={"ntops.force": True, "max_autotune": True})
@@ -100,8 +100,8 @@ def counted_product(a: Tensor, b: Tensor) -> list[Tensor]:
 
 def uncounted_product(a: Tensor, b: Tensor) -> list[Tensor]:
     """Our kernel without its count, which no pattern asks for."""
-    import ntcompile._backend  # noqa: F401
-    from ntcompile._ops import MatmulNnz
+    import ntcompile.backend  # noqa: F401
+    from ntcompile.ops import MatmulNnz
 
     return MatmulNnz(a=a, b=b, activation="relu", counted="nothing").run()[:1]
 

@@ -3,11 +3,11 @@
 The names below and `torch.compile(backend="ntops")` are the public interface.
 """
 
-from . import _registration
-from ._errors import VerificationError
-from ._explain import explain
-from ._report import Report
+from ntcompile import registration
+from ntcompile.errors import VerificationError
+from ntcompile.explain import explain
+from ntcompile.report import Report
 
 __all__ = ["Report", "VerificationError", "explain"]
 
-_registration.register()
+registration.register()

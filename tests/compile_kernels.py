@@ -9,27 +9,27 @@ import sys
 import torch
 from kernel_cases import CASES
 
-import ntcompile._lowerings  # noqa: F401
-from ntcompile._runtime import LOWERINGS, Card, Plan
+import ntcompile.lowerings  # noqa: F401
+from ntcompile.runtime import LOWERINGS, DeviceInfo, Plan
 
 CARDS = {
-    "80": Card("A100", capability=80, processors=108, shared_memory=166912),
-    "86": Card("A10", capability=86, processors=72, shared_memory=101376),
-    "90": Card("H100", capability=90, processors=132, shared_memory=232448),
+    "80": DeviceInfo("A100", capability=80, num_sms=108, shared_memory=166912),
+    "86": DeviceInfo("A10", capability=86, num_sms=72, shared_memory=101376),
+    "90": DeviceInfo("H100", capability=90, num_sms=132, shared_memory=232448),
 }
 FEATURES = ("wgmma", "mma.sync", "cp.async.bulk.tensor", "griddepcontrol", "evict_first", ".f64")
 
 if __name__ == "__main__":
-    card = CARDS[sys.argv[1]]
+    gpu = CARDS[sys.argv[1]]
     for argument in sys.argv[2:]:
         case, dtype = argument.split(":")
         call = CASES[case](getattr(torch, dtype))
-        for binary in Plan(LOWERINGS[type(call)], card, call).compile():
+        for binary in Plan(LOWERINGS[type(call)], gpu, call).compile():
             ptx = binary.asm["ptx"]
             facts = {
                 "case": argument,
                 "kernel": binary.name,
-                "fits": binary.metadata.shared <= card.shared_memory,
+                "fits": binary.metadata.shared <= gpu.shared_memory,
                 "uses": [feature for feature in FEATURES if feature in ptx],
             }
             print(json.dumps(facts), flush=True)

@@ -12,7 +12,7 @@ from torch._inductor.compile_fx import compile_fx_inner
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ntcompile import Report
-from ntcompile._backend import compile_graph
+from ntcompile.backend import compile_graph
 
 
 @dataclasses.dataclass

@@ -6,18 +6,18 @@ import math
 import torch
 from numerics import DEVICE, randn
 
-from ntcompile._ops import (
+from ntcompile.ops import (
     Attention,
     AttentionBackward,
+    BlockMask,
     CachedAttention,
-    Gate,
+    GatedActivation,
     Linear,
-    MaskTiles,
     MatmulNnz,
     RmsNorm,
     Rope,
 )
-from ntcompile._ops.attention import Attending
+from ntcompile.ops.attention.attention import Attending
 
 CASES = {}
 
@@ -90,7 +90,7 @@ def rms_norm(
 )
 def gate(dtype, shape=(3, 5, 700), layout=None, **options):
     gate, up = (laid_out(layout, *shape, dtype=dtype, scale=2) for _ in range(2))
-    return Gate(gate=gate, up=up, dtype=dtype, order=list(range(len(shape))), **options)
+    return GatedActivation(gate=gate, up=up, dtype=dtype, order=list(range(len(shape))), **options)
 
 
 @cases(
@@ -153,7 +153,7 @@ def linear(dtype, rows, columns=(100,), bias=False, residual=False, layout=None,
         biases=[randn(n, dtype=dtype) if bias else None for n in columns],
         norm_weight=randn(width, dtype=dtype) if "eps" in options else None,
         residual=randn(rows, columns[0], dtype=dtype) if residual else None,
-        settled=True,
+        preload_weights=True,
         **options,
     )
 
@@ -181,14 +181,14 @@ def make_mask(kind, queries, keys, dtype):
     bias={"kind": "bias"},
     one_query={"queries": 1},
 )
-def mask_tiles(dtype, kind="bool", queries=200, **options):
-    return MaskTiles(mask=make_mask(kind, queries, 330, dtype), **options)
+def block_mask(dtype, kind="bool", queries=200, **options):
+    return BlockMask(mask=make_mask(kind, queries, 330, dtype), **options)
 
 
 def sorted_tiles(call, by_keys=False):
     mask = call.mask.expand(-1, -1, call.query.shape[2], call.key.shape[2])
     band = {name: getattr(call, name) for name in ("fill", "lower", "upper", "from_end")}
-    return MaskTiles(mask=mask, by_keys=by_keys, **band).reference()[0].int()
+    return BlockMask(mask=mask, by_keys=by_keys, **band).reference()[0].int()
 
 
 DIFFERENTIABLE = {
@@ -241,7 +241,7 @@ def attention(
         order=[0, 2, 1, 3],
         **{"scale": size**-0.5, **options},
     )
-    return dataclasses.replace(call, tiles=sorted_tiles(call)) if mask and sort else call
+    return dataclasses.replace(call, block_mask=sorted_tiles(call)) if mask and sort else call
 
 
 @cases(**DIFFERENTIABLE, one_query={"queries": 1, "mask": "bool"})
@@ -250,7 +250,9 @@ def attention_backward(dtype, queries=130, **options):
     output, statistics = forward.reference()
     return AttentionBackward(
         **{field.name: getattr(forward, field.name) for field in dataclasses.fields(Attending)},
-        tiles_by_keys=None if forward.tiles is None else sorted_tiles(forward, by_keys=True),
+        block_mask_by_keys=None
+        if forward.block_mask is None
+        else sorted_tiles(forward, by_keys=True),
         output=output.to(dtype),
         statistics=statistics,
         output_grad=randn(*output.shape, dtype=dtype),

@@ -4,7 +4,7 @@ import torch
 import transformers
 from numerics import DEVICE
 
-from ntcompile._survey.tiny import randomise
+from ntcompile.tools.survey.tiny import randomise
 
 SIZES = {
     "hidden_size": 64,

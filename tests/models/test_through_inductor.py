@@ -50,7 +50,7 @@ def test_a_decode_layer_is_five_ops(family):
     assert ours == {
         "ntcompile.linear": 2 * 4 + 1,
         "ntcompile.cached_attention": 2,
-        "ntcompile.mask_tiles": 1,
+        "ntcompile.block_mask": 1,
     }
     assert not [op for op in report.coverage if op.runner == "library"]
 
@@ -63,7 +63,7 @@ def test_a_growing_cache_stays_fused_when_dynamo_makes_its_length_dynamic(attent
     runs = (model, torch.compile(model, backend=backend)), (model, model), (exact, exact)
     assert_within_promise(*(decode(*run, prompt, 4, transformers.DynamicCache()) for run in runs))
     assert len(backend.graphs) == 2 and not backend.reasons
-    assert backend.calls["ntcompile.attention"] == 4 and not backend.calls["ntcompile.mask_tiles"]
+    assert backend.calls["ntcompile.attention"] == 4 and not backend.calls["ntcompile.block_mask"]
 
 
 def test_generate_with_a_compile_config():

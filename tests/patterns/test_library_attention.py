@@ -8,9 +8,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ntcompile
-from ntcompile._graph.editing import Editor, erase_unused
-from ntcompile._ops import Attention
-from ntcompile._patterns import library_attention
+from ntcompile.fx.editing import Editor, erase_unused
+from ntcompile.ops import Attention
+from ntcompile.patterns.attention import library
 
 aten = torch.ops.aten
 
@@ -82,7 +82,7 @@ def test_the_arguments_of_the_gpus_kernels_are_read(kernel, arguments, upper):
         tensors = [torch.empty(2, 4, 16, 16, dtype=torch.half, device=DEVICE) for _ in range(4)]
     graph = make_fx(attend, tracing_mode="fake")(*tensors).graph
     erase_unused(graph)
-    found = library_attention.match(*graph.find_nodes(op="call_function", target=kernel.default))
+    found = library.match(*graph.find_nodes(op="call_function", target=kernel.default))
     found.rewrite(Editor(found.root))
     (node,) = graph.find_nodes(op="call_function", target=Attention.overload)
     call, (*qkv, bias) = Attention.from_arguments(node.args), graph.find_nodes(op="placeholder")

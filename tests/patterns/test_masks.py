@@ -42,7 +42,7 @@ def test_a_band_is_never_built(band, dynamic):
     for sizes in [(70, 150), (33, 47)] if dynamic else [(70, 150)]:
         assert_same_function(compiled, attend, *qkv(*sizes))
     assert backend.report.fused == ONE
-    assert not backend.calls["prims.iota"] and not backend.calls["ntcompile.mask_tiles"]
+    assert not backend.calls["prims.iota"] and not backend.calls["ntcompile.block_mask"]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_layers_share_the_sorting_of_a_mask():
 
     padding = torch.arange(150, device=DEVICE) < torch.tensor([[150], [20]], device=DEVICE)
     compiled = check(layers, *qkv(150, 150), padding, fused={"attention": 3})
-    assert compiled.calls["ntcompile.mask_tiles"] == 1
+    assert compiled.calls["ntcompile.block_mask"] == 1
 
 
 @pytest.mark.parametrize("queries", [1, 70])

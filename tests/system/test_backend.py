@@ -9,8 +9,8 @@ from processes import run
 from spellings import ATTENTIONS, RMS_NORMS, SILU_GATES
 from torch._dynamo.utils import counters
 
-from ntcompile._ops import RmsNorm
-from ntcompile._runtime.kernel import Kernel
+from ntcompile.ops import RmsNorm
+from ntcompile.runtime.kernel import Kernel
 
 
 def block(x, w):
@@ -94,7 +94,7 @@ def test_coordinate_descent_tunes_inductors_kernels_and_leaves_our_products():
 
 @pytest.mark.parametrize("missing", ["ninetoothed", "triton"])
 def test_missing_dependency(missing):
-    script = f"import sys; sys.modules['{missing}'] = None; import ntcompile._backend"
+    script = f"import sys; sys.modules['{missing}'] = None; import ntcompile.backend"
     _, errors = run("-c", script, code=1)
     assert errors.splitlines()[-1].startswith(f"ImportError: ntcompile needs {missing}")
 

@@ -32,7 +32,11 @@ def test_report():
     coverage = json.loads(report.to_json())["coverage"]
     assert coverage[0] == {"name": "aten.sin", "calls": 3, "runner": "inductor"}
     runners = {row["name"]: row["runner"] for row in coverage}
-    expected = {"aten.mm": "library", "ntcompile.gate": "ninetoothed", "aten.permute": "view"}
+    expected = {
+        "aten.mm": "library",
+        "ntcompile.gated_activation": "ninetoothed",
+        "aten.permute": "view",
+    }
     assert runners.items() >= expected.items()
 
 

@@ -1,5 +1,0 @@
-"""Check every causal LM family in the installed transformers, at a tiny size."""
-
-from .run import survey
-
-__all__ = ["survey"]

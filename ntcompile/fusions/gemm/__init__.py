@@ -1,0 +1,1 @@
+"""Matmuls of few rows, and the neighbours that they take in."""

@@ -1,0 +1,120 @@
+"""What a node is, what it holds, and who uses it."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node
+
+from ntcompile.ops import OPS, Op
+
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
+OpType = TypeVar("OpType", bound=Op[Any])
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_TORCH = str(Path(torch.__file__).parent) + "/"
+
+
+def value(node: Node) -> Any:
+    """The node's fake tensor, or its symbolic number."""
+    return node.meta.get("val")
+
+
+def shape(node: Node) -> list[Any]:
+    return list(value(node).shape)
+
+
+def dtype(node: Node) -> torch.dtype:
+    return value(node).dtype
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def calls(node: Any, *operators: Any) -> bool:
+    """Whether `node` calls one of `operators`, each an overload or a packet of them."""
+    if not isinstance(node, Node) or node.op != "call_function":
+        return False
+    return node.target in operators or getattr(node.target, "overloadpacket", None) in operators
+
+
+def argument(node: Node, index: int, name: str = "", default: Any = None) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def operands(node: Node) -> list[Any]:
+    """A binary node's operands. An `alpha` or a rounding mode makes it another function."""
+    plain = len(node.args) == 2 and all(v in (1, None) for v in node.kwargs.values())
+    return list(node.args) if plain else []
+
+
+def is_pure(node: Node) -> bool:
+    """Whether the node can move or go with no effect but on its own value."""
+    if calls(node, operator.getitem, *OPS) or isinstance(value(node), torch.SymInt):
+        return node.op == "call_function"
+    target = node.target
+    return (
+        isinstance(target, torch._ops.OpOverload)
+        and target.namespace in ("aten", "prims")
+        and torch.Tag.nondeterministic_seeded not in target.tags
+        and not node.is_impure()
+    )
+
+
+def is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def users(node: Node) -> list[Node]:
+    """The forward nodes that need this one's elements."""
+    return [user for user in node.users if not _only_backward(user)]
+
+
+def _only_backward(node: Node) -> bool:
+    # Autograd saves a value through an alias, which is a forward node.
+    saves = calls(node, aten.alias, aten.detach) and not users(node)
+    return saves or is_backward(node) or calls(node, aten.sym_size, aten.sym_stride, aten.sym_numel)
+
+
+def follow_single_user(node: Node, through: Callable[[Node], bool]) -> list[Node]:
+    """`node`, its only user, that one's only user, and so on while `through` accepts them."""
+    chain = [node]
+    while len(following := users(chain[-1])) == 1 and through(following[0]):
+        chain.append(following[0])
+    return chain
+
+
+def as_op(node: Any, op: type[OpType]) -> OpType | None:
+    """The call that `node` makes, if it is one of `op`. Its operands are nodes."""
+    return op.from_arguments(node.args) if calls(node, op.overload) else None
+
+
+def producer(node: Node, op: type[OpType]) -> OpType | None:
+    """The call of `op` whose first output `node` is."""
+    is_first = calls(node, operator.getitem) and node.args[1] == 0
+    return as_op(node.args[0], op) if is_first else None
+
+
+def outputs_of(node: Node) -> dict[int, Node]:
+    return {argument(user, 1): user for user in node.users if calls(user, operator.getitem)}
+
+
+def calls_of(graph: torch.fx.Graph, *targets: Any) -> Iterable[Node]:
+    """The nodes that call `targets`, in order. Those erased along the way are left out."""
+    return (node for node in list(graph.nodes) if not node._erased and calls(node, *targets))
+
+
+def source_line(node: Node) -> str:
+    """The innermost line outside PyTorch that led to `node`."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return ":".join(outside[-1]) if outside else "an unknown line"

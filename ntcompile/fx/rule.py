@@ -1,0 +1,104 @@
+"""What a pattern's rule returns, and the checks that every match must pass."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, shape, users, value
+from ntcompile.fx.sizes import hint
+from ntcompile.fx.views import (
+    first_input,
+    holds,
+    is_cast,
+    is_widening,
+    same_values,
+    view_root,
+)
+from ntcompile.runtime import runs_on
+
+
+class Decline(Exception):
+    """A near miss. The message completes "it was left to Inductor because ..."."""
+
+
+def require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise Decline(reason)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Match:
+    """The subgraph from `inputs` to `root`, and how to put an op in its place."""
+
+    root: Node
+    # The data comes first: its dtype is a precision that the formula may round to.
+    inputs: Sequence[Node | None]
+    rewrite: Callable[[Editor], None]
+    # Why Inductor is the faster choice here, if it is.
+    slower: str | None = None
+    # Further results of the subgraph, in a backward pass.
+    gradients: Sequence[Node] = ()
+
+    def interior(self) -> set[Node]:
+        """The tensors between the inputs and the root, both ends left out."""
+        inputs = [node for node in self.inputs if node is not None]
+        origins = set(map(view_root, inputs))
+        found: set[Node] = set()
+        pending = [node for end in (self.root, *self.gradients) for node in end.all_input_nodes]
+        while pending:
+            node = pending.pop()
+            is_number = not isinstance(value(node), (torch.Tensor, list, tuple))
+            if node in found or is_number or view_root(node) in origins:
+                continue
+            if not any(same_values(node, known_input) for known_input in inputs):
+                found.add(node)
+                pending += node.all_input_nodes
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """`match` is tried at each call of `anchors`. It returns None where nothing looks alike."""
+
+    pattern: str
+    anchors: tuple[Any, ...]
+    match: Callable[[Node], Match | None]
+
+
+def require_supported(tensors: Iterable[torch.Tensor], floats: bool = True) -> None:
+    """The kernels must be able to read these tensors together."""
+    devices = set()
+    for tensor in tensors:
+        devices.add(tensor.device)
+        require(not floats or tensor.dtype in FLOATS, f"the kernels do not take {tensor.dtype}")
+        require(tensor.layout == torch.strided, f"the kernels do not take {tensor.layout}")
+        sizes = [hint(size) for size in tensor.shape]
+        require(0 not in sizes, "a tensor is empty")
+        require(all(size is None or size < 2**31 for size in sizes), "a dimension exceeds 2^31")
+    require(len(devices) == 1, "its tensors are on several devices")
+    device = devices.pop()
+    require(runs_on(device), f"the kernels do not run on {device}")
+
+
+def require_private(nodes: Iterable[Node], within: set[Node], what: str) -> None:
+    escapes = any(user not in within for node in nodes for user in users(node))
+    require(not escapes, f"{what} also used elsewhere")
+
+
+def require_same_precision(match: Match) -> None:
+    """A kernel computes in float32, and skips roundings to the data's or the result's type."""
+    data: Any = match.inputs[0]
+    for node in match.interior():
+        if not (is_tensor(node) and shape(node) and value(node).is_floating_point()):
+            continue
+        require(dtype(node) in FLOATS, f"it computes in {dtype(node)}")
+        if is_cast(node) and value(first_input(node)).is_floating_point() and not is_widening(node):
+            ends = (dtype(data), dtype(match.root))
+            harmless = any(holds(dtype(node), end) for end in ends) or ends[1] not in FLOATS
+            require(harmless, f"it rounds to {dtype(node)} part of the way")

@@ -1,0 +1,113 @@
+"""The numbers in a formula, however the graph spells them."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
+from ntcompile.fx.views import first_input, is_cast, is_identity
+
+FLOAT_INPUT = "ntops_float_input"
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+_ARITHMETIC = {
+    aten.add: operator.add,
+    aten.sub: operator.sub,
+    aten.mul: operator.mul,
+    aten.div: operator.truediv,
+    aten.true_divide: operator.truediv,
+    aten.pow: operator.pow,
+}
+_POWERS = {aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1}
+_PLAIN_FUNCTIONS = {
+    "ToFloat": lambda x: x,
+    "FloatTrueDiv": operator.truediv,
+    "IntTrueDiv": operator.truediv,
+    "FloatPow": operator.pow,
+    "OpaqueUnaryFn_sqrt": sympy.sqrt,
+}
+
+
+class FloatInput(NamedTuple):
+    """A Python float that Dynamo made an input of the graph, and its present value."""
+
+    symbol: str
+    source: str
+    value: float
+
+
+def float_input(node: Node) -> FloatInput | None:
+    return node.meta.get(FLOAT_INPUT)
+
+
+def as_sympy(number: Any) -> Any:
+    if not isinstance(number, _SYMBOLIC):
+        return sympy.sympify(float(number) if isinstance(number, bool) else number)
+    return number.node.expr.replace(
+        lambda part: type(part).__name__ in _PLAIN_FUNCTIONS,
+        lambda part: _PLAIN_FUNCTIONS[type(part).__name__](*part.args),
+    )
+
+
+def scalar(node: Any, dynamic_floats: bool = True) -> Any:
+    """The one number that fills `node`, as an expression of the sizes, or None.
+
+    A dynamic float counts as its present value. Whoever relies on that must have it specialised.
+    """
+    if isinstance(node, (int, float)):
+        return as_sympy(node)
+    if not isinstance(node, Node):
+        return None
+    if isinstance(value(node), (int, float, *_SYMBOLIC)):
+        return as_sympy(value(node))
+    if not is_tensor(node) or value(node).is_complex():
+        return None
+    if (number := float_input(node)) is not None:
+        return sympy.Float(number.value) if dynamic_floats else None
+    if calls(node, aten.full, aten.scalar_tensor):
+        filling = argument(node, 1 if calls(node, aten.full) else 0)
+        return as_stored(scalar(filling, dynamic_floats), dtype(node))
+    if value(node).ndim and not calls(node, aten.expand):
+        return None
+    if node.op == "get_attr":
+        with _disable_current_modes():
+            return as_sympy(operator.attrgetter(str(node.target))(node.graph.owning_module).item())
+    if is_cast(node) or is_identity(node) or calls(node, aten.expand):
+        return as_stored(scalar(first_input(node), dynamic_floats), dtype(node))
+    return _computed(node, dynamic_floats) if value(node).is_floating_point() else None
+
+
+def _computed(node: Node, dynamic_floats: bool) -> Any:
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet in _POWERS and (base := scalar(first_input(node), dynamic_floats)) is not None:
+        return as_stored(base ** _POWERS[packet], dtype(node))
+    if packet in _ARITHMETIC and (pair := operands(node)):
+        # The right one first: in a long chain of scalars it is the short way to a tensor.
+        right = scalar(pair[1], dynamic_floats)
+        left = None if right is None else scalar(pair[0], dynamic_floats)
+        return None if left is None else as_stored(_ARITHMETIC[packet](left, right), dtype(node))
+    return None
+
+
+def as_stored(number: Any, target: torch.dtype) -> Any:
+    """`number` as a tensor of type `target` holds it."""
+    number = as_sympy(number) if isinstance(number, float) else number
+    if number is None or not number.is_number:
+        return number if target in (torch.int64, torch.float32, torch.float64) else None
+    if not number.is_extended_real:
+        return None
+    with _disable_current_modes():
+        return as_sympy(torch.tensor(float(number), dtype=torch.float64).to(target).item())
+
+
+def constant(node: Any, dynamic_floats: bool = True) -> float | None:
+    """The same as `scalar`, for a number that does not depend on the sizes."""
+    number = scalar(node, dynamic_floats)
+    is_real = number is not None and number.is_number and number.is_extended_real
+    return float(number) if is_real else None

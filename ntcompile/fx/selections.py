@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.nodes import aten, calls, dtype
+from ntcompile.fx.scalars import as_stored, constant
+from ntcompile.fx.views import is_broadcast, is_cast, is_conversion, walk_while
+
+
+def as_selection(bias: Node) -> tuple[Node, bool, float] | None:
+    """Read a bias as `where(condition, 0, fill)`, or the reverse.
+
+    Returns the condition, the value that it has where the bias is zero, and the fill.
+    """
+    *steps, where = walk_while(bias, lambda node: is_conversion(node) or is_broadcast(node))
+    if not calls(where, aten.where):
+        return None
+    condition: Any = where.args[0]
+    chosen, other = (constant(side, dynamic_floats=False) for side in where.args[1:])
+    if chosen is None or other is None or 0 not in (chosen, other):
+        return None
+    fill = chosen + other
+    for cast in filter(is_cast, reversed(steps)):
+        fill = float(as_stored(fill, dtype(cast)))
+    return condition, chosen == 0, fill

@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import activated, f32
+from ntcompile.lowerings.arranging import as_rows, power_of_two, tiled
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.row_tiles import row_tile
+from ntcompile.ops import GatedActivation
+from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, lowers
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedActivationConfig(Config):
+    rows: int
+    columns: int
+    activation: str
+    slope: float
+    up_shift: float
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        return {"rows": (1, 2, 4, 8), "columns": (256, 512, 1024, 2048), "num_warps": (2, 4, 8)}
+
+
+def arrangement(config: GatedActivationConfig, tensors: Operands) -> Operands:
+    return {
+        name: tiled(tensor.flatten(0, tensor.ndim - 1), config.rows, config.columns)
+        for name, tensor in tensors.items()
+    }
+
+
+def application(config, output, gate, up, gate_max, up_min, up_max) -> None:
+    pdl_launch_dependents(config)
+    pdl_wait(config)
+    gates = f32(gate)
+    ups = f32(up)
+    # `where` keeps a NaN, as `clamp` does.
+    if gate_max is not None:
+        gates = ntl.where(gates > gate_max, gate_max, gates)
+    if up_min is not None:
+        ups = ntl.where(ups < up_min, up_min, ups)
+    if up_max is not None:
+        ups = ntl.where(ups > up_max, up_max, ups)
+    if config.up_shift:
+        ups += config.up_shift
+    output = activated(gates, config.activation, config.slope) * ups
+
+
+KERNEL = Kernel(
+    "gate", arrangement, application, **dict.fromkeys(("output", "gate", "up"), "*rows width")
+)
+
+
+@lowers(GatedActivation)
+def lower(gpu: DeviceInfo, call: GatedActivation[Tensor], outputs: list[Tensor]) -> Steps:
+    in_memory_order = [tensor.permute(call.order) for tensor in (outputs[0], call.gate, call.up)]
+    output, gate, up = as_rows(in_memory_order, range(len(call.order)))
+    width = output.shape[-1]
+    columns = power_of_two(width, least=16, most=512)
+    config = GatedActivationConfig(
+        **row_tile(gpu, output.numel() // width, columns),
+        columns=columns,
+        activation=call.activation,
+        slope=call.slope,
+        up_shift=call.up_shift,
+    )
+    limits = {"gate_max": call.gate_max, "up_min": call.up_min, "up_max": call.up_max}
+    return [KERNEL(gpu.tuned(config), output=output, gate=gate, up=up, **limits)]

@@ -1,0 +1,64 @@
+"""Arithmetic that several applications share. Calls to these are inlined."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ninetoothed.language as ntl
+
+# A value in a running program, or an operand that loads one.
+Tile = Any
+
+INFINITY = math.inf
+LOG2_E = math.log2(math.e)
+SQRT_HALF = math.sqrt(0.5)
+SQRT_8_OVER_PI = math.sqrt(8 / math.pi)
+
+
+def f32(value: Tile) -> Tile:
+    return ntl.cast(value, ntl.float32)
+
+
+def rounded(value: Tile, operand: Tile) -> Tile:
+    """`value` as `operand` would store it."""
+    return ntl.cast(value, operand.source.dtype)
+
+
+def _to_tf32(value: Tile) -> Tile:
+    """Tensor cores truncate to TF32, which doubles the error that rounding gives."""
+    bits = ntl.cast(value, ntl.int32, bitcast=True) + 0x1000
+    return ntl.where(value == value, ntl.cast(bits, ntl.float32, bitcast=True), value)
+
+
+def dot(left: Tile, right: Tile, addend: Tile, tf32: bool) -> Tile:
+    if tf32:
+        return ntl.dot(_to_tf32(left), _to_tf32(right), addend, input_precision="tf32")
+    return ntl.dot(left, right, addend, input_precision="ieee")
+
+
+def apply_norm_weight(values: Tile, weight: Tile, offset: float) -> Tile:
+    """The scaling that ends an RMSNorm."""
+    return values * (f32(weight) + offset if offset else f32(weight))
+
+
+def inverse_rms(squares: Tile, width: int, eps: Tile) -> Tile:
+    return ntl.rsqrt(ntl.sum(squares, 1) / width + eps)[:, None]
+
+
+def activated(x: Tile, activation: str, slope: float) -> Tile:
+    if activation == "gelu":
+        return 0.5 * x * (1 + ntl.erf(x * SQRT_HALF))
+    if activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
+        return x / (1 + ntl.exp(-SQRT_8_OVER_PI * (x + 0.044715 * x * x * x)))
+    return x / (1 + ntl.exp(-slope * x))
+
+
+def tanh(x: Tile) -> Tile:
+    # The exponential form cancels near zero, where a continued fraction is exact to float32.
+    square = x * x
+    near = ntl.abs(x) < 0.6
+    decay = ntl.exp2(-2 * LOG2_E * ntl.abs(x))
+    far = ntl.where(x < 0, decay - 1, 1 - decay)
+    numerator = ntl.where(near, x * (945 + square * (105 + square)), far)
+    return numerator / ntl.where(near, 945 + square * (420 + 15 * square), 1 + decay)

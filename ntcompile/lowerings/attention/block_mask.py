@@ -1,0 +1,138 @@
+"""Classify a mask's tiles, then list the full and the mixed ones of each row or column."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+import torch
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import INFINITY, Tile
+from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tiled
+from ntcompile.lowerings.attention.sweep import apply_mask, masking_operands
+from ntcompile.ops import BlockMask
+from ntcompile.ops.attention.masking import FULL, NEGLIGIBLE, PARTIAL, TILE
+from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, lowers
+
+_HIDDEN, _PARTLY_VISIBLE, _PLAIN = 0, 1, 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyConfig(Config):
+    rows: int
+    tiles: int
+    additive: bool
+    # A finite bias hides a key only in comparison with the rest of its row.
+    finite: bool
+
+
+def classify_arrangement(config: ClassifyConfig, tensors: Operands) -> Operands:
+    return {
+        "kinds": looped(tiled(tensors["kinds"], config.tiles), 3),
+        "mask": looped(tiled(tensors["mask"], config.rows, config.tiles * TILE), 3),
+    }
+
+
+def _bias(
+    config: ClassifyConfig, mask: Tile, step: Tile, fill: Tile, lower: Tile, upper: Tile
+) -> Tile:
+    queries = mask[step].offsets(2)[:, None]
+    keys = mask[step].offsets(3)[None, :]
+    inside = (queries < mask.source.shape[2]) & (keys < mask.source.shape[3])
+    zeros = ntl.zeros((config.rows, config.tiles * TILE), ntl.float32)
+    return apply_mask(config, zeros, mask, step, fill, keys - queries, lower, upper, inside)
+
+
+def _per_tile(config: ClassifyConfig, flags: Tile) -> Tile:
+    columns = ntl.sum(ntl.cast(flags, ntl.int32), 0)
+    return ntl.sum(ntl.reshape(columns, (config.tiles, TILE)), 1)
+
+
+def classify_application(config, kinds, mask, fill, lower, upper) -> None:
+    if config.finite:
+        peak = ntl.full((config.rows,), -INFINITY, ntl.float32)
+        for step in range(mask.shape[0]):
+            peak = ntl.maximum(peak, ntl.max(_bias(config, mask, step, fill, lower, upper), 1))
+    for step in range(mask.shape[0]):
+        bias = _bias(config, mask, step, fill, lower, upper)
+        hidden = bias == -INFINITY
+        if config.finite:
+            hidden |= bias - peak[:, None] < NEGLIGIBLE
+        kind = ntl.where(_per_tile(config, ~hidden) > 0, _PARTLY_VISIBLE, _HIDDEN)
+        if config.rows == TILE:
+            kind = ntl.where(_per_tile(config, bias == 0) == TILE * TILE, _PLAIN, kind)
+        kinds[step] = kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListConfig(Config):
+    tiles: int
+
+
+def list_arrangement(config: ListConfig, tensors: Operands) -> Operands:
+    return {
+        "kinds": looped(tiled(tensors["kinds"], config.tiles), 2).squeeze((2, 3)),
+        "lists": as_pointer(tensors["lists"]),
+    }
+
+
+def _write_list(config: ListConfig, start: Tile, chosen: Tile, length: Tile) -> None:
+    indices = ntl.arange(0, config.tiles)
+    flags = ntl.cast(chosen, ntl.int32)
+    count = ntl.sum(flags, 0)
+    so_far = ntl.cumsum(flags, 0)
+    slots = ntl.where(chosen, so_far, count + indices + 1 - so_far)
+    ntl.store(start, count)
+    ntl.store(start + slots, indices * flags, mask=indices < length)
+
+
+def list_application(config, kinds, lists) -> None:
+    total = ntl.zeros((config.tiles,), ntl.int32)
+    for head in range(kinds.shape[0]):
+        total += ntl.cast(kinds[head], ntl.int32)
+    full = total == _PLAIN * kinds.shape[0]
+    length = kinds.source.shape[3]
+    start = lists.source.data_ptr() + ntl.program_id(0) * 2 * (length + 1)
+    _write_list(config, start + FULL * (length + 1), full, length)
+    _write_list(config, start + PARTIAL * (length + 1), (total > 0) & ~full, length)
+
+
+CLASSIFY_KERNEL = Kernel(
+    "classify_block_mask",
+    classify_arrangement,
+    classify_application,
+    kinds="batch heads down across",
+    mask="batch heads queries keys",
+)
+LIST_KERNEL = Kernel(
+    "list_block_mask",
+    list_arrangement,
+    list_application,
+    kinds="batch lines heads length",
+    lists="entries",
+)
+
+
+@lowers(BlockMask)
+def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> Steps:
+    mask = call.mask[:, :1] if call.mask.stride(1) == 0 else call.mask
+    queries, keys = mask.shape[2:]
+    down, across = triton.cdiv(queries, TILE), triton.cdiv(keys, TILE)
+    kinds = mask.new_empty((*mask.shape[:2], down, across), dtype=torch.int8)
+    rows = 1 if queries == 1 else TILE
+    additive = mask.is_floating_point()
+    classify = ClassifyConfig(
+        rows=rows,
+        tiles=64 if rows == 1 else 4,
+        additive=additive,
+        finite=additive or call.fill is not None,
+        num_warps=8,
+    )
+    lines = kinds.permute(0, 3, 1, 2) if call.by_keys else kinds.permute(0, 2, 1, 3)
+    listing = ListConfig(tiles=power_of_two(lines.shape[3], least=128))
+    return [
+        CLASSIFY_KERNEL(classify, kinds=kinds, mask=mask, **masking_operands(call, queries, keys)),
+        LIST_KERNEL(listing, kinds=lines, lists=outputs[0].flatten()),
+    ]

@@ -1,0 +1,237 @@
+"""Attention for few queries, split over the keys so that it fills the card.
+
+The queries of all heads that share a KV head are the rows of one product. The splits take the
+visible tiles in turns, so they share the filled part of a cache evenly, whatever its size.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ninetoothed.language as ntl
+import torch
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile, rounded
+from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, looped, tiled
+from ntcompile.lowerings.attention.grid import HEADS, attending_operands, fitting_tile
+from ntcompile.lowerings.attention.merge import merge
+from ntcompile.lowerings.attention.new_token import prepare, slot_of, table_row, write
+from ntcompile.lowerings.attention.softmax import (
+    AttentionConfig,
+    accumulate,
+    attention_fields,
+    score,
+    start,
+    stays_unscaled,
+)
+from ntcompile.lowerings.attention.sweep import apply_mask, sweep, tile_at
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
+from ntcompile.ops import Attention, CachedAttention
+from ntcompile.ops.attention.masking import PARTIAL, TILE
+from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps, has_aligned_rows, lowers
+
+_MAX_SPLITS = 64
+_LONG_CACHE = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeConfig(AttentionConfig):
+    programs_per_sm: int
+    # The bytes of a key and of a value, if they are fetched while the previous kernel runs.
+    key_prefetch: int = 0
+    value_prefetch: int = 0
+    head_size: int
+    table_size: int = 0
+    interleaved: bool = False
+    norm_offset: float = 0.0
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        schedule = {"num_warps": (2, 4, 8), "num_stages": (1, 2, 3, 4)}
+        return {"keys": (32, 64), "programs_per_sm": (1, 2, 4, 8), **schedule}
+
+
+def arrangement(config: DecodeConfig, tensors: Operands) -> Operands:
+    """The grid is `[batch, kv_heads, row tiles, splits]`."""
+
+    def of_split(name: str, *tile: int) -> Any:
+        tiles = tensors[name].tile((1, 1, config.rows, 1, *tile))
+        tiles.dtype = tiles.dtype.squeeze((0, 1, 3))
+        return tiles.squeeze(4) if tile else tiles
+
+    arranged = {
+        "split_weighted": of_split("split_weighted", config.value_size),
+        "split_peaks": of_split("split_peaks"),
+        "split_totals": of_split("split_totals"),
+    }
+    common = {
+        "query": lambda: tiled(tensors["query"].flatten(2, 4), config.rows, config.key_size),
+        "key": lambda: looped(tiled(tensors["key"], config.keys, config.key_size), 2),
+        "value": lambda: looped(tiled(tensors["value"], config.keys, config.value_size), 2),
+        "mask": lambda: looped(tiled(tensors["mask"].flatten(2, 4), config.rows, config.keys), 3),
+        "new_key": lambda: tiled(tensors["new_key"], 1, config.key_size),
+        "new_value": lambda: tiled(tensors["new_value"], 1, config.value_size),
+        "query_weight": lambda: tiled(tensors["query_weight"], 1, config.key_size),
+        "key_weight": lambda: tiled(tensors["key_weight"], 1, config.key_size),
+    }
+    grid = arranged["split_peaks"].shape
+    for name in tensors.keys() - arranged.keys():
+        arranged[name] = (
+            broadcast(common[name](), grid) if name in common else as_pointer(tensors[name])
+        )
+    return arranged
+
+
+def _prefetch(config: DecodeConfig, cache: Tile, first: Tile, rows: Tile, size: int) -> None:
+    head = cache[0].offsets(0) * cache.source.stride(0)
+    head += cache[0].offsets(1) * cache.source.stride(1)
+    stride = cache.source.stride(2)
+    prefetch_rows(config, cache.source.data_ptr() + head + first * stride, stride, rows, size)
+
+
+def application(
+    config, split_peaks, split_totals, split_weighted, query, key, value, mask, lists,
+    new_key, new_value, position, query_weight, key_weight, cos, sin,
+    query_eps, key_eps, scale, softcap, fill, lower, upper,
+) -> None:  # fmt: skip
+    batch = split_peaks.offsets(0)
+    split = split_peaks.offsets(3)
+    length = key.source.shape[2]
+    pdl_launch_dependents(config)
+    if config.key_prefetch:
+        filled = length
+        if lists is not None:  # A guess, which may be stale: it only bounds what L2 fetches.
+            line = lists.source.data_ptr() + batch * lists.source.stride(0)
+            listed = ntl.load(line + PARTIAL * lists.source.stride(2), volatile=True)
+            filled = ntl.minimum(ntl.maximum(listed, 0), ntl.cdiv(length, TILE)) * TILE
+        first = split * config.keys
+        wanted = ntl.minimum(ntl.minimum(filled, length) - first, config.keys)
+        _prefetch(config, key, first, wanted, config.key_prefetch)
+        _prefetch(config, value, first, wanted, config.value_prefetch)
+    pdl_wait(config)
+
+    queries = query
+    full, full_count, mixed, mixed_count = sweep(
+        lists, batch, 0, query.source.shape[3], config.keys, length, lower, upper, True
+    )
+    if new_key is not None:
+        slot = slot_of(position, length)
+        values = new_value
+        cosines = None if cos is None else table_row(config, cos, batch)
+        sines = None if sin is None else table_row(config, sin, batch)
+        keys_to_write = prepare(config, new_key, 1, key_weight, key_eps, cosines, sines)
+        prepared = prepare(config, queries, config.rows, query_weight, query_eps, cosines, sines)
+        queries = rounded(prepared, key)
+        # Each program of a head writes the same bits before it reads, so none waits for another.
+        write(key, slot, keys_to_write, config.key_size)
+        write(value, slot, values, config.value_size)
+        ntl.debug_barrier()
+
+    rows = query.offsets(3)[:, None]
+    peak, total, weighted = start(config)
+    for index in range(split, mixed_count, split_peaks.source.shape[3]):
+        tile = tile_at(lists, index, config.keys, True, full, full_count, mixed)
+        keys = key[tile].offsets(2)[None, :]
+        scores = score(config, queries, key[tile], scale, softcap)
+        scores = apply_mask(
+            config, scores, mask, tile, fill, keys - rows, lower, upper, keys < length
+        )
+        peak, total, weighted = accumulate(
+            config, scores, value, tile, scale, peak, total, weighted
+        )
+
+    split_peaks = peak * scale if config.unscaled else peak
+    split_totals = total
+    split_weighted = weighted
+    if new_key is not None:
+        ntl.device_assert(
+            (slot >= 0) & (slot < length), "index out of bounds: the KV cache is full"
+        )
+
+
+KERNEL = Kernel(
+    "decode_attention",
+    arrangement,
+    application,
+    **dict.fromkeys(("split_peaks", "split_totals"), "batch kv_heads rows splits"),
+    split_weighted="batch kv_heads rows splits V",
+    query=f"{HEADS} queries K",
+    key="batch kv_heads keys K",
+    value="batch kv_heads keys V",
+    mask=f"{HEADS} queries keys",
+    lists="batch lines _ entries",
+    new_key="batch kv_heads _ K",
+    new_value="batch kv_heads _ V",
+    position="_",
+    **dict.fromkeys(("query_weight", "key_weight"), "_ K"),
+    **dict.fromkeys(("cos", "sin"), "batch TABLE"),
+)
+
+
+def _new_token(call: Attention[Tensor]) -> tuple[Operands, dict[str, Any]]:
+    """The operands and the config fields of the step before the attention."""
+    if not isinstance(call, CachedAttention):
+        return {}, {}
+    operands = {
+        name: getattr(call, name) for name in ("new_key", "new_value", "query_eps", "key_eps")
+    }
+    operands["position"] = call.position.view(1)
+    for name in ("query_weight", "key_weight"):
+        if (weight := getattr(call, name)) is not None:
+            operands[name] = weight[None]
+    fields = {"norm_offset": call.norm_offset, "interleaved": call.interleaved}
+    if call.cos is not None and call.sin is not None:
+        for name, table in (("cos", call.cos), ("sin", call.sin)):
+            operands[name] = table.expand(call.query.shape[0], 1, 1, -1)[:, 0, 0]
+        fields["table_size"] = call.cos.shape[-1]
+    return operands, fields
+
+
+@lowers(CachedAttention)
+def lower_few_queries(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Steps:
+    batch, heads, queries, head_size = call.query.shape
+    _, kv_heads, keys, value_size = call.value.shape
+    rows = heads // kv_heads * queries
+    operands, fields = _new_token(call)
+    # Programs that start early land unevenly, which costs more than it saves on a full card.
+    pdl = gpu.hopper and batch * kv_heads < gpu.num_sms
+    if pdl and has_aligned_rows(call.key) and has_aligned_rows(call.value):
+        fields["key_prefetch"] = head_size * call.key.itemsize
+        fields["value_prefetch"] = value_size * call.key.itemsize
+    tile = fitting_tile(gpu, call, TILE, resident=4)
+    config = gpu.tuned(
+        DecodeConfig(
+            **attention_fields(gpu, call),
+            **fields,
+            rows=MIN_DOT if rows <= MIN_DOT else max(tile, MIN_DOT),
+            keys=tile,
+            head_size=head_size,
+            unscaled=stays_unscaled(call),
+            num_stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
+            programs_per_sm=4 if keys >= _LONG_CACHE else 2,
+            pdl=pdl,
+        )
+    )
+    unsplit = batch * kv_heads * triton.cdiv(rows, config.rows)
+    wanted = triton.cdiv(config.programs_per_sm * gpu.num_sms, unsplit)
+    splits = max(min(wanted, triton.cdiv(keys, config.keys), _MAX_SPLITS), 1)
+
+    # One allocation holds the three partial results.
+    count = batch * heads * queries * splits
+    scratch = call.query.new_empty(count * (value_size + 2), dtype=torch.float32)
+    weighted, peaks, totals = scratch.split([count * value_size, count, count])
+
+    def parts(*shape: int) -> Operands:
+        return {
+            "split_weighted": weighted.view(*shape, splits, value_size),
+            "split_peaks": peaks.view(*shape, splits),
+            "split_totals": totals.view(*shape, splits),
+        }
+
+    operands |= attending_operands(call) | {"key": call.key, "value": call.value}
+    return [
+        KERNEL(config, **parts(batch, kv_heads, rows), **operands, softcap=call.softcap),
+        *merge(gpu, call, outputs, parts(batch, heads, queries)),
+    ]

@@ -1,0 +1,88 @@
+"""The grid of the attention kernels for many queries, and the views that they take.
+
+Every tensor is seen as `[batch, kv_heads, group, ...]`. Keys and values have a stride of zero
+along `group`, so grouped heads are read where they lie.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ntcompile.lowerings.arranging import (
+    Arranged,
+    as_pointer,
+    broadcast,
+    looped,
+    power_of_two,
+    tiled,
+)
+from ntcompile.lowerings.attention.sweep import masking_operands
+from ntcompile.ops.attention.attention import Attending
+from ntcompile.runtime import DeviceInfo, Operands
+
+HEADS = "batch kv_heads GROUP"
+
+
+def by_group(call: Attending[Tensor], tensor: Tensor | None) -> Any:
+    """`tensor`, which has one entry for each query head or for each KV head, in groups."""
+    if tensor is None:
+        return None
+    kv_heads = call.key.shape[1]
+    grouped = tensor.unflatten(1, (kv_heads, -1))
+    return grouped.expand(-1, -1, call.query.shape[1] // kv_heads, *tensor.shape[2:])
+
+
+def attending_operands(call: Attending[Tensor]) -> Operands:
+    batch, heads, queries, _ = call.query.shape
+    keys = call.key.shape[2]
+    mask = None if call.mask is None else call.mask.expand(batch, heads, queries, keys)
+    tensors = {"query": call.query, "key": call.key, "value": call.value, "mask": mask}
+    return {
+        **{name: by_group(call, tensor) for name, tensor in tensors.items()},
+        **masking_operands(call, queries, keys),
+        "lists": per_batch(call, call.block_mask),
+        "scale": call.softmax_scale(),
+    }
+
+
+def per_batch(call: Attending[Tensor], lists: Tensor | None) -> Tensor | None:
+    return None if lists is None else lists.expand(call.query.shape[0], -1, -1, -1)
+
+
+def fitting_tile(gpu: DeviceInfo, call: Attending[Tensor], most: int, resident: int) -> int:
+    """The most positions whose keys and values fit in shared memory `resident` times over."""
+    sizes = (power_of_two(tensor.shape[3]) for tensor in (call.key, call.value))
+    fitting = gpu.shared_memory // (resident * sum(sizes) * call.key.itemsize)
+    return power_of_two(fitting // 2 + 1, least=16, most=most)
+
+
+def arrange(
+    tensors: Operands,
+    owned: Mapping[str, tuple[int, ...]],
+    swept: Mapping[str, tuple[int, ...]],
+    mask_tile: tuple[int, int],
+    last_first: bool,
+) -> Operands:
+    """One program for each tile of the `owned` tensors. It loops over the `swept` ones."""
+
+    def positions(name: str, tile: tuple[int, ...]) -> Arranged:
+        tiles = tiled(tensors[name], *tile)
+        return tiles.squeeze(4) if len(tile) == 2 else tiles
+
+    arranged = {name: positions(name, tile) for name, tile in owned.items() if name in tensors}
+    grid = next(iter(arranged.values())).shape
+    for name, tile in swept.items():
+        arranged[name] = broadcast(looped(positions(name, tile), 3), grid)
+    if "mask" in tensors:
+        arranged["mask"] = looped(tiled(tensors["mask"], *mask_tile), 4).squeeze(4)
+
+    # Under a causal mask the tiles differ in cost. The long ones of all heads start first.
+    def scheduled(tiles: Arranged) -> Arranged:
+        tiles = tiles[..., ::-1] if last_first else tiles
+        return tiles.permute((3, 0, 1, 2))
+
+    arranged = {name: scheduled(tiles) for name, tiles in arranged.items()}
+    return arranged | ({"lists": as_pointer(tensors["lists"])} if "lists" in tensors else {})

@@ -1,0 +1,91 @@
+"""Merge the softmaxes that decode attention computed over separate parts of the keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import INFINITY
+from ntcompile.lowerings.arranging import power_of_two, tiled
+from ntcompile.lowerings.attention.softmax import epilogue, finite
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.ops import Attention
+from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig(Config):
+    rows: int
+    splits: int
+    value_size: int
+    empty_is_nan: bool
+
+
+def arrangement(config: MergeConfig, tensors: Operands) -> Operands:
+    tiles = {
+        "output": (config.value_size,),
+        "split_weighted": (config.splits, config.value_size),
+        "split_peaks": (config.splits,),
+        "split_totals": (config.splits,),
+    }
+    arranged = {}
+    for name, tensor in tensors.items():
+        rows = tiled(tensor.flatten(0, 3), config.rows, *tiles.get(name, ()))
+        arranged[name] = rows.squeeze(tuple(range(1, rows.ndim)))
+    return arranged
+
+
+def application(
+    config, output, peaks, log_totals, split_weighted, split_peaks, split_totals, sinks
+) -> None:
+    pdl_launch_dependents(config)
+    pdl_wait(config)
+    exists = ntl.arange(0, config.splits)[None, :] < split_peaks.source.shape[3]
+    parts = ntl.where(exists, split_peaks, -INFINITY)
+    totals = split_totals
+    values = split_weighted
+    peak = ntl.max(parts, 1)
+    decay = ntl.exp(parts - finite(peak)[:, None])
+    total = ntl.sum(totals * decay, 1)
+    weighted = ntl.sum(values * decay[:, :, None], 1)
+    epilogue(config, peak, total, weighted, sinks, output, peaks, log_totals)
+
+
+_ROWS = "batch heads queries"
+KERNEL = Kernel(
+    "attention_merge",
+    arrangement,
+    application,
+    output=f"{_ROWS} V",
+    **dict.fromkeys(("peaks", "log_totals", "sinks"), _ROWS),
+    split_weighted=f"{_ROWS} splits V",
+    **dict.fromkeys(("split_peaks", "split_totals"), f"{_ROWS} splits"),
+)
+
+
+def epilogue_operands(call: Attention[Tensor], outputs: list[Tensor]) -> Operands:
+    """The operands of `epilogue`."""
+    operands = {"output": outputs[0]}
+    if call.keep_statistics:
+        operands |= {"peaks": outputs[1][0], "log_totals": outputs[1][1]}
+    if call.sinks is not None:
+        operands["sinks"] = call.sinks[:, None].expand(call.query.shape[:3])
+    return operands
+
+
+def merge(
+    gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor], parts: Operands
+) -> Steps:
+    splits, value_size = (power_of_two(size) for size in parts["split_weighted"].shape[3:])
+    splits = max(splits, 4)
+    config = MergeConfig(
+        rows=64 if gpu.interpreted else max(512 // (splits * value_size), 1),
+        splits=splits,
+        value_size=value_size,
+        empty_is_nan=call.empty_is_nan,
+        num_warps=power_of_two(splits * value_size // 1024, most=8),
+        pdl=gpu.hopper,
+    )
+    return [KERNEL(config, **epilogue_operands(call, outputs), **parts)]

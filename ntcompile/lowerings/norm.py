@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile, apply_norm_weight, f32, inverse_rms, rounded
+from ntcompile.lowerings.arranging import as_rows, broadcast, looped, power_of_two, tiled
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.row_tiles import row_tile
+from ntcompile.ops import RmsNorm
+from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, lowers
+
+
+@dataclass(frozen=True, kw_only=True)
+class RmsNormConfig(Config):
+    rows: int
+    columns: int
+    one_chunk: bool
+    offset: float
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        return {"rows": (1, 2, 4, 8, 16, 32), "num_warps": (1, 2, 4, 8, 16)}
+
+
+def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
+    weight = tensors.pop("weight", None)
+    arranged = {
+        name: looped(tiled(tensor.flatten(0, tensor.ndim - 1), config.rows, config.columns), 1)
+        for name, tensor in tensors.items()
+    }
+    if weight is not None:
+        arranged["weight"] = broadcast(
+            looped(tiled(weight, 1, config.columns), 1), arranged["x"].shape
+        )
+    return arranged
+
+
+def _summed(x: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool) -> Tile:
+    if residual is None:
+        return f32(x[chunk])
+    summed = rounded(f32(x[chunk]) + f32(residual[chunk]), total)
+    if store:
+        total[chunk] = summed
+    return f32(summed)
+
+
+def _scaled(config: RmsNormConfig, normed: Tile, weight: Tile, chunk: Tile) -> Tile:
+    return normed if weight is None else apply_norm_weight(normed, weight[chunk], config.offset)
+
+
+def application(config, output, total, x, residual, weight, eps) -> None:
+    pdl_launch_dependents(config)
+    pdl_wait(config)
+    width = x.source.shape[-1]
+    if config.one_chunk:
+        values = _summed(x, residual, total, 0, True)
+        normed = values * inverse_rms(values * values, width, eps)
+        output[0] = _scaled(config, normed, weight, 0)
+    else:  # The row does not fit in registers, so it is read twice.
+        squares = ntl.zeros((config.rows, config.columns), ntl.float32)
+        for chunk in range(x.shape[0]):
+            values = _summed(x, residual, total, chunk, True)
+            squares += values * values
+        factor = inverse_rms(squares, width, eps)
+        for chunk in range(x.shape[0]):
+            normed = _summed(x, residual, total, chunk, False) * factor
+            output[chunk] = _scaled(config, normed, weight, chunk)
+
+
+KERNEL = Kernel(
+    "rms_norm",
+    arrangement,
+    application,
+    **dict.fromkeys(("output", "total", "x", "residual"), "*rows WIDTH"),
+    weight="_ WIDTH",
+)
+
+
+@lowers(RmsNorm)
+def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Steps:
+    width = call.x.shape[-1]
+    total = None if call.residual is None else outputs[1]
+    output, total, x, residual = as_rows([outputs[0], total, call.x, call.residual], call.order)
+    columns = power_of_two(width) if width <= 16384 else 4096
+    tile = row_tile(gpu, x.numel() // width, columns)
+    config = RmsNormConfig(**tile, columns=columns, one_chunk=width <= columns, offset=call.offset)
+    weight = None if call.weight is None else call.weight[None]
+    operands = {"output": output, "total": total, "x": x, "residual": residual, "weight": weight}
+    return [KERNEL(gpu.tuned(config), **operands, eps=call.eps)]

@@ -1,0 +1,26 @@
+"""What each op means: its schema, its outputs and its reference in plain PyTorch."""
+
+from ntcompile.ops.activation import GatedActivation
+from ntcompile.ops.attention.attention import Attention, AttentionBackward, Sdpa
+from ntcompile.ops.attention.cached import CachedAttention
+from ntcompile.ops.attention.masking import BlockMask
+from ntcompile.ops.base import OPS, Op
+from ntcompile.ops.linear import Linear
+from ntcompile.ops.matmul_nnz import MatmulNnz
+from ntcompile.ops.norm import RmsNorm
+from ntcompile.ops.rope import Rope
+
+__all__ = [
+    "OPS",
+    "Attention",
+    "AttentionBackward",
+    "BlockMask",
+    "CachedAttention",
+    "GatedActivation",
+    "Linear",
+    "MatmulNnz",
+    "Op",
+    "RmsNorm",
+    "Rope",
+    "Sdpa",
+]

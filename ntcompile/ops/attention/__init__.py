@@ -1,0 +1,1 @@
+"""The attention ops, and what hides a key from a query."""

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
+
+
+def normalise(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    x = widen(x)
+    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return normed if weight is None else normed * (widen(weight) + offset)
+
+
+@operator("rms_norm")
+@dataclass(kw_only=True)
+class RmsNorm(Op[T]):
+    """`x * rsqrt(mean(x ** 2) + eps) * (weight + offset)` over the last dimension.
+
+    With a residual, `x + residual` is normalised, and is the second output.
+    """
+
+    x: T
+    residual: T | None = None
+    weight: T | None = None
+    eps: float
+    offset: float = 0.0
+    dtype: torch.dtype
+    order: list[int]
+
+    def allocate(self: RmsNorm[Tensor]) -> list[Tensor]:
+        dtypes = [self.dtype]
+        if self.residual is not None:
+            dtypes.append(torch.promote_types(self.x.dtype, self.residual.dtype))
+        return [empty_in_order(self.x, self.x.shape, self.order, dtype) for dtype in dtypes]
+
+    def reference(self: RmsNorm[Tensor]) -> list[Tensor]:
+        total = self.x if self.residual is None else self.x + self.residual
+        normed = normalise(total, self.weight, self.eps, self.offset)
+        return [normed] if self.residual is None else [normed, total]

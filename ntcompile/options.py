@@ -1,0 +1,72 @@
+"""Split `torch.compile`'s mode and options into ours and Inductor's, and check both."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch._inductor.config
+
+from ntcompile.fusions import FUSIONS
+from ntcompile.patterns import PATTERNS
+
+_PREFIX = "ntops."
+_SWITCHES = (*PATTERNS, *(fusion.switch for fusion in FUSIONS if fusion.switch))
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    disable: tuple[str, ...] = ()
+    force: bool = False
+    verify: bool = False
+    dump: str | None = None
+    max_num_configs: int = 16
+    # These follow Inductor's `max_autotune` and `coordinate_descent_tuning`.
+    tune: bool = False
+    descent: bool = False
+
+
+def _is_names(value: Any) -> bool:
+    is_collection = isinstance(value, (list, tuple, set, frozenset))
+    return is_collection and all(name in _SWITCHES for name in value)
+
+
+# For each option: what it takes, a test of that, and its value in `Options`.
+_VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
+    "disable": (f"a list of any of {', '.join(_SWITCHES)}", _is_names, lambda v: tuple(sorted(v))),
+    "force": ("True or False", lambda value: isinstance(value, bool), bool),
+    "verify": ("True or False", lambda value: isinstance(value, bool), bool),
+    "dump": (
+        "a folder's path",
+        lambda value: isinstance(value, (str, os.PathLike)),
+        os.path.abspath,
+    ),
+    "max_num_configs": ("a positive integer", lambda value: type(value) is int and value > 0, int),
+}
+
+
+def parse(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+    """Our options, and the patches to Inductor's config."""
+    ours, theirs = {}, {}
+    for name, value in (options or {}).items():
+        if not name.startswith(_PREFIX):
+            theirs[name] = value
+            continue
+        field = name.removeprefix(_PREFIX)
+        if field not in _VALID:
+            valid = ", ".join(_PREFIX + field for field in _VALID)
+            raise ValueError(f"unknown option {name!r}; ntcompile's options are {valid}")
+        wanted, is_valid, convert = _VALID[field]
+        if not is_valid(value):
+            raise ValueError(f"option {name!r} takes {wanted}, not {value!r}")
+        ours[field] = convert(value)
+
+    patches = dict(torch._TorchCompileInductorWrapper(mode, theirs, None).config)
+    if ours.get("verify"):  # Comparing reads results back, which a CUDA graph cannot do.
+        patches["triton.cudagraphs"] = False
+    for field, name in (("tune", "max_autotune"), ("descent", "coordinate_descent_tuning")):
+        ours[field] = bool(patches.get(name, getattr(torch._inductor.config, name)))
+    return Options(**ours), patches

@@ -1,0 +1,1 @@
+"""The pass manager, its registry, and the passes that fuse nothing."""

@@ -1,0 +1,51 @@
+"""attention(q, repeat_heads(k), repeat_heads(v))  ->  attention(q, k, v)"""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+
+from ntcompile.fx.editing import Editor, update
+from ntcompile.fx.nodes import aten, calls, calls_of, dtype, shape, value
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import Geometry, dims_in, first_input, is_cast, is_identity, simplest
+from ntcompile.ops import OPS, Attention, AttentionBackward
+
+
+def _distinct_heads(edit: Editor, node: Node) -> Node | None:
+    """A view with each head of `node` once, if neighbouring heads are copies."""
+    geometry = Geometry.of(node)
+    heads, stride = geometry.shape[1], geometry.strides[1]
+    if known(stride == 0) and not known(heads == 1):
+        return simplest(edit.call(aten.slice.Tensor, node, 1, 0, 1))
+    if is_cast(node):
+        inner = _distinct_heads(edit, first_input(node))
+        return inner and edit.cast(inner, dtype(node))
+    if is_identity(node) and (inner := _distinct_heads(edit, first_input(node))):
+        return inner
+    if not calls(geometry.base, aten.clone):
+        return None
+
+    # The copy of a broadcast. Its repeated dimension must be the inner part of the heads.
+    copy, broadcast = Geometry.of(geometry.base), first_input(geometry.base)
+    for dim, (group, step) in enumerate(zip(copy.shape, copy.strides)):
+        repeats = known(value(broadcast).stride(dim) == 0) and not known(group == 1)
+        if not (repeats and known(step == stride) and known(heads // group * group == heads)):
+            continue
+        sizes = [geometry.shape[0], heads // group, *geometry.shape[2:]]
+        strides = [geometry.strides[0], stride * group, *geometry.strides[2:]]
+        once = copy._replace(shape=[1 if d == dim else size for d, size in enumerate(copy.shape)])
+        if (dims := dims_in(geometry._replace(shape=sizes, strides=strides), once)) is not None:
+            first = edit.call(aten.slice.Tensor, broadcast, dim, 0, 1)
+            ordered = edit.permute(
+                first, dims + [d for d in range(len(once.shape)) if d not in dims]
+            )
+            return simplest(edit.call(aten.reshape.default, ordered, edit.find_sizes(sizes)))
+    return None
+
+
+def fuse(graph: Graph) -> None:
+    for node in calls_of(graph, Attention.overload, AttentionBackward.overload):
+        call = OPS[node.target].from_arguments(node.args)
+        key, values = (_distinct_heads(Editor(node), tensor) for tensor in (call.key, call.value))
+        if key is not None and values is not None and equal(shape(key)[:2], shape(values)[:2]):
+            update(node, key=key, value=values)

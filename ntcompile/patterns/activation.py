@@ -1,0 +1,141 @@
+"""silu(gate) * up, or gelu(gate) * up  ->  ntcompile::gate
+
+Each activation is `gate * curve(gate)`, and a rule starts at the curve's one special function.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.algebra import (
+    close,
+    factorisations,
+    is_polynomial,
+    is_product,
+    polynomial,
+    shifted,
+)
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import argument, aten, calls, dtype, follow_single_user, shape, users, value
+from ntcompile.fx.rule import (
+    Decline,
+    Match,
+    Rule,
+    require,
+    require_same_precision,
+    require_supported,
+)
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import equal
+from ntcompile.fx.views import first_input, is_conversion, memory_order, uncast, widened
+from ntcompile.ops import GatedActivation
+
+_TANH_FACTOR = math.sqrt(2 / math.pi)
+_GELU_ARGUMENTS = {
+    "gelu": {1: math.sqrt(0.5)},
+    "gelu_tanh": {1: _TANH_FACTOR, 3: 0.044715 * _TANH_FACTOR},
+}
+
+
+def _curve(special: Node) -> Node | None:
+    """The factor that `special` makes: a sigmoid itself, or one plus any of the others."""
+    if calls(special, aten.sigmoid):
+        return special
+    for total in users(follow_single_user(special, is_conversion)[-1]):
+        inner, shift = shifted(total)
+        if shift == 1 and uncast(inner) is special:
+            return total
+    return None
+
+
+def _activation(special: Node, gate: Node) -> dict[str, Any] | None:
+    """The op's fields for this activation, if `special` takes the right function of `gate`."""
+    if calls(special, aten.erf, aten.tanh):
+        name = "gelu" if calls(special, aten.erf) else "gelu_tanh"
+        fits = is_polynomial(first_input(special), gate, _GELU_ARGUMENTS[name])
+        return {"activation": name} if fits else None
+    line = polynomial(first_input(special), gate) or {}
+    if line.keys() != {1}:
+        return None
+    return {"activation": "silu", "slope": line[1] if calls(special, aten.sigmoid) else -line[1]}
+
+
+def _unclamped(node: Node, clamp: Any) -> tuple[Node, float | None]:
+    node = widened(node)
+    inner = uncast(node)
+    limit = constant(argument(inner, 1)) if calls(inner, clamp) else None
+    return (
+        (node, None) if limit is None or math.isinf(limit) else (widened(first_input(inner)), limit)
+    )
+
+
+def _match(root: Node, gate: Node, up: Node, fields: dict[str, Any]) -> Match:
+    gate, gate_max = _unclamped(gate, aten.clamp_max)
+    unshifted, up_shift = shifted(up)
+    up, up_max = _unclamped(unshifted, aten.clamp_max)
+    up, up_min = _unclamped(up, aten.clamp_min)
+    same_shapes = equal(shape(gate), shape(root)) and equal(shape(up), shape(root))
+    require(same_shapes and shape(root), "the gate and the value that it scales differ in shape")
+    call = GatedActivation(
+        gate=gate,
+        up=up,
+        **fields,
+        gate_max=gate_max,
+        up_min=up_min,
+        up_max=up_max,
+        up_shift=up_shift,
+        dtype=dtype(root),
+        order=memory_order(value(root)),
+    )
+
+    def rewrite(edit: Editor) -> None:
+        edit.replace(root, *edit.op(call))
+
+    found = Match(root=root, inputs=[gate, up], rewrite=rewrite)
+    require_supported(map(value, (root, gate, up)))
+    require_same_precision(found)
+    return found
+
+
+def _readings(root: Node, special: Node, curve: Node) -> Any:
+    """Each way to read `root` as the activation times other factors."""
+    half = calls(special, aten.erf, aten.tanh)
+    for product in factorisations(root):
+        rest = product.without(curve, below=calls(special, aten.exp))
+        if rest and not rest.below and close(rest.coefficient, 0.5 if half else 1):
+            for index, gate in enumerate(rest.above):
+                if fields := _activation(special, widened(gate)):
+                    yield gate, rest.above[:index] + rest.above[index + 1 :], fields
+
+
+def match(special: Node) -> Match | None:
+    if (curve := _curve(special)) is None:
+        return None
+    chain = follow_single_user(curve, is_product)
+    reason = None
+    for root in reversed(chain[1:]):  # The longest match that holds.
+        for gate, others, fields in _readings(root, special, curve):
+            if len(others) == 1:
+                try:
+                    return _match(root, gate, others[0], fields)
+                except Decline as decline:
+                    reason = decline
+            elif not others and root is chain[-1] and _feeds_a_product(root):
+                reason = Decline("the activation is also used elsewhere")
+    if reason is not None:
+        raise reason
+    return None
+
+
+def _feeds_a_product(activation: Node) -> bool:
+    following = users(activation)
+    return len(following) > 1 and any(calls(user, aten.mul) for user in following)
+
+
+RULES = [
+    Rule("silu_mul", (aten.sigmoid, aten.exp), match),
+    Rule("gelu_mul", (aten.erf, aten.tanh), match),
+]

@@ -1,0 +1,1 @@
+"""Every spelling of attention."""

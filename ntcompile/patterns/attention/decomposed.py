@@ -1,0 +1,259 @@
+"""softmax(mask(softcap(q @ k.T * scale))) @ v, spelled out  ->  ntcompile::attention
+
+A call of `scaled_dot_product_attention` needs no rule: `pin.py` keeps it whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import sympy
+from torch.fx import Node
+
+from ntcompile.fx.algebra import close, scaled
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import (
+    argument,
+    aten,
+    calls,
+    dtype,
+    follow_single_user,
+    is_tensor,
+    shape,
+    users,
+    value,
+)
+from ntcompile.fx.rule import (
+    Match,
+    Rule,
+    require,
+    require_private,
+    require_same_precision,
+    require_supported,
+)
+from ntcompile.fx.scalars import as_sympy
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import (
+    Geometry,
+    dims_in,
+    first_input,
+    holds,
+    is_reshape,
+    is_widening,
+    skip_while,
+    view_root,
+    widened,
+)
+from ntcompile.ops import Attention
+from ntcompile.patterns.attention.backward import (
+    is_differentiable,
+    read_gradients,
+    replace_gradients,
+)
+from ntcompile.patterns.attention.limits import require_head_sizes, slower_attention
+from ntcompile.patterns.attention.masks import build_mask, require_one_mask
+from ntcompile.patterns.attention.preserve_sdpa import was_declined
+from ntcompile.patterns.attention.scores import Scores, is_transparent, read_logits, softmax_input
+
+
+def _split_sinks(x: Node) -> tuple[Node, Node | None]:
+    """The scores and the sinks of `cat([scores, sinks], -1)`."""
+    if calls(x, aten.cat) and len(first_input(x)) == 2:
+        scores, sinks = first_input(x)
+        if equal(shape(sinks), [*shape(x)[:-1], 1]) and known(shape(x)[-1] > 1):
+            return scores, widened(sinks)
+    return x, None
+
+
+def _last_use(weights: Node, keys: Any, has_sinks: bool) -> Node:
+    """The weights, after the casts and the views that lead to their product with the values."""
+
+    def drops_sinks(node: Node) -> bool:
+        if not calls(node, aten.slice) or not equal(shape(node), [*shape(weights)[:-1], keys]):
+            return False
+        return argument(node, 2, "start") in (0, None) and argument(node, 4, "step", 1) == 1
+
+    def passes_on(node: Node) -> bool:
+        return (
+            is_transparent(node) or calls(node, aten.permute) or (has_sinks and drops_sinks(node))
+        )
+
+    return follow_single_user(weights, passes_on)[-1]
+
+
+def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | None:
+    """A softmax beside a batched product is a near miss. Beside a plain one, it may be a router."""
+    following = users(weights)
+    product = next(
+        (u for u in following if calls(u, aten.bmm, aten.mm) and first_input(u) is weights), None
+    )
+    if scores is None:
+        require(not calls(product, aten.bmm), "its scores are more than scaled, capped and masked")
+        return None
+    if product is not None and known(shape(weights)[-1] == keys):
+        return product
+    if not calls(scores.product, aten.mm):
+        require(
+            not any(calls(u, aten.mul, aten.native_dropout) for u in following), "it uses dropout"
+        )
+        only_returned = all(user.op == "output" for user in following)
+        require(only_returned, "the attention weights are used elsewhere, changed or dropped out")
+    return None
+
+
+def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
+    """The shape and the new order of the weights' rows, where einsum shuffles them."""
+    shuffled = skip_while(first_input(product), is_transparent)
+    if not calls(shuffled, aten.permute):
+        return None
+    in_order = skip_while(
+        shuffled, lambda node: calls(node, aten.permute, aten.unsqueeze, aten.squeeze)
+    )
+    sizes = [size for size in shape(in_order) if not known(size == 1)]
+    spanning = [dim for dim, size in enumerate(shape(in_order)) if not known(size == 1)]
+    dims = dims_in(Geometry.of(shuffled), Geometry.of(in_order)) or []
+    order = [spanning.index(dim) for dim in dims]
+    unmoved = list(itertools.takewhile(lambda dim: order[dim] == dim, range(len(order))))
+    stacks, keys = math.prod(shape(product)[:-2]), shape(first_input(product))[-1]
+    keeps_stacks = any(known(math.prod(sizes[:n]) == stacks) for n in range(len(unmoved) + 1))
+    keeps_keys = order[-1:] == [len(sizes) - 1] and known(sizes[-1] == keys)
+    once = not calls(skip_while(in_order, is_transparent), aten.permute)
+    require(keeps_stacks and keeps_keys and once, "the attention weights are transposed")
+    return sizes[:-1], order
+
+
+def _head_shape(scores: Scores, keys: Any) -> list[Any]:
+    """The scores' shape where it says most about batches and heads."""
+    candidates = sorted(scores.masked_shapes or scores.shapes, key=len, reverse=True)
+    sizes = next((s for s in candidates if len(s) > 1 and known(s[-1] == keys)), None)
+    aligned = sizes and all(equal(s[-2:], sizes[-2:]) for s in scores.masked_shapes)
+    require(aligned, "the scores are masked in another shape")
+    *leading, queries, _ = sizes or []
+    batch = leading.pop(0) if len(leading) > 1 else 1
+    return [batch, math.prod(leading), queries, keys]
+
+
+def _operand(node: Node, keeps_factor: bool) -> tuple[Any, Node]:
+    """A product's operand, as a scalar times the earliest tensor with its elements in order."""
+    earliest = functools.partial(skip_while, through=lambda n: is_reshape(n) or is_widening(n))
+    factor, inner = scaled(earliest(node))
+    if keeps_factor or not known(value(inner).numel() == value(node).numel()):
+        return sympy.S.One, earliest(node)
+    return factor, earliest(inner)
+
+
+def _scale(factor: Any, head_size: Any) -> float | None:
+    if factor.is_number:
+        require(factor.is_real, "the scale is not finite")
+        return float(factor)
+    is_default = close(sympy.simplify(sympy.nsimplify(factor) ** 2 * as_sympy(head_size)), 1)
+    require(is_default and not factor.could_extract_minus_sign(), "the scale is dynamic")
+    return None
+
+
+def _sink_for_each_head(sinks: Node, heads: Any) -> Node:
+    strides = Geometry.of(sinks).strides
+    shared = len(strides) == 4 and all(
+        known(strides[dim] == 0) or known(shape(sinks)[dim] == 1) for dim in (0, 2)
+    )
+    require(shared and known(shape(sinks)[1] == heads), "the sinks are not one for each head")
+    return sinks
+
+
+def match(weights: Node) -> Match | None:
+    if not (softmax := softmax_input(weights)) or not shape(weights) or was_declined(weights):
+        return None
+    logits, sinks = _split_sinks(softmax[0])
+    scores = read_logits(logits)
+    keys = shape(scores.product if scores else logits)[-1]
+    root = _second_product(_last_use(weights, keys, sinks is not None), scores, keys)
+    if root is None or scores is None:
+        return None
+    over_keys = softmax[1] == [value(logits).ndim - 1] and known(shape(logits)[-1] == keys)
+    require(over_keys, "the softmax is not over the keys")
+    require(scores.obstacle is None, scores.obstacle or "")
+
+    batch, heads, queries, _ = _head_shape(scores, keys)
+    left, right, values = (*scores.product.args[-2:], root.args[1])
+    assert isinstance(left, Node) and isinstance(right, Node) and isinstance(values, Node)
+    *stacks, rows, head_size = shape(left)
+    group = rows // queries
+    kv_heads = heads // group
+    regular = known(group * queries == rows) and known(batch * kv_heads == math.prod(stacks))
+    require(regular and equal(shape(root)[:-1], shape(left)[:-1]), "its heads are grouped unevenly")
+    shuffle = _row_order(root)
+    plain = known(group == 1) and not (shuffle or sinks) and is_differentiable(scores)
+    gradients = read_gradients(scores, weights, root) if plain else None
+    # The backward wants the gradients of the operands as they are.
+    (query_factor, query), (key_factor, key) = (_operand(n, bool(gradients)) for n in (left, right))
+    require_supported(map(value, (root, query, key, values)))
+    origins = map(view_root, (query, key))
+    require(all(holds(dtype(root), dtype(n)) for n in origins), "q and k are wider than v")
+    require_head_sizes(head_size, shape(root)[-1])
+    scale = _scale(scores.scale * query_factor * key_factor, head_size)
+    require_one_mask(scores.masks, value(root))
+    if sinks is not None:
+        require_supported(map(value, (root, _sink_for_each_head(sinks, heads))))
+
+    def rewrite(edit: Editor) -> None:
+        def reshaped(node: Node, *wanted: Any) -> Node:
+            return edit.reshape(node, edit.find_sizes(wanted))
+
+        key_rows = edit.permute(reshaped(key, batch, kv_heads, head_size, keys), (0, 1, 3, 2))
+        call = Attention(
+            query=edit.cast(reshaped(query, batch, heads, queries, head_size), dtype(root)),
+            key=edit.cast(widened(key_rows), dtype(root)),
+            value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
+            **build_mask(edit, scores),
+            scale=scale,
+            softcap=scores.softcap,
+            sinks=sinks and _select_heads(edit, sinks),
+            empty_is_nan=True,
+            keep_statistics=bool(gradients),
+            order=[0, 1, 2, 3],
+        )
+        output, *_ = results = edit.op(call)
+        if gradients:
+            replace_gradients(gradients, call, results)
+        if shuffle:
+            output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
+        edit.replace(root, output)
+
+    inputs = [query, key, values, sinks, *(mask[0] for mask in scores.masks)]
+    found = Match(root=root, inputs=inputs, rewrite=rewrite)
+    if gradients:
+        found.inputs = [*inputs, gradients.output_grad]
+        found.gradients = list(gradients.products.values())
+    _require_private_weights(found, scores)
+    require_same_precision(found)
+    found.slower = slower_attention(value(root), queries, keys)
+    return found
+
+
+def _require_private_weights(found: Match, scores: Scores) -> None:
+    interior = found.interior()
+    from_scores, within = _descendants(scores.product, interior), {*interior, found.root}
+    require_private(from_scores, within, "the scores or the attention weights are")
+    saved = (user for node in from_scores for user in node.users if user not in within)
+    needed = any(user not in found.gradients and is_tensor(user) for user in saved)
+    require(not needed, "the backward needs its weights for a gradient that the kernel lacks")
+
+
+def _descendants(start: Node, within: set[Node]) -> set[Node]:
+    found = {start}
+    for node in sorted(within):
+        if found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _select_heads(edit: Editor, sinks: Node) -> Node:
+    for dim in (3, 2, 0):
+        sinks = edit.call(aten.select.int, sinks, dim, 0)
+    return sinks
+
+
+RULES = [Rule("attention", (aten.div,), match)]

@@ -1,0 +1,72 @@
+"""The device-specific op that an SDPA became  ->  ntcompile::attention
+
+The pin misses a call inside a function that Dynamo keeps whole, as it does the one behind
+`nn.MultiheadAttention`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor, erase_with_inputs
+from ntcompile.fx.nodes import argument, aten, outputs_of, shape, value
+from ntcompile.fx.rule import Decline, Match, Rule, require, require_supported
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import known
+from ntcompile.fx.views import memory_order
+from ntcompile.ops import Attention
+from ntcompile.patterns.attention.limits import require_heads, slower_sdpa
+from ntcompile.patterns.attention.preserve_sdpa import was_declined
+
+_KERNELS = (
+    aten._scaled_dot_product_cudnn_attention,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+)
+_FAST_PATHS = (aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd)
+
+
+def match(node: Node) -> Match | None:
+    if was_declined(node):
+        return None
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given: dict[str, Any] = {p.name: argument(node, i, p.name) for i, p in enumerate(parameters)}
+    query, key, values = node.args[:3]
+    assert isinstance(query, Node) and isinstance(key, Node) and isinstance(values, Node)
+    mask, causal = given.get("attn_mask") or given.get("attn_bias"), bool(given["is_causal"])
+    outputs = outputs_of(node)
+    require(not given["dropout_p"], "it uses dropout")
+    require(list(outputs) == [0], "the backward needs the statistics of PyTorch's own kernel")
+    root = outputs[0]
+    require_supported(value(tensor) for tensor in (root, query, key, values, mask) if tensor)
+    require_heads(value(query), value(key), value(values))
+    square = known(shape(query)[-2] == shape(key)[-2])
+    require(square or not causal, "PyTorch's kernels align a causal rectangle in different ways")
+    scale = constant(given["scale"], dynamic_floats=False)
+    require(scale is not None or given["scale"] is None, "the scale is dynamic")
+
+    def rewrite(edit: Editor) -> None:
+        call = Attention(
+            query=query,
+            key=key,
+            value=values,
+            mask=mask,
+            upper=0 if causal else None,
+            scale=scale,
+            order=memory_order(value(root)),
+        )
+        edit.replace(root, *edit.op(call))
+        erase_with_inputs(node)  # It counts as random, though it has no dropout.
+
+    slower = slower_sdpa(value(root), value(key), masked=mask is not None, causal=causal)
+    return Match(root=root, inputs=[query, key, values, mask], rewrite=rewrite, slower=slower)
+
+
+def _decline_fast_path(_: Node) -> None:
+    raise Decline("a fast path hides it; call torch.backends.mha.set_fastpath_enabled(False)")
+
+
+RULES = [Rule("attention", _KERNELS, match), Rule("attention", _FAST_PATHS, _decline_fast_path)]

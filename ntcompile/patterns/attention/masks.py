@@ -1,0 +1,108 @@
+"""Turn the masks of a spelled-out attention into the op's one mask."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import aten, dtype, shape, value
+from ntcompile.fx.rule import require, require_supported
+from ntcompile.fx.selections import as_selection
+from ntcompile.fx.sizes import equal, known
+from ntcompile.ops.attention.masking import NEGLIGIBLE
+from ntcompile.patterns.attention.scores import Bias, Scores, Selection
+
+
+def _only_selects(masks: Sequence[Bias | Selection]) -> bool:
+    fills = {mask.fill if isinstance(mask, Selection) else None for mask in masks}
+    return len(fills) == 1 and None not in fills
+
+
+def require_one_mask(masks: Sequence[Bias | Selection], result: torch.Tensor) -> None:
+    for mask in masks:
+        require_supported([result, value(mask[0])], floats=False)
+        if isinstance(mask, Bias):
+            require(dtype(mask.tensor) != torch.float64, "the kernels do not take torch.float64")
+        elif not _only_selects(masks):
+            # Only a fill that swallows any score is the same replacing it as added to it.
+            require(mask.fill < NEGLIGIBLE, "a finite fill is combined with another mask")
+
+
+def _visible(edit: Editor, selection: Selection) -> Node:
+    condition = selection.condition
+    return condition if selection.keeps else edit.call(aten.logical_not.default, condition)
+
+
+def _as_bias(edit: Editor, masks: Sequence[Bias | Selection]) -> Node:
+    first = masks[0]
+    is_sole_bias = len(masks) == 1 and isinstance(first, Bias) and first.factor == 1
+    if is_sole_bias and value(first[0]).is_floating_point():
+        return first[0]
+
+    def number(filling: float) -> Node:
+        device = value(first[0]).device
+        return edit.call(aten.full.default, [], filling, dtype=torch.float32, device=device)
+
+    total = number(0.0)
+    for mask in masks:
+        if isinstance(mask, Selection):
+            total = edit.call(aten.where.self, _visible(edit, mask), total, number(mask.fill))
+        else:
+            term = edit.call(
+                aten.mul.Tensor, edit.cast(mask.tensor, torch.float32), float(mask.factor)
+            )
+            total = edit.call(aten.add.Tensor, total, term)
+    return total
+
+
+def _lowest_as_selection(mask: Bias | Selection) -> Bias | Selection:
+    """Adding float16's lowest value swallows a score there, but not in a float32 kernel."""
+    if isinstance(mask, Bias) and mask.factor == 1 and dtype(mask.tensor) == torch.float16:
+        selection = as_selection(mask.tensor)
+        if selection is not None and selection[2] == torch.finfo(torch.float16).min:
+            return Selection(*selection[:2], torch.finfo(torch.float32).min)
+    return mask
+
+
+def _moved(edit: Editor, mask: Any, sizes: list[Any], wanted: list[Any]) -> Bias | Selection:
+    """A mask of scores in the shape `sizes`, for the same scores in the shape `wanted`."""
+    if equal(sizes, wanted):
+        return mask
+    whole = edit.call(aten.expand.default, mask[0], edit.find_sizes(sizes))
+    return type(mask)(edit.call(aten.reshape.default, whole, edit.find_sizes(wanted)), *mask[1:])
+
+
+def build_mask(edit: Editor, scores: Scores) -> dict[str, Any]:
+    """The op's `mask` and `fill`."""
+    if not scores.masks:
+        return {}
+    sizes = max(scores.masked_shapes, key=len)
+    masks: list[Any] = [
+        _moved(edit, _lowest_as_selection(mask), own_sizes, sizes)
+        for mask, own_sizes in zip(scores.masks, scores.masked_shapes)
+    ]
+    fill, floor = None, -math.inf if scores.floor is None else scores.floor
+    if _only_selects(masks):
+        both = functools.partial(edit.call, aten.bitwise_and.Tensor)
+        mask = functools.reduce(both, (_visible(edit, mask) for mask in masks))
+        fill = None if max(masks[0].fill, floor) == -math.inf else max(masks[0].fill, floor)
+    else:
+        mask = _as_bias(edit, masks)
+        if scores.floor is not None:
+            mask = edit.call(aten.clamp_min.default, edit.cast(mask, torch.float32), floor)
+
+    rank = len(sizes)
+    if rank > 4:  # Several dimensions of heads become one.
+        padded = [1] * (rank - value(mask).ndim) + shape(mask)
+        if not all(known(size == 1) for size in padded[1:-2]):
+            padded[1:-2] = sizes[1:-2]
+            mask = edit.call(aten.expand.default, mask, edit.find_sizes(padded))
+        merged = [padded[0], math.prod(padded[1:-2]), *padded[-2:]]
+        mask = edit.call(aten.reshape.default, mask, edit.find_sizes(merged))
+    return {"mask": mask, "fill": fill}

@@ -1,0 +1,154 @@
+"""Read the scores of a spelled-out attention, from its softmax back to its first product."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+import sympy
+from torch.fx import Node
+
+from ntcompile.fx.algebra import scaled
+from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, value
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import first_input, is_conversion, is_reshape, skip_while, uncast, widened
+from ntcompile.ops.attention.masking import NEGLIGIBLE
+
+PRODUCTS = (aten.bmm, aten.mm, aten.baddbmm)
+_MAX_STEPS = 8
+
+
+def is_transparent(node: Any) -> bool:
+    return is_reshape(node) or is_conversion(node)
+
+
+def _reduced(node: Any, reductions: tuple[Any, ...]) -> tuple[Node, list[int]] | None:
+    """The tensor that `node` reduces with `keepdim`, and the dimensions."""
+    node = uncast(node)
+    if calls(node, operator.getitem) and node.args[1] == 0:
+        node = first_input(node)
+    if not calls(node, *reductions) or not argument(node, 2, "keepdim", False):
+        return None
+    dims = argument(node, 1, "dim") or []
+    rank = value(first_input(node)).ndim
+    return uncast(first_input(node)), [
+        dim % rank for dim in ([dims] if isinstance(dims, int) else dims)
+    ]
+
+
+def softmax_input(quotient: Node) -> tuple[Node, list[int]] | None:
+    """The x and the dimensions of `softmax(x)`. Subtracting a row's maximum changes nothing."""
+    pair = operands(quotient)
+    total = _reduced(pair[1], (aten.sum,)) if pair else None
+    if total is None or total[0] is not uncast(pair[0]) or not calls(total[0], aten.exp):
+        return None
+    x, dims = uncast(first_input(total[0])), total[1]
+    while calls(x, aten.sub) and (pair := operands(x)):
+        if _reduced(pair[1], (aten.amax, aten.max.dim)) != (uncast(pair[0]), dims):
+            break
+        x = uncast(pair[0])
+    return x, dims
+
+
+class Bias(NamedTuple):
+    tensor: Node
+    factor: Any
+
+
+class Selection(NamedTuple):
+    """Scores are kept where `condition` equals `keeps`, and are `fill` elsewhere."""
+
+    condition: Node
+    keeps: bool
+    fill: float
+
+
+@dataclasses.dataclass
+class Scores:
+    """`masks(softcap * tanh(scale * product / softcap))`, with the innermost mask first."""
+
+    product: Node
+    scale: Any = sympy.S.One
+    softcap: float | None = None
+    masks: list[Bias | Selection] = dataclasses.field(default_factory=list)
+    # The shapes that the scores had when they were masked, and at any step.
+    masked_shapes: list[list[Any]] = dataclasses.field(default_factory=list)
+    shapes: list[list[Any]] = dataclasses.field(default_factory=list)
+    # A least value so low that only a masked score meets it.
+    floor: float | None = None
+    obstacle: str | None = None
+
+    def times(self, factor: Any) -> Scores:
+        if self.softcap is not None or self.masks:
+            if not (factor.is_number and factor > 0):
+                self.obstacle = "masked or capped scores are scaled by a negative or dynamic factor"
+                return self
+            self.softcap = self.softcap and self.softcap * float(factor)
+        self.scale *= factor
+        self.masks = [
+            mask._replace(factor=mask.factor * factor)
+            if isinstance(mask, Bias)
+            else mask._replace(fill=mask.fill * float(factor))
+            for mask in self.masks
+        ]
+        return self
+
+    def masked(self, mask: Bias | Selection, node: Node) -> Scores:
+        self.masks.append(mask)
+        self.masked_shapes.append(shape(node))
+        return self
+
+
+def read_logits(logits: Node) -> Scores | None:
+    """The scores, which may be raised to a floor as a last step."""
+    clamp = skip_while(logits, is_transparent)
+    if not calls(clamp, aten.maximum, aten.clamp_min):
+        return read_scores(logits)
+    for inner, bound in itertools.permutations(operands(clamp), 2):
+        floor = constant(bound)
+        if floor is not None and floor < NEGLIGIBLE and (scores := read_scores(inner)):
+            scores.floor = floor
+            return scores if scores.masks and equal(shape(inner), shape(clamp)) else None
+    return None
+
+
+def read_scores(node: Any, steps: int = _MAX_STEPS) -> Scores | None:
+    if not is_tensor(node) or steps == 0:
+        return None
+    inner = skip_while(node, is_transparent)
+    scores = _read_step(inner, steps - 1)
+    if scores is None or not known(value(node).numel() == value(scores.product).numel()):
+        return None
+    scores.shapes += [shape(inner), shape(node)]
+    return scores
+
+
+def _read_step(node: Node, steps: int) -> Scores | None:
+    if calls(node, aten.baddbmm):
+        alpha, beta = (constant(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+        if alpha is None or beta is None:
+            return None
+        scores = Scores(node, sympy.Float(alpha))
+        return scores.masked(Bias(widened(first_input(node)), beta), node) if beta else scores
+    if calls(node, *PRODUCTS):
+        return Scores(node)
+    if calls(node, aten.tanh) and (capped := read_scores(first_input(node), steps)):
+        if capped.masks or capped.softcap:
+            capped.obstacle = "the scores are capped after they are masked"
+        capped.softcap = 1.0
+        return capped
+    if calls(node, aten.add, aten.sub) and (pair := operands(node)):
+        for inner, bias in itertools.permutations(pair) if calls(node, aten.add) else [pair]:
+            if is_tensor(bias) and (biased := read_scores(inner, steps)):
+                return biased.masked(Bias(widened(bias), 1 if calls(node, aten.add) else -1), node)
+    if calls(node, aten.where):
+        condition, chosen, otherwise = (argument(node, index) for index in range(3))
+        for keeps, inner, other in ((True, chosen, otherwise), (False, otherwise, chosen)):
+            if (fill := constant(other)) is not None and (kept := read_scores(inner, steps)):
+                return kept.masked(Selection(condition, keeps, fill), node)
+    factor, inner = scaled(node)
+    unscaled = read_scores(inner, steps) if inner is not node else None
+    return unscaled and unscaled.times(factor)

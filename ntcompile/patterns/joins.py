@@ -1,0 +1,84 @@
+"""The ways to join two tensors along the last dimension, as halves or as neighbours."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.sizes import assume_even_if_halved, equal, known
+from ntcompile.fx.views import first_input, is_reshape, memory_order, same_strides, walk_while
+from ntcompile.ops.base import strides_in_order
+
+
+class Join(NamedTuple):
+    node: Node
+    first: Node
+    second: Node
+    interleaved: bool
+    # The tensor that the two overwrite, if they are assigned.
+    overwritten: Node | None = None
+
+
+def as_join(node: Node) -> Join | None:
+    if not shape(node) or not value(node).is_floating_point():
+        return None
+    return _concatenated(node) if calls(node, aten.cat) else _assigned(node)
+
+
+def _is_last(node: Node, dim: int) -> bool:
+    return dim % value(node).ndim == value(node).ndim - 1
+
+
+def _concatenated(cat: Node) -> Join | None:
+    """`cat([first, second], -1)` or `stack([first, second], -1)`"""
+    parts, sizes = first_input(cat), shape(cat)
+    if len(parts) != 2 or not _is_last(cat, argument(cat, 1, "dim", 0)):
+        return None
+    halves = shape(parts[0])[-2:-1] if known(sizes[-1] == 2) else shape(parts[0])[-1:]
+    assume_even_if_halved(halves)
+    if not equal(shape(parts[0]), shape(parts[1])):
+        return None
+    if known(sizes[-1] == 2):
+        unstacked = [
+            next((n for n in walk_while(part, is_reshape) if equal(shape(n), sizes[:-1])), None)
+            for part in parts
+        ]
+        if unstacked[0] is not None and unstacked[1] is not None and len(sizes) > 1:
+            return Join(cat, unstacked[0], unstacked[1], interleaved=True)
+    return Join(cat, parts[0], parts[1], interleaved=False)
+
+
+def _assignment(scatter: Node) -> tuple[Node, list[Any]] | None:
+    """What `out[..., start::step] = part` assigns to half of the columns, and its slice."""
+    if not calls(copy := argument(scatter, 1), aten.copy):
+        return None
+    part, width = argument(copy, 1), shape(scatter)[-1]
+    fills_half = equal(shape(part), shape(copy)) and known(2 * shape(part)[-1] == width)
+    alike = dtype(part) == dtype(copy) and value(part).device == value(copy).device
+    if not (fills_half and alike and _is_last(scatter, argument(scatter, 2, "dim", 0))):
+        return None
+    numbers = argument(scatter, 3, "start") or 0, argument(scatter, 5, "step", 1)
+    return part, [value(number) if isinstance(number, Node) else number for number in numbers]
+
+
+def _assigned(last: Node) -> Join | None:
+    """`out[..., ::2] = first; out[..., 1::2] = second`, or the same with halves"""
+    if not calls(first_input(last), aten.slice_scatter):
+        return None
+    sizes = shape(last)
+    assume_even_if_halved(shape(argument(last, 1))[-1:])
+    is_dense = same_strides(
+        sizes, value(last).stride(), strides_in_order(sizes, memory_order(value(last)))
+    )
+    earlier, later = _assignment(first_input(last)), _assignment(last)
+    if not (earlier and later and is_dense):
+        return None
+    for (first, first_slice), (second, second_slice) in ((earlier, later), (later, earlier)):
+        for gap, step in ((1, 2), (shape(first)[-1], 1)):
+            if equal([*first_slice, *second_slice], [0, step, gap, step]):
+                return Join(
+                    last, first, second, step == 2, overwritten=first_input(first_input(last))
+                )
+    return None

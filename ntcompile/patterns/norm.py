@@ -1,0 +1,119 @@
+"""x * rsqrt(mean(x ** 2) + eps) * (weight + offset)  ->  ntcompile::rms_norm"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+from torch.fx import Node
+
+from ntcompile.fx.algebra import close, factorisations, is_polynomial, is_product, scaled, shifted
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import argument, aten, calls, dtype, follow_single_user, shape, users, value
+from ntcompile.fx.rule import (
+    Decline,
+    Match,
+    Rule,
+    require,
+    require_same_precision,
+    require_supported,
+)
+from ntcompile.fx.scalars import as_sympy, constant
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import first_input, is_conversion, is_reshape, memory_order, uncast, widened
+from ntcompile.ops import RmsNorm
+
+
+def _exponent(node: Node) -> float | None:
+    if calls(node, aten.pow):
+        return constant(argument(node, 1))
+    return -0.5 if calls(node, aten.rsqrt) else 0.5
+
+
+def _squared(node: Node) -> Node | None:
+    node = uncast(node)
+    if calls(node, aten.pow, aten.mul) and isinstance(first_input(node), Node):
+        x = widened(first_input(node))
+        return x if is_polynomial(node, x, {2: 1.0}) else None
+    return None
+
+
+def _mean_square(node: Any) -> Node | None:
+    """The x of `mean(x ** 2, -1)`."""
+    factor, reduced = scaled(node)
+    reduction = uncast(reduced)
+    while is_reshape(reduction):
+        reduction = uncast(first_input(reduction))
+    if not calls(reduction, aten.mean, aten.sum) or (x := _squared(first_input(reduction))) is None:
+        return None
+    sizes = shape(x)
+    dims = (
+        [dim % len(sizes) for dim in argument(reduction, 1, "dim") or range(len(sizes))]
+        if sizes
+        else []
+    )
+    require(dims == [len(sizes) - 1], "the mean square is not over the last dimension alone")
+    count = 1 if calls(reduction, aten.mean) else as_sympy(sizes[-1])
+    require(close(sympy.simplify(factor * count), 1), "the squares are not averaged")
+    return x
+
+
+def _is_weight(node: Node, x: Node) -> bool:
+    *leading, width = shape(node) or [None]
+    spans = width is not None and known(width == shape(x)[-1])
+    return spans and len(leading) < value(x).ndim and all(known(size == 1) for size in leading)
+
+
+def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float) -> Match | None:
+    for product in factorisations(root):
+        rest = product.without(factor, below=divides)
+        rest = rest and rest.without(x)
+        if not rest or rest.below or len(rest.above) > 1 or not close(rest.coefficient, 1):
+            continue
+        weight, offset = shifted(rest.above[0]) if rest.above else (None, 0.0)
+        weight = weight and widened(weight)
+        if equal(shape(root), shape(x)) and (weight is None or _is_weight(weight, x)):
+            break
+    else:
+        return None
+
+    def rewrite(edit: Editor) -> None:
+        call = RmsNorm(
+            x=x,
+            weight=weight and edit.reshape(weight, [edit.size(weight, -1)]),
+            eps=eps,
+            offset=offset,
+            dtype=dtype(root),
+            order=memory_order(value(root)),
+        )
+        edit.replace(root, *edit.op(call))
+
+    found = Match(root=root, inputs=[x, weight], rewrite=rewrite)
+    require_supported(value(node) for node in (root, *found.inputs) if node is not None)
+    require_same_precision(found)
+    return found
+
+
+def match(root_mean: Node) -> Match | None:
+    if _exponent(root_mean) not in (0.5, -0.5) or not isinstance(first_input(root_mean), Node):
+        return None
+    mean_square, eps = shifted(first_input(root_mean))
+    if (x := _mean_square(mean_square)) is None:
+        return None
+    shapes = follow_single_user(root_mean, lambda node: is_reshape(node) or is_conversion(node))
+    column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
+    if column is None:
+        raise Decline("the mean square does not line up with the rows")
+    chain = follow_single_user(column, is_product)
+    shared = len(users(chain[-1])) > 1
+    reason = Decline("its factor is also used elsewhere" if shared else "it scales another tensor")
+    for root in reversed(chain[1:]):  # The longest match that holds.
+        try:
+            if found := _match_at(root, x, column, _exponent(root_mean) == 0.5, eps):
+                return found
+        except Decline as decline:
+            reason = decline
+    raise reason
+
+
+RULES = [Rule("rms_norm", (aten.rsqrt, aten.sqrt, aten.pow), match)]

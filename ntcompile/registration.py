@@ -1,0 +1,16 @@
+from __future__ import annotations
+
+import importlib.metadata
+
+
+def register() -> None:
+    """Name the backend where the package is on the path but not installed.
+
+    Dynamo registers an installed package's entry point itself, and rejects a second registration.
+    """
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="ntops"):
+        import torch._dynamo
+
+        from ntcompile.backend import backend
+
+        torch._dynamo.register_backend(backend, name="ntops")

@@ -1,0 +1,26 @@
+"""Build, cache and launch kernels: the only code that uses NineToothed's and Triton's internals."""
+
+from ntcompile.runtime.arguments import has_aligned_rows
+from ntcompile.runtime.config import Config
+from ntcompile.runtime.device import INTERPRETED, REQUIREMENT, DeviceInfo, runs_on, tf32_allowed
+from ntcompile.runtime.dispatch import IMPLEMENTATIONS, LOWERINGS, lowers
+from ntcompile.runtime.kernel import Clear, Kernel, Operands, Steps
+from ntcompile.runtime.plan import Plan
+
+__all__ = [
+    "IMPLEMENTATIONS",
+    "INTERPRETED",
+    "LOWERINGS",
+    "REQUIREMENT",
+    "Clear",
+    "Config",
+    "DeviceInfo",
+    "Kernel",
+    "Operands",
+    "Plan",
+    "Steps",
+    "has_aligned_rows",
+    "lowers",
+    "runs_on",
+    "tf32_allowed",
+]

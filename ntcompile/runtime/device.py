@@ -1,0 +1,75 @@
+"""The properties of the device that tile choices depend on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+import triton.language
+from triton.runtime.jit import JITFunction
+
+from ntcompile.runtime.config import Config
+
+ConfigType = TypeVar("ConfigType", bound=Config)
+
+# Triton decides this once, when it is imported.
+INTERPRETED = not isinstance(triton.language.zeros, JITFunction)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    capability: int
+    num_sms: int
+    shared_memory: int
+    tf32: bool = False
+    # Measured replacements for default config fields, by the config's class name.
+    tuning: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def interpreted(self) -> bool:
+        return self.capability == 0
+
+    @property
+    def hopper(self) -> bool:
+        """Whether the card has TMA and programmatic dependent launch."""
+        return self.capability >= 90
+
+    def tuned(self, default: ConfigType) -> ConfigType:
+        changes: dict = dict(self.tuning.get(type(default).__name__, {}))
+        return dataclasses.replace(default, **changes)
+
+
+REQUIREMENT = (
+    "they need an NVIDIA GPU of compute capability 8.0 or later, "
+    "or CPU tensors and TRITON_INTERPRET=1 set before Triton is imported"
+)
+INTERPRETER = DeviceInfo("interpreter", capability=0, num_sms=2, shared_memory=1 << 30)
+
+
+def tf32_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def runs_on(device: torch.device) -> bool:
+    if INTERPRETED:
+        return device.type in ("cpu", "cuda")
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def device_info(device: torch.device) -> DeviceInfo:
+    if INTERPRETED:
+        return INTERPRETER
+    if not runs_on(device):
+        raise RuntimeError(f"ntcompile's kernels cannot run on {device}: {REQUIREMENT}")
+    properties: Any = torch.cuda.get_device_properties(device)
+    return DeviceInfo(
+        properties.name,
+        capability=10 * properties.major + properties.minor,
+        num_sms=properties.multi_processor_count,
+        shared_memory=properties.shared_memory_per_block_optin,
+        tf32=tf32_allowed(),
+    )

@@ -1,0 +1,143 @@
+"""A kernel's definition, and the Triton function that NineToothed makes of each variant."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ninetoothed
+from torch import Tensor
+
+from ntcompile.runtime.config import Config
+from ntcompile.runtime.generate import SymbolicTensor, generating
+from ntcompile.runtime.specialise import specialise
+
+Operands = dict[str, Any]
+# For each operand that is present, its dimensions: a literal size or the name of a run-time size.
+Shapes = tuple[tuple[str, tuple[int | str, ...]], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A kernel generated for one config and one set of operands."""
+
+    function: Any
+    source: str
+    # The number of programs, as an expression of the function's parameters.
+    grid: Any
+
+
+class Kernel:
+    """A NineToothed arrangement and application, with the shapes of their tensors.
+
+    `arrangement(config, tensors)` tiles the tensors that are present, and returns them by name.
+    `application(config, ...)` takes every operand; the first sets the grid. A shape names its
+    dimensions, as in `"*rows WIDTH"`. Equal names are equal sizes. A name in capitals, or `_`, is
+    compiled in, the others are read at run time, and a starred one stands for any number.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arrangement: Callable[[Any, Operands], Operands],
+        application: Callable[..., None],
+        **shapes: str,
+    ) -> None:
+        self.name = f"ntops_{name}"
+        self.arrangement = arrangement
+        self.application = application
+        self.dimensions = {operand: shape.split() for operand, shape in shapes.items()}
+        self.operands = list(inspect.signature(application).parameters)[1:]
+        self.variant = functools.cache(self._generate)
+
+    def __call__(self, config: Config, **operands: Any) -> Launch:
+        if unknown := operands.keys() - self.operands:
+            raise TypeError(f"{self.name} has no operand {', '.join(sorted(unknown))}")
+        present = {name: operands[name] for name in self.operands if operands.get(name) is not None}
+        return Launch(self, config, present)
+
+    def shapes_of(self, operands: Operands) -> Shapes:
+        sizes: dict[str, int] = {}
+        shapes = []
+        for operand, value in operands.items():
+            shape: list[int | str] = []
+            if isinstance(value, Tensor):
+                for name, size in zip(self._names(operand, value.ndim), value.shape):
+                    if name != "_" and sizes.setdefault(name, size) != size:
+                        raise ValueError(
+                            f"{self.name}: {operand} has {size} for {name}, not {sizes[name]}"
+                        )
+                    shape.append(name if name.islower() else size)
+            shapes.append((operand, tuple(shape)))
+        return tuple(shapes)
+
+    def _names(self, operand: str, ndim: int) -> list[str]:
+        first, *rest = names = self.dimensions[operand]
+        if first.startswith("*"):
+            names = [f"{first[1:]}{index}" for index in range(ndim - len(rest))] + rest
+        if len(names) != ndim:
+            raise ValueError(f"{self.name}: {operand} has {ndim} dimensions, not {len(names)}")
+        return names
+
+    def make(
+        self, config: Config, shapes: Shapes, dtypes: Mapping[str, str], **options: Any
+    ) -> tuple[Any, Operands]:
+        """Call `ninetoothed.make`. Returns its result and the arranged operands."""
+        symbols: dict[str, Any] = {}
+        operands = {}
+        for name, shape in shapes:
+            sizes = [
+                symbols.setdefault(size, ninetoothed.Symbol(size_parameter(name, dim)))
+                if isinstance(size, str)
+                else size
+                for dim, size in enumerate(shape)
+            ]
+            operands[name] = SymbolicTensor(shape=sizes, dtype=dtypes.get(name), other=0, name=name)
+        operands |= self.arrangement(config, {n: t for n, t in operands.items() if t.ndim})
+        options.setdefault("kernel_name", self.name)
+        with generating():
+            made = ninetoothed.make(
+                lambda *_: tuple(operands.values()),
+                specialise(self.application, "specialised_application", config, operands),
+                (),
+                num_warps=config.num_warps,
+                num_stages=config.num_stages,
+                **options,
+            )
+        return made, operands
+
+    def _generate(self, config: Config, shapes: Shapes) -> Variant:
+        handle, operands = self.make(config, shapes, {})
+        source = inspect.getsource(handle._kernel.fn)
+        grid = str(math.prod(next(iter(operands.values())).shape))
+        return Variant(handle._kernel.fn, source, compile(grid, "<grid>", "eval"))
+
+
+def size_parameter(operand: str, dim: int) -> str:
+    return f"ninetoothed_{operand}_size_{dim}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A kernel with its config and operands. The tensors are meta views of a call's buffers."""
+
+    kernel: Kernel
+    config: Config
+    operands: Operands
+
+    def variant(self) -> Variant:
+        return self.kernel.variant(self.config, self.kernel.shapes_of(self.operands))
+
+
+@dataclasses.dataclass(frozen=True)
+class Clear:
+    """A step that zeroes an output, for a kernel that adds to it."""
+
+    tensor: Tensor
+
+
+Steps = list[Launch | Clear]

@@ -1,0 +1,1 @@
+"""The commands. Nothing in the compiler imports them."""

@@ -1,0 +1,149 @@
+"""One contender on one workload, in a process of its own: its own caches, memory and settings."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntcompile.tools.bench.workloads import Compile, Workload
+
+_TURN_SECONDS = 0.05
+_WARM_UP_STEPS = 3
+_LISTED_KERNELS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    name: str
+    compile: Compile = None
+    # Changes the process's own copy of the model first.
+    patch: Callable[[Any], Any] | None = None
+    ours: bool = False
+
+
+EAGER = Contender("eager")
+
+
+def inductor(name: str = "inductor", **compile: Any) -> Contender:
+    return Contender(name, {"backend": "inductor", **compile})
+
+
+def ntops(name: str = "ntops", **compile: Any) -> Contender:
+    return Contender(name, {"backend": "ntops", **compile}, ours=True)
+
+
+def _synchronised_time() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _widened(model: Any) -> Any:
+    """A copy in the next wider dtype, made without a narrow copy of the weights on the way."""
+    dtype = torch.float64 if next(model.parameters()).itemsize == 4 else torch.float32
+    weights: dict[int, Any] = {
+        id(weight): torch.nn.Parameter(weight.detach().to(dtype, copy=True))
+        for weight in model.parameters()
+        if weight.is_floating_point()
+    }
+    return copy.deepcopy(model, weights).to(dtype)
+
+
+class Runner:
+    """The commands that a contender's process answers."""
+
+    def __init__(self, contender: Contender, workload: Workload, model: Any) -> None:
+        self.contender, self.workload, self.model = contender, workload, model
+        self.steps = 1
+
+    def reference(self) -> list[Tensor]:
+        workload = copy.copy(self.workload)
+        workload.setup(_widened(self.model), None)
+        workload.rewind()
+        return [output.cpu() for output in workload.reference()]
+
+    def prepare(self) -> dict[str, Any]:
+        workload = self.workload
+        if self.contender.patch is not None:
+            self.contender.patch(self.model)
+        workload.setup(self.model, self.contender.compile)
+        workload.rewind()
+        start = _synchronised_time()
+        workload.step()
+        facts: dict[str, Any] = {"first_call_s": _synchronised_time() - start}
+
+        # The next calls record any CUDA graph, which counts. The first one's tuning does not.
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        for _ in range(min(_WARM_UP_STEPS, workload.max_steps)):
+            workload.step()
+        if torch.cuda.is_available():
+            facts["peak_mib"] = torch.cuda.max_memory_allocated() / 2**20
+        outputs = self._outputs()
+        if self.contender.compile is not None:
+            facts["repeatable"] = all(map(torch.equal, outputs, self._outputs()))
+        return facts | {"outputs": outputs, "bytes_moved": workload.bytes_moved()}
+
+    def _outputs(self) -> list[Tensor]:
+        self.workload.rewind()
+        return [output.cpu() for output in self.workload.outputs()]
+
+    def profile(self) -> dict[str, Any]:
+        if not torch.cuda.is_available():
+            return {}
+        self.workload.rewind()
+        _synchronised_time()
+        warnings.filterwarnings("ignore", ".*Profiler clears events")  # There is only one cycle.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.workload.step()
+            _synchronised_time()
+        events = profile.profiler.kineto_results.events()
+        launches = Counter(
+            event.name()[:80] for event in events if event.device_type().name == "CUDA"
+        )
+        if not launches:  # On a crowded card the profiler may see nothing, which is not a count.
+            return {}
+        return {
+            "launches": round(launches.total() / self.workload.repeats),
+            "kernels": dict(launches.most_common(_LISTED_KERNELS)),
+        }
+
+    def take_turn(self) -> float:
+        """The milliseconds of one run. A turn is short, because long ones throttle the card."""
+        self.workload.begin_turn()
+        if self.workload.max_steps > 1:
+            self.workload.step()
+        start = _synchronised_time()
+        for _ in range(self.steps):
+            self.workload.step()
+        seconds = (_synchronised_time() - start) / self.steps
+        self.steps = min(max(round(_TURN_SECONDS / seconds), 1), self.workload.max_steps)
+        return 1000 * seconds / self.workload.repeats
+
+
+def serve(connection: Any, contender: Contender, workload: Workload) -> None:
+    """Take a model, then answer each command: a result and None, or None and a traceback."""
+    if (model := connection.recv()) is None:
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold_cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cold_cache
+        torch.set_grad_enabled(workload.trains)
+        runner = Runner(contender, workload, model)
+        while command := connection.recv():
+            try:
+                answer: tuple[Any, str | None] = getattr(runner, command)(), None
+            except Exception:  # One contender's failure is a result, and the others go on.
+                answer = None, traceback.format_exc()
+            torch.cuda.empty_cache()
+            connection.send(answer)

@@ -1,0 +1,125 @@
+"""Results as a table, as JSON and as a chart."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ntcompile.dependencies import require_module
+from ntcompile.errors import UsageError
+from ntcompile.tables import format_table
+from ntcompile.tools.bench.compare import Case, Result, compare
+
+_HEADER = (
+    "case",
+    "contender",
+    "ms",
+    "vs best peer",
+    "GB/s",
+    "launches",
+    "peak MiB",
+    "first call s",
+)
+_COLOURS = {"eager": "#b8b8b8", "fastest peer": "#5b7fa6", "ntops": "#e07b22"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw them, as .svg or .png")
+    parser.add_argument(
+        "--jobs", type=int, default=os.cpu_count(), help="contenders to compile at once"
+    )
+
+
+def check_destinations(arguments: argparse.Namespace) -> None:
+    """Fail now, and not after minutes of measuring."""
+    for path in (arguments.json, arguments.chart):
+        if path is not None and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise UsageError(f"cannot write to {path}")
+    if arguments.chart is not None:
+        require_module("matplotlib", extra="models")
+        if arguments.chart.suffix not in (".svg", ".png", ".pdf"):
+            raise UsageError(f"a chart is an .svg, .png or .pdf file, not {arguments.chart}")
+
+
+def run_and_report(cases: Sequence[Case], arguments: argparse.Namespace) -> int:
+    """The exit code is 1 if any contender failed."""
+    check_destinations(arguments)
+    results: list[Result] = []
+    for batch in compare(cases, arguments.jobs):
+        results += batch
+        if arguments.json is not None:  # After each batch, so that an interrupted run keeps those.
+            arguments.json.write_text(as_json(results))
+    print(as_table(results))
+    if arguments.chart is not None:
+        draw(results, arguments.chart)
+    return int(any(result.failure for result in results))
+
+
+def _fastest(results: Sequence[Result], case: str, ours: bool) -> float | None:
+    times = (r.milliseconds for r in results if r.case == case and r.ours == ours)
+    return min(filter(None, times), default=None)
+
+
+def as_table(results: Sequence[Result]) -> str:
+    def cell(number: float | None, style: str) -> str:
+        return "" if number is None else style.format(number)
+
+    rows = []
+    for result in results:
+        time, peer = result.milliseconds, _fastest(results, result.case, ours=False)
+        moved = result.bytes_moved
+        rows.append(
+            (
+                result.case,
+                result.contender,
+                cell(time, "{:.4g}") or "failed",
+                cell(peer / time if peer and time else None, "{:.2f}x"),
+                cell(moved / time / 1e6 if moved and time else None, "{:.0f}"),
+                cell(result.launches, "{}"),
+                cell(result.peak_mib, "{:.0f}"),
+                cell(result.first_call_s, "{:.1f}"),
+            )
+        )
+    return format_table(_HEADER, rows)
+
+
+def as_json(results: Sequence[Result]) -> str:
+    libraries = ("torch", "triton", "ninetoothed", "transformers")
+    document = {
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "versions": {name: importlib.metadata.version(name) for name in libraries},
+        "results": [dataclasses.asdict(result) for result in results],
+    }
+    return json.dumps(document, indent=2)
+
+
+def draw(results: Sequence[Result], path: Path) -> None:
+    """For each case, the speeds of eager and of ntops as multiples of the fastest peer's."""
+    from matplotlib.figure import Figure
+
+    eager = {result.case: result.milliseconds for result in results if result.contender == "eager"}
+    figure = Figure(figsize=(8, 1.2 + 0.62 * len(eager)), layout="constrained")
+    axes = figure.subplots()
+    for row, case in enumerate(eager):
+        peer = _fastest(results, case, ours=False)
+        times = (eager[case], peer, _fastest(results, case, ours=True))
+        for offset, ((label, colour), time) in enumerate(zip(_COLOURS.items(), times), -1):
+            if peer and time:
+                place, name = row + 0.28 * offset, None if row else label
+                bar = axes.barh(place, peer / time, height=0.26, color=colour, label=name)
+                axes.bar_label(bar, [f"{time:.3g} ms"], padding=3, fontsize=8)
+    axes.set_yticks(range(len(eager)), list(eager))
+    axes.invert_yaxis()
+    axes.set_xlabel("speed, as a multiple of the fastest peer's")
+    axes.margins(x=0.12, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,224 @@
+"""What a contender is timed on. A workload keeps its state in the process that runs it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+
+from ntcompile.dependencies import require_module
+
+# The arguments of `torch.compile`, or None for eager.
+Compile = dict[str, Any] | None
+Arguments = tuple[list[Any], dict[str, Any]]
+
+_CHUNK = 4096
+_CHECKED_COLUMNS = 2048
+
+
+def _sample(values: Tensor) -> Tensor:
+    return values[..., :: max(values.shape[-1] // _CHECKED_COLUMNS, 1)].float().clone()
+
+
+def _tokens(model: Any, *shape: int) -> Tensor:
+    vocabulary = model.config.get_text_config().vocab_size
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, shape, generator=generator).to(model.device)
+
+
+def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
+    """In chunks, so that a long prompt fits in any precision."""
+    for chunk in prompt.split(_CHUNK, 1):
+        logits = model(chunk, past_key_values=cache, logits_to_keep=1).logits
+    return logits
+
+
+class Workload:
+    trains: ClassVar[bool] = False
+    # How many turns a contender takes, unless it is slow.
+    turns: ClassVar[int] = 7
+    # How many steps may follow one `rewind`.
+    max_steps: ClassVar[int] = 32
+    # How many runs of the thing that is measured one step holds.
+    repeats: ClassVar[int] = 1
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        self.model = model
+        self.call = model if compile is None else torch.compile(model, **compile)
+
+    def rewind(self) -> None:
+        """Return to the state before the first step."""
+
+    def begin_turn(self) -> None:
+        """Get ready for `max_steps` timed steps."""
+        self.rewind()
+
+    def arguments(self) -> Arguments:
+        """Those of the model's next call."""
+        raise NotImplementedError
+
+    def step(self) -> Any:
+        args, kwargs = self.arguments()
+        return self.call(*args, **kwargs).logits
+
+    def outputs(self) -> list[Tensor]:
+        """The values to check, from a rewound state."""
+        return [_sample(self.step())]
+
+    def reference(self) -> list[Tensor]:
+        """`outputs`, for an eager model in a wider dtype."""
+        return self.outputs()
+
+    def bytes_moved(self) -> int | None:
+        """The least that one run must read and write, where that bounds its speed."""
+        return None
+
+
+@dataclasses.dataclass
+class Decode(Workload):
+    batch: int = 1
+    filled: int = 1024
+    # The size of a static cache, or None for one that grows.
+    slots: int | None = 2048
+    checked_steps: int = 200
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        super().setup(model, compile)
+        self.prompt = _tokens(model, self.batch, self.filled)
+        self.tokens = _tokens(model, max(self.checked_steps, self.max_steps + 1), self.batch, 1)
+        self.cache: Any = None
+
+    def rewind(self) -> None:
+        transformers = require_module("transformers", extra="models")
+        if self.slots is None:
+            self.cache = transformers.DynamicCache(config=self.model.config)
+        elif self.cache is None:
+            self.cache = transformers.StaticCache(self.model.config, max_cache_len=self.slots)
+        else:
+            self.cache.reset()
+        _read_prompt(self.model, self.prompt, self.cache)
+        self._queue_tokens()
+
+    def begin_turn(self) -> None:
+        if self.slots is None:  # It grows on, so that each step has a new length, as in real use.
+            self._queue_tokens()
+        else:
+            self.rewind()
+
+    def _queue_tokens(self) -> None:
+        self.pending = iter([token.clone() for token in self.tokens])
+
+    def arguments(self) -> Arguments:
+        return [next(self.pending)], {"past_key_values": self.cache}
+
+    def outputs(self) -> list[Tensor]:
+        return [torch.stack([_sample(self.step()) for _ in range(self.checked_steps)])]
+
+    def bytes_moved(self) -> int:
+        """The weights, less an embedding table that is only looked up."""
+        table = self.model.get_input_embeddings().weight
+        looked_up = 0 if table is self.model.get_output_embeddings().weight else table.nbytes
+        return sum(weight.nbytes for weight in self.model.parameters()) - looked_up
+
+
+@dataclasses.dataclass
+class Prefill(Workload):
+    batch: int = 1
+    length: int = 2048
+    # Row `i` has `i * padding` tokens of padding on its left.
+    padding: int = 0
+    use_cache: bool = False
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        super().setup(model, compile)
+        self.prompt = _tokens(model, self.batch, self.length)
+        self.extras = {}
+        if self.padding:
+            visible = torch.arange(self.length) >= self.padding * torch.arange(self.batch)[:, None]
+            self.extras["attention_mask"] = visible.long().to(model.device)
+
+    def arguments(self) -> Arguments:
+        return [self.prompt], {"use_cache": self.use_cache, "logits_to_keep": 1, **self.extras}
+
+    def reference(self) -> list[Tensor]:
+        if self.padding or self.length <= _CHUNK:
+            return self.outputs()
+        cache = require_module("transformers").DynamicCache(config=self.model.config)
+        return [_sample(_read_prompt(self.model, self.prompt, cache))]
+
+
+@dataclasses.dataclass
+class Generate(Workload):
+    max_steps = 1
+
+    batch: int = 1
+    length: int = 128
+    new_tokens: int = 128
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        self.model = model
+        self.tokens = _tokens(model, self.batch, self.length + self.new_tokens)
+        self.options: dict[str, Any] = {"disable_compile": True}
+        if compile is not None:
+            config = require_module("transformers").CompileConfig(**{"mode": None, **compile})
+            config._compile_all_devices = True
+            self.options = {"compile_config": config}
+
+    def step(self, **extras: Any) -> Tensor:
+        prompt = self.tokens[:, : self.length]
+        return self.model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            max_new_tokens=self.new_tokens,
+            eos_token_id=None,
+            cache_implementation="static",
+            **self.options,
+            **extras,
+        )
+
+    def outputs(self) -> list[Tensor]:
+        """Every contender is led along the same tokens, so that a near tie cannot part them."""
+        seen = []
+
+        def lead(tokens: Tensor, scores: Tensor) -> Tensor:
+            seen.append(_sample(scores))
+            return torch.zeros_like(scores).scatter(1, self.tokens[:, tokens.shape[1], None], 1.0)
+
+        self.step(logits_processor=[lead])
+        return [torch.stack(seen)]
+
+
+@dataclasses.dataclass
+class Train(Workload):
+    """A forward and a backward pass."""
+
+    trains = True
+
+    batch: int = 4
+    length: int = 2048
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        # Or every contender holds its activations at once, while its backward compiles.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+        super().setup(model.train(), compile)
+        self.tokens = _tokens(model, self.batch, self.length)
+
+    def step(self) -> None:
+        self.model.zero_grad()
+        self.call(self.tokens, labels=self.tokens, use_cache=False).loss.backward()
+
+    def outputs(self) -> list[Tensor]:
+        self.step()
+        return self._gradients()
+
+    def reference(self) -> list[Tensor]:
+        for row in self.tokens.split(1):  # One at a time, to fit in float32.
+            (self.model(row, labels=row, use_cache=False).loss / self.batch).backward()
+        return self._gradients()
+
+    def _gradients(self) -> list[Tensor]:
+        return [torch.cat([_sample(weight.grad.flatten()) for weight in self.model.parameters()])]

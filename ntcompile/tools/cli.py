@@ -1,0 +1,157 @@
+"""The `ntcompile` command."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ntcompile.errors import UsageError
+from ntcompile.explain import explain
+from ntcompile.tools.bench import output
+from ntcompile.tools.bench.compare import Case
+from ntcompile.tools.bench.contender import inductor, ntops
+from ntcompile.tools.bench.workloads import Decode, Generate, Prefill, Workload
+from ntcompile.tools.models import load_config, load_model
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_WORKLOADS = ("decode", "prefill", "generate")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (UsageError, ImportError) as error:
+        print(f"ntcompile: error: {error}", file=sys.stderr)
+        return 2
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", help="a hub name, a folder, or a config.json for random weights")
+    model.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
+    model.add_argument("--attention", choices=("sdpa", "eager"), help="the model's implementation")
+    model.add_argument("--batch", type=_positive, default=1)
+    model.add_argument("--length", type=_positive, help="the prompt's tokens")
+
+    parser = argparse.ArgumentParser(prog="ntcompile")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser(
+        "explain", parents=[model], help="show what is fused, and why not"
+    )
+    command.add_argument("--workload", choices=_WORKLOADS[:2], default="prefill")
+    command.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    command.set_defaults(run=_explain, chart=None)
+
+    command = commands.add_parser("bench", parents=[model], help="time eager, Inductor and ntops")
+    command.add_argument("--workload", choices=_WORKLOADS, nargs="+", default=_WORKLOADS[:2])
+    command.add_argument("--mode", choices=_MODES, default="reduce-overhead", help="for both")
+    output.add_arguments(command)
+    command.set_defaults(run=_bench)
+
+    command = commands.add_parser("build", help="compile the basic kernels into a C library")
+    command.add_argument("folder", type=Path, help="where the header and the library go")
+    command.add_argument("--dtypes", choices=_DTYPES, nargs="+", default=["bfloat16"])
+    command.add_argument("--head-sizes", type=_positive, nargs="+", default=[64], metavar="N")
+    command.add_argument("--tiles", type=int, choices=(16, 32, 64, 128), nargs="+", default=[64])
+    command.add_argument("--arch", type=_positive, help="as in 90; by default, the current card's")
+    command.add_argument("--jobs", type=_positive, default=os.cpu_count())
+    command.set_defaults(run=_build)
+
+    command = commands.add_parser("survey", help="check every causal LM family in transformers")
+    command.add_argument("families", nargs="*", help="model types; by default, all")
+    command.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    command.add_argument("--jobs", type=_positive, default=os.cpu_count())
+    command.set_defaults(run=_survey, chart=None)
+    return parser
+
+
+def _choose_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    print("There is no GPU, so the kernels run in Triton's interpreter.", file=sys.stderr)
+    os.environ["TRITON_INTERPRET"] = "1"
+    return "cpu"
+
+
+def _builder(arguments: argparse.Namespace, device: str) -> Any:
+    dtype = getattr(torch, arguments.dtype)
+    return functools.partial(load_model, arguments.model, device, dtype, arguments.attention)
+
+
+def _workload(name: str, arguments: argparse.Namespace, length: int, steps: int) -> Workload:
+    """`length` is the default, which shrinks to fit a model with few positions."""
+    config = load_config(arguments.model).get_text_config()
+    later = {"prefill": 0, "generate": steps, "decode": max(steps, Decode.max_steps + 1)}[name]
+    room = (getattr(config, "max_position_embeddings", None) or sys.maxsize) - later
+    length = arguments.length or max(min(length, room), 1)
+    if length > room:
+        raise UsageError(f"{arguments.model} has positions for a prompt of {room}, not {length}")
+    if name == "decode":
+        return Decode(arguments.batch, length, slots=length + later, checked_steps=steps)
+    if name == "generate":
+        return Generate(arguments.batch, length, new_tokens=steps)
+    return Prefill(arguments.batch, length)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    output.check_destinations(arguments)
+    device = _choose_device()
+    workload = _workload(arguments.workload, arguments, length=128, steps=1)
+    model = _builder(arguments, device)()
+    with torch.no_grad():
+        workload.setup(model, None)
+        workload.rewind()
+        args, kwargs = workload.arguments()
+        report = explain(model)(*args, **kwargs)
+    print(report)
+    if arguments.json is not None:
+        arguments.json.write_text(report.to_json())
+    return 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    output.check_destinations(arguments)
+    device = _choose_device()
+    sizes = (1024, 64) if device == "cuda" else (16, 2)
+    build = _builder(arguments, device)
+    contenders = [inductor(mode=arguments.mode), ntops(mode=arguments.mode)]
+    cases = [
+        Case(name, build, _workload(name, arguments, *sizes), contenders)
+        for name in dict.fromkeys(arguments.workload)
+    ]
+    if device == "cpu":
+        print("Outputs are checked, but the times say nothing of a GPU.", file=sys.stderr)
+    return output.run_and_report(cases, arguments)
+
+
+def _build(arguments: argparse.Namespace) -> int:
+    os.environ.pop("TRITON_INTERPRET", None)
+    from ntcompile.tools.c_library import Grid, build
+
+    grid = Grid(arguments.dtypes, arguments.head_sizes, arguments.tiles)
+    print(*build(arguments.folder, grid, arguments.arch, arguments.jobs), sep="\n")
+    return 0
+
+
+def _survey(arguments: argparse.Namespace) -> int:
+    output.check_destinations(arguments)
+    device = _choose_device()
+    from ntcompile.tools.survey import survey
+
+    return survey(arguments.families, device, arguments.jobs, arguments.json)

@@ -1,0 +1,136 @@
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import json
+import logging
+import multiprocessing
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ntcompile.dependencies import require_module
+from ntcompile.errors import UsageError
+from ntcompile.report import Report
+from ntcompile.tables import format_table
+from ntcompile.tools.survey.tiny import VOCABULARY, candidates
+
+AGREES, DISAGREES, FAILS = "agrees", "DISAGREES", "FAILS"
+_COLUMNS = ("attention", "rms_norm", "rope", "silu_mul", "gelu_mul")
+# In float32, rounding is far below this share of the largest logit, and a mistake is far above.
+_TOLERANCE = 1e-4
+
+
+@dataclasses.dataclass
+class Row:
+    family: str
+    verdict: str
+    fused: dict[str, int] = dataclasses.field(default_factory=dict)
+    declined: list[str] = dataclasses.field(default_factory=list)
+    detail: str = ""
+
+
+def _summary(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {' '.join(lines[:2])}"[:300]
+
+
+def _compiled_logits(model: Any, inputs: dict[str, Any], backend: Any) -> Any:
+    torch._dynamo.reset()
+    return torch.compile(copy.deepcopy(model), backend=backend)(**inputs).logits
+
+
+def _compare(family: str, model: Any, inputs: dict[str, Any], expected: Any) -> Row:
+    from ntcompile.backend import compile_graph
+
+    report = Report()
+
+    def ntops(module: Any, example_inputs: Any) -> Any:
+        found = Report()
+        compiled = compile_graph(module, example_inputs, None, {"ntops.force": True}, found)
+        report._add(found)
+        return compiled
+
+    def verdict(backend: Any) -> tuple[str, str]:
+        try:
+            error = (_compiled_logits(model, inputs, backend) - expected).abs().max()
+        except Exception as failure:  # Whatever a family raises is its result.
+            return FAILS, _summary(failure)
+        share = float(error / expected.abs().max())
+        return AGREES if share <= _TOLERANCE else DISAGREES, f"relative error {share:.1e}"
+
+    ours, detail = verdict(ntops)
+    if ours != AGREES and verdict("inductor")[0] == ours:
+        ours = f"{ours.lower()} under Inductor too"
+    declined = dict.fromkeys(f"{miss.pattern}: {miss.reason}" for miss in report.declined)
+    return Row(family, ours, dict(report.fused), list(declined), detail)
+
+
+@torch.no_grad()
+def check_family(family: str, device: str) -> Row:
+    """One forward pass in float32, on a batch whose first row is padded."""
+    torch.manual_seed(0)
+    tokens = torch.randint(3, VOCABULARY, (2, 16), device=device)
+    visible = (torch.arange(16, device=device) < torch.tensor([[12], [16]], device=device)).long()
+    inputs = {"input_ids": tokens, "attention_mask": visible, "use_cache": False}
+    detail = "its logits are not finite"
+    for build in candidates(family):
+        try:
+            model = build().to(device, torch.float32)
+            if model._can_set_experts_implementation():  # The default traces only in bfloat16.
+                model.set_experts_implementation("batched_mm")
+            expected = copy.deepcopy(model)(**inputs).logits
+        except Exception as failure:  # Each family rejects sizes in its own way.
+            detail = _summary(failure)
+            continue
+        if expected.isfinite().all():
+            return _compare(family, model, inputs, expected)
+    return Row(family, "no tiny model runs in eager", detail=detail)
+
+
+def _start_worker() -> None:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def as_table(rows: Sequence[Row]) -> str:
+    cells = (
+        (
+            row.family,
+            *(row.fused.get(n, "") for n in _COLUMNS),
+            row.verdict,
+            "; ".join(row.declined),
+        )
+        for row in rows
+    )
+    return format_table(("family", *_COLUMNS, "result", "declined"), cells)
+
+
+def survey(families: Sequence[str], device: str, jobs: int, destination: Path | None) -> int:
+    """The exit code is 1 if a family fails or disagrees where Inductor does not."""
+    auto = require_module("transformers", extra="models").models.auto.modeling_auto
+    known = sorted(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    if unknown := [family for family in families if family not in known]:
+        raise UsageError(f"transformers has no causal LM family {', '.join(unknown)}")
+    families, rows = families or known, []
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(jobs, len(families)), context, _start_worker) as pool:
+        for row in pool.map(functools.partial(check_family, device=device), families):
+            rows.append(row)
+            progress = f"{len(rows)} of {len(families)}: {row.family} {row.verdict} ({row.detail})"
+            print(progress, file=sys.stderr, flush=True)
+            if destination is not None:
+                destination.write_text(json.dumps(list(map(dataclasses.asdict, rows)), indent=2))
+    verdicts = Counter(row.verdict for row in rows)
+    print(as_table(rows), ", ".join(f"{n} {v}" for v, n in verdicts.most_common()), sep="\n\n")
+    return int(bool(verdicts[FAILS] + verdicts[DISAGREES]))

@@ -1,0 +1,44 @@
+import dataclasses
+
+import torch
+from kernel_cases import CASES
+from numerics import DEVICE, DTYPES, assert_within_promise, in_float64
+
+import ntcompile.lowerings  # noqa: F401
+from ntcompile.ops import MatmulNnz
+from ntcompile.ops.matmul_nnz import count_columns
+
+
+def results(call, method):
+    """The outputs and the mutated operands of a run on copies."""
+    call = dataclasses.replace(call, **{name: getattr(call, name).clone() for name in call.mutates})
+    return getattr(call, method)() + [getattr(call, name) for name in call.mutates]
+
+
+def pytest_generate_tests(metafunc):
+    """The interpreter is slow at attention, so there its cases take the dtypes in turn."""
+    everything = DEVICE == "cuda" or metafunc.config.getoption("exhaustive")
+    settings = [
+        (case, dtype)
+        for index, case in enumerate(CASES)
+        for dtype in DTYPES
+        if everything or not case.startswith("attention") or dtype == DTYPES[index % len(DTYPES)]
+    ]
+    metafunc.parametrize(("case", "dtype"), settings, ids=str)
+
+
+def test_kernel_keeps_the_error_promise(case, dtype):
+    call = CASES[case](dtype)
+    actual = results(call, "run")
+    exact = results(call.map(in_float64), "reference")
+    # Eager rounds the operands and the result of each product to the model's dtype.
+    with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+        eager = results(call, "reference")
+    if isinstance(call, MatmulNnz):
+        eager[1] = count_columns(actual[0], call.counted)
+
+    assert len(actual) == len(exact)
+    for output, layout in zip(actual, call.allocate()):
+        assert (output.dtype, output.stride()) == (layout.dtype, layout.stride())
+    for output, eager_output, exact_output in zip(actual, eager, exact):
+        assert_within_promise(output, eager_output.to(output.dtype), exact_output)

@@ -1,0 +1,46 @@
+import functools
+import importlib
+import pickle
+
+import pytest
+import torch
+from processes import ROOT
+
+from ntcompile.tools.bench.compare import Case, compare
+from ntcompile.tools.bench.contender import Contender
+from ntcompile.tools.bench.workloads import Workload
+
+
+@pytest.mark.parametrize("benchmark_name", ["end_to_end", "single_kernels"])
+def test_every_case_can_be_sent_to_its_processes(benchmark_name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    cases = list(importlib.import_module(benchmark_name).cases())
+    received = pickle.loads(pickle.dumps(cases))
+    assert len({case.name for case in received}) == len(cases)
+    assert all(any(contender.ours for contender in case.contenders) for case in received)
+
+
+class Product(Workload):
+    def step(self):
+        return self.model(self.model.weight)
+
+
+def run_out_of_memory_once(model):
+    if not hasattr(model, "tried"):
+        model.tried = True
+        raise torch.OutOfMemoryError
+
+
+def double_the_weight(model):
+    model.weight = torch.nn.Parameter(2 * model.weight)
+
+
+def test_a_crowded_contender_tries_again_and_a_wrong_one_is_not_timed():
+    contenders = [
+        Contender("crowded", patch=run_out_of_memory_once),
+        Contender("wrong", patch=double_the_weight),
+    ]
+    case = Case("product", functools.partial(torch.nn.Linear, 8, 8), Product(), contenders)
+    ((_, crowded, wrong),) = compare([case], jobs=2)
+    assert crowded.milliseconds > 0 and crowded.first_call_s is None
+    assert wrong.milliseconds is None and "times what is allowed" in wrong.failure

@@ -1,0 +1,65 @@
+import json
+import os
+
+import pytest
+import transformers
+from processes import run
+from tiny_models import SIZES
+
+from ntcompile.tools.cli import main
+
+
+@pytest.fixture
+def config(tmp_path):
+    transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1}).save_pretrained(tmp_path)
+    return str(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("workload", ["prefill", "decode"])
+def test_explain(config, workload, tmp_path, capsys):
+    report = tmp_path / "report.json"
+    assert main(["explain", config, "--workload", workload, "--length=8", f"--json={report}"]) == 0
+    assert "ntcompile.linear" in capsys.readouterr().out
+    fused = {"attention": 1, "rms_norm": 3, "rope": 2, "silu_mul": 1}
+    assert json.loads(report.read_text())["fused"] == fused
+
+
+def test_bench(config, tmp_path):
+    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    options = ("--workload=decode", f"--json={results}", f"--chart={chart}")
+    printed, progress = run("-m", "ntcompile", "bench", config, "--length=8", *options)
+    rows = json.loads(results.read_text())["results"]
+    assert [row["contender"] for row in rows] == ["eager", "inductor", "ntops"]
+    assert all(row["milliseconds"] > 0 and row["contender"] in printed for row in rows)
+    assert rows[-1]["error"] <= 1 and "ntops: checked" in progress
+    assert "<svg" in chart.read_text()
+
+
+def test_survey():
+    printed, _ = run("-m", "ntcompile", "survey", "granite", "--jobs=1")
+    assert printed.strip().endswith("1 agrees")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", "./missing"], "does not exist"),
+        (["bench", "not a name"], "cannot read a model config"),
+        (["explain", "{folder}/broken.json"], "cannot read a model config"),
+        (["bench", "{folder}/vit"], "not a causal LM"),
+        (["explain", "{folder}/bert"], "not a causal LM"),
+        (["explain", "{config}", "--length=9999"], "has positions for a prompt of 512"),
+        (["bench", "{config}", "--json={folder}/no/such.json"], "cannot write"),
+        (["survey", "llamas"], "no causal LM family llamas"),
+        (["build", "{folder}/out", "--arch=75"], "architecture is one of"),
+        (["build", "{folder}/out", "--head-sizes=300"], "at most 256"),
+    ],
+)
+def test_one_clear_error(arguments, message, config, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("os.environ", dict(os.environ))  # The commands set variables.
+    (tmp_path / "broken.json").write_text("{")
+    transformers.ViTConfig().save_pretrained(tmp_path / "vit")
+    transformers.BertConfig().save_pretrained(tmp_path / "bert")
+    assert main([part.format(folder=tmp_path, config=config) for part in arguments]) == 2
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith("ntcompile: error:") and message in last
