@@ -202,6 +202,7 @@ DIFFERENTIABLE = {
     "minus_infinity": {"mask": "-inf"},
     "minimum": {"mask": "min"},
     "bias": {"mask": "bias"},
+    "replacing_bias": {"mask": "min", "fill": -1e30},
     "fill": {"mask": "bool", "fill": -3e38},
     "head_80": {"size": 80, "upper": 0},
     "head_256": {"size": 256, "mask": "bool"},

@@ -20,7 +20,7 @@ from ntcompile.fx.views import (
     same_values,
     view_root,
 )
-from ntcompile.runtime import runs_on
+from ntcompile.ops.devices import runs_on
 
 
 class Decline(Exception):

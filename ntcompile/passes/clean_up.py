@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, calls_of, dtype, operands, shape, value
 from ntcompile.fx.sizes import known
-from ntcompile.runtime import runs_on
+from ntcompile.ops.devices import runs_on
 
 
 def batch_counters(graph: Graph) -> None:

@@ -14,13 +14,13 @@ from ntcompile.fx.editing import Editor, detach_sizes, erase_unused
 from ntcompile.fx.nodes import as_op, calls, calls_of, is_backward, outputs_of, source_line
 from ntcompile.fx.rule import Decline, Rule, require
 from ntcompile.ops import OPS, Attention, Sdpa
+from ntcompile.ops.devices import INTERPRETED
 from ntcompile.options import Options
 from ntcompile.passes.coverage import count_operators
 from ntcompile.passes.dynamic_floats import DynamicFloats
 from ntcompile.patterns import RULES
 from ntcompile.patterns.attention import preserve_sdpa
 from ntcompile.report import Declined, Report
-from ntcompile.runtime import INTERPRETED
 from ntcompile.runtime.cache import fingerprint
 from ntcompile.runtime.trace import log_artifact
 

@@ -2,16 +2,14 @@
 
 from ntcompile.runtime.arguments import has_aligned_rows
 from ntcompile.runtime.config import Config
-from ntcompile.runtime.device import INTERPRETED, REQUIREMENT, DeviceInfo, runs_on, tf32_allowed
+from ntcompile.runtime.device import DeviceInfo, tf32_allowed
 from ntcompile.runtime.dispatch import IMPLEMENTATIONS, LOWERINGS, lowers
 from ntcompile.runtime.kernel import Clear, Kernel, Operands, Steps
 from ntcompile.runtime.plan import Plan
 
 __all__ = [
     "IMPLEMENTATIONS",
-    "INTERPRETED",
     "LOWERINGS",
-    "REQUIREMENT",
     "Clear",
     "Config",
     "DeviceInfo",
@@ -21,6 +19,5 @@ __all__ = [
     "Steps",
     "has_aligned_rows",
     "lowers",
-    "runs_on",
     "tf32_allowed",
 ]

@@ -7,15 +7,11 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
-import triton.language
-from triton.runtime.jit import JITFunction
 
+from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
 from ntcompile.runtime.config import Config
 
 ConfigType = TypeVar("ConfigType", bound=Config)
-
-# Triton decides this once, when it is imported.
-INTERPRETED = not isinstance(triton.language.zeros, JITFunction)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,22 +38,11 @@ class DeviceInfo:
         return dataclasses.replace(default, **changes)
 
 
-REQUIREMENT = (
-    "they need an NVIDIA GPU of compute capability 8.0 or later, "
-    "or CPU tensors and TRITON_INTERPRET=1 set before Triton is imported"
-)
 INTERPRETER = DeviceInfo("interpreter", capability=0, num_sms=2, shared_memory=1 << 30)
 
 
 def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def runs_on(device: torch.device) -> bool:
-    if INTERPRETED:
-        return device.type in ("cpu", "cuda")
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def device_info(device: torch.device) -> DeviceInfo:

@@ -39,8 +39,8 @@ from ntcompile.fx.views import (
     view_chain,
 )
 from ntcompile.ops import Linear, RmsNorm
+from ntcompile.ops.devices import INTERPRETED, runs_on
 from ntcompile.ops.linear import MAX_ROWS, MAX_WEIGHTS
-from ntcompile.runtime import INTERPRETED, runs_on
 
 # A program reads whole rows of a weight. Longer ones want a split, which cuBLAS has.
 _MAX_DEPTH = 1 << 16

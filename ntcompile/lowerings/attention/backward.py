@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import LOG2_E, Tile, dot, f32, rounded
+from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
 from ntcompile.lowerings.attention.grid import (
     HEADS,
     arrange,
@@ -32,6 +32,7 @@ _STATISTICS = ("peaks", "log_totals", "centres")
 @dataclass(frozen=True, kw_only=True)
 class BackwardConfig(AttentionConfig):
     largest_tile: int
+    masks_gradients: bool
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_tile)
@@ -97,6 +98,8 @@ def query_application(
                 )
             weight_grad = dot(upstream, ntl.trans(value[tile]), None, config.tf32)
             score_grad = _weights(scores, peak, log_total) * (weight_grad - centre[:, None])
+            if masked and config.masks_gradients:
+                score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
             gradient = dot(rounded(score_grad, key), keys, gradient, config.tf32)
     query_grad = gradient * scale
 
@@ -138,6 +141,8 @@ def key_application(
             value_sums = dot(rounded(weights, key), upstream, value_sums, config.tf32)
             weight_grad = dot(values, ntl.trans(upstream), None, config.tf32)
             score_grad = weights * (weight_grad - centres[tile][None, :])
+            if masked and config.masks_gradients:
+                score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
             key_sums = dot(rounded(score_grad, key), queries, key_sums, config.tf32)
     key_grad = key_sums * scale
     value_grad = value_sums
@@ -186,6 +191,7 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         "keys": tile,
         "num_stages": 3 if call.key.itemsize == 2 and fields["key_size"] <= 64 else 2,
         "num_warps": 8 if fields["key_size"] + fields["value_size"] > 256 else 4,
+        "masks_gradients": call.masks_gradients,
         "largest_tile": 128 if call.mask is None else TILE,
     }
     return [

@@ -21,7 +21,7 @@ def masking_operands(call: Masked[Tensor], queries: int, keys: int) -> Operands:
     lower, upper = call.band(queries, keys)
     selects = call.mask is not None and call.mask.dtype == torch.bool
     return {
-        "fill": (-math.inf if call.fill is None else call.fill) if selects else None,
+        "fill": -math.inf if selects and call.fill is None else call.fill,
         "lower": None if call.lower is None else lower,
         "upper": None if call.upper is None else upper,
     }
@@ -40,7 +40,8 @@ def apply_mask(
 ) -> Tile:
     """Apply tile `tile` of the mask, the band of `distance = key - query`, and the edge."""
     if mask is not None and config.additive:
-        scores += f32(mask[tile])
+        bias = f32(mask[tile])
+        scores = scores + bias if fill is None else ntl.where(bias <= fill, bias, scores + bias)
     elif mask is not None:
         scores = ntl.where(mask[tile] != 0, scores, fill)
     if lower is not None:

@@ -88,19 +88,23 @@ class Attention(Attending[T]):
 class AttentionBackward(Attending[T]):
     """The gradients of `query`, `key` and `value`, the last two for each *query* head.
 
-    `block_mask_by_keys` is the mask's `BlockMask` with `by_keys`.
+    `block_mask_by_keys` is the mask's `BlockMask` with `by_keys`. With `masks_gradients`, a score
+    of minus infinity gets a gradient of zero and never a NaN, as under `masked_fill`. `orders` is
+    the outputs' memory orders, one after the other.
     """
 
     block_mask_by_keys: T | None = None
     output: T
     statistics: T
     output_grad: T
+    masks_gradients: bool = False
+    # Heads inside positions is the layout of the projections that the gradients flow into.
+    orders: list[int] = dataclasses.field(default_factory=lambda: [0, 2, 1, 3] * 3)
 
     def allocate(self: AttentionBackward[Tensor]) -> list[Tensor]:
-        # Heads inside positions is the layout of the projections that the gradients flow into.
         return [
-            empty_in_order(tensor, (*self.query.shape[:2], *tensor.shape[2:]), (0, 2, 1, 3))
-            for tensor in (self.query, self.key, self.value)
+            empty_in_order(x, (*self.query.shape[:2], *x.shape[2:]), self.orders[4 * i : 4 * i + 4])
+            for i, x in enumerate((self.query, self.key, self.value))
         ]
 
     def reference(self: AttentionBackward[Tensor]) -> list[Tensor]:

@@ -23,9 +23,9 @@ class Masked(Op[T]):
     """The arguments that hide keys from queries.
 
     A query sees the band `lower <= key - query <= upper`; `from_end` aligns the last query with
-    the last key first. Within the band, a float mask is added to the scores, and a bool mask
-    replaces a score by `fill` (minus infinity if None) where it is false. A mask broadcasts to
-    `[batch, heads, queries, keys]`.
+    the last key first. Within the band, a bool mask replaces a score by `fill` (minus infinity if
+    None) where it is false. A float mask is added to the scores, but an entry of `fill` or less
+    replaces its score, even a NaN. A mask broadcasts to `[batch, heads, queries, keys]`.
     """
 
     mask: T | None = None
@@ -45,6 +45,8 @@ class Masked(Op[T]):
         scores = widen(scores)
         if self.mask is not None and self.mask.dtype == torch.bool:
             scores = torch.where(self.mask, scores, -math.inf if self.fill is None else self.fill)
+        elif self.mask is not None and self.fill is not None:
+            scores = torch.where(widen(self.mask) <= self.fill, self.mask, scores + self.mask)
         elif self.mask is not None:
             scores = scores + self.mask
         queries, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
