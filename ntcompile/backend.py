@@ -18,13 +18,13 @@ require_module("ninetoothed")
 
 from ntcompile.ops.devices import (  # noqa: E402
     REQUIREMENT,
-    extern,  # noqa: F401  (It registers the ops.)
     runs_on,
 )
 from ntcompile.options import parse  # noqa: E402
 from ntcompile.passes import dynamic_floats  # noqa: E402
 from ntcompile.passes.manager import Passes  # noqa: E402
 from ntcompile.report import Report  # noqa: E402
+from ntcompile.runtime import extern  # noqa: E402, F401  (It registers the ops.)
 
 _HOOK = "joint_custom_pre_pass"
 _warned_devices: set[str] = set()
