@@ -2,5 +2,9 @@ class VerificationError(RuntimeError):
     """Under `ntops.verify`, a kernel's result differed from its op's reference."""
 
 
+class FallbackWarning(UserWarning):
+    """A kernel could not be built or did not fit the GPU, so a call takes a slower way."""
+
+
 class UsageError(Exception):
     """A command cannot do what was asked. The message is all that the user sees."""

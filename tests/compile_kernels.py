@@ -10,12 +10,12 @@ import torch
 from kernel_cases import CASES
 
 import ntcompile.lowerings  # noqa: F401
-from ntcompile.runtime import LOWERINGS, DeviceInfo, Plan
+from ntcompile.runtime import DeviceInfo, Plan, choose
 
 CARDS = {
-    "80": DeviceInfo("A100", capability=80, num_sms=108, shared_memory=166912),
-    "86": DeviceInfo("A10", capability=86, num_sms=72, shared_memory=101376),
-    "90": DeviceInfo("H100", capability=90, num_sms=132, shared_memory=232448),
+    "80": DeviceInfo("A100", arch=80, num_sms=108, shared_memory=166912),
+    "86": DeviceInfo("A10", arch=86, num_sms=72, shared_memory=101376),
+    "90": DeviceInfo("H100", arch=90, num_sms=132, shared_memory=232448),
 }
 FEATURES = ("wgmma", "mma.sync", "cp.async.bulk.tensor", "griddepcontrol", "evict_first", ".f64")
 
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     for argument in sys.argv[2:]:
         case, dtype = argument.split(":")
         call = CASES[case](getattr(torch, dtype))
-        for binary in Plan(LOWERINGS[type(call)], gpu, call).compile():
+        for binary in choose(gpu, call, Plan.compile, force=True)[1]:
             ptx = binary.asm["ptx"]
             facts = {
                 "case": argument,

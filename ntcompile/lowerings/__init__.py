@@ -1,7 +1,7 @@
 """Each op's kernel: its arrangement, its application and its choice of tiles."""
 
 from ntcompile.lowerings import activation, norm, rope
-from ntcompile.lowerings.attention import backward, block_mask, prefill
+from ntcompile.lowerings.attention import backward, block_mask, forward
 from ntcompile.lowerings.gemm import skinny, tiled
 
-__all__ = ["activation", "backward", "block_mask", "norm", "prefill", "rope", "skinny", "tiled"]
+__all__ = ["activation", "backward", "block_mask", "forward", "norm", "rope", "skinny", "tiled"]

@@ -10,7 +10,14 @@ from ntcompile.lowerings.arranging import as_rows, power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import GatedActivation
-from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import (
+    Candidates,
+    Config,
+    DeviceInfo,
+    Kernel,
+    Operands,
+    lowers,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +62,7 @@ KERNEL = Kernel(
 
 
 @lowers(GatedActivation)
-def lower(gpu: DeviceInfo, call: GatedActivation[Tensor], outputs: list[Tensor]) -> Steps:
+def lower(gpu: DeviceInfo, call: GatedActivation[Tensor], outputs: list[Tensor]) -> Candidates:
     in_memory_order = [tensor.permute(call.order) for tensor in (outputs[0], call.gate, call.up)]
     output, gate, up = as_rows(in_memory_order, range(len(call.order)))
     width = output.shape[-1]
@@ -68,4 +75,4 @@ def lower(gpu: DeviceInfo, call: GatedActivation[Tensor], outputs: list[Tensor])
         up_shift=call.up_shift,
     )
     limits = {"gate_max": call.gate_max, "up_min": call.up_min, "up_max": call.up_max}
-    return [KERNEL(gpu.tuned(config), output=output, gate=gate, up=up, **limits)]
+    yield [KERNEL(gpu.tuned(config), output=output, gate=gate, up=up, **limits)]

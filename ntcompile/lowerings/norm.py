@@ -10,7 +10,7 @@ from ntcompile.lowerings.arranging import as_rows, broadcast, looped, power_of_t
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import RmsNorm
-from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, Steps, lowers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +78,7 @@ KERNEL = Kernel(
 )
 
 
-@lowers(RmsNorm)
-def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Steps:
+def norm_steps(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Steps:
     width = call.x.shape[-1]
     total = None if call.residual is None else outputs[1]
     output, total, x, residual = as_rows([outputs[0], total, call.x, call.residual], call.order)
@@ -89,3 +88,8 @@ def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Step
     weight = None if call.weight is None else call.weight[None]
     operands = {"output": output, "total": total, "x": x, "residual": residual, "weight": weight}
     return [KERNEL(gpu.tuned(config), **operands, eps=call.eps)]
+
+
+@lowers(RmsNorm)
+def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Candidates:
+    yield norm_steps(gpu, call, outputs)

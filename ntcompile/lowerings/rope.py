@@ -11,7 +11,14 @@ from ntcompile.lowerings.arranging import Arranged, after, as_rows, looped, powe
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Rope
-from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import (
+    Candidates,
+    Config,
+    DeviceInfo,
+    Kernel,
+    Operands,
+    lowers,
+)
 
 _ROLES = ("output", "x", "cos", "sin")
 
@@ -82,7 +89,7 @@ KERNEL = Kernel(
 
 
 @lowers(Rope)
-def lower(gpu: DeviceInfo, call: Rope[Tensor], outputs: list[Tensor]) -> Steps:
+def lower(gpu: DeviceInfo, call: Rope[Tensor], outputs: list[Tensor]) -> Candidates:
     pairs = call.inputs[0].shape[-1] // 2
     interleaved_tables = call.interleaved_out and call.cos.shape[-1] != pairs
 
@@ -106,4 +113,4 @@ def lower(gpu: DeviceInfo, call: Rope[Tensor], outputs: list[Tensor]) -> Steps:
         interleaved_out=call.interleaved_out,
         interleaved_tables=interleaved_tables,
     )
-    return [KERNEL(gpu.tuned(config), **operands, q_rows=rows if len(outputs) > 1 else None)]
+    yield [KERNEL(gpu.tuned(config), **operands, q_rows=rows if len(outputs) > 1 else None)]

@@ -20,4 +20,4 @@ def row_tile(gpu: DeviceInfo, rows: int, columns: int) -> dict[str, Any]:
     tile_rows = max((_ELEMENTS_PER_WARP if few else _ELEMENTS) // columns, 1)
     num_warps = power_of_two(tile_rows * columns // _ELEMENTS_PER_WARP, most=16)
     # A short kernel is mostly launch latency, which overlapping hides.
-    return {"rows": tile_rows, "num_warps": num_warps, "pdl": few and gpu.hopper}
+    return {"rows": tile_rows, "num_warps": num_warps, "pdl": few and gpu.has_pdl}

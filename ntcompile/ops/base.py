@@ -33,7 +33,7 @@ _SCHEMA_TYPES = {
 }
 
 # Options that act when a kernel runs travel as arguments, so cached graphs and backwards keep them.
-_RUN_OPTIONS = "*, int tune=0, str? verify=None, str? dump=None"
+_RUN_OPTIONS = "*, int tune=0, str? verify=None, str? dump=None, bool force=False"
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -102,6 +102,7 @@ class Passes(CustomGraphPass):
                     "tune": options.max_num_configs if options.tune else None,
                     "verify": source_line(node) if options.verify else None,
                     "dump": options.dump,
+                    "force": options.force or None,
                 }
                 node.kwargs = {**node.kwargs, **{k: v for k, v in given.items() if v is not None}}
 

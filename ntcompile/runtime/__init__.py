@@ -1,23 +1,32 @@
-"""Build, cache and launch kernels: the only code that uses NineToothed's and Triton's internals."""
+"""Choose a way to run each call, and build, cache and launch its kernels."""
 
 from ntcompile.runtime.arguments import has_aligned_rows
+from ntcompile.runtime.candidates import LAST_RESORT, LOWERINGS, Candidates, choose, plans
 from ntcompile.runtime.config import Config
 from ntcompile.runtime.device import DeviceInfo, tf32_allowed
-from ntcompile.runtime.dispatch import IMPLEMENTATIONS, LOWERINGS, lowers
 from ntcompile.runtime.kernel import Clear, Kernel, Operands, Steps
+from ntcompile.runtime.library import Library
 from ntcompile.runtime.plan import Plan
+from ntcompile.runtime.preview import library_reason
+from ntcompile.runtime.registry import IMPLEMENTATIONS, lowers
 
 __all__ = [
     "IMPLEMENTATIONS",
+    "LAST_RESORT",
     "LOWERINGS",
+    "Candidates",
     "Clear",
     "Config",
     "DeviceInfo",
     "Kernel",
+    "Library",
     "Operands",
     "Plan",
     "Steps",
+    "choose",
     "has_aligned_rows",
+    "library_reason",
     "lowers",
+    "plans",
     "tf32_allowed",
 ]

@@ -1,9 +1,13 @@
-"""Measure tiles, warps and stages on the user's card, and keep the winners on disk."""
+"""Measure tiles, warps and stages on the user's GPU, and keep the winners on disk."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import json
+import logging
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,46 +19,67 @@ from torch import Tensor
 
 from ntcompile.ops import Op
 from ntcompile.runtime.cache import cache_path, fingerprint, write_atomically
-from ntcompile.runtime.device import DeviceInfo
-from ntcompile.runtime.plan import Lowering, Plan
+from ntcompile.runtime.candidates import plans
+from ntcompile.runtime.plan import Plan, Run
 
 Tuning = dict[str, dict[str, int]]
-# Given plans for one call, the time of each. A plan that does not fit the card takes forever.
-Timer = Callable[[list[Plan]], list[float]]
+# Given loaded plans for one call, the time of each.
+Timer = Callable[[list[Run]], list[float]]
 
 # A challenger must win by more than the noise of the measurement.
 _MARGIN = 0.97
 _ROUNDS = 15
 _FLUSH_BYTES = 128 << 20
 
+_LOG = logging.getLogger(__name__)
 
-def tuned_device(
-    lowering: Lowering,
-    gpu: DeviceInfo,
+
+def tuned(
+    default: Plan,
     call: Op[Tensor],
     max_configs: int,
+    load: Callable[[Plan], Run],
     timer: Timer | None = None,
-) -> DeviceInfo:
-    """`gpu` with the best configs for this call: stored ones, or else measured now."""
-    default = Plan(lowering, gpu, call)
-    path = cache_path("tuning", repr((fingerprint(), gpu, _kind(default), max_configs)), ".json")
+) -> Plan:
+    """`default`, which loads, with its best configs that do: stored ones, or else measured now."""
+
+    def retuned(tuning: Tuning) -> Plan:
+        gpu = dataclasses.replace(default.gpu, tuning=tuning)
+        return next(itertools.islice(plans(gpu, call), default.rank, None), default)
+
+    key = repr((fingerprint(), default.gpu, _kind(default), max_configs))
+    path = cache_path("tuning", key, ".json")
     tuning = _read(path, default)
     if tuning is None:
         if timer is None and torch.cuda.is_current_stream_capturing():
-            return gpu
-        tuning = _search(lowering, gpu, call, max_configs, timer or _gpu_timer(call))
+            return default
+        measure = functools.partial(_measure, load, timer or _gpu_timer(call))
+        tuning = _search(default, retuned, max_configs, measure)
         write_atomically(path, json.dumps(tuning))
-    return dataclasses.replace(gpu, tuning=tuning)
+    best = retuned(tuning)  # Calls of one kind differ in alignment, and so in what fits.
+    return default if _try_loading(load, best) is None else best
+
+
+def _try_loading(load: Callable[[Plan], Run], plan: Plan) -> Run | None:
+    try:
+        return load(plan)
+    except Exception:
+        _LOG.debug("skipped %s", [launch.config for launch in plan.launches], exc_info=True)
+        return None
+
+
+def _measure(load: Callable[[Plan], Run], timer: Timer, rivals: list[Plan]) -> list[float]:
+    """A plan that does not compile or fit takes forever."""
+    runs = [_try_loading(load, plan) for plan in rivals]
+    times = iter(timer([run for run in runs if run is not None]))
+    return [math.inf if run is None else next(times) for run in runs]
 
 
 def _kind(plan: Plan) -> list[Any]:
     """What calls must share to share a result. Lengths count by their power of two."""
-    return [
-        (launch.kernel.name, launch.config, launch.kernel.shapes_of(launch.operands))
-        for launch in plan.launches
-    ] + [
+    return [(launch.kernel.name, launch.config, launch.shapes) for launch in plan.launches] + [
         (buffer.dtype, [triton.next_power_of_2(size) for size in buffer.shape])
-        for buffer in plan.buffers
+        for buffer in plan.buffers[: plan.first_scratch]
     ]
 
 
@@ -96,26 +121,27 @@ def _neighbours(plan: Plan, choices: dict[tuple[str, str], tuple[int, ...]]) -> 
 
 
 def _search(
-    lowering: Lowering, gpu: DeviceInfo, call: Op[Tensor], max_configs: int, timer: Timer
+    default: Plan,
+    retuned: Callable[[Tuning], Plan],
+    max_configs: int,
+    measure: Callable[[list[Plan]], list[float]],
 ) -> Tuning:
     """Walk from the defaults to the fastest neighbour, until none is faster or the cap is met."""
-    best = default = Plan(lowering, gpu, call)
-    choices = _alternatives(best)
+    best, choices = default, _alternatives(default)
     seen = {tuple(launch.config for launch in best.launches)}
     while True:
-        plans = [best]
-        for tuning in _neighbours(best, choices):
-            plan = Plan(lowering, dataclasses.replace(gpu, tuning=tuning), call)
+        rivals = [best]
+        for plan in map(retuned, _neighbours(best, choices)):
             configs = tuple(launch.config for launch in plan.launches)
             if configs not in seen and len(seen) < max_configs:
                 seen.add(configs)
-                plans.append(plan)
-        times = timer(plans) if len(plans) > 1 else [0.0]
+                rivals.append(plan)
+        times = measure(rivals) if len(rivals) > 1 else [0.0]
         if min(times) >= _MARGIN * times[0]:
             break
-        best = plans[times.index(min(times))]
+        best = rivals[times.index(min(times))]
     if best is not default:  # The fastest of many was often just the luckiest.
-        default_time, best_time = timer([default, best])
+        default_time, best_time = measure([default, best])
         best = best if best_time < _MARGIN * default_time else default
     return {name: dict(fields) for name, fields in best.gpu.tuning.items()}
 
@@ -132,30 +158,23 @@ def _gpu_timer(call: Op[Tensor]) -> Timer:
     dataclasses.replace(call, **copies).map(inputs.append)
     device = inputs[0].device
 
-    def timer(plans: list[Plan]) -> list[float]:
-        runs = {
-            index: plan.load(device)
-            for index, plan in enumerate(plans)
-            if all(binary.metadata.shared <= plan.gpu.shared_memory for binary in plan.compile())
-        }
+    def timer(runs: list[Run]) -> list[float]:
         flush = torch.empty(_FLUSH_BYTES // 4, device=device)
-        events: dict[int, list[Any]] = {index: [] for index in runs}
-        for _ in range(_ROUNDS):  # In turns, so that a card that slows down slows them all.
-            for index, run in runs.items():
+        events: list[list[Any]] = [[] for _ in runs]
+        for _ in range(_ROUNDS):  # In turns, so that a GPU that slows down slows them all.
+            for run, pairs in zip(runs, events):
                 start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                # Reading evicts the operands from L2, and lets the host run ahead of the card.
+                # Reading evicts the operands from L2, and lets the host run ahead of the GPU.
                 flush.sum(), flush.sum()
                 start.record()
                 run(inputs)
                 stop.record()
-                events[index].append((start, stop))
+                pairs.append((start, stop))
         torch.cuda.current_stream().synchronize()
-        # The lower quartile, because other work on the card only ever adds time.
+        # The lower quartile, because other work on the GPU only ever adds time.
         return [
-            statistics.quantiles(start.elapsed_time(stop) for start, stop in events[index])[0]
-            if index in runs
-            else float("inf")
-            for index in range(len(plans))
+            statistics.quantiles(start.elapsed_time(stop) for start, stop in pairs)[0]
+            for pairs in events
         ]
 
     return timer

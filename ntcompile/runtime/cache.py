@@ -10,7 +10,8 @@ import uuid
 from pathlib import Path
 
 import torch
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from ntcompile._compat.torch import cache_dir
 
 
 @functools.cache

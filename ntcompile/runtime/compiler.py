@@ -1,4 +1,4 @@
-"""Compile a kernel for a card, and launch the binary with little host work."""
+"""Compile a kernel for a GPU, and launch the binary with little host work."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime import _allocation
 from triton.runtime.jit import JITFunction
 
+from ntcompile._compat.torch import current_stream
 from ntcompile.runtime.arguments import Argument
 from ntcompile.runtime.config import Config
 from ntcompile.runtime.kernel import Variant
@@ -20,20 +21,18 @@ from ntcompile.runtime.kernel import Variant
 Launcher = Callable[[int, list[Any]], None]
 
 
-def compile_for(
-    capability: int, variant: Variant, config: Config, arguments: dict[str, Argument]
-) -> Any:
+def compile_for(arch: int, variant: Variant, config: Config, arguments: dict[str, Argument]) -> Any:
     """Triton's compiled kernel. This needs no GPU."""
     assumptions = tuple(
         (name, Argument(value if type == "constexpr" else None, type, multiple_of))
         for name, (value, type, multiple_of) in arguments.items()
     )
-    return _compile(capability, variant.function, config, assumptions)
+    return _compile(arch, variant.function, config, assumptions)
 
 
 @functools.cache
 def _compile(
-    capability: int, function: Any, config: Config, assumptions: tuple[tuple[str, Argument], ...]
+    arch: int, function: Any, config: Config, assumptions: tuple[tuple[str, Argument], ...]
 ) -> Any:
     source = ASTSource(
         JITFunction(function),
@@ -54,7 +53,7 @@ def _compile(
         "debug": True,
         "sanitize_overflow": False,
     }
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
 def _allocate_scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
@@ -67,7 +66,6 @@ def launcher(binary: Any, device: int) -> Launcher:
     # A loaded kernel belongs to one device, so each device loads its own copy.
     loaded = type(binary)(binary.src, binary.metadata_group, binary.hash)
     run, function, metadata = loaded.run, loaded.function, loaded.packed_metadata
-    current_stream = torch._C._cuda_getCurrentRawStream
 
     def launch(programs: int, arguments: list[Any], _keep: Any = loaded) -> None:
         run(

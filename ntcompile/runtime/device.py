@@ -17,7 +17,8 @@ ConfigType = TypeVar("ConfigType", bound=Config)
 @dataclasses.dataclass(frozen=True)
 class DeviceInfo:
     name: str
-    capability: int
+    # The compute capability, as in sm_90. Zero is the interpreter.
+    arch: int
     num_sms: int
     shared_memory: int
     tf32: bool = False
@@ -26,19 +27,28 @@ class DeviceInfo:
 
     @property
     def interpreted(self) -> bool:
-        return self.capability == 0
+        return self.arch == 0
 
     @property
-    def hopper(self) -> bool:
-        """Whether the card has TMA and programmatic dependent launch."""
-        return self.capability >= 90
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch."""
+        return self.arch >= 90
+
+    @property
+    def has_tma(self) -> bool:
+        return self.arch >= 90
+
+    @property
+    def has_async_mma(self) -> bool:
+        """Tensor cores that read shared memory while their warps go on: wgmma or tcgen05."""
+        return 90 <= self.arch < 120
 
     def tuned(self, default: ConfigType) -> ConfigType:
         changes: dict = dict(self.tuning.get(type(default).__name__, {}))
         return dataclasses.replace(default, **changes)
 
 
-INTERPRETER = DeviceInfo("interpreter", capability=0, num_sms=2, shared_memory=1 << 30)
+INTERPRETER = DeviceInfo("interpreter", arch=0, num_sms=2, shared_memory=1 << 30)
 
 
 def tf32_allowed() -> bool:
@@ -53,7 +63,7 @@ def device_info(device: torch.device) -> DeviceInfo:
     properties: Any = torch.cuda.get_device_properties(device)
     return DeviceInfo(
         properties.name,
-        capability=10 * properties.major + properties.minor,
+        arch=10 * properties.major + properties.minor,
         num_sms=properties.multi_processor_count,
         shared_memory=properties.shared_memory_per_block_optin,
         tf32=tf32_allowed(),

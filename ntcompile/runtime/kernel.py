@@ -58,7 +58,7 @@ class Kernel:
         if unknown := operands.keys() - self.operands:
             raise TypeError(f"{self.name} has no operand {', '.join(sorted(unknown))}")
         present = {name: operands[name] for name in self.operands if operands.get(name) is not None}
-        return Launch(self, config, present)
+        return Launch(self, config, present, self.shapes_of(present))
 
     def shapes_of(self, operands: Operands) -> Shapes:
         sizes: dict[str, int] = {}
@@ -128,9 +128,10 @@ class Launch:
     kernel: Kernel
     config: Config
     operands: Operands
+    shapes: Shapes
 
     def variant(self) -> Variant:
-        return self.kernel.variant(self.config, self.kernel.shapes_of(self.operands))
+        return self.kernel.variant(self.config, self.shapes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,44 +7,56 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import OutOfResources
 
-from ntcompile.ops import Op
+from ntcompile._compat.torch import allocator
 from ntcompile.runtime.arguments import ALIGNMENT, Argument, bind
 from ntcompile.runtime.compiler import compile_for, launcher
 from ntcompile.runtime.device import DeviceInfo
-from ntcompile.runtime.kernel import Clear, Launch, Steps
+from ntcompile.runtime.kernel import Clear, Launch, Steps, Variant
 
-# Given the card, a call and its outputs, all as meta tensors, the steps that fill the outputs.
-Lowering = Callable[[DeviceInfo, Any, list[Tensor]], Steps]
+# A function from a call's tensors to its outputs.
+Run = Callable[[list[Tensor]], list[Tensor]]
+
+# The columns of tensor memory in an SM that has any.
+_TENSOR_MEMORY = 512
 
 
-def _placeholder(tensor: Tensor) -> Tensor:
+def meta_tensor(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int
+) -> Tensor:
+    extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides))
+    storage = torch.empty(offset + extent, dtype=dtype, device="meta")
+    return storage.as_strided(shape, strides, offset)
+
+
+def placeholder(tensor: Tensor) -> Tensor:
     """A meta tensor with the layout of `tensor`, and its misalignment as the storage offset."""
     offset = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
-    extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, tensor.stride()))
-    storage = torch.empty(offset + extent, dtype=tensor.dtype, device="meta")
-    return storage.as_strided(tensor.shape, tensor.stride(), offset)
+    return meta_tensor(tensor.shape, tensor.stride(), tensor.dtype, offset)
 
 
 class Plan:
-    """The steps of one call. Its buffers are the inputs, then the outputs, then scratch."""
+    """The steps of one candidate. Its buffers are the inputs, then the outputs, then scratch.
 
-    def __init__(self, lowering: Lowering, gpu: DeviceInfo, call: Op[Tensor]) -> None:
-        self.gpu = gpu
-        self.buffers: list[Tensor] = []
-        layout = call.map(lambda tensor: self._add(_placeholder(tensor)))
-        self.first_output = len(self.buffers)
-        outputs = [self._add(output) for output in layout.allocate()]
-        self.first_scratch = len(self.buffers)
-        self.steps = lowering(gpu, layout, outputs) if any(map(Tensor.numel, outputs)) else []
+    `rank` is its place among the call's NineToothed candidates.
+    """
+
+    def __init__(
+        self,
+        gpu: DeviceInfo,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        steps: Steps,
+        rank: int = 0,
+    ) -> None:
+        self.gpu, self.steps, self.rank = gpu, steps, rank
+        self.buffers = inputs + outputs
+        self.first_output, self.first_scratch = len(inputs), len(self.buffers)
 
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
-
-    def _add(self, buffer: Tensor) -> Tensor:
-        self.buffers.append(buffer)
-        return buffer
 
     def locate(self, view: Tensor) -> tuple[int, int]:
         """The buffer that `view` lies in, and how many elements past that buffer's start."""
@@ -52,24 +64,31 @@ class Plan:
         for index, buffer in enumerate(self.buffers):
             if buffer.untyped_storage() is storage:
                 return index, int(view.storage_offset() - buffer.storage_offset())
-        self._add(view.new_empty(0).set_(storage))
+        self.buffers.append(view.new_empty(0).set_(storage))
         return self.locate(view)
 
     def compile(self) -> list[Any]:
-        """Triton's compiled kernel for each launch. This needs no GPU."""
+        """Triton's compiled kernel for each launch, or `OutOfResources`. This needs no GPU."""
         binaries = []
         for launch in self.launches:
             variant = launch.variant()
-            arguments, _ = bind(launch, variant)
-            binaries.append(compile_for(self.gpu.capability, variant, launch.config, arguments))
+            binaries.append(self._binary(launch, variant, bind(launch, variant)[0]))
         return binaries
 
-    def load(self, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
-        """A function from the call's tensors to its outputs. `device` must be current."""
+    def _binary(self, launch: Launch, variant: Variant, arguments: dict[str, Argument]) -> Any:
+        binary = compile_for(self.gpu.arch, variant, launch.config, arguments)
+        if binary.metadata.shared > self.gpu.shared_memory:
+            raise OutOfResources(binary.metadata.shared, self.gpu.shared_memory, "shared memory")
+        if (binary.metadata.tmem_size or 0) > _TENSOR_MEMORY:
+            raise OutOfResources(binary.metadata.tmem_size, _TENSOR_MEMORY, "tensor memory")
+        return binary
+
+    def load(self, device: torch.device) -> Run:
+        """`device` must be current. Triton checks registers and threads as it loads a kernel."""
         actions = [self._action(step, device) for step in self.steps]
         layouts = [(tuple(b.shape), b.stride(), b.dtype) for b in self.buffers[self.first_output :]]
         outputs = slice(self.first_output, self.first_scratch)
-        empty = _allocator(device)
+        empty = allocator(device)
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
             buffers = inputs + [empty(*layout) for layout in layouts]
@@ -96,8 +115,7 @@ class Plan:
         if self.gpu.interpreted:
             return _interpreted_action(variant.function, programs, arguments, pointers)
 
-        binary = compile_for(self.gpu.capability, variant, step.config, named)
-        launch = launcher(binary, device.index)
+        launch = launcher(self._binary(step, variant, named), device.index)
         template = [argument.value for argument in arguments]
         addresses = [(slot, i, offset * template[slot].itemsize) for slot, i, offset in pointers]
 
@@ -108,14 +126,6 @@ class Plan:
             launch(programs, values)
 
         return action
-
-
-def _allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], Any], Tensor]:
-    if device.type == "cuda":  # Inductor's own allocation call, which skips the dispatcher.
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda shape, stride, dtype: torch.empty_strided(
-        shape, stride, dtype=dtype, device=device
-    )
 
 
 def _interpreted_action(

@@ -6,8 +6,7 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
-from torch._logging import trace_structured
-
+from ntcompile._compat.torch import trace_structured
 from ntcompile.runtime.cache import write_atomically
 
 

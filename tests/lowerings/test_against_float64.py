@@ -9,10 +9,10 @@ from ntcompile.ops import MatmulNnz
 from ntcompile.ops.matmul_nnz import count_columns
 
 
-def results(call, method):
+def results(call, method, **options):
     """The outputs and the mutated operands of a run on copies."""
     call = dataclasses.replace(call, **{name: getattr(call, name).clone() for name in call.mutates})
-    return getattr(call, method)() + [getattr(call, name) for name in call.mutates]
+    return getattr(call, method)(**options) + [getattr(call, name) for name in call.mutates]
 
 
 def pytest_generate_tests(metafunc):
@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc):
 
 def test_kernel_keeps_the_error_promise(case, dtype):
     call = CASES[case](dtype)
-    actual = results(call, "run")
+    actual = results(call, "run", force=True)
     exact = results(call.map(in_float64), "reference")
     # Eager rounds the operands and the result of each product to the model's dtype.
     with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):

@@ -3,10 +3,10 @@ import torch
 from kernel_cases import CASES
 
 import ntcompile.lowerings  # noqa: F401
-from ntcompile.runtime import LOWERINGS, DeviceInfo, Plan
-from ntcompile.runtime.autotune import tuned_device
+from ntcompile.runtime import DeviceInfo, plans
+from ntcompile.runtime.autotune import tuned
 
-CARD = DeviceInfo("H100", capability=90, num_sms=132, shared_memory=232448)
+H100 = DeviceInfo("H100", arch=90, num_sms=132, shared_memory=232448)
 
 
 @pytest.fixture(autouse=True)
@@ -15,28 +15,38 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 class Stopwatch:
-    """Stands in for a card on which more warps are faster, by `gain` for each doubling."""
+    """Stands in for a GPU on which more warps are faster, by `gain` for each doubling."""
 
     def __init__(self, gain=0.2):
         self.gain, self.configs = gain, set()
 
-    def __call__(self, plans):
-        configs = [plan.launches[0].config for plan in plans]
+    def __call__(self, runs):
+        configs = [plan.launches[0].config for plan in runs]
         self.configs.update(configs)
         return [(1 - self.gain) ** config.num_warps.bit_length() for config in configs]
 
 
-def tuned_warps(timer, gpu=CARD, cap=50):
+def tuned_warps(timer, gpu=H100, cap=50, load=lambda plan: plan):
     call = CASES["rms_norm-plain"](torch.bfloat16)
-    lowering = LOWERINGS[type(call)]
-    return (
-        Plan(lowering, tuned_device(lowering, gpu, call, cap, timer), call)
-        .launches[0]
-        .config.num_warps
-    )
+    return tuned(next(plans(gpu, call)), call, cap, load, timer).launches[0].config.num_warps
 
 
-def test_the_winner_is_kept_for_its_card():
+def up_to_eight_warps(plan):
+    if plan.launches[0].config.num_warps > 8:
+        raise RuntimeError("PassManager::run failed")
+    return plan
+
+
+def test_a_config_that_fails_gives_way():
+    assert tuned_warps(Stopwatch(), load=up_to_eight_warps) == 8
+
+
+def test_a_stored_config_that_fails_gives_way_to_the_default():
+    assert tuned_warps(Stopwatch()) == 16
+    assert tuned_warps(Stopwatch(), load=up_to_eight_warps) == tuned_warps(Stopwatch(), cap=1)
+
+
+def test_the_winner_is_kept_for_its_gpu():
     assert tuned_warps(Stopwatch()) == 16
     again, elsewhere = Stopwatch(), Stopwatch()
     assert tuned_warps(again) == 16 and not again.configs
@@ -51,8 +61,8 @@ def test_a_gain_within_the_noise_keeps_the_default():
 def test_a_win_that_does_not_repeat_keeps_the_default():
     lucky = [Stopwatch()]
 
-    def lucky_once(plans):
-        return (lucky.pop() if lucky else Stopwatch(gain=0))(plans)
+    def lucky_once(runs):
+        return (lucky.pop() if lucky else Stopwatch(gain=0))(runs)
 
     assert tuned_warps(lucky_once) == tuned_warps(Stopwatch(), cap=1)
 

@@ -24,7 +24,7 @@ from ntcompile.lowerings.attention.softmax import AttentionConfig, attention_fie
 from ntcompile.lowerings.attention.sweep import apply_mask, sweep, tile_at
 from ntcompile.ops import AttentionBackward
 from ntcompile.ops.attention.masking import TILE
-from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, lowers
 
 _STATISTICS = ("peaks", "log_totals", "centres")
 
@@ -169,7 +169,7 @@ KEY_KERNEL = Kernel(
 
 
 @lowers(AttentionBackward)
-def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor]) -> Steps:
+def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor]) -> Candidates:
     query_grad, key_grad, value_grad = (by_group(call, output) for output in outputs)
     common = attending_operands(call) | {
         "output_grad": by_group(call, call.output_grad),
@@ -194,7 +194,7 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         "masks_gradients": call.masks_gradients,
         "largest_tile": 128 if call.mask is None else TILE,
     }
-    return [
+    yield [
         QUERY_KERNEL(
             gpu.tuned(QueryGradConfig(**fields)),
             **common,

@@ -14,7 +14,14 @@ from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tile
 from ntcompile.lowerings.attention.sweep import apply_mask, masking_operands
 from ntcompile.ops import BlockMask
 from ntcompile.ops.attention.masking import FULL, NEGLIGIBLE, PARTIAL, TILE
-from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import (
+    Candidates,
+    Config,
+    DeviceInfo,
+    Kernel,
+    Operands,
+    lowers,
+)
 
 _HIDDEN, _PARTLY_VISIBLE, _PLAIN = 0, 1, 2
 
@@ -116,7 +123,7 @@ LIST_KERNEL = Kernel(
 
 
 @lowers(BlockMask)
-def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> Steps:
+def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> Candidates:
     mask = call.mask[:, :1] if call.mask.stride(1) == 0 else call.mask
     queries, keys = mask.shape[2:]
     down, across = triton.cdiv(queries, TILE), triton.cdiv(keys, TILE)
@@ -132,7 +139,7 @@ def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> St
     )
     lines = kinds.permute(0, 3, 1, 2) if call.by_keys else kinds.permute(0, 2, 1, 3)
     listing = ListConfig(tiles=power_of_two(lines.shape[3], least=128))
-    return [
+    yield [
         CLASSIFY_KERNEL(classify, kinds=kinds, mask=mask, **masking_operands(call, queries, keys)),
         LIST_KERNEL(listing, kinds=lines, lists=outputs[0].flatten()),
     ]

@@ -31,7 +31,14 @@ from ntcompile.lowerings.attention.sweep import apply_mask, sweep, tile_at
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
 from ntcompile.ops import Attention, CachedAttention
 from ntcompile.ops.attention.masking import PARTIAL, TILE
-from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps, has_aligned_rows, lowers
+from ntcompile.runtime import (
+    Candidates,
+    DeviceInfo,
+    Kernel,
+    Operands,
+    has_aligned_rows,
+    lowers,
+)
 
 _MAX_SPLITS = 64
 _LONG_CACHE = 8192
@@ -190,14 +197,16 @@ def _new_token(call: Attention[Tensor]) -> tuple[Operands, dict[str, Any]]:
 
 
 @lowers(CachedAttention)
-def lower_few_queries(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Steps:
+def lower_few_queries(
+    gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
+) -> Candidates:
     batch, heads, queries, head_size = call.query.shape
     _, kv_heads, keys, value_size = call.value.shape
     rows = heads // kv_heads * queries
     operands, fields = _new_token(call)
     # Programs that start early land unevenly, which costs more than it saves on a full card.
-    pdl = gpu.hopper and batch * kv_heads < gpu.num_sms
-    if pdl and has_aligned_rows(call.key) and has_aligned_rows(call.value):
+    pdl = gpu.has_pdl and batch * kv_heads < gpu.num_sms
+    if pdl and gpu.has_tma and has_aligned_rows(call.key) and has_aligned_rows(call.value):
         fields["key_prefetch"] = head_size * call.key.itemsize
         fields["value_prefetch"] = value_size * call.key.itemsize
     tile = fitting_tile(gpu, call, TILE, resident=4)
@@ -231,7 +240,7 @@ def lower_few_queries(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Te
         }
 
     operands |= attending_operands(call) | {"key": call.key, "value": call.value}
-    return [
+    yield [
         KERNEL(config, **parts(batch, kv_heads, rows), **operands, softcap=call.softcap),
         *merge(gpu, call, outputs, parts(batch, heads, queries)),
     ]

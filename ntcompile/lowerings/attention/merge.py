@@ -86,6 +86,6 @@ def merge(
         value_size=value_size,
         empty_is_nan=call.empty_is_nan,
         num_warps=power_of_two(splits * value_size // 1024, most=8),
-        pdl=gpu.hopper,
+        pdl=gpu.has_pdl,
     )
     return [KERNEL(config, **epilogue_operands(call, outputs), **parts)]

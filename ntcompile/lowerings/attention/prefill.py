@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.attention.decode import lower_few_queries
 from ntcompile.lowerings.attention.grid import (
     HEADS,
     arrange,
@@ -26,9 +25,9 @@ from ntcompile.lowerings.attention.softmax import (
     stays_unscaled,
 )
 from ntcompile.lowerings.attention.sweep import apply_mask, sweep, tile_at
-from ntcompile.ops import Attention, Sdpa
+from ntcompile.ops import Attention
 from ntcompile.ops.attention.masking import TILE
-from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands
 
 _LONG_SWEEP = 4096
 
@@ -99,11 +98,9 @@ KERNEL = Kernel(
 )
 
 
-@lowers(Attention)
-@lowers(Sdpa)
-def lower(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Steps:
-    if call.query.shape[2] < TILE:
-        return lower_few_queries(gpu, call, outputs)
+def lower_many_queries(
+    gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
+) -> Candidates:
     keys = fitting_tile(gpu, call, TILE, resident=4)
     fields = attention_fields(gpu, call)
     config = ForwardConfig(
@@ -119,9 +116,15 @@ def lower(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> St
     # Long sweeps are bound by L2, so twice the queries share each tile of keys.
     sweeps_far = min(call.query.shape[2], call.key.shape[2]) >= _LONG_SWEEP and call.lower is None
     size = max(config.key_size, config.value_size)
-    if sweeps_far and gpu.hopper and call.mask is None and call.key.itemsize == 2 and size <= 128:
+    if (
+        sweeps_far
+        and gpu.has_async_mma
+        and call.mask is None
+        and call.key.itemsize == 2
+        and size <= 128
+    ):
         config = replace(
             config, rows=128, num_warps=8, registers=128, num_stages=2 if size > 64 else 3
         )
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
-    return [KERNEL(gpu.tuned(config), **results, **attending_operands(call), softcap=call.softcap)]
+    yield [KERNEL(gpu.tuned(config), **results, **attending_operands(call), softcap=call.softcap)]

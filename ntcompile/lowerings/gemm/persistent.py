@@ -17,7 +17,7 @@ _BAND = 8
 
 def reaches(gpu: DeviceInfo, *matrices: Tensor) -> bool:
     """Whether TMA can address each of these row-major matrices."""
-    return (gpu.hopper or gpu.interpreted) and all(
+    return (gpu.has_tma or gpu.interpreted) and all(
         has_aligned_rows(matrix) and matrix.stride(0) >= matrix.shape[1] > 0 for matrix in matrices
     )
 

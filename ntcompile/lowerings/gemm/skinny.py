@@ -17,10 +17,10 @@ from torch import Tensor
 from ntcompile.lowerings.arithmetic import Tile, activated, apply_norm_weight, dot, f32
 from ntcompile.lowerings.arranging import Arranged, after, evict_first, looped, tiled
 from ntcompile.lowerings.gemm.skinny_tiles import LinearConfig, choose_config
-from ntcompile.lowerings.norm import lower as lower_norm
+from ntcompile.lowerings.norm import norm_steps
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Linear, RmsNorm
-from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, Steps, lowers
 
 
 def _in_chunks(config: LinearConfig, matrix: Arranged, rows: int, is_weight: bool) -> Arranged:
@@ -184,11 +184,11 @@ def _normalise_first(
         order=[0, 1],
     )
     normed = norm.allocate()
-    return lower_norm(gpu, norm, normed), replace(call, x=normed[0], eps=None, norm_weight=None)
+    return norm_steps(gpu, norm, normed), replace(call, x=normed[0], eps=None, norm_weight=None)
 
 
 @lowers(Linear)
-def lower(gpu: DeviceInfo, call: Linear[Tensor], outputs: list[Tensor]) -> Steps:
+def lower(gpu: DeviceInfo, call: Linear[Tensor], outputs: list[Tensor]) -> Candidates:
     steps: Steps = []
     if call.eps is not None and call.x.shape[0] > 1:
         steps, call = _normalise_first(gpu, call, call.eps)
@@ -207,4 +207,4 @@ def lower(gpu: DeviceInfo, call: Linear[Tensor], outputs: list[Tensor]) -> Steps
         operands["residual"] = call.residual.T
     if call.norm_weight is not None:
         operands["norm_weight"] = call.norm_weight[None]
-    return [*steps, KERNEL(config, **operands)]
+    yield [*steps, KERNEL(config, **operands)]

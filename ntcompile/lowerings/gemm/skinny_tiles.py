@@ -85,7 +85,7 @@ def choose_config(gpu: DeviceInfo, call: Linear[Tensor]) -> LinearConfig:
     else:
         tiles = _one_row(call, resident) if rows == 1 else _several_rows(gpu, call, columns)
     # Programs that start early land unevenly on the card, which a long product cannot afford.
-    tiles.setdefault("pdl", gpu.hopper and call.preload_weights and (rows == 1 or resident))
+    tiles.setdefault("pdl", gpu.has_pdl and call.preload_weights and (rows == 1 or resident))
     config = LinearConfig(
         rows=1 if rows == 1 else power_of_two(rows, least=8),
         **tiles,  # type: ignore[arg-type]

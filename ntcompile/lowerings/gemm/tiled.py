@@ -21,18 +21,20 @@ from ntcompile.lowerings.gemm import persistent
 from ntcompile.lowerings.gemm.persistent import corner, count_tiles, descriptor
 from ntcompile.ops import MatmulNnz
 from ntcompile.runtime import (
+    Candidates,
     Clear,
     Config,
     DeviceInfo,
     Kernel,
+    Library,
     Operands,
-    Steps,
     has_aligned_rows,
     lowers,
 )
 
 # The time of a tile of 256 rows, in tiles of 128.
 _TALL_COST = 1.75
+_LARGE_MATMUL = 1 << 26
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +176,7 @@ def _default_config(gpu: DeviceInfo, call: MatmulNnz[Tensor]) -> MatmulConfig:
     rows, columns = _tile(gpu, m, call.b.shape[1])
     blocked = itemsize == 4 and not (gpu.tf32 or gpu.interpreted)
     depth, num_stages = 128 // itemsize, 3
-    if itemsize == 2 and gpu.hopper and rows * columns < 128 * 128:
+    if itemsize == 2 and gpu.has_async_mma and rows * columns < 128 * 128:
         # With one program a processor, only its own loads can hide their latency.
         depth, num_stages = (64, 6) if rows * columns == 64 * 128 else (128, 4)
     return MatmulConfig(
@@ -197,8 +199,10 @@ def _waves(gpu: DeviceInfo, y: Tensor, rows: int) -> int:
 
 
 @lowers(MatmulNnz)
-def lower(gpu: DeviceInfo, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Steps:
+def lower(gpu: DeviceInfo, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Candidates:
     y, counts = outputs[:2]
+    if call.a.itemsize == 4 and not gpu.tf32 and y.numel() * call.a.shape[1] >= _LARGE_MATMUL:
+        yield Library("cuBLAS is faster for a large product in full float32")
     kernel, config = KERNEL, _default_config(gpu, call)
     b_transposed = has_aligned_rows(call.b.T)
     reachable = persistent.reaches(gpu, call.a, y, call.b.T if b_transposed else call.b)
@@ -211,4 +215,4 @@ def lower(gpu: DeviceInfo, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> St
     config = gpu.tuned(config)
     config = replace(config, ragged=y.shape[0] % config.rows != 0)
     operands = {"y": y, "counts": counts, "a": call.a, "b": call.b, "bias": call.bias}
-    return [Clear(counts), kernel(config, **operands, relu=outputs[2] if call.keep_relu else None)]
+    yield [Clear(counts), kernel(config, **operands, relu=outputs[2] if call.keep_relu else None)]

@@ -50,13 +50,15 @@ class Attention(Attending[T]):
     `sinks` holds one more score for each head, which takes weight and has no value. A query that
     sees nothing gives zeros, as in SDPA, or NaN with `empty_is_nan`, as a plain softmax does.
     `keep_statistics` adds `[2, batch, heads, queries]` for the backward: each row's greatest
-    score, and the base-2 logarithm of its softmax's denominator.
+    score, and the base-2 logarithm of its softmax's denominator. `from_unmasked_sdpa` changes no
+    value: the program called SDPA with no mask tensor, so PyTorch's fastest kernels compete.
     """
 
     softcap: float | None = None
     sinks: T | None = None
     empty_is_nan: bool = False
     keep_statistics: bool = False
+    from_unmasked_sdpa: bool = False
     order: list[int]
 
     def allocate(self: Attention[Tensor]) -> list[Tensor]:

@@ -56,6 +56,7 @@ def match(node: Node) -> Match | None:
             mask=mask,
             upper=0 if causal else None,
             scale=scale,
+            from_unmasked_sdpa=mask is None,
             order=memory_order(value(root)),
         )
         edit.replace(root, *edit.op(call))

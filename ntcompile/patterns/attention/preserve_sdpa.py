@@ -108,6 +108,7 @@ def match(node: Node) -> Match:
                 mask=given.get("attn_mask"),
                 upper=0 if causal else None,
                 scale=None if scale is None else float(scale),
+                from_unmasked_sdpa=mask is None,
                 order=[*range(added), *(dim + added for dim in order)],
             )
             output = call(operator.getitem, call(Sdpa.overload, *pinned.arguments().values()), 0)

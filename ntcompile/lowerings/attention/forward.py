@@ -1,0 +1,22 @@
+"""The ways to run an attention, the best first."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ntcompile.lowerings.attention.decode import lower_few_queries
+from ntcompile.lowerings.attention.library import by_sdpa, why_faster
+from ntcompile.lowerings.attention.prefill import lower_many_queries
+from ntcompile.ops import Attention, Sdpa
+from ntcompile.ops.attention.masking import TILE
+from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, lowers
+
+
+@lowers(Attention)
+@lowers(Sdpa)
+def lower(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Candidates:
+    if reason := why_faster(gpu, call):
+        yield by_sdpa(call, reason)
+    kernels = lower_few_queries if call.query.shape[2] < TILE else lower_many_queries
+    yield from kernels(gpu, call, outputs)
+    yield by_sdpa(call, LAST_RESORT)
