@@ -1,0 +1,1 @@
+"""A differential fuzzer of whole programs. In `tests/`, run `python -m fuzz --help`."""

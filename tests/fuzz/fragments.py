@@ -1,0 +1,373 @@
+"""The patterns and the decode steps in random spellings.
+
+A fragment takes a `Writer` and returns the name of a result with B * S * D elements. B is the
+batch, S the queries, T the keys, and D is H heads of E. To fuzz a new rule, add one to `FRAGMENTS`.
+"""
+
+import math
+
+from fuzz.program import Program, Writer
+
+SDPA = "F.scaled_dot_product_attention"
+
+
+def _normed(w, x, width):
+    eps, weight = w.pick(1e-3, 1e-6), w.tensor("w", width)
+    if w.chance(0.15):
+        return w.let(f"F.rms_norm({x}, {weight}.shape, {w.pick(weight, None)}, {eps})")
+    y = w.let(x, f"{x}.to(WIDE)")
+    squares = w.let(f"{y}.pow(2)", f"{y} * {y}", f"{y}.square()", f"{y} ** 2")
+    mean = w.let(
+        f"{squares}.mean(-1, keepdim=True)",
+        f"{squares}.sum(-1, True) / {x}.shape[-1]",
+        f"{squares}.mean(-1)[..., None]",
+    )
+    y = w.let(
+        f"{y} * torch.rsqrt({mean} + {eps})",
+        f"torch.rsqrt({eps} + {mean}) * {y}",
+        f"{y} / torch.sqrt({mean} + {eps})",
+        f"{y} * ({mean} + {eps}) ** -0.5",
+    )
+    return w.let(
+        f"{weight} * {y}.to(DTYPE)",
+        f"({y} * {weight}).to(DTYPE)",
+        f"({y} * (1.0 + {weight}.to(WIDE))).to(DTYPE)",
+        f"{y}.to(DTYPE)",
+    )
+
+
+def norm(w):
+    shape = w.pick("B, S, D", "B, S, H, E")
+    x = w.operand("x", shape)
+    if w.chance(0.4):
+        x = w.let(f"{x} + {w.tensor('r', shape)}")
+        w.program.outputs += [x] * w.chance(0.7)
+    return _normed(w, x, shape[-1])
+
+
+def _rotation(w, rows):
+    """A function that rotates a tensor, so that q and k can share its tables."""
+    kind = w.pick(
+        "halves", "halves", "neighbours", "products", "steps", "assigned", "complex", "part"
+    )
+    width = "E" if kind in ("halves", "neighbours") else "E // 2"
+    cos, sin = (w.tensor(stem, f"{rows}, {width}", scale=0.7) for stem in ("cos", "sin"))
+
+    def halves(x):
+        half = w.pick(f"{x}.shape[-1] // 2", None)
+        parts = None if half else w.let(f"{x}.chunk(2, -1)")
+        first, second = (
+            (f"{x}[..., :{half}]", f"{x}[..., {half}:]") if half else (f"{parts}[0]", f"{parts}[1]")
+        )
+        return w.let(first), w.let(second)
+
+    def whole(x, turned):
+        return w.let(
+            f"{x} * {cos} + {turned} * {sin}",
+            f"{sin} * {turned} + {cos} * {x}",
+            f"torch.addcmul({x} * {cos}, {turned}, {sin})",
+        )
+
+    def by_halves(x):
+        a, b = halves(x)
+        return whole(x, f"torch.cat([-{b}, {a}], -1)")
+
+    def rotate(x):
+        if kind == "halves":
+            return by_halves(x)
+        if kind == "part":
+            turned, rest = halves(x)
+            return w.let(f"torch.cat([{by_halves(turned)}, {rest}], -1)")
+        if kind == "complex":
+            numbers = f"torch.view_as_complex({x}.to(WIDE).contiguous().unflatten(-1, (-1, 2)))"
+            table = f"torch.complex({cos}.to(WIDE), {sin}.to(WIDE))"
+            return w.let(f"torch.view_as_real({numbers} * {table}).flatten(-2).to(DTYPE)")
+        a, b = halves(x) if kind == "products" else (w.let(f"{x}[..., {i}::2]") for i in (0, 1))
+        if kind == "neighbours":
+            return whole(x, f"torch.stack([-{b}, {a}], -1).flatten(-2)")
+        a, b = w.let(f"{a} * {cos} - {b} * {sin}"), w.let(f"{b} * {cos} + {a} * {sin}")
+        if kind != "assigned":
+            return w.let(f"torch.cat([{a}, {b}], -1)", f"torch.stack([{a}, {b}], -1).flatten(-2)")
+        out = w.let(f"torch.empty_like({x})")
+        w.do(f"{out}[..., 0::2] = {a}")
+        w.do(f"{out}[..., 1::2] = {b}")
+        return out
+
+    return rotate
+
+
+def rope(w):
+    shape, rows = w.pick(
+        ("B, H, S, E", "S"),
+        ("B, H, S, E", "B, 1, S"),
+        ("B, S, H, E", "S, 1"),
+        ("B, S, H, E", "B, S, H"),
+    )
+    x, rotate = w.operand("x", shape), _rotation(w, rows)
+    if w.chance(0.4):
+        w.program.outputs.append(rotate(w.tensor("k", shape)))
+    return rotate(x)
+
+
+def _gated(w, g, u):
+    return w.let(
+        f"F.silu({g}) * {u}",
+        f"{u} * F.silu({g})",
+        f"{g} * torch.sigmoid({g}) * {u}",
+        f"{g} / (1 + torch.exp(-{g})) * {u}",
+        f"(F.silu({g}.to(WIDE)) * {u}.to(WIDE)).to(DTYPE)",
+        f"({u}.clamp(-1.5, 1.5) + 1) * ({g} * torch.sigmoid({g} * 1.702))",
+        f"F.gelu({g}) * {u}",
+        f"{u} * F.gelu({g}, approximate='tanh')",
+        f"{g} * 0.5 * (1 + torch.erf({g} / {math.sqrt(2)})) * {u}",
+    )
+
+
+def gate(w):
+    if w.stream or w.chance(0.6):
+        return _gated(w, w.operand("g", "B, S, D"), w.tensor("u", "B, S, D"))
+    both = w.tensor("x", "B, S, 2 * D")
+    if w.chance(0.5):
+        return _gated(w, w.let(f"{both}[..., ::2]"), w.let(f"{both}[..., 1::2]"))
+    parts = w.let(f"{both}.chunk(2, -1)")
+    return _gated(w, w.let(f"{parts}[0]"), w.let(f"{parts}[1]"))
+
+
+def counts(w):
+    w.program.outputs += [w.stream] * bool(w.stream)
+    shape, leading = w.pick(("B * S, 16", "0"), ("B, S, 16", "(0, 1)"))
+    a, bias = w.tensor("a", shape, "integers"), w.tensor("bias", "D", "integers")
+    if w.chance(0.5):
+        y = w.let(f"F.linear({a}, {w.tensor('b', 'D, 16', 'integers')}, {w.pick(bias, None)})")
+    else:
+        y = w.let(f"{a} @ {w.tensor('b', '16, D', 'integers')}" + w.pick("", f" + {bias}"))
+    y = w.let(y, f"{y}.relu()", f"{y}.clamp(min=0)", f"F.relu({y}).square()")
+    count = w.let(
+        f"torch.count_nonzero({y}, {leading})",
+        f"({y} != 0).sum({leading})",
+        f"({y} > 0).sum({leading}, keepdim=True)",
+        f"({y}.abs() > 0).sum({leading}, dtype=torch.int32)",
+        f"{y}.bool().float().mean({leading})",
+    )
+    w.program.outputs.append(count)
+    return w.let(y, f"{y} / 16")
+
+
+def _visible(w, q, k, leading):
+    """A bool mask that broadcasts against the scores."""
+    rows, keys = f"arange({q}.shape[-2])[:, None]", f"arange({k}.shape[-2])"
+    if w.chance(0.4):
+        ones = f"torch.ones({q}.shape[-2], {k}.shape[-2], dtype=torch.bool, device=DEVICE)"
+        return w.let(
+            f"{ones}.tril()",
+            f"~{ones}.triu(1)",
+            f"{ones}.tril({k}.shape[-2] - {q}.shape[-2])",
+            f"{keys} <= {rows}",
+            f"({keys} <= {rows}) & ({rows} - {keys} < 3)",
+        )
+    seed = w.random.randrange(1000)
+    masks = (
+        "(arange(T) < T - 2)[None]",
+        "arange(T) <= arange(S)[:, None]",
+        "(arange(T) < T - 1) & (arange(S)[:, None] != 0)",
+        f"integers({seed}, S, T) > -2",
+        f"integers({seed}, {leading}S, T) > -2",
+    )
+    return w.input("mask", w.pick(*masks))
+
+
+def _additive(w, q, visible):
+    fill = w.pick("-math.inf", "torch.finfo(STORED).min", "-10000.0")
+    return w.let(f"torch.where({visible}, {q}.new_zeros(()), {fill})")
+
+
+def _sdpa(w, q, k, v, visible, bias, extra=""):
+    mask = w.pick(visible, visible, visible, bias) or bias
+    if mask and mask == visible and w.chance(0.3):
+        mask = (
+            w.let(f"{bias}.masked_fill(~{visible}, -math.inf)")
+            if bias
+            else _additive(w, q, visible)
+        )
+    extra += w.pick("", "", ", scale=0.3")
+    if mask is None:
+        return w.let(
+            f"{SDPA}({q}, {k}, {v}, is_causal={w.scope['S'] > 1 and w.chance(0.5)}{extra})"
+        )
+    if w.scope[mask].shape[-2] > 4 and w.chance(0.25):
+        queries, masks = w.let(f"{q}.chunk(2, -2)"), w.let(f"{mask}.chunk(2, -2)")
+        parts = (f"{SDPA}({queries}[{i}], {k}, {v}, {masks}[{i}]{extra})" for i in (0, 1))
+        return w.let(f"torch.cat([{', '.join(parts)}], -2)")
+    return w.let(f"{SDPA}({q}, {k}, {v}, {mask}{extra})")
+
+
+def _spelled_out(w, q, k, v, visible, bias):
+    scores = w.let(
+        f"{q} @ {k}.mT",
+        f"{q} @ {k}.mT * 0.25",
+        f"{q} @ {k}.transpose(-2, -1) / 3.0",
+        f"{q} @ {k}.mT / math.sqrt({q}.shape[-1])",
+        f"({q} * 0.3) @ {k}.mT",
+        f"torch.einsum('...qd,...kd->...qk', {q}, {k}) * 0.2",
+    )
+    steps = [f"{{0}} + {bias}"] * bool(bias)
+    if visible and w.chance(0.25):
+        steps.append(f"{{0}} + {_additive(w, q, visible)}")
+    elif visible:
+        fill = w.pick("-math.inf", "-math.inf", "torch.finfo(STORED).min", "-10000.0")
+        steps.append(
+            w.pick(
+                f"{{0}}.masked_fill(~{visible}, {fill})", f"torch.where({visible}, {{0}}, {fill})"
+            )
+        )
+    for step in ("torch.tanh({0} / 2.0) * 2.0", "{0} / 0.7", "{0} - 0.25"):
+        if w.chance(0.15):
+            steps.insert(w.random.randint(0, len(steps)), step)
+    for step in steps:
+        scores = w.let(step.format(scores))
+    if w.chance(0.1):
+        shares = w.let(f"({scores} - {scores}.amax(-1, keepdim=True)).exp()")
+        weights = w.let(f"{shares} / {shares}.sum(-1, keepdim=True)")
+    elif w.chance(0.08):
+        sinks = f"{w.tensor('sinks', '1')}.expand_as({scores}[..., :1])"
+        weights = w.let(f"torch.cat([{scores}, {sinks}], -1).softmax(-1)[..., :-1]")
+    else:
+        weights = w.let(f"{scores}.softmax(-1)", f"F.softmax({scores}, -1, dtype=WIDE).to(DTYPE)")
+    if w.chance(0.1):
+        weights = w.let(f"F.dropout({weights}, 1e-12)")
+    return w.let(
+        f"{weights} @ {v}",
+        f"{weights} @ {v}",
+        f"torch.einsum('...qk,...kd->...qd', {weights}, {v})",
+    )
+
+
+def _attend(w, q, k, v, grouped, visible, bias=None):
+    library = w.chance(0.45)
+    if grouped and library and w.chance(0.6):
+        return _sdpa(w, q, k, v, visible, bias, ", enable_gqa=True")
+    if grouped:
+        repeat = w.pick(
+            "{}.repeat_interleave(2, 1)", "{}[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)"
+        )
+        k, v = w.let(repeat.format(k)), w.let(repeat.format(v))
+    return (_sdpa if library else _spelled_out)(w, q, k, v, visible, bias)
+
+
+def attention(w):
+    leading = w.pick("B, H, ", "B, H, ", "B, H, ", "B * H, ", "")
+    if not leading:  # One head has too few elements to pass on.
+        w.program.outputs += [w.stream] * bool(w.stream)
+    q = w.operand("q", f"{leading}S, E") if leading else w.tensor("q", "S, E")
+    grouped = leading == "B, H, " and w.chance(0.3)
+    k, v = (w.tensor(stem, f"{'B, H // 2, ' if grouped else leading}T, E") for stem in "kv")
+    visible = _visible(w, q, k, leading) if w.chance(0.65) else None
+    bias = w.tensor("bias", w.pick("S, T", f"{leading}S, T")) if w.chance(0.35) else None
+    out = _attend(w, q, k, v, grouped, visible, bias)
+    if visible and w.chance(0.2):
+        out = w.let(f"{out}.nan_to_num()", f"torch.where({visible}.any(-1, True), {out}, 0.0)")
+    if not leading:
+        w.program.outputs.append(out)
+        return None
+    return w.let(out, f"{out}.transpose(1, 2).flatten(2)") if leading == "B, H, " else out
+
+
+def _linear(w, x, width, depth):
+    bias = w.tensor("bias", width) if w.chance(0.3) else None
+    if w.chance(0.1):
+        return w.let(f"{x} @ {w.tensor('w', f'{depth}, {width}', scale=0.2)}")
+    weight = w.tensor("w", f"{width}, {depth}", scale=0.2)
+    return w.let(
+        f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T" + f" + {bias}" * bool(bias)
+    )
+
+
+def _projected(w, x, residual, depth):
+    y = _linear(w, x, "D", depth)
+    return w.let(y, f"{residual} + {y}", f"{y} + {residual}")
+
+
+def mlp(w):
+    x = w.operand("x", "B, S, D")
+    normed = _normed(w, x, "D") if w.chance(0.5) else x
+    if w.chance(0.25):
+        return _projected(w, normed, x, "D")
+    if w.chance(0.3):
+        parts = w.let(f"{_linear(w, normed, '96', 'D')}.chunk(2, -1)")
+        g, u = w.let(f"{parts}[0]"), w.let(f"{parts}[1]")
+    else:
+        g, u = (_linear(w, normed, "48", "D") for _ in "gu")
+    return _projected(w, _gated(w, g, u), x, "48")
+
+
+def _position(w):
+    if w.chance(0.5):
+        return w.input("at", "torch.tensor([(T // 2 + call) % T], device=DEVICE)")
+    ids = w.input("ids", "torch.tensor([[T // 2]], device=DEVICE)")
+    ids = w.let(ids, f"{ids}.T", f"{ids}[0]")
+    if w.chance(0.6):
+        ids = w.let(f"{ids} + {w.input('offset', 'torch.tensor(1, device=DEVICE)')}")
+    return w.let(f"{ids}.flatten()", f"{ids}.view(1)")
+
+
+def cached_attention(w):
+    """Only for S = 1."""
+    grouped = w.chance(0.5)
+    heads = "H // 2" if grouped else "H"
+    if w.chance(0.25):
+        x = w.operand("x", "B, S, D")
+        projections = [_linear(w, x, f"{n} * E", "D") for n in ("H", heads, heads)]
+        q, k, v = (
+            w.let(f"{y}.unflatten(-1, (-1, {w.scope['E']})).transpose(1, 2)") for y in projections
+        )
+    else:
+        q = w.operand("q", "B, H, S, E")
+        k, v = (w.tensor(stem, f"B, {heads}, S, E") for stem in "kv")
+    if w.chance(0.2):
+        q, k = _normed(w, q, "E"), _normed(w, k, "E")
+    if w.chance(0.4):
+        q, k = map(_rotation(w, w.pick("S", "B, 1, S")), (q, k))
+    at, caches = _position(w), []
+    write = w.pick("{0}.index_copy_(2, {1}, {2})", "{0}[:, :, {1}] = {2}")
+    view = w.pick("{0}", "{0}", "{0}[:{1}.shape[0]]")
+    for stem, new in (("keys", k), ("values", v)):
+        caches.append(w.tensor(stem, f"B, {heads}, T, E"))
+        w.do(write.format(caches[-1], at, new))
+    keys, values = (w.let(view.format(cache, q)) for cache in caches)
+    visible = w.let(f"arange({keys}.shape[2]) <= {at}[:, None]") if w.chance(0.75) else None
+    return _attend(w, q, keys, values, grouped, visible)
+
+
+# Each fragment's weight in a program of many tokens, and in a decode step.
+FRAGMENTS = {
+    attention: (6, 1),
+    norm: (2, 1),
+    rope: (2, 0.5),
+    gate: (1.5, 0.5),
+    counts: (1.2, 0),
+    mlp: (0.5, 4),
+    cached_attention: (0, 5),
+}
+
+
+def write(random):
+    """A program of one to three fragments. Sizes are few, so that kernels are reused."""
+    decode = random.random() < 0.3
+    queries = 1 if decode else random.choice([8, 8, 5])
+    keys = random.choice([8, 8, 8, 8, 11, 11, 70] if queries > 1 else [8, 8, 11, 150])
+    sizes = {
+        "B": random.choice([1, 1, 2]),
+        "S": queries,
+        "T": keys,
+        "H": 2,
+        "E": random.choice([16, 16, 8]),
+        "D": "H * E",
+    }
+    halves = ["bfloat16", "bfloat16", "float16"]
+    dtype = random.choice(["float32"] * (3 if decode else 7) + halves)
+    writer = Writer(Program(dtype, {name: str(size) for name, size in sizes.items()}), random)
+    weights = [pair[decode] for pair in FRAGMENTS.values()]
+    for fragment in random.choices(list(FRAGMENTS), weights, k=random.choice([1] * 7 + [2, 2, 3])):
+        writer.stream = fragment(writer)
+    writer.program.outputs += [writer.stream] * bool(writer.stream)
+    return writer.program

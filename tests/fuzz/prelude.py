@@ -1,0 +1,41 @@
+import functools  # noqa: F401
+import math  # noqa: F401
+
+import torch
+import torch.nn.functional as F  # noqa: F401
+from torch.utils import checkpoint
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The float64 reference replaces these three. STORED stays, so that it reads the same numbers.
+DTYPE, WIDE, HALF = torch.float32, torch.float32, torch.bfloat16
+STORED = torch.float32
+
+
+def randn(seed, *shape, scale=1.0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return (values * scale).to(STORED).to(DEVICE, DTYPE)
+
+
+def integers(seed, *shape):
+    """Products of these are exact, so no rounding decides a count."""
+    values = torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(DEVICE, DTYPE)
+
+
+def arange(n):
+    return torch.arange(n, device=DEVICE)
+
+
+def poison(view, value):
+    view.fill_(value)
+
+
+def saving(word):
+    """A selective checkpoint's contexts, which save the operators with `word` in their names."""
+    return checkpoint.create_selective_checkpoint_contexts(lambda _, op, *a, **k: word in str(op))
+
+
+def gradients(outputs, inputs):
+    ends = [output for output in outputs if output.requires_grad]
+    seeds = [integers(i, *end.shape).to(end.dtype) for i, end in enumerate(ends)]
+    return torch.autograd.grad(ends, inputs, seeds, allow_unused=True) if inputs else ()

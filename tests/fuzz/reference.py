@@ -1,0 +1,89 @@
+"""Decide whether a result is wrong, or only rounded in another way."""
+
+import functools
+
+import torch
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from fuzz.program import names_in
+
+_FLOAT64 = dict.fromkeys(("DTYPE", "WIDE", "HALF"), torch.float64)
+_NUDGED_RUNS = 6
+
+
+def results(module, function, calls):
+    """Each tensor that the caller ends up with, by a label such as `[0]['gradient'][1]`."""
+    leaves = tree_leaves_with_path([module.run(function, call) for call in range(calls)])
+    return {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+
+
+def _largest(tensor):
+    finite = tensor[tensor.isfinite()]
+    return finite.abs().max().item() if finite.numel() else 0.0
+
+
+class Reference:
+    """A program's results in eager and in float64.
+
+    The promise is twice eager's error plus one rounding. A small tensor's error is one draw of few
+    roundings, and is often zero by luck. So a result beyond the promise gets a second hearing,
+    against the worst of several eager runs whose inputs are off by one rounding.
+    """
+
+    def __init__(self, program):
+        self.program = program
+        is_mixed = {"HALF", "autocast"} & names_in(
+            *program.decorators, *program.body, *program.inputs.values()
+        )
+        self.eps = torch.finfo(torch.bfloat16 if is_mixed else getattr(torch, program.dtype)).eps
+        self.eager = self._run()
+
+    def _run(self, **replacements):
+        module = self.program.load(**replacements)
+        return results(module, module.f, self.program.calls)
+
+    @functools.cached_property
+    def exact(self):
+        return self._run(**_FLOAT64)
+
+    @functools.cached_property
+    def unpoisoned(self):
+        return self._run(**_FLOAT64, poison=lambda view, value: None)
+
+    @functools.cached_property
+    def nudged(self):
+        randn, generator = self.program.load().randn, torch.Generator().manual_seed(0)
+
+        def nudged_randn(*args, **kwargs):
+            x = randn(*args, **kwargs)
+            return x + x * self.eps * torch.randint(-1, 2, x.shape, generator=generator).to(x)
+
+        return [self._run(randn=nudged_randn) for _ in range(_NUDGED_RUNS)]
+
+    def fault(self, label, actual, may_skip_keys):
+        """What is wrong with these values, or None."""
+        if torch.equal(actual, self.eager[label]):
+            return None
+        actual, eager, exact = (
+            t.detach().double() for t in (actual, self.eager[label], self.exact[label])
+        )
+        if (lost := eager.isfinite() & exact.isfinite() & ~actual.isfinite()).any():
+            return f"{int(lost.sum())} values are not finite, and eager's are"
+        # An overflow is a rounding too, so a value may follow either of the two.
+        target = exact.where(exact.isfinite(), eager)
+        gained = actual.isfinite() & ~target.isfinite()
+        if gained.any():
+            if not may_skip_keys:
+                return f"{int(gained.sum())} values are finite, and eager's are not"
+            # What was planted at a hidden key has no effect. A row with no key is not compared.
+            target = target.where(~gained, self.unpoisoned[label].detach().double())
+        error, size = _largest(actual - target), _largest(target)
+        eager_error = _largest(eager - exact)
+        if error <= 2 * eager_error + self.eps * size:
+            return None
+        noise = max(eager_error, *(_largest(run[label].detach() - exact) for run in self.nudged))
+        # The inputs are of order 1, so terms of that order may have cancelled.
+        floor = max(size, 8.0 if "gradient" in label or gained.any() else 1.0)
+        if error <= 3 * noise + 2 * self.eps * floor:
+            return None
+        return f"error {error:.3g} in values up to {size:.3g}, and eager's is {noise:.3g}"
