@@ -38,12 +38,21 @@ def dot(left: Tile, right: Tile, addend: Tile, tf32: bool) -> Tile:
 
 
 def apply_norm_weight(values: Tile, weight: Tile, offset: float) -> Tile:
-    """The scaling that ends an RMSNorm."""
+    """The scaling that ends an RMSNorm, if it has a weight."""
+    if weight is None:
+        return values
     return values * (f32(weight) + offset if offset else f32(weight))
 
 
-def inverse_rms(squares: Tile, width: int, eps: Tile) -> Tile:
-    return ntl.rsqrt(ntl.sum(squares, 1) / width + eps)[:, None]
+def inverse_rms(squares: Tile, width: int, eps: Tile, one_row: bool = False) -> Tile:
+    """An RMSNorm's factor for each row of `squares`, or one number if all are `one_row`."""
+    factor = ntl.rsqrt(ntl.sum(squares, None if one_row else 1) / width + eps)
+    return factor if one_row else factor[:, None]
+
+
+def rms_norm(values: Tile, width: int, eps: Tile, weight: Tile, offset: float) -> Tile:
+    """The norm of whole rows. A kernel that sees a row in pieces calls the two parts itself."""
+    return apply_norm_weight(values * inverse_rms(values * values, width, eps), weight, offset)
 
 
 def activated(x: Tile, activation: str, slope: float) -> Tile:

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, apply_norm_weight, f32, inverse_rms, rounded
+from ntcompile.lowerings.arithmetic import (
+    Tile,
+    apply_norm_weight,
+    f32,
+    inverse_rms,
+    rms_norm,
+    rounded,
+)
 from ntcompile.lowerings.arranging import as_rows, broadcast, looped, power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
@@ -31,9 +38,9 @@ def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
         for name, tensor in tensors.items()
     }
     if weight is not None:
-        arranged["weight"] = broadcast(
-            looped(tiled(weight, 1, config.columns), 1), arranged["x"].shape
-        )
+        tiles = tiled(weight, 1, config.columns)
+        chunks = tiles if config.one_chunk else looped(tiles, 1)
+        arranged["weight"] = broadcast(chunks, arranged["x"].shape)
     return arranged
 
 
@@ -46,18 +53,13 @@ def _summed(x: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool) -> T
     return f32(summed)
 
 
-def _scaled(config: RmsNormConfig, normed: Tile, weight: Tile, chunk: Tile) -> Tile:
-    return normed if weight is None else apply_norm_weight(normed, weight[chunk], config.offset)
-
-
 def application(config, output, total, x, residual, weight, eps) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
     width = x.source.shape[-1]
     if config.one_chunk:
         values = _summed(x, residual, total, 0, True)
-        normed = values * inverse_rms(values * values, width, eps)
-        output[0] = _scaled(config, normed, weight, 0)
+        output[0] = rms_norm(values, width, eps, weight, config.offset)
     else:  # The row does not fit in registers, so it is read twice.
         squares = ntl.zeros((config.rows, config.columns), ntl.float32)
         for chunk in range(x.shape[0]):
@@ -66,7 +68,8 @@ def application(config, output, total, x, residual, weight, eps) -> None:
         factor = inverse_rms(squares, width, eps)
         for chunk in range(x.shape[0]):
             normed = _summed(x, residual, total, chunk, False) * factor
-            output[chunk] = _scaled(config, normed, weight, chunk)
+            weights = None if weight is None else weight[chunk]
+            output[chunk] = apply_norm_weight(normed, weights, config.offset)
 
 
 KERNEL = Kernel(

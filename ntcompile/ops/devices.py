@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import torch
-import triton
 
-# Triton decides this once, when it is imported.
-INTERPRETED = not isinstance(triton.language.zeros, triton.JITFunction)
+from ntcompile._compat.triton import INTERPRETED
 
 REQUIREMENT = (
     "they need an NVIDIA GPU of compute capability 8.0 or later, "

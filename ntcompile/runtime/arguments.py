@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ntcompile.runtime.kernel import Launch, Variant, size_parameter
+from ntcompile._compat.ninetoothed import pointer_parameter, size_parameter, stride_parameter
+from ntcompile.runtime.kernel import Launch, Variant
 
 ALIGNMENT = 16
 _INT32_LIMIT = 2**31
@@ -63,13 +64,13 @@ def _tensor_arguments(name: str, tensor: Tensor) -> dict[str, Argument]:
     pointer = Argument(
         tensor, f"*{TRITON_DTYPES[tensor.dtype]}", ALIGNMENT if is_aligned(tensor) else 1
     )
-    arguments = {f"ninetoothed_{name}_pointer": pointer}
+    arguments = {pointer_parameter(name): pointer}
     # Indices are int32, so wide strides are what makes the offsets wide.
     extent = sum(size * stride for size, stride in zip(tensor.shape, tensor.stride()))
     stride_type = "i32" if extent < _INT32_LIMIT else "i64"
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())):
         arguments[size_parameter(name, dim)] = _size(size, stride)
-        arguments[f"ninetoothed_{name}_stride_{dim}"] = _integer(
+        arguments[stride_parameter(name, dim)] = _integer(
             stride if size > 1 else 0, stride_type, ALIGNMENT // tensor.itemsize
         )
     return arguments

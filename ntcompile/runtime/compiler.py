@@ -1,49 +1,45 @@
-"""Compile a kernel for a GPU, and launch the binary with little host work."""
+"""Compile a kernel for a GPU, once for each set of assumptions about its arguments."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime import _allocation
-from triton.runtime.jit import JITFunction
+from triton import OutOfResources, TritonError
 
-from ntcompile._compat.torch import current_stream
+from ntcompile._compat.triton import compile_function
 from ntcompile.runtime.arguments import Argument
 from ntcompile.runtime.config import Config
+from ntcompile.runtime.device import DeviceInfo
 from ntcompile.runtime.kernel import Variant
 
-Launcher = Callable[[int, list[Any]], None]
+# The columns of tensor memory in an SM that has any.
+_TENSOR_MEMORY = 512
 
 
-def compile_for(arch: int, variant: Variant, config: Config, arguments: dict[str, Argument]) -> Any:
-    """Triton's compiled kernel. This needs no GPU."""
+def compile_for(
+    gpu: DeviceInfo, variant: Variant, config: Config, arguments: dict[str, Argument]
+) -> Any:
+    """Triton's compiled kernel, or `OutOfResources`. This needs no GPU."""
     assumptions = tuple(
         (name, Argument(value if type == "constexpr" else None, type, multiple_of))
         for name, (value, type, multiple_of) in arguments.items()
     )
-    return _compile(arch, variant.function, config, assumptions)
+    binary = _compile(gpu.arch, variant.function, config, assumptions)
+    if isinstance(binary, Exception):
+        raise binary.with_traceback(None)
+    if binary.metadata.shared > gpu.shared_memory:
+        raise OutOfResources(binary.metadata.shared, gpu.shared_memory, "shared memory")
+    if (binary.metadata.tmem_size or 0) > _TENSOR_MEMORY:
+        raise OutOfResources(binary.metadata.tmem_size, _TENSOR_MEMORY, "tensor memory")
+    return binary
 
 
 @functools.cache
 def _compile(
     arch: int, function: Any, config: Config, assumptions: tuple[tuple[str, Argument], ...]
 ) -> Any:
-    source = ASTSource(
-        JITFunction(function),
-        signature={name: argument.type for name, argument in assumptions},
-        constexprs={name: a.value for name, a in assumptions if a.type == "constexpr"},
-        attrs={
-            (index,): [["tt.divisibility", argument.multiple_of]]
-            for index, (_, argument) in enumerate(assumptions)
-            if argument.multiple_of > 1
-        },
-    )
+    """The compiler's error is a result too, or each new length would wait for it again."""
     options = {
         "num_warps": config.num_warps,
         "num_stages": config.num_stages,
@@ -53,31 +49,10 @@ def _compile(
         "debug": True,
         "sanitize_overflow": False,
     }
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
-
-
-def _allocate_scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.int8, device="cuda")
-
-
-@functools.cache
-def launcher(binary: Any, device: int) -> Launcher:
-    """A function of the number of programs and the arguments. `device` must be current."""
-    # A loaded kernel belongs to one device, so each device loads its own copy.
-    loaded = type(binary)(binary.src, binary.metadata_group, binary.hash)
-    run, function, metadata = loaded.run, loaded.function, loaded.packed_metadata
-
-    def launch(programs: int, arguments: list[Any], _keep: Any = loaded) -> None:
-        run(
-            programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments
-        )
-
-    def launch_with_scratch(programs: int, arguments: list[Any]) -> None:
-        # Tensor descriptors need scratch memory. The user's own allocator comes back afterwards.
-        token = _allocation._allocator.set(_allocate_scratch)
-        try:
-            launch(programs, arguments)
-        finally:
-            _allocation._allocator.reset(token)
-
-    return launch_with_scratch if loaded.metadata.global_scratch_size else launch
+    types = {name: argument.type for name, argument in assumptions}
+    constants = {name: a.value for name, a in assumptions if a.type == "constexpr"}
+    multiples = {name: a.multiple_of for name, a in assumptions if a.multiple_of > 1}
+    try:
+        return compile_function(function, arch, types, constants, multiples, options)
+    except (TritonError, RuntimeError) as error:
+        return error

@@ -12,8 +12,9 @@ from typing import Any
 import ninetoothed
 from torch import Tensor
 
+from ntcompile._compat.ninetoothed import SymbolicTensor, size_parameter
 from ntcompile.runtime.config import Config
-from ntcompile.runtime.generate import SymbolicTensor, generating
+from ntcompile.runtime.generate import generate
 from ntcompile.runtime.specialise import specialise
 
 Operands = dict[str, Any]
@@ -83,10 +84,10 @@ class Kernel:
             raise ValueError(f"{self.name}: {operand} has {ndim} dimensions, not {len(names)}")
         return names
 
-    def make(
-        self, config: Config, shapes: Shapes, dtypes: Mapping[str, str], **options: Any
-    ) -> tuple[Any, Operands]:
-        """Call `ninetoothed.make`. Returns its result and the arranged operands."""
+    def arranged(
+        self, config: Config, shapes: Shapes, dtypes: Mapping[str, str]
+    ) -> tuple[Callable[..., None], list[Any]]:
+        """A plain NineToothed application for one variant, and its arranged tensors."""
         symbols: dict[str, Any] = {}
         operands = {}
         for name, shape in shapes:
@@ -98,27 +99,14 @@ class Kernel:
             ]
             operands[name] = SymbolicTensor(shape=sizes, dtype=dtypes.get(name), other=0, name=name)
         operands |= self.arrangement(config, {n: t for n, t in operands.items() if t.ndim})
-        options.setdefault("kernel_name", self.name)
-        with generating():
-            made = ninetoothed.make(
-                lambda *_: tuple(operands.values()),
-                specialise(self.application, "specialised_application", config, operands),
-                (),
-                num_warps=config.num_warps,
-                num_stages=config.num_stages,
-                **options,
-            )
-        return made, operands
+        application = specialise(self.application, "specialised_application", config, operands)
+        return application, list(operands.values())
 
     def _generate(self, config: Config, shapes: Shapes) -> Variant:
-        handle, operands = self.make(config, shapes, {})
-        source = inspect.getsource(handle._kernel.fn)
-        grid = str(math.prod(next(iter(operands.values())).shape))
-        return Variant(handle._kernel.fn, source, compile(grid, "<grid>", "eval"))
-
-
-def size_parameter(operand: str, dim: int) -> str:
-    return f"ninetoothed_{operand}_size_{dim}"
+        application, tensors = self.arranged(config, shapes, {})
+        function = generate(self.name, application, tensors)
+        grid = compile(str(math.prod(tensors[0].shape)), "<grid>", "eval")
+        return Variant(function, inspect.getsource(function), grid)
 
 
 @dataclasses.dataclass(frozen=True)

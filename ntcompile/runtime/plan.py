@@ -7,19 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import OutOfResources
 
 from ntcompile._compat.torch import allocator
+from ntcompile._compat.triton import launcher
 from ntcompile.runtime.arguments import ALIGNMENT, Argument, bind
-from ntcompile.runtime.compiler import compile_for, launcher
+from ntcompile.runtime.compiler import compile_for
 from ntcompile.runtime.device import DeviceInfo
-from ntcompile.runtime.kernel import Clear, Launch, Steps, Variant
+from ntcompile.runtime.kernel import Clear, Launch, Steps
 
 # A function from a call's tensors to its outputs.
 Run = Callable[[list[Tensor]], list[Tensor]]
-
-# The columns of tensor memory in an SM that has any.
-_TENSOR_MEMORY = 512
 
 
 def meta_tensor(
@@ -72,16 +69,8 @@ class Plan:
         binaries = []
         for launch in self.launches:
             variant = launch.variant()
-            binaries.append(self._binary(launch, variant, bind(launch, variant)[0]))
+            binaries.append(compile_for(self.gpu, variant, launch.config, bind(launch, variant)[0]))
         return binaries
-
-    def _binary(self, launch: Launch, variant: Variant, arguments: dict[str, Argument]) -> Any:
-        binary = compile_for(self.gpu.arch, variant, launch.config, arguments)
-        if binary.metadata.shared > self.gpu.shared_memory:
-            raise OutOfResources(binary.metadata.shared, self.gpu.shared_memory, "shared memory")
-        if (binary.metadata.tmem_size or 0) > _TENSOR_MEMORY:
-            raise OutOfResources(binary.metadata.tmem_size, _TENSOR_MEMORY, "tensor memory")
-        return binary
 
     def load(self, device: torch.device) -> Run:
         """`device` must be current. Triton checks registers and threads as it loads a kernel."""
@@ -115,7 +104,7 @@ class Plan:
         if self.gpu.interpreted:
             return _interpreted_action(variant.function, programs, arguments, pointers)
 
-        launch = launcher(self._binary(step, variant, named), device.index)
+        launch = launcher(compile_for(self.gpu, variant, step.config, named), device.index)
         template = [argument.value for argument in arguments]
         addresses = [(slot, i, offset * template[slot].itemsize) for slot, i, offset in pointers]
 
@@ -131,7 +120,8 @@ class Plan:
 def _interpreted_action(
     function: Any, programs: int, arguments: list[Argument], pointers: list[tuple[int, int, int]]
 ) -> Callable[[list[Tensor]], None]:
-    from ntcompile.runtime.interpreter import interpret  # It imports NumPy, which GPUs do without.
+    # It imports NumPy, which GPUs do without.
+    from ntcompile._compat.triton_interpreter import interpret
 
     def action(buffers: list[Tensor]) -> None:
         values = arguments.copy()
@@ -140,6 +130,6 @@ def _interpreted_action(
             start = buffer.as_strided((0,), (1,), buffer.storage_offset() + offset)
             view = start.as_strided(values[slot].value.shape, values[slot].value.stride())
             values[slot] = values[slot]._replace(value=view)
-        interpret(function, programs, values)
+        interpret(function, programs, [(argument.value, argument.type) for argument in values])
 
     return action

@@ -3,24 +3,41 @@
 NineToothed needs a fixed list of tensors, and does not fold constants. So that one application can
 serve every variant of a kernel, this pass replaces `config.field` and absent operands by their
 values, drops the branches that they rule out, unrolls loops over tuples, and inlines helpers.
+What it cannot translate with Python's meaning, it refuses with a `SyntaxError`.
 """
 
 from __future__ import annotations
 
 import ast
+import builtins
 import copy
 import functools
 import hashlib
 import inspect
 import itertools
-import linecache
 import textwrap
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import ninetoothed.language
 
 from ntcompile.runtime.config import Config
+from ntcompile.runtime.generate import define
+
+_STATEMENTS = (
+    ast.Assign,
+    ast.AugAssign,
+    ast.Expr,
+    ast.For,
+    ast.If,
+    ast.Pass,
+    ast.Return,
+    ast.While,
+)
+_EXPRESSIONS = (
+    ast.Attribute, ast.BinOp, ast.BoolOp, ast.Call, ast.Compare, ast.Constant, ast.IfExp,
+    ast.List, ast.Name, ast.Slice, ast.Subscript, ast.Tuple, ast.UnaryOp,
+)  # fmt: skip
 
 
 def specialise(
@@ -36,10 +53,7 @@ def specialise(
     statements = ast.unparse(ast.fix_missing_locations(ast.Module(body, [])))
     source = f"def {name}({', '.join(present)}):\n{textwrap.indent(statements, '    ')}\n"
     filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace: dict[str, Any] = {"ntl": ninetoothed.language}
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace[name]
+    return define(name, source, filename, {"ntl": ninetoothed.language})
 
 
 @functools.cache
@@ -59,6 +73,14 @@ def _is_switch(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and (node.value is None or isinstance(node.value, bool))
 
 
+def _is_none(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
+
+
+def _is_identity_test(node: ast.Compare) -> bool:
+    return isinstance(node.ops[0], (ast.Is, ast.IsNot))
+
+
 class _Scope(ast.NodeTransformer):
     """One call of a function, whose statements are appended to `body` as they are visited."""
 
@@ -70,7 +92,7 @@ class _Scope(ast.NodeTransformer):
         counter: Iterator[int],
         body: list[ast.stmt],
     ) -> None:
-        self.definition = copy.deepcopy(_parse(function))
+        self.function, self.definition = function, copy.deepcopy(_parse(function))
         self.globals = function.__globals__
         self.operands, self.counter, self.body = operands, counter, body
         self.prefix = prefix
@@ -79,83 +101,181 @@ class _Scope(ast.NodeTransformer):
             for node in ast.walk(self.definition)
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
         }
+        # The names that stand for a constant, an operand or a caller's variable.
         self.bound: dict[str, ast.expr] = {}
+        # The names that have a value here, and those that had one before the run-time block began.
+        self.defined: set[str] = set()
+        self.outer: set[str] = set()
+        # The names that were constants in a run-time block, which may not have run.
+        self.lost: set[str] = set()
+        self.statement: Any = self.definition
         self.result: ast.expr | None = None
 
-    def call(self, arguments: list[Any]) -> ast.expr:
-        for parameter, argument in zip(self.definition.args.args, arguments, strict=True):
+    def refuse(self, problem: str) -> NoReturn:
+        code = self.function.__code__
+        line = code.co_firstlineno + self.statement.lineno - 1
+        raise SyntaxError(f"{code.co_name} {problem}", (code.co_filename, line, None, None))
+
+    def call(self, arguments: list[Any], keywords: dict[Any, ast.expr] | None = None) -> ast.expr:
+        self.check_syntax()
+        try:
+            given = inspect.signature(self.function).bind(*arguments, **keywords or {})
+        except TypeError as error:
+            self.refuse(f"is called with the wrong arguments: {error}")
+        given.apply_defaults()
+        for name, value in given.arguments.items():
+            argument = value if isinstance(value, ast.expr) else _constant(value)
             # An operand stays itself, so that the helper can index it or store to it.
-            is_operand = isinstance(argument, ast.Name) and argument.id in self.operands
-            is_atom = isinstance(argument, (ast.Name, ast.Constant))
-            if (
-                is_operand
-                or _is_switch(argument)
-                or (is_atom and parameter.arg not in self.assigned)
-            ):
-                self.bound[parameter.arg] = argument
+            is_atom = isinstance(argument, (ast.Name, ast.Constant)) and name not in self.assigned
+            if is_atom or self.is_operand(argument) or _is_switch(argument):
+                self.bound[name] = argument
             else:
-                self.assigned.add(parameter.arg)
-                local = ast.Name(self.prefix + parameter.arg, ast.Store())
-                self.body.append(ast.Assign([local], argument))
+                self.assigned.add(name)
+                self.body.append(ast.Assign([ast.Name(self.prefix + name, ast.Store())], argument))
+            self.defined.add(name)
         self.emit(self.definition.body)
         return self.result or ast.Constant(None)
+
+    def check_syntax(self) -> None:
+        if self.function.__closure__ or self.definition.args.vararg or self.definition.args.kwarg:
+            self.refuse("is a closure, or has a starred parameter")
+        for node in (node for statement in self.definition.body for node in ast.walk(statement)):
+            known = isinstance(node, (*_STATEMENTS, *_EXPRESSIONS))
+            if isinstance(node, (ast.stmt, ast.expr)) and not known:
+                self.statement = node
+                self.refuse(f"uses Python's {type(node).__name__}, which a kernel cannot")
+
+    def is_operand(self, node: ast.expr | None) -> bool:
+        return isinstance(node, ast.Name) and node.id in self.operands
 
     def emit(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             if self.result is not None:
                 return
-            if isinstance(statement, ast.Return):
-                self.result = self.visit(statement.value or ast.Constant(None))
-            elif isinstance(statement, ast.If):
-                self.emit_if(statement)
-            elif isinstance(statement, ast.For):
-                self.emit_for(statement)
-            else:
-                self.emit_simple(self.visit(statement))
+            self.statement = statement
+            if isinstance(statement, (ast.For, ast.While)) and statement.orelse:
+                self.refuse("has a loop with an `else`")
+            getattr(self, f"emit_{type(statement).__name__}")(statement)
 
-    def emit_simple(self, statement: Any) -> None:
-        if isinstance(statement, ast.Expr) and _all_constant(statement.value):
-            return
-        # A name for None or for a switch is known now, and is no variable of the kernel.
-        if isinstance(statement, ast.Assign) and _is_switch(statement.value):
-            name = ast.unparse(statement.targets[0]).removeprefix(self.prefix)
-            self.bound[name] = statement.value
-        else:
-            self.body.append(statement)
+    def emit_Pass(self, _: ast.Pass) -> None:
+        pass
 
-    def emit_for(self, statement: Any) -> None:
-        if isinstance(statement.iter, ast.Tuple):
-            for value in statement.iter.elts:
-                self.bound[statement.target.id] = self.visit(value)
-                self.emit(copy.deepcopy(statement.body))
-        else:
-            target, steps = self.visit(statement.target), self.visit(statement.iter)
+    def emit_Return(self, statement: ast.Return) -> None:
+        self.result = self.visit(statement.value or ast.Constant(None))
+
+    def emit_Expr(self, statement: ast.Expr) -> None:
+        if not _all_constant(value := self.visit(statement.value)):
+            self.body.append(ast.Expr(value))
+
+    def emit_Assign(self, statement: ast.Assign) -> None:
+        if len(statement.targets) > 1:
+            self.refuse("chains assignments")
+        if assignment := self.assignment(statement.targets[0], self.visit(statement.value)):
+            self.body.append(ast.Assign([assignment[0]], assignment[1]))
+
+    def assignment(self, target: ast.expr, value: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+        """What is left to assign at run time. A name for None or a switch is known now."""
+        if isinstance(target, ast.Name) and self.is_operand(self.bound.get(target.id)):
+            return self.visit(target), value
+        if isinstance(target, ast.Name) and _is_switch(value):
+            self.rebind(target.id, value)
+            return None
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            if len(target.elts) != len(value.elts):
+                self.refuse(f"unpacks {len(value.elts)} values into {len(target.elts)} names")
+            pairs = [pair for pair in map(self.assignment, target.elts, value.elts) if pair]
+            if any(self.is_store(left) for left, _ in pairs):
+                self.refuse("stores by unpacking")
+            targets, values = [left for left, _ in pairs], [right for _, right in pairs]
+            return (ast.Tuple(targets, ast.Store()), ast.Tuple(values)) if pairs else None
+        return self.visit(target) if isinstance(target, ast.Subscript) else self.variable(
+            target
+        ), value
+
+    def is_store(self, target: ast.expr) -> bool:
+        return self.is_operand(target) or isinstance(target, ast.Subscript)
+
+    def variable(self, target: ast.expr) -> ast.expr:
+        """`target` as one or more variables of the kernel."""
+        if isinstance(target, ast.Tuple):
+            return ast.Tuple([self.variable(item) for item in target.elts], ast.Store())
+        if not isinstance(target, ast.Name) or self.is_operand(self.bound.get(target.id)):
+            self.refuse(f"cannot assign to `{ast.unparse(target)}` in this way")
+        self.rebind(target.id, None)
+        return ast.Name(self.prefix + target.id, ast.Store())
+
+    def rebind(self, name: str, value: ast.expr | None) -> None:
+        """Let `name` stand for `value`, or for a variable if that is None."""
+        before = self.bound.pop(name, None)
+        if name in self.outer and (before and ast.dump(before)) != (value and ast.dump(value)):
+            self.refuse(f"changes `{name}`, a compile-time value, under run-time control")
+        if value is not None:
+            self.bound[name] = value
+        self.defined.add(name)
+        self.lost.discard(name)
+
+    def emit_AugAssign(self, statement: Any) -> None:
+        if not isinstance(statement.target, ast.Name) or statement.target.id in self.bound:
+            self.refuse(f"updates `{ast.unparse(statement.target)}`, which is no variable")
+        self.body.append(self.generic_visit(statement))  # type: ignore[arg-type]
+
+    def emit_For(self, statement: Any) -> None:
+        if not isinstance(statement.iter, ast.Tuple):
+            steps, target = self.visit(statement.iter), self.variable(statement.target)
             self.body.append(ast.For(target, steps, self.nested(statement.body), []))
+            return
+        values = [self.visit(value) for value in statement.iter.elts]
+        fixed = all(_all_constant(value) or self.is_operand(value) for value in values)
+        if not (fixed and isinstance(statement.target, ast.Name)):
+            self.refuse("unrolls a loop over other things than constants and operands")
+        for value in values:
+            self.rebind(statement.target.id, value)
+            self.emit(copy.deepcopy(statement.body))
 
-    def emit_if(self, statement: ast.If) -> None:
+    def emit_While(self, statement: ast.While) -> None:
+        emitted, test = len(self.body), self.visit(statement.test)
+        if len(self.body) > emitted:
+            self.refuse("calls a helper in the condition of a `while`")
+        self.body.append(ast.While(test, self.nested(statement.body), []))
+
+    def emit_If(self, statement: ast.If) -> None:
         test = self.visit(statement.test)
         if isinstance(test, ast.Constant):
             self.emit(statement.body if test.value else statement.orelse)
         else:
-            self.body.append(
-                ast.If(test, self.nested(statement.body), self.nested(statement.orelse))
-            )
+            body = self.nested(statement.body)
+            self.body.append(ast.If(test, body, statement.orelse and self.nested(statement.orelse)))
 
     def nested(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        outer, self.body = self.body, []
+        """A block that runs any number of times."""
+        body, outer, lost = self.body, self.outer, set(self.lost)
+        self.body, self.outer = [], set(self.defined)
         self.emit(statements)
         if self.result is not None:
-            raise SyntaxError(f"{self.definition.name} returns under a run-time condition")
-        inner, self.body = self.body, outer
-        return inner
+            self.refuse("returns under a run-time condition")
+        constants = self.bound.keys() - self.outer
+        for name in constants:
+            del self.bound[name]
+        self.lost |= lost | constants
+        self.defined -= self.lost
+        inner, self.body, self.outer = self.body, body, outer
+        return inner or [ast.Pass()]
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self.bound:
             return copy.copy(self.bound[node.id])
+        if node.id in self.lost:
+            self.refuse(f"reads `{node.id}`, a compile-time value set under run-time control")
         if node.id in self.assigned:
             return ast.Name(self.prefix + node.id, node.ctx)
         value = self.globals.get(node.id)
-        return ast.Constant(value) if isinstance(value, (int, float, str)) else node
+        if value is ninetoothed.language:
+            return ast.Name("ntl", ast.Load())
+        if node.id in self.globals and (value is None or isinstance(value, (int, float, str))):
+            return ast.Constant(value)
+        if node.id in self.globals or not hasattr(builtins, node.id):
+            self.refuse(f"reads `{node.id}`, which is no number, string or variable")
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         self.generic_visit(node)
@@ -164,17 +284,33 @@ class _Scope(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        helper = self.globals.get(node.func.id) if isinstance(node.func, ast.Name) else None
+        name = node.func.id if isinstance(node.func, ast.Name) else ""
+        helper = None if name in self.assigned or name in self.bound else self.globals.get(name)
         if not inspect.isfunction(helper):
             return self.generic_visit(node)
         arguments = [self.visit(argument) for argument in node.args]
+        keywords = {keyword.arg: self.visit(keyword.value) for keyword in node.keywords}
         prefix = f"{helper.__name__.strip('_')}{next(self.counter)}_"
-        return _Scope(helper, prefix, self.operands, self.counter, self.body).call(arguments)
+        inlined: list[ast.stmt] = []
+        scope = _Scope(helper, prefix, self.operands, self.counter, inlined)
+        result = scope.call(arguments, keywords)
+        # Its statements come before the whole of the caller's, and so before any load in that.
+        if node is not getattr(self.statement, "value", None) and any(map(self.stores, inlined)):
+            self.refuse(f"calls {helper.__name__}, which stores, within an expression")
+        self.body += inlined
+        return result
+
+    def stores(self, statement: ast.stmt) -> bool:
+        return any(
+            (isinstance(node, ast.Assign) and self.is_store(node.targets[0]))
+            or (isinstance(node, ast.Attribute) and node.attr.startswith(("store", "atomic_")))
+            for node in ast.walk(statement)
+        )
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         test = self.visit(node.test)
         if not isinstance(test, ast.Constant):
-            raise SyntaxError(f"{self.definition.name} needs `ntl.where` for a run-time choice")
+            self.refuse("needs `ntl.where` for a run-time choice")
         return self.visit(node.body if test.value else node.orelse)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
@@ -192,10 +328,15 @@ class _Scope(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.ops[0], (ast.Is, ast.IsNot)):  # Applications compare with None only.
-            is_none = isinstance(node.left, ast.Constant) and node.left.value is None
-            return ast.Constant(is_none == isinstance(node.ops[0], ast.Is))
-        return self.evaluate(node) if _all_constant(node.left, *node.comparators) else node
+        if _all_constant(node.left, *node.comparators) and not _is_identity_test(node):
+            return self.evaluate(node)
+        if len(node.ops) > 1:
+            self.refuse("chains comparisons")
+        if not _is_identity_test(node):
+            return node
+        if not _is_none(node.comparators[0]):
+            self.refuse("uses `is` with something other than None")
+        return ast.Constant(_is_none(node.left) == isinstance(node.ops[0], ast.Is))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
@@ -207,4 +348,5 @@ class _Scope(ast.NodeTransformer):
 
     @staticmethod
     def evaluate(node: ast.expr) -> ast.Constant:
-        return ast.Constant(eval(ast.unparse(node)))
+        expression = ast.fix_missing_locations(ast.Expression(node))
+        return ast.Constant(eval(compile(expression, "<constant>", "eval")))

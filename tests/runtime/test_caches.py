@@ -71,6 +71,29 @@ def test_threads_build_kernels_at_once():
     torch.testing.assert_close(results, [call.reference() for call in calls])
 
 
+DELETING = """
+import os, shutil, torch, ntcompile.lowerings
+from ntcompile.ops import RmsNorm
+from ntcompile.runtime import DeviceInfo, Plan, choose
+
+def norm(x):
+    return RmsNorm(x=x, eps=1e-6, dtype=x.dtype, order=[0, 1])
+
+# One generated kernel, which is compiled again for an input that is not aligned.
+data = torch.randn(65, device="cuda" if torch.cuda.is_available() else "cpu")
+for x in (data[:64].view(2, 32), data[1:].view(2, 32)):
+    choose(DeviceInfo("H100", 90, 132, 232448), norm(x), Plan.compile, force=True)
+    shutil.rmtree(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    if x.is_cuda:
+        torch.testing.assert_close(norm(x).run(force=True), norm(x).reference())
+"""
+
+
+def test_the_caches_are_deleted_under_a_live_process(tmp_path):
+    folders = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "c", "TRITON_CACHE_DIR": tmp_path / "c/triton"}
+    run("-c", DELETING, TRITON_INTERPRET=None, **folders)
+
+
 def test_a_home_that_cannot_be_written(tmp_path):
     (home := tmp_path / "a_file").touch()
     _, errors = run("-c", "import ntcompile.backend", code=1, HOME=home)

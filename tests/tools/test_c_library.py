@@ -7,7 +7,7 @@ from numerics import assert_within_promise
 from processes import ROOT, run
 from spellings import ROPES
 
-from ntcompile.runtime.ahead_of_time import CUDA_HEADERS, driver_folders
+from ntcompile._compat.ninetoothed_aot import CUDA_HEADERS, driver_folders
 
 REFUSED_CALLS = """
 #include <assert.h>

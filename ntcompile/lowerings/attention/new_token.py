@@ -6,7 +6,7 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import Tile, apply_norm_weight, f32, inverse_rms
+from ntcompile.lowerings.arithmetic import Tile, f32, rms_norm
 
 
 def table_row(config: Any, table: Tile, batch: Tile) -> Tile:
@@ -25,9 +25,7 @@ def prepare(
 ) -> Tile:
     values = f32(heads)
     if eps is not None:
-        values *= inverse_rms(values * values, config.head_size, eps)
-    if weight is not None:
-        values = apply_norm_weight(values, weight, config.norm_offset)
+        values = rms_norm(values, config.head_size, eps, weight, config.norm_offset)
     if cos is None:
         return values
     elements = ntl.arange(0, config.key_size)[None, :]

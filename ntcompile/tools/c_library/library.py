@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch
 
+from ntcompile._compat.ninetoothed_aot import CUDA_HEADERS, driver_folders, emit_cpp
 from ntcompile.errors import UsageError
-from ntcompile.runtime.ahead_of_time import CUDA_HEADERS, driver_folders, emitting_cpp
 from ntcompile.tools.c_library.variants import Grid, Variant
 
 _SOURCES = Path(__file__).parent
-_CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120, 121)
+_ARCHS = (80, 86, 87, 89, 90, 100, 103, 120, 121)
 
 
 def _compiler() -> list[str]:
@@ -29,15 +29,21 @@ def _compiler() -> list[str]:
     return [name, "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-w", f"-I{CUDA_HEADERS}"]
 
 
-def _compile(variant: Variant, scratch: Path, capability: int) -> list[Path]:
+def _compile(variant: Variant, scratch: Path, arch: int) -> list[Path]:
     """The variant's object files."""
     folder = scratch / variant.name
     folder.mkdir()
     kernel, config, shapes = variant.definition()
     types = {operand: variant.type_of(operand) for operand in shapes}
-    options = {"caller": "cuda", "kernel_name": variant.name, "output_dir": folder}
-    with emitting_cpp(folder, capability, variant.aligned):
-        kernel.make(config, tuple(shapes.items()), types, **options)
+    emit_cpp(
+        *kernel.arranged(config, tuple(shapes.items()), types),
+        folder,
+        arch,
+        variant.aligned,
+        kernel_name=variant.name,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+    )
     subprocess.run([*_compiler(), "-c", *folder.glob("*.cpp")], cwd=folder, check=True)
     return list(folder.glob("*.o"))
 
@@ -51,14 +57,14 @@ def _table(variants: list[Variant]) -> str:
     return "\n".join([*includes, f"#define NTCOMPILE_KERNELS {', '.join(rows)}", ""])
 
 
-def build(folder: Path, grid: Grid, capability: int | None, jobs: int) -> list[Path]:
+def build(folder: Path, grid: Grid, arch: int | None, jobs: int) -> list[Path]:
     """The header and the library, which replace older ones only once both are complete."""
     compiler = _compiler()
-    if capability is None and not torch.cuda.is_available():
+    if arch is None and not torch.cuda.is_available():
         raise UsageError("there is no GPU to build for: name one with --arch, as in --arch 90")
-    capability = capability or int("".join(map(str, torch.cuda.get_device_capability())))
-    if capability not in _CAPABILITIES:
-        raise UsageError(f"the architecture is one of {_CAPABILITIES}, not {capability}")
+    arch = arch or int("".join(map(str, torch.cuda.get_device_capability())))
+    if arch not in _ARCHS:
+        raise UsageError(f"the architecture is one of {_ARCHS}, not {arch}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         workspace = tempfile.TemporaryDirectory(dir=folder)
@@ -69,7 +75,7 @@ def build(folder: Path, grid: Grid, capability: int | None, jobs: int) -> list[P
     context = multiprocessing.get_context("spawn")
     with workspace as name, ProcessPoolExecutor(min(jobs, len(variants)), context) as pool:
         scratch, objects = Path(name).resolve(), []
-        work = functools.partial(_compile, scratch=scratch, capability=capability)
+        work = functools.partial(_compile, scratch=scratch, arch=arch)
         for done, files in enumerate(pool.map(work, variants), 1):
             print(f"compiled {done} of {len(variants)} kernels", file=sys.stderr)
             objects += files

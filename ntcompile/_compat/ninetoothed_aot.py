@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import tempfile
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ninetoothed.dtype
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as cuda_driver
 from triton.tools.compile import CompileArgs, compile_kernel
 
+from ntcompile._compat.ninetoothed import Generator
+from ntcompile._compat.overrides import patched, rebound
+from ntcompile._compat.triton import cuda_target
+
+# Triton ships the CUDA headers, and finds the driver, for its own launchers.
 CUDA_HEADERS = cuda_driver.include_dirs[0]
 
 _AOT: Any = importlib.import_module("ninetoothed.aot")
@@ -34,11 +36,17 @@ def _c_type(triton_type: str) -> str:
     return "float" if triton_type == "fp32" else cuda_driver.ty_to_cpp(triton_type)
 
 
-@contextlib.contextmanager
-def emitting_cpp(folder: Path, capability: int, aligned: bool) -> Iterator[None]:
+def emit_cpp(
+    application: Callable[..., None],
+    arranged: Sequence[Any],
+    folder: Path,
+    arch: int,
+    aligned: bool,
+    **options: Any,
+) -> None:
     """Have `make(caller="cuda")` write one variant of a kernel to `folder`, and link nothing.
 
-    Left alone, it compiles dozens of layouts, each in a subprocess and for the current card, and
+    Left alone, it compiles dozens of layouts, each in a subprocess and for the current GPU, and
     assumes of all that pointers and strides are multiples of 16. Here the last dimension is
     contiguous, and only an `aligned` variant assumes more.
     """
@@ -64,18 +72,24 @@ def emitting_cpp(folder: Path, capability: int, aligned: bool) -> Iterator[None]
             _, files = compile_kernel(arguments)
             return files[0].name.split(".")[1], {file.name: file.read_text() for file in files}
 
-    target = GPUTarget("cuda", capability, 32)
-    stand_in = types.SimpleNamespace(
-        get_current_target=lambda: target, map_python_to_cpp_type=_c_type
+    class WritingGenerator(Generator):
+        def __call__(self, *arguments: Any, **keywords: Any) -> str:
+            (path := folder / "kernel.py").write_text(super().__call__(*arguments, **keywords))
+            return str(path)
+
+    aot = rebound(
+        _AOT.aot,
+        CodeGenerator=WritingGenerator,
+        calculate_default_configs=lambda: (None, None),
+        _HEADER_PATH=folder / "ninetoothed.h",
+        _enumerate_variant_specs=one_variant,
+        _compile=compile_here,
+        _generate_launch_func=lambda **_: None,
     )
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", stand_in),
-        mock.patch.multiple(
-            _AOT,
-            _HEADER_PATH=folder / "ninetoothed.h",
-            _enumerate_variant_specs=one_variant,
-            _compile=compile_here,
-            _generate_launch_func=lambda **_: None,
-        ),
-    ):
-        yield
+    driver = types.SimpleNamespace(
+        get_current_target=lambda: cuda_target(arch), map_python_to_cpp_type=_c_type
+    )
+    # Triton's tool asks the driver for its target. Only a build's own processes come here.
+    with patched(triton.runtime.driver, _active=driver):
+        make = rebound(ninetoothed.make, aot=aot)
+        make(lambda: tuple(arranged), application, (), "cuda", output_dir=folder, **options)
