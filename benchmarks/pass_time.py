@@ -58,7 +58,7 @@ def pass_seconds(workload: Workload, layers: int) -> float:
 
         return call
 
-    methods = {"pin": timed(Passes.pin, False), "__call__": timed(Passes.__call__, True)}
+    methods = {"preserve": timed(Passes.preserve, False), "__call__": timed(Passes.__call__, True)}
     with mock.patch.multiple(Passes, **methods):
         _compile_until_measured(workload, layers, lambda *graph: compile_graph(*graph, None, None))
     return sum(spent)

@@ -1,4 +1,5 @@
 """The `torch.compile` backend: mode and options in, Inductor with our passes out."""
+# ruff: noqa: E402  (A missing library gets its own message first.)
 
 from __future__ import annotations
 
@@ -7,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
 from ntcompile.dependencies import require_module
@@ -16,15 +15,12 @@ from ntcompile.dependencies import require_module
 require_module("triton")
 require_module("ninetoothed")
 
-from ntcompile.ops.devices import (  # noqa: E402
-    REQUIREMENT,
-    runs_on,
-)
-from ntcompile.options import parse  # noqa: E402
-from ntcompile.passes import dynamic_floats  # noqa: E402
-from ntcompile.passes.manager import Passes  # noqa: E402
-from ntcompile.report import Report  # noqa: E402
-from ntcompile.runtime import extern  # noqa: E402, F401  (It registers the ops.)
+from ntcompile._compat import dynamo, inductor
+from ntcompile.ops.devices import REQUIREMENT, runs_on
+from ntcompile.options import parse
+from ntcompile.passes.manager import Passes
+from ntcompile.report import Report
+from ntcompile.runtime import extern  # noqa: F401  (It registers the ops.)
 
 _HOOK = "joint_custom_pre_pass"
 _warned_devices: set[str] = set()
@@ -46,20 +42,19 @@ def compile_graph(
     mode: str | None,
     options: Mapping[str, Any] | None,
     report: Report | None = None,
-    inner_compile: Callable[..., Any] = compile_fx_inner,
+    inner_compile: Callable[..., Any] = inductor.compile_fx_inner,
 ) -> Any:
     ours, patches = parse(mode, options)
-    if _has_a_usable_device(module, inputs) or report is not None:
-        theirs = patches.get(_HOOK, getattr(inductor_config, _HOOK)) or []
-        theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
-        passes = Passes(ours, theirs, dynamic_floats.DynamicFloats(module), report)
-        passes.pin(module)
-        patches[_HOOK] = passes
-        if ours.descent:
-            # While it traces, descent turns products of one row into sums that no rule would find.
-            patches["coordinate_descent_tuning"] = False
-            inner_compile = inductor_config.patch(coordinate_descent_tuning=True)(inner_compile)
-    return compile_fx(module, inputs, inner_compile, patches)
+    theirs = patches.get(_HOOK, getattr(inductor.config, _HOOK)) or []
+    theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
+    fuses = _has_a_usable_device(module, inputs) or report is not None
+    patches[_HOOK] = passes = Passes(module, ours, theirs, report, fuses)
+    passes.preserve(module)
+    if ours.descent and fuses:  # passes/descent.py says why.
+        patches["coordinate_descent_tuning"] = False
+        inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
+    with dynamo.forgetting_constants():
+        return inductor.compile_fx(module, inputs, inner_compile, patches)
 
 
 def _has_a_usable_device(module: GraphModule, inputs: Sequence[Any]) -> bool:
@@ -77,9 +72,7 @@ def _has_a_usable_device(module: GraphModule, inputs: Sequence[Any]) -> bool:
 
 def _reset() -> None:
     """`torch._dynamo.reset()` calls this."""
-    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-    reset_cudagraph_trees()
+    inductor.reset_cuda_graphs()
     _warned_devices.clear()
 
 

@@ -6,5 +6,9 @@ class FallbackWarning(UserWarning):
     """A kernel could not be built or did not fit the GPU, so a call takes a slower way."""
 
 
+class BugWarning(UserWarning):
+    """One of our rules raised, so its subgraph was left to Inductor."""
+
+
 class UsageError(Exception):
     """A command cannot do what was asked. The message is all that the user sees."""

@@ -7,14 +7,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-import torch._inductor.config
-
-from ntcompile.fusions import FUSIONS
-from ntcompile.patterns import PATTERNS
+from ntcompile._compat import inductor
+from ntcompile.passes.registry import SWITCHES
 
 _PREFIX = "ntops."
-_SWITCHES = (*PATTERNS, *(fusion.switch for fusion in FUSIONS if fusion.switch))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +27,12 @@ class Options:
 
 def _is_names(value: Any) -> bool:
     is_collection = isinstance(value, (list, tuple, set, frozenset))
-    return is_collection and all(name in _SWITCHES for name in value)
+    return is_collection and all(name in SWITCHES for name in value)
 
 
 # For each option: what it takes, a test of that, and its value in `Options`.
 _VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
-    "disable": (f"a list of any of {', '.join(_SWITCHES)}", _is_names, lambda v: tuple(sorted(v))),
+    "disable": (f"a list of any of {', '.join(SWITCHES)}", _is_names, lambda v: tuple(sorted(v))),
     "force": ("True or False", lambda value: isinstance(value, bool), bool),
     "verify": ("True or False", lambda value: isinstance(value, bool), bool),
     "dump": (
@@ -64,9 +60,9 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options,
             raise ValueError(f"option {name!r} takes {wanted}, not {value!r}")
         ours[field] = convert(value)
 
-    patches = dict(torch._TorchCompileInductorWrapper(mode, theirs, None).config)
+    patches = inductor.config_patches(mode, theirs)
     if ours.get("verify"):  # Comparing reads results back, which a CUDA graph cannot do.
         patches["triton.cudagraphs"] = False
     for field, name in (("tune", "max_autotune"), ("descent", "coordinate_descent_tuning")):
-        ours[field] = bool(patches.get(name, getattr(torch._inductor.config, name)))
+        ours[field] = bool(patches.get(name, getattr(inductor.config, name)))
     return Options(**ours), patches

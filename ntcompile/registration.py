@@ -9,8 +9,7 @@ def register() -> None:
     Dynamo registers an installed package's entry point itself, and rejects a second registration.
     """
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="ntops"):
-        import torch._dynamo
-
+        from ntcompile._compat.dynamo import register_backend
         from ntcompile.backend import backend
 
-        torch._dynamo.register_backend(backend, name="ntops")
+        register_backend(backend, name="ntops")

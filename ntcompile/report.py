@@ -15,7 +15,10 @@ INDUCTOR, LIBRARY, NINETOOTHED, VIEW = _RUNNERS = ("inductor", "library", "ninet
 
 @dataclasses.dataclass(frozen=True)
 class Declined:
-    """A near miss that was left to Inductor. `source` is the user's `file:line`."""
+    """A near miss that was left to Inductor.
+
+    `pattern` names a pattern or a fusion, and `source` is the user's `file:line`.
+    """
 
     pattern: str
     reason: str
@@ -33,11 +36,15 @@ class Operator:
 
 @dataclasses.dataclass
 class Report:
-    """What the backend fused, what it declined, and who runs each operator."""
+    """What the backend fused, what it declined, and who runs each operator.
+
+    `fused` counts the patterns, and `fusions` the steps that joined them into larger kernels.
+    """
 
     fused: Counter[str] = dataclasses.field(default_factory=Counter)
     declined: list[Declined] = dataclasses.field(default_factory=list)
     _operators: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter, repr=False)
+    fusions: Counter[str] = dataclasses.field(default_factory=Counter)
 
     @property
     def coverage(self) -> list[Operator]:
@@ -48,6 +55,7 @@ class Report:
     def to_json(self) -> str:
         fields = {
             "fused": dict(self.fused),
+            "fusions": dict(self.fusions),
             "declined": [dataclasses.asdict(declined) for declined in self.declined],
             "coverage": [dataclasses.asdict(operator) for operator in self.coverage],
         }
@@ -57,6 +65,7 @@ class Report:
         declined = [(d.pattern, n, d.reason, d.source) for d, n in Counter(self.declined).items()]
         sections: dict[str, tuple[Sequence[str], Iterable[Any]]] = {
             "Fused": (("pattern", "count"), sorted(self.fused.items())),
+            "Fusions": (("fusion", "count"), sorted(self.fusions.items())),
             "Declined": (("pattern", "count", "reason", "source"), declined),
             "Operators": (("operator", "calls", "run by"), map(dataclasses.astuple, self.coverage)),
         }
@@ -67,5 +76,6 @@ class Report:
 
     def _add(self, other: Report) -> None:
         self.fused += other.fused
+        self.fusions += other.fusions
         self.declined += other.declined
         self._operators += other._operators

@@ -9,21 +9,22 @@ The norms and the rotation are optional.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
-from ntcompile.fx.editing import Editor, erase
+from ntcompile._compat.fx import auto_functionalized_v2
+from ntcompile.fx.editing import Editor
 from ntcompile.fx.indices import formula
+from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import (
     argument,
     as_op,
     aten,
     calls,
-    calls_of,
     dtype,
     is_tensor,
     operands,
@@ -33,6 +34,7 @@ from ntcompile.fx.nodes import (
     users,
     value,
 )
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import (
     is_identity,
@@ -52,45 +54,54 @@ class _Write(NamedTuple):
     token: Node
 
 
-def _as_write(tensor: Node, attention: Node) -> _Write | None:
+def _written(tensor: Node) -> Node:
+    return simplest(skip_while(tensor, is_identity))
+
+
+def _is_read_early(write: Node, tensor: Node, attention: Node) -> bool:
+    """Whether the written cache has a use up to the attention, but to become its `tensor`."""
+    chain = set(walk_while(tensor, lambda view: view is not write))
+    operands_of_attention: list[Node] = []
+    map_arg(attention.args, operands_of_attention.append)  # type: ignore[arg-type]
+    return sum(map(operands_of_attention.count, chain)) > 1 or any(
+        user not in chain and user is not attention and (user < attention or view is not write)
+        for view in chain
+        for user in view.users
+    )
+
+
+def _as_write(tensor: Node, attention: Node) -> _Write:
     """`tensor` as a graph input with one position overwritten, in place."""
-    node = simplest(skip_while(tensor, is_identity))
-    if not calls(node, aten.index_put) or argument(node, 3, "accumulate", False):
-        return None
+    node = _written(tensor)
+    require(calls(node, aten.index_put), "only one of the keys and the values is written by index")
+    require(not argument(node, 3, "accumulate", False), "it adds to the cache")
     cache, indices, token = (argument(node, index) for index in range(3))
-    if cache.op != "placeholder" or list(indices[:2]) != [None, None] or len(indices) != 3:
-        return None
+    require(cache in _own_inputs(node.graph), "the cache is not a whole tensor of its own")
+    by_position = list(indices[:2]) == [None, None] and len(indices) == 3
+    require(by_position, "the cache is not indexed by one position for all rows and heads")
     batch, heads, _, size = shape(cache)
     position = indices[2]
-    writes_one_token = (
-        equal(shape(position), [1])
-        and dtype(position) in (torch.int32, torch.int64)
-        and value(position).device == value(cache).device
-        and equal(shape(token), [batch, heads, 1, size])
-    )
-    stores = [
-        user for user in users(cache) if calls(user, aten.copy_) and user.args == (cache, node)
-    ]
-    in_place = len(stores) == 1 and len(users(cache)) == 2
-    reads_later = all(
-        user >= attention or user in set(walk_while(tensor, lambda view: view is not node))
-        for user in users(node)
-    )
-    return (
-        _Write(node, cache, position, token)
-        if writes_one_token and in_place and reads_later
-        else None
-    )
+    require(equal(shape(position), [1]), "it writes more than one token")
+    require(dtype(position) in (torch.int32, torch.int64), "the position is no integer")
+    require(value(position).device == value(cache).device, "the position is on another device")
+    require(equal(shape(token), [batch, heads, 1, size]), "the new token is broadcast")
+    stores = [u for u in users(cache) if calls(u, aten.copy_) and u.args == (cache, node)]
+    require(len(stores) == 1, "the cache is not written in place, once")
+    require(len(users(cache)) == 2, "the cache is also read before the write")
+    require(not _is_read_early(node, tensor, attention), "the written cache has another reader")
+    return _Write(node, cache, position, token)
 
 
 def _stored_index(position: Node) -> Node:
     """The tensor that holds the index. `arange(1) + length` needs no kernel to compute it."""
     position = skip_while(position, is_reshape)
-    pair = operands(position) if calls(position, aten.add) else []
-    for zero, index in (pair, pair[::-1]) if pair else ():
+    for zero, index in itertools.permutations(
+        operands(position) if calls(position, aten.add) else [], 2
+    ):
         same_kind = is_tensor(index) and value(index).device == value(position).device
-        if same_kind and dtype(index) == dtype(position) and formula(zero, [0]) == 0:
-            return _stored_index(index)
+        origin = [0] * value(position).ndim
+        if same_kind and dtype(index) == dtype(position) and formula(zero, origin) == 0:
+            return skip_while(index, is_reshape)
     return position
 
 
@@ -160,7 +171,8 @@ def _preparation(edit: Editor, query: Node, key: Node) -> dict[str, Any]:
     }
 
 
-def _inputs_that_own_their_memory(graph: Graph) -> set[Node]:
+@per_graph
+def _own_inputs(graph: Graph) -> set[Node]:
     """Inductor would clone any other for our write, and it clones one with an offset wrongly."""
     inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
     dense = [node for node in inputs if value(node).layout == torch.strided]
@@ -172,19 +184,18 @@ def _inputs_that_own_their_memory(graph: Graph) -> set[Node]:
     }
 
 
-def fuse(graph: Graph) -> None:
-    owners = _inputs_that_own_their_memory(graph)
-    for node in calls_of(graph, Attention.overload):
-        call = as_op(node, Attention)
-        if call is None or call.keep_statistics or not known(shape(call.query)[2] == 1):
-            continue
-        key, values = _as_write(call.key, node), _as_write(call.value, node)
-        if key is None or values is None or key.cache is values.cache:
-            continue
-        position = _stored_index(key.position)
-        if position is not _stored_index(values.position) or {key.cache, values.cache} - owners:
-            continue
-        edit = Editor(node)
+def match(node: Node) -> Match | None:
+    call: Any = as_op(node, Attention)
+    if not any(calls(_written(tensor), aten.index_put) for tensor in (call.key, call.value)):
+        return None
+    require_no_gradients(node)
+    require(known(shape(call.query)[2] == 1), "it attends with more than one token")
+    key, values = _as_write(call.key, node), _as_write(call.value, node)
+    require(key.cache is not values.cache, "the keys and the values share a cache")
+    position = _stored_index(key.position)
+    require(same_values(position, _stored_index(values.position)), "the two positions may differ")
+
+    def rewrite(edit: Editor) -> None:
         fields = call.arguments() | _preparation(edit, call.query, key.token)
         arguments = CachedAttention(**fields, new_value=values.token, position=position).arguments()
         del arguments["key"], arguments["value"]
@@ -200,5 +211,9 @@ def fuse(graph: Graph) -> None:
         output, *caches = edit.items(functional)
         edit.replace(outputs_of(node)[0], output)
         for write, cache in zip((key, values), caches):
-            write.node.replace_all_uses_with(cache)
-            erase(write.node)
+            edit.substitute(write.node, cache)
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("cache_write", Stage.FUSION, (Attention.overload,), match)]

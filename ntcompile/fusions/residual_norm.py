@@ -3,43 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
-from torch.fx import Graph
+from torch.fx import Node
 
-from ntcompile.fx.editing import Editor, hoist
-from ntcompile.fx.nodes import (
-    FLOATS,
-    as_op,
-    aten,
-    calls,
-    calls_of,
-    dtype,
-    is_tensor,
-    operands,
-    outputs_of,
-    shape,
-    value,
-)
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.motion import late_inputs
+from ntcompile.fx.nodes import as_op, aten, calls, is_tensor, operands, outputs_of, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import same_strides
 from ntcompile.ops import RmsNorm
 
 
-def fuse(graph: Graph) -> None:
-    for node in calls_of(graph, RmsNorm.overload):
-        norm = as_op(node, RmsNorm)
-        if norm is None or not calls(norm.x, aten.add.Tensor) or not (parts := operands(norm.x)):
-            continue
-        total, normed = norm.x, outputs_of(node)[0]
-        alike = all(
-            is_tensor(part) and equal(shape(part), shape(total)) and dtype(part) in FLOATS
-            for part in parts
-        )
-        same_layout = same_strides(shape(total), value(total).stride(), value(normed).stride())
-        same_block = total.meta.get("ac_graph_id") == node.meta.get("ac_graph_id")
-        # The sum may be used before the norm, so the op goes where the sum was.
-        if alike and same_layout and same_block and hoist([norm.weight], total):
-            edit = Editor(total, like=node)
-            outputs = edit.op(dataclasses.replace(norm, x=parts[0], residual=parts[1]))
-            total.replace_all_uses_with(outputs[1])
-            edit.replace(normed, outputs[0])
+def match(node: Node) -> Match | None:
+    norm: Any = as_op(node, RmsNorm)
+    total, normed = norm.x, outputs_of(node)[0]
+    parts = operands(total) if calls(total, aten.add.Tensor) else []
+    if not parts or not all(map(is_tensor, parts)):
+        return None
+    require(all(equal(shape(part), shape(total)) for part in parts), "the residual is broadcast")
+    require_supported(map(value, (total, *parts)))
+    same_layout = same_strides(shape(total), value(total).stride(), value(normed).stride())
+    require(same_layout, "the sum and the norm differ in layout")
+    same_block = total.meta.get("ac_graph_id") == node.meta.get("ac_graph_id")
+    require(same_block, "the sum is in another checkpointed block")
+    # The sum may be used before the norm, so the op goes where the sum was.
+    late: Any = late_inputs([norm.weight], total)
+    require(late is not None, "the norm's weight is not ready when the sum is")
+
+    def rewrite(edit: Editor) -> None:
+        edit = edit.at(total, like=node)
+        edit.hoist(late)
+        outputs = edit.op(dataclasses.replace(norm, x=parts[0], residual=parts[1]))
+        edit.substitute(total, outputs[1])
+        edit.replace(normed, outputs[0])
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("residual_norm", Stage.FUSION, (RmsNorm.overload,), match)]

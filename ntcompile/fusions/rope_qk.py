@@ -7,8 +7,12 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from ntcompile.fx.editing import Editor, hoist
+from ntcompile._compat.fx import is_erased
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.memo import per_graph
+from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import as_op, aten, calls, calls_of, outputs_of, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import Geometry, first_input, same_values
 from ntcompile.ops import Rope
@@ -22,29 +26,38 @@ def _same_table(left: Node, right: Node) -> bool:
     return same_values(left, right)
 
 
-def _alike(first: Rope[Any], second: Rope[Any]) -> bool:
+@per_graph
+def _previous(graph: Graph) -> dict[Node, Node]:
+    """The rotation before each one."""
+    rotations = list(calls_of(graph, Rope.overload))
+    return dict(zip(rotations[1:], rotations))
+
+
+def match(node: Node) -> Match | None:
+    earlier = _previous(node.graph).get(node)
+    if earlier is None or is_erased(earlier):
+        return None
+    first: Any = as_op(earlier, Rope)
+    second: Any = as_op(node, Rope)
+    if not (_same_table(first.cos, second.cos) and _same_table(first.sin, second.sin)):
+        return None
     settings = ("interleaved_in", "interleaved_out", "dtype")
-    q, k = first.inputs[0], second.inputs[0]
-    return (
-        all(getattr(first, name) == getattr(second, name) for name in settings)
-        and _same_table(first.cos, second.cos)
-        and _same_table(first.sin, second.sin)
-        and value(q).ndim == value(k).ndim
-        and equal(shape(q)[-1:], shape(k)[-1:])
-    )
+    alike = all(getattr(first, name) == getattr(second, name) for name in settings)
+    require(alike, "the two rotations differ in their pairs or their dtype")
+    (q,), (k,) = first.inputs, second.inputs
+    same_heads = value(q).ndim == value(k).ndim and equal(shape(q)[-1:], shape(k)[-1:])
+    require(same_heads, "the two rotated tensors differ in rank or in head size")
+    late: Any = late_inputs([k], earlier)
+    require(late is not None, "the second tensor is not ready when the first is rotated")
 
-
-def fuse(graph: Graph) -> None:
-    waiting: Any = None
-    for node in calls_of(graph, Rope.overload):
-        first, second = as_op(waiting, Rope), as_op(node, Rope)
-        if not (first and second and _alike(first, second) and hoist(second.inputs, waiting)):
-            waiting = node
-            continue
-        edit = Editor(waiting)
-        both = dataclasses.replace(
-            first, inputs=[*first.inputs, *second.inputs], orders=[*first.orders, *second.orders]
-        )
-        for old, new in zip((waiting, node), edit.op(both)):
+    def rewrite(edit: Editor) -> None:
+        edit = edit.at(earlier)
+        edit.hoist(late)
+        both = dataclasses.replace(first, inputs=[q, k], orders=[*first.orders, *second.orders])
+        for old, new in zip((earlier, node), edit.op(both)):
             edit.replace(outputs_of(old)[0], new)
-        waiting = None
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("rope_qk", Stage.FUSION, (Rope.overload,), match)]

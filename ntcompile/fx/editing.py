@@ -1,20 +1,20 @@
-"""Add nodes with their fake values, and take old ones out."""
+"""Rewrite a graph in one step that either happens whole or leaves the graph as it was."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import operator
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
-from ntcompile.fx.nodes import aten, calls_of, dtype, is_pure, is_tensor, prims, shape, value
+from ntcompile._compat.fx import faking
+from ntcompile.fx.memo import per_graph
+from ntcompile.fx.motion import erase
+from ntcompile.fx.nodes import aten, calls_of, dtype, is_tensor, prims, shape, value
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import (
@@ -38,7 +38,7 @@ _INHERITED = (
     "recompute",
     "ac_graph_id",
 )
-_MAX_HOISTED = 32
+_MAX_SEARCHED = 32
 _SIZE_OPERATORS: dict[str, Any] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -48,11 +48,18 @@ _SIZE_OPERATORS: dict[str, Any] = {
     "Max": torch.sym_max,
     "Min": torch.sym_min,
 }
-_SIZE_INPUTS: weakref.WeakKeyDictionary[Graph, Any] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class _Pending:
+    added: list[Node] = dataclasses.field(default_factory=list)
+    arguments: dict[Node, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    substitutions: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
+    removals: list[Node] = dataclasses.field(default_factory=list)
 
 
 class Editor:
-    """Adds nodes just before `place`."""
+    """Adds nodes just before `place`. Their users change only at `commit`."""
 
     def __init__(self, place: Node, like: Node | None = None, shared: bool = False) -> None:
         self.place = place
@@ -60,14 +67,47 @@ class Editor:
         if shared:  # What several layers use belongs to no one checkpointed block.
             self.inherited.pop("recompute", None)
             self.inherited.pop("ac_graph_id", None)
+        self._pending = _Pending()
+
+    def at(self, place: Node, like: Node | None = None, shared: bool = False) -> Editor:
+        """An editor for another place, as part of the same rewrite."""
+        other = Editor(place, like, shared)
+        other._pending = self._pending
+        return other
+
+    @property
+    def added(self) -> list[Node]:
+        return self._pending.added
+
+    def commit(self) -> None:
+        pending, stale = self._pending, []
+        for node, arguments in pending.arguments.items():
+            stale += node.all_input_nodes
+            node.args = arguments
+        for old, new in pending.substitutions:
+            old.replace_all_uses_with(new)
+            stale.append(old)
+        for node in (*stale, *pending.added):
+            erase(node)
+        for node in pending.removals:
+            inputs = node.all_input_nodes
+            node.graph.erase_node(node)
+            for unused in inputs:
+                erase(unused)
+
+    def discard(self) -> None:
+        for node in reversed(self.added):
+            node.graph.erase_node(node)
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        fake_args, fake_kwargs = map_arg((args, kwargs), value)
+        with faking(value(self.place)):
+            result = target(*fake_args, **fake_kwargs)
         with self.place.graph.inserting_before(self.place):
             node = self.place.graph.call_function(target, args, kwargs)
-        fake_args, fake_kwargs = map_arg((args, kwargs), value)
-        mode: Any = detect_fake_mode(value(self.place))
-        with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
-            node.meta.update(self.inherited, val=target(*fake_args, **fake_kwargs))
+        node.meta.update(self.inherited)
+        node.meta["val" if "val" in self.place.meta else "example_value"] = result
+        self._pending.added.append(node)
         return node
 
     def items(self, node: Node) -> list[Node]:
@@ -75,6 +115,15 @@ class Editor:
 
     def op(self, call: Op[Any]) -> list[Node]:
         return self.items(self.call(call.overload, *call.arguments().values()))
+
+    def inline(self, graph: Graph, inputs: Sequence[Any]) -> Node:
+        """Add the nodes of a graph that has one result."""
+        copies = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in graph.nodes:
+            if node.op == "call_function":
+                args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = self.call(node.target, *args, **kwargs)
+        return copies[graph.output_node().args[0]]
 
     def size(self, node: Node, dim: int) -> Any:
         """A size of `node`, as an argument for other nodes."""
@@ -108,8 +157,25 @@ class Editor:
             in_order = self.call(aten.permute.default, new, order)
             copy = self.call(aten.clone.default, in_order, memory_format=torch.contiguous_format)
             new = self.call(aten.permute.default, copy, [order.index(d) for d in range(len(order))])
-        old.replace_all_uses_with(new)
-        erase(old)
+        self.substitute(old, new)
+
+    def substitute(self, old: Node, new: Node) -> None:
+        """Give `old`'s users `new` as it is."""
+        self._pending.substitutions.append((old, new))
+
+    def update(self, node: Node, **changes: Any) -> None:
+        """Change some arguments of one of our ops. Its outputs keep their layout."""
+        call = dataclasses.replace(OPS[node.target].from_arguments(node.args), **changes)
+        self._pending.arguments[node] = tuple(call.arguments().values())
+
+    def hoist(self, late: Sequence[Node]) -> None:
+        """Move what `late_inputs` found to before the place. That changes no value."""
+        for node in late:
+            self.place.prepend(node)
+
+    def remove(self, node: Node) -> None:
+        """Remove a node that this rewrite leaves unused, though it counts as having an effect."""
+        self._pending.removals.append(node)
 
     def find_sizes(self, sizes: Sequence[Any]) -> list[Any]:
         """Arguments that have the values of `sizes`."""
@@ -135,19 +201,16 @@ class Editor:
             for dim, size in enumerate(shape(node) if is_tensor(node) else []):
                 if as_sympy(size) == wanted:
                     return self.size(node, dim)
-            if node not in seen and (wanted.is_symbol or len(seen) < _MAX_HOISTED):
+            if node not in seen and (wanted.is_symbol or len(seen) < _MAX_SEARCHED):
                 seen.add(node)
                 pending += node.all_input_nodes
         return None
 
 
+@per_graph
 def _size_inputs(graph: Graph) -> dict[Any, Node]:
-    if graph not in _SIZE_INPUTS:
-        sizes = (
-            n for n in graph.find_nodes(op="placeholder") if isinstance(value(n), torch.SymInt)
-        )
-        _SIZE_INPUTS[graph] = weakref.WeakValueDictionary({as_sympy(value(n)): n for n in sizes})
-    return _SIZE_INPUTS[graph]
+    inputs = graph.find_nodes(op="placeholder")
+    return {as_sympy(value(node)): node for node in inputs if isinstance(value(node), torch.SymInt)}
 
 
 def _is_made_of_inputs(graph: Graph, size: Any) -> bool:
@@ -163,52 +226,3 @@ def detach_sizes(graph: Graph) -> None:
         wanted = as_sympy(value(node))
         if not wanted.is_number and _is_made_of_inputs(graph, wanted):
             node.replace_all_uses_with(*Editor(node).find_sizes([value(node)]))
-
-
-def update(node: Node, **changes: Any) -> None:
-    """Change some arguments of one of our ops. Its outputs keep their layout."""
-    before = node.all_input_nodes
-    call = dataclasses.replace(OPS[node.target].from_arguments(node.args), **changes)
-    node.args = tuple(call.arguments().values())
-    for old in before:
-        erase(old)
-
-
-def erase(node: Node) -> None:
-    """Remove `node` if it is unused, and then whatever only it used."""
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if not node._erased and not node.users and is_pure(node):
-            pending += node.all_input_nodes
-            node.graph.erase_node(node)
-
-
-def erase_with_inputs(node: Node) -> None:
-    """Remove an unused node that the caller knows to have no effect."""
-    inputs = node.all_input_nodes
-    node.graph.erase_node(node)
-    for unused in inputs:
-        erase(unused)
-
-
-def erase_unused(graph: Graph) -> None:
-    for node in reversed(graph.nodes):
-        erase(node)
-
-
-def hoist(needed: Iterable[Node | None], place: Node) -> bool:
-    """Move what `needed` depends on to before `place`. False, with no change, if it cannot go."""
-    late: set[Node] = set()
-    pending = [node for node in needed if node is not None]
-    while pending:
-        node = pending.pop()
-        if node in late or node < place:
-            continue
-        if node is place or len(late) == _MAX_HOISTED or not is_pure(node):
-            return False
-        late.add(node)
-        pending += node.all_input_nodes
-    for node in sorted(late):
-        place.prepend(node)
-    return True

@@ -96,7 +96,7 @@ class _Evaluator:
         self.budget -= 1
         if self.budget < 0:
             raise _NotAFormula
-        if (number := scalar(node, dynamic_floats=False)) is not None:
+        if (number := scalar(node)) is not None:
             return (
                 _as_condition(number) if is_tensor(node) and dtype(node) == torch.bool else number
             )

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import Node
 
+from ntcompile._compat.fx import OpOverload, auto_functionalized_v2, is_erased
+from ntcompile.fx.memo import per_graph
 from ntcompile.ops import OPS, Op
 
 aten: Any = torch.ops.aten
@@ -25,7 +27,8 @@ _TORCH = str(Path(torch.__file__).parent) + "/"
 
 def value(node: Node) -> Any:
     """The node's fake tensor, or its symbolic number."""
-    return node.meta.get("val")
+    # Dynamo's graphs have the second.
+    return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")
 
 
 def shape(node: Node) -> list[Any]:
@@ -57,21 +60,38 @@ def operands(node: Node) -> list[Any]:
     return list(node.args) if plain else []
 
 
+def reduced_dims(node: Node) -> list[int]:
+    """The dimensions that a reduction runs over, in order. A number has none."""
+    dims, rank = argument(node, 1, "dim"), value(argument(node, 0)).ndim
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in dims) if rank else []
+
+
 def is_pure(node: Node) -> bool:
     """Whether the node can move or go with no effect but on its own value."""
     if calls(node, operator.getitem, *OPS) or isinstance(value(node), torch.SymInt):
         return node.op == "call_function"
     target = node.target
     return (
-        isinstance(target, torch._ops.OpOverload)
+        isinstance(target, OpOverload)
         and target.namespace in ("aten", "prims")
         and torch.Tag.nondeterministic_seeded not in target.tags
         and not node.is_impure()
     )
 
 
+def is_size(node: Node) -> bool:
+    """Whether `node` reads its operand's layout, and none of its elements."""
+    return calls(node, aten.sym_size, aten.sym_stride, aten.sym_numel)
+
+
 def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") == "is_backward"
+
+
+@per_graph
+def is_training(graph: torch.fx.Graph) -> bool:
+    return any(map(is_backward, graph.nodes))
 
 
 def users(node: Node) -> list[Node]:
@@ -81,8 +101,13 @@ def users(node: Node) -> list[Node]:
 
 def _only_backward(node: Node) -> bool:
     # Autograd saves a value through an alias, which is a forward node.
-    saves = calls(node, aten.alias, aten.detach) and not users(node)
-    return saves or is_backward(node) or calls(node, aten.sym_size, aten.sym_stride, aten.sym_numel)
+    pending = [node]
+    for node in pending:
+        if calls(node, aten.alias, aten.detach):
+            pending += node.users
+        elif not (is_backward(node) or is_size(node)):
+            return False
+    return True
 
 
 def follow_single_user(node: Node, through: Callable[[Node], bool]) -> list[Node]:
@@ -91,6 +116,12 @@ def follow_single_user(node: Node, through: Callable[[Node], bool]) -> list[Node
     while len(following := users(chain[-1])) == 1 and through(following[0]):
         chain.append(following[0])
     return chain
+
+
+def our_op(node: Node) -> type[Op[Any]] | None:
+    """The op of ours that `node` calls, directly or in its functional form."""
+    target = node.args[0] if calls(node, auto_functionalized_v2) else node.target
+    return OPS.get(target) if node.op == "call_function" else None
 
 
 def as_op(node: Any, op: type[OpType]) -> OpType | None:
@@ -110,7 +141,8 @@ def outputs_of(node: Node) -> dict[int, Node]:
 
 def calls_of(graph: torch.fx.Graph, *targets: Any) -> Iterable[Node]:
     """The nodes that call `targets`, in order. Those erased along the way are left out."""
-    return (node for node in list(graph.nodes) if not node._erased and calls(node, *targets))
+    found = [node for node in graph.nodes if calls(node, *targets)]
+    return (node for node in found if not is_erased(node))
 
 
 def source_line(node: Node) -> str:

@@ -1,8 +1,9 @@
-"""What a pattern's rule returns, and the checks that every match must pass."""
+"""A rule, what it returns, and the checks that matches share."""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,17 +11,13 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, shape, users, value
+from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, is_training, shape, users, value
 from ntcompile.fx.sizes import hint
-from ntcompile.fx.views import (
-    first_input,
-    holds,
-    is_cast,
-    is_widening,
-    same_values,
-    view_root,
-)
+from ntcompile.fx.views import first_input, holds, is_cast, is_widening, same_values, view_root
 from ntcompile.ops.devices import runs_on
+
+# These take a subgraph that must stay pointwise.
+_POINTWISE_CALLERS = {"associative_scan", "flex_attention", "flex_gemm", "foreach_map"}
 
 
 class Decline(Exception):
@@ -38,10 +35,8 @@ class Match:
 
     root: Node
     # The data comes first: its dtype is a precision that the formula may round to.
-    inputs: Sequence[Node | None]
+    inputs: Sequence[Node | None] = ()
     rewrite: Callable[[Editor], None]
-    # Why Inductor is the faster choice here, if it is.
-    slower: str | None = None
     # Further results of the subgraph, in a backward pass.
     gradients: Sequence[Node] = ()
 
@@ -62,13 +57,32 @@ class Match:
         return found
 
 
+class Stage(enum.IntEnum):
+    """When a rule runs. The first stage sees Dynamo's graph, and the others functional ATen."""
+
+    PRESERVE = enum.auto()
+    PATTERN = enum.auto()
+    PREPARE = enum.auto()
+    FUSION = enum.auto()
+    CLEAN_UP = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """`match` is tried at each call of `anchors`. It returns None where nothing looks alike."""
+    """`match` is tried at each call of `anchors`, and does not change the graph.
 
-    pattern: str
+    It returns a `Match`, or None where nothing looks alike. At a near miss it raises `Decline`.
+    """
+
+    name: str
+    stage: Stage
     anchors: tuple[Any, ...]
     match: Callable[[Node], Match | None]
+
+    @property
+    def is_reported(self) -> bool:
+        """Whether it has a count in `explain` and a switch in `ntops.disable`."""
+        return self.stage not in (Stage.PREPARE, Stage.CLEAN_UP)
 
 
 def require_supported(tensors: Iterable[torch.Tensor], floats: bool = True) -> None:
@@ -84,6 +98,16 @@ def require_supported(tensors: Iterable[torch.Tensor], floats: bool = True) -> N
     require(len(devices) == 1, "its tensors are on several devices")
     device = devices.pop()
     require(runs_on(device), f"the kernels do not run on {device}")
+
+
+def require_room_for_a_kernel(node: Node) -> None:
+    callers = {str(target) for _, target in node.meta.get("source_fn_stack") or ()}
+    for caller in callers & _POINTWISE_CALLERS:
+        raise Decline(f"it is in a function that {caller} compiles into its own kernel")
+
+
+def require_no_gradients(node: Node) -> None:
+    require(not is_training(node.graph), "gradients are on; call the model under torch.no_grad()")
 
 
 def require_private(nodes: Iterable[Node], within: set[Node], what: str) -> None:

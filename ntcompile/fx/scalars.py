@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
 from ntcompile.fx.views import first_input, is_cast, is_identity
 
-FLOAT_INPUT = "ntops_float_input"
+# In a placeholder's meta: the number to take a dynamic float for. No rewrite happens meanwhile.
+ASSUMED_VALUE = "ntops_assumed_value"
+# In a placeholder's meta: the float could be made a constant.
+SETTING = "ntops_setting"
 
+# Longer formulas of scalars count as tensors.
+_MAX_DEPTH = 10
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _ARITHMETIC = {
     aten.add: operator.add,
@@ -34,18 +39,6 @@ _PLAIN_FUNCTIONS = {
 }
 
 
-class FloatInput(NamedTuple):
-    """A Python float that Dynamo made an input of the graph, and its present value."""
-
-    symbol: str
-    source: str
-    value: float
-
-
-def float_input(node: Node) -> FloatInput | None:
-    return node.meta.get(FLOAT_INPUT)
-
-
 def as_sympy(number: Any) -> Any:
     if not isinstance(number, _SYMBOLIC):
         return sympy.sympify(float(number) if isinstance(number, bool) else number)
@@ -55,42 +48,39 @@ def as_sympy(number: Any) -> Any:
     )
 
 
-def scalar(node: Any, dynamic_floats: bool = True) -> Any:
-    """The one number that fills `node`, as an expression of the sizes, or None.
-
-    A dynamic float counts as its present value. Whoever relies on that must have it specialised.
-    """
+def scalar(node: Any, depth: int = _MAX_DEPTH) -> Any:
+    """The one real number that fills `node`, as an expression of the sizes, or None."""
     if isinstance(node, (int, float)):
         return as_sympy(node)
     if not isinstance(node, Node):
         return None
     if isinstance(value(node), (int, float, *_SYMBOLIC)):
         return as_sympy(value(node))
-    if not is_tensor(node) or value(node).is_complex():
+    if not is_tensor(node) or value(node).is_complex() or depth == 0:
         return None
-    if (number := float_input(node)) is not None:
-        return sympy.Float(number.value) if dynamic_floats else None
+    if ASSUMED_VALUE in node.meta:
+        return sympy.Float(node.meta[ASSUMED_VALUE])
     if calls(node, aten.full, aten.scalar_tensor):
         filling = argument(node, 1 if calls(node, aten.full) else 0)
-        return as_stored(scalar(filling, dynamic_floats), dtype(node))
+        return as_stored(scalar(filling), dtype(node))
     if value(node).ndim and not calls(node, aten.expand):
         return None
     if node.op == "get_attr":
-        with _disable_current_modes():
+        with outside_tracing():
             return as_sympy(operator.attrgetter(str(node.target))(node.graph.owning_module).item())
     if is_cast(node) or is_identity(node) or calls(node, aten.expand):
-        return as_stored(scalar(first_input(node), dynamic_floats), dtype(node))
-    return _computed(node, dynamic_floats) if value(node).is_floating_point() else None
+        return as_stored(scalar(first_input(node), depth - 1), dtype(node))
+    return _computed(node, depth - 1) if value(node).is_floating_point() else None
 
 
-def _computed(node: Node, dynamic_floats: bool) -> Any:
+def _computed(node: Node, depth: int) -> Any:
     packet = getattr(node.target, "overloadpacket", None)
-    if packet in _POWERS and (base := scalar(first_input(node), dynamic_floats)) is not None:
+    if packet in _POWERS and (base := scalar(first_input(node), depth)) is not None:
         return as_stored(base ** _POWERS[packet], dtype(node))
     if packet in _ARITHMETIC and (pair := operands(node)):
         # The right one first: in a long chain of scalars it is the short way to a tensor.
-        right = scalar(pair[1], dynamic_floats)
-        left = None if right is None else scalar(pair[0], dynamic_floats)
+        right = scalar(pair[1], depth)
+        left = None if right is None else scalar(pair[0], depth)
         return None if left is None else as_stored(_ARITHMETIC[packet](left, right), dtype(node))
     return None
 
@@ -102,12 +92,12 @@ def as_stored(number: Any, target: torch.dtype) -> Any:
         return number if target in (torch.int64, torch.float32, torch.float64) else None
     if not number.is_extended_real:
         return None
-    with _disable_current_modes():
+    with outside_tracing():
         return as_sympy(torch.tensor(float(number), dtype=torch.float64).to(target).item())
 
 
-def constant(node: Any, dynamic_floats: bool = True) -> float | None:
+def constant(node: Any) -> float | None:
     """The same as `scalar`, for a number that does not depend on the sizes."""
-    number = scalar(node, dynamic_floats)
+    number = scalar(node)
     is_real = number is not None and number.is_number and number.is_extended_real
     return float(number) if is_real else None

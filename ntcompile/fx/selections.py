@@ -18,7 +18,7 @@ def as_selection(bias: Node) -> tuple[Node, bool, float] | None:
     if not calls(where, aten.where):
         return None
     condition: Any = where.args[0]
-    chosen, other = (constant(side, dynamic_floats=False) for side in where.args[1:])
+    chosen, other = (constant(side) for side in where.args[1:])
     if chosen is None or other is None or 0 not in (chosen, other):
         return None
     fill = chosen + other

@@ -8,7 +8,11 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
-from torch.utils._sympy.functions import FloorDiv, Mod
+
+from ntcompile._compat.fx import FloorDiv, Mod, has_declared_range
+from ntcompile._compat.torch import size_hint as hint
+
+__all__ = ["assume_even_if_halved", "equal", "hint", "known", "static", "unify"]
 
 
 def known(condition: Any) -> bool:
@@ -30,7 +34,9 @@ def known(condition: Any) -> bool:
 def assume_even_if_halved(sizes: Iterable[Any]) -> None:
     """Guard that what `sizes` are halves of is even, if it is. Even sizes share the graph."""
     for size in sizes:
-        halved = size.node.expr.atoms(FloorDiv) if isinstance(size, torch.SymInt) else ()
+        if not isinstance(size, torch.SymInt) or has_declared_range(size):
+            continue
+        halved = size.node.expr.atoms(FloorDiv)
         for symbol in {symbol for half in halved for symbol in half.free_symbols}:
             shape_env = size.node.shape_env
             if shape_env.backed_var_to_val.get(symbol, 1) % 2 == 0:
@@ -50,11 +56,6 @@ def unify(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(
         known(a == b) or guard_or_false(a == b) for a, b in pairs
     )
-
-
-def hint(size: Any) -> int | None:
-    """The size in the inputs that are being compiled for, unless it depends on their data."""
-    return size if isinstance(size, int) else size.node.hint
 
 
 def static(size: Any) -> int | None:

@@ -24,6 +24,7 @@ from ntcompile.fx.nodes import (
     value,
 )
 from ntcompile.fx.sizes import equal, hint, known
+from ntcompile.ops.base import strides_in_order
 
 _RESHAPES = (aten.view.default, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze)
 _SPLITS = (aten.split, aten.split_with_sizes, aten.unbind)
@@ -166,6 +167,11 @@ class Geometry(NamedTuple):
 
 def same_strides(sizes: Sequence[Any], left: Sequence[Any], right: Sequence[Any]) -> bool:
     return all(known(size == 1) or known(a == b) for size, a, b in zip(sizes, left, right))
+
+
+def is_dense(node: Node, order: Sequence[int]) -> bool:
+    """Whether `node` lies in memory in `order`, with no gaps. Asking adds no guard."""
+    return same_strides(shape(node), value(node).stride(), strides_in_order(shape(node), order))
 
 
 def simplest(node: Node) -> Node:

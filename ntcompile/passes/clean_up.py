@@ -2,47 +2,65 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import aten, calls, calls_of, dtype, operands, shape, value
+from ntcompile.fx.nodes import (
+    argument,
+    aten,
+    calls,
+    calls_of,
+    dtype,
+    is_training,
+    operands,
+    shape,
+    value,
+)
+from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.sizes import known
 from ntcompile.ops.devices import runs_on
 
 
-def batch_counters(graph: Graph) -> None:
+def _increment(store: Node) -> tuple[torch.device, int] | None:
+    """The device and the step, if `store` adds a constant to a counter that is a graph input."""
+    counter, total = argument(store, 0), argument(store, 1)
+    pair = operands(total) if calls(total, aten.add.Tensor) else []
+    if not (pair and pair[0] is counter and isinstance(pair[1], int) and len(total.users) == 1):
+        return None
+    is_counter = dtype(counter) == torch.int64 and known(value(counter).numel() == 1)
+    return (value(counter).device, pair[1]) if is_counter and counter.op == "placeholder" else None
+
+
+def match_counters(first: Node) -> Match | None:
     """Each layer's `length += 1`  ->  one `_foreach_add`"""
-    stores = list(calls_of(graph, aten.copy_.default))
-    groups: dict[Any, list[tuple[Node, Node]]] = defaultdict(list)
-    for store in stores:
-        counter, total = store.args[:2]
-        assert isinstance(counter, Node) and isinstance(total, Node)
-        pair = operands(total) if calls(total, aten.add.Tensor) else []
-        if pair and pair[0] is counter and isinstance(pair[1], int) and len(total.users) == 1:
-            is_counter = dtype(counter) == torch.int64 and known(value(counter).numel() == 1)
-            if is_counter and counter.op == "placeholder":
-                groups[value(counter).device, pair[1]].append((counter, total))
-    for (device, step), members in groups.items():
-        if len(members) > 1 and runs_on(device):
-            edit = Editor(stores[0], like=members[0][1])
-            sums = edit.call(aten._foreach_add.Scalar, [counter for counter, _ in members], step)
-            for (_, total), new in zip(members, edit.items(sums)):
-                edit.replace(total, new)
+    if not (increment := _increment(first)) or is_training(first.graph):
+        return None
+    stores = [s for s in calls_of(first.graph, aten.copy_.default) if _increment(s) == increment]
+    counters: Any = [store.args[0] for store in stores]
+    if len(set(counters)) < max(len(stores), 2) or not runs_on(increment[0]):
+        return None
+
+    def rewrite(edit: Editor) -> None:
+        edit = edit.at(stores[0], like=argument(stores[0], 1))
+        sums = edit.call(aten._foreach_add.Scalar, counters, increment[1])
+        for store, new in zip(stores, edit.items(sums)):
+            edit.replace(argument(store, 1), new)
+
+    return Match(root=first, rewrite=rewrite)
 
 
-def multiply_outer_products(graph: Graph) -> None:
-    """A product of depth one, as in RoPE's angles  ->  a multiplication that Inductor can fuse"""
-    for product in calls_of(graph, aten.bmm.default):
-        left: Any = product.args[0]
-        if known(shape(left)[2] == 1) and runs_on(value(product).device):
-            edit = Editor(product)
-            edit.replace(product, edit.call(aten.mul.Tensor, *product.args))
+def match_outer_product(bmm: Node) -> Match | None:
+    """A matmul of depth one, as in RoPE's angles  ->  a multiplication that Inductor can fuse"""
+    is_outer = known(shape(argument(bmm, 0))[2] == 1)
+    if not (is_outer and runs_on(value(bmm).device)) or is_training(bmm.graph):
+        return None
+    return Match(root=bmm, rewrite=lambda e: e.replace(bmm, e.call(aten.mul.Tensor, *bmm.args)))
 
 
-def fuse(graph: Graph) -> None:
-    batch_counters(graph)
-    multiply_outer_products(graph)
+RULES = [
+    Rule("counters", Stage.CLEAN_UP, (aten.copy_.default,), match_counters),
+    Rule("outer_product", Stage.CLEAN_UP, (aten.bmm.default,), match_outer_product),
+]

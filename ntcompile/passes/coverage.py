@@ -6,26 +6,29 @@ import operator
 from collections import Counter
 from typing import Any
 
-import torch
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
-from torch._inductor import lowering
 from torch.fx import Graph, Node
 
+from ntcompile._compat.fx import OperatorBase, auto_functionalized_v2
+from ntcompile._compat.inductor import is_fallback
 from ntcompile.fx.nodes import aten, calls, is_backward, is_tensor, value
 from ntcompile.fx.views import is_view
 from ntcompile.ops import OPS
+from ntcompile.passes.ranking import example_call
 from ntcompile.report import INDUCTOR, LIBRARY, NINETOOTHED, VIEW
+from ntcompile.runtime import library_reason
 
 _LIBRARY_OPERATORS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution)
 
 
-def _runner(node: Node, target: Any) -> str:
+def _runner(node: Node, target: Any, force: bool) -> str:
     if target in OPS:
-        return NINETOOTHED
+        asks = node.target is target and not force
+        return (
+            LIBRARY if asks and library_reason(example_call(node), inside_op=True) else NINETOOTHED
+        )
     if is_view(node) or getattr(target, "is_view", False) or _stores_in_place(node):
         return VIEW
-    is_fallback = target in lowering.fallbacks or target not in lowering.lowerings
-    return LIBRARY if is_fallback or calls(node, *_LIBRARY_OPERATORS) else INDUCTOR
+    return LIBRARY if is_fallback(target) or calls(node, *_LIBRARY_OPERATORS) else INDUCTOR
 
 
 def _stores_in_place(node: Node) -> bool:
@@ -34,12 +37,14 @@ def _stores_in_place(node: Node) -> bool:
     return calls(written, operator.getitem) and calls(written.args[0], auto_functionalized_v2)  # type: ignore[union-attr]
 
 
-def count_operators(graph: Graph) -> Counter[tuple[str, str]]:
+def count_operators(graph: Graph, force: bool) -> Counter[tuple[str, str]]:
     """The forward's calls, by operator and by who runs it."""
     counts: Counter[tuple[str, str]] = Counter()
     for node in graph.nodes:
         target = node.args[0] if calls(node, auto_functionalized_v2) else node.target
         computes = is_tensor(node) or isinstance(value(node), (list, tuple))
-        if isinstance(target, torch._ops.OperatorBase) and computes and not is_backward(node):
-            counts[str(getattr(target, "overloadpacket", target)), _runner(node, target)] += 1
+        if isinstance(target, OperatorBase) and computes and not is_backward(node):
+            counts[
+                str(getattr(target, "overloadpacket", target)), _runner(node, target, force)
+            ] += 1
     return counts

@@ -1,121 +1,181 @@
-"""The passes, in order: pin, recognise, fuse, and hand the run-time options to each op."""
+"""Run the rules over each graph, stage by stage, and keep the account that `explain` gives."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import traceback
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
 
-from ntcompile.fusions import FUSIONS
-from ntcompile.fx.editing import Editor, detach_sizes, erase_unused
-from ntcompile.fx.nodes import as_op, calls, calls_of, is_backward, outputs_of, source_line
-from ntcompile.fx.rule import Decline, Rule, require
-from ntcompile.ops import OPS, Attention, Sdpa
+from ntcompile._compat.inductor import CustomGraphPass
+from ntcompile.errors import BugWarning
+from ntcompile.fx.editing import Editor, detach_sizes
+from ntcompile.fx.memo import remembering
+from ntcompile.fx.motion import erase_unused
+from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_room_for_a_kernel
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.options import Options
+from ntcompile.passes import dynamic_floats, ranking
+from ntcompile.passes.attention import checkpointing, inductor_rewrite, saved_tensors
 from ntcompile.passes.coverage import count_operators
-from ntcompile.passes.dynamic_floats import DynamicFloats
-from ntcompile.patterns import RULES
-from ntcompile.patterns.attention import preserve_sdpa
+from ntcompile.passes.descent import DECOMPOSE_MATMUL
+from ntcompile.passes.registry import RULES
+from ntcompile.patterns.attention.preserve_sdpa import RESTORE
 from ntcompile.report import Declined, Report
 from ntcompile.runtime.cache import fingerprint
 from ntcompile.runtime.trace import log_artifact
 
 
 class Passes(CustomGraphPass):
-    """Inductor calls this on each functional graph, after `pin` has seen Dynamo's."""
+    """Inductor calls this on each functional graph, after `preserve` has seen Dynamo's."""
 
     def __init__(
-        self, options: Options, user_passes: list[Any], floats: DynamicFloats, report: Report | None
+        self,
+        module: GraphModule,
+        options: Options,
+        user_passes: list[Any],
+        report: Report | None,
+        fuses: bool = True,
     ) -> None:
-        self.floats = floats
         self.options = options
         self.user_passes = user_passes
+        self.settings = dynamic_floats.find_settings(module)
+        self.rules = [*RULES, *([DECOMPOSE_MATMUL] if options.descent else [])] if fuses else []
         self.cacheable = report is None and options.dump is None
         self.report = report or Report()
+        self.faulty: set[str] = set()
 
     def uuid(self) -> Any:
         """Part of Inductor's cache keys. None turns the caches off, so that the passes run."""
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.user_passes]
         if not self.cacheable or None in theirs:
             return None
-        return repr((fingerprint(), self.options, INTERPRETED, theirs))
+        return repr((fingerprint(), self.options, list(self.settings), INTERPRETED, theirs))
 
-    def pin(self, module: GraphModule) -> None:
-        for node in preserve_sdpa.sdpa_calls(module):
-            if self._apply(preserve_sdpa.RULE, node):
-                node.graph.owning_module.recompile()
+    def preserve(self, module: GraphModule) -> None:
+        """The first stage, also in subgraphs such as a checkpointed block."""
+        modules = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+        for inner in modules:
+            if self._run(Stage.PRESERVE, inner.graph):
+                inner.recompile()
+        for inner in modules:
+            checkpointing.follow_policy_for_sdpa(inner)
 
     def __call__(self, graph: Graph) -> None:
         for user_pass in self.user_passes:
             user_pass(graph)
         self._log("ntops_graph_before", graph)
-        detach_sizes(graph)
-        erase_unused(graph)
-        training = any(map(is_backward, graph.nodes))
-        self._recognise(graph)
-        for fusion in FUSIONS:
-            if fusion.switch not in self.options.disable and (fusion.in_training or not training):
-                erase_unused(graph)
-                fusion.apply(graph)
-        erase_unused(graph)
+        with remembering(graph):
+            with self._contained("detach_sizes"):
+                detach_sizes(graph)
+            erase_unused(graph)
+            saved_tensors.saved_by_eager(graph)  # Asked now, while the backward is still eager's.
+            self._recognise(graph)
+            for stage in (Stage.PREPARE, Stage.FUSION, Stage.CLEAN_UP):
+                self._run(stage, graph)
+        with self._contained("inductor_rewrite"):
+            inductor_rewrite.allow_only_where_right(graph)
         self._give_run_options(graph)
         graph.lint()
         self._log("ntops_graph_after", graph)
         if not self.cacheable:
-            self.report._operators.update(count_operators(graph))
+            self.report._operators.update(count_operators(graph, self.options.force))
 
     def _recognise(self, graph: Graph) -> None:
-        for node in calls_of(graph, Sdpa.overload):
-            self.report.fused["attention"] += not is_backward(node)
-            _unpin(node)
-        self.floats.mark(graph)
-        for rule in RULES:
-            for node in calls_of(graph, *rule.anchors):
-                if not is_backward(node) and self._apply(rule, node):
-                    self.report.fused[rule.pattern] += 1
-        self.floats.restart_if_needed()
+        for node in calls_of(graph, *RESTORE.anchors):
+            self._apply(RESTORE, node)
+        settings = dynamic_floats.Settings(graph, self.settings)
+        self._run(Stage.PATTERN, graph, settings)
+        if settings.inputs:
+            with settings.assumed_constant():
+                for rule, node in self._anchors(Stage.PATTERN, graph):
+                    with self._contained(rule.name, node), contextlib.suppress(Decline):
+                        if match := self._match(rule, node):
+                            settings.need(match.interior())
+        settings.retrace_if_needed()
 
-    def _apply(self, rule: Rule, node: Node) -> bool:
+    def _anchors(self, stage: Stage, graph: Graph) -> Iterator[tuple[Rule, Node]]:
+        for rule in self.rules:
+            if rule.stage is stage:
+                for node in calls_of(graph, *rule.anchors):
+                    if not (rule.is_reported and is_backward(node)):
+                        yield rule, node
+
+    def _run(
+        self, stage: Stage, graph: Graph, settings: dynamic_floats.Settings | None = None
+    ) -> int:
+        return sum(self._apply(*anchor, settings) for anchor in self._anchors(stage, graph))
+
+    def _match(self, rule: Rule, node: Node) -> Match | None:
+        if (match := rule.match(node)) is not None and rule.is_reported:
+            require(rule.name not in self.options.disable, "`ntops.disable` names it")
+            require_room_for_a_kernel(node)
+        return match
+
+    def _apply(
+        self, rule: Rule, node: Node, settings: dynamic_floats.Settings | None = None
+    ) -> bool:
         """Rewrite the match at `node`, or record why not."""
+        edit = None
         try:
-            if (match := rule.match(node)) is None:
+            if (match := self._match(rule, node)) is None:
                 return False
-            require(rule.pattern not in self.options.disable, "`ntops.disable` names it")
-            if not (self.options.force or INTERPRETED):
-                require(match.slower is None, match.slower or "")
-            self.floats.rely_on(match.interior())
-        except Decline as reason:
-            self.report.declined.append(Declined(rule.pattern, str(reason), source_line(node)))
+            if settings is not None and settings.inputs:
+                settings.need(match.interior())
+            match.rewrite(edit := Editor(match.root))
+            left = None if self.options.force else ranking.settle(rule, edit)
+        except Exception as error:
+            if edit is not None:
+                edit.discard()
+            is_near_miss = isinstance(error, Decline)
+            self._decline(rule, node, str(error) if is_near_miss else self._blame(rule.name, node))
             return False
-        match.rewrite(Editor(match.root))
+        counts = {Stage.PATTERN: self.report.fused, Stage.FUSION: self.report.fusions}
+        if rule.stage in counts and not is_backward(node):
+            if left is None:
+                counts[rule.stage][rule.name] += 1
+            else:
+                self._decline(rule, node, left)
+        edit.commit()
         return True
+
+    def _decline(self, rule: Rule, node: Node, reason: str) -> None:
+        self.report.declined.append(Declined(rule.name, reason, source_line(node)))
+
+    @contextlib.contextmanager
+    def _contained(self, name: str, node: Node | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._blame(name, node)
+
+    def _blame(self, name: str, node: Node | None) -> str:
+        """Warn of the exception that is being handled, once for each rule. Returns the reason."""
+        if name not in self.faulty:
+            self.faulty.add(name)
+            place = "a graph" if node is None else source_line(node)
+            warnings.warn(
+                f"This is a bug in ntcompile: its rule `{name}` raised at {place}, so that "
+                f"subgraph is left to Inductor. Please report it.\n{traceback.format_exc()}",
+                BugWarning,
+                stacklevel=1,
+            )
+        return "the rule raised, which is a bug in ntcompile"
 
     def _give_run_options(self, graph: Graph) -> None:
         options = self.options
-        for node in graph.nodes:
-            if calls(node, *OPS) or (calls(node, auto_functionalized_v2) and node.args[0] in OPS):
-                given = {
-                    "tune": options.max_num_configs if options.tune else None,
-                    "verify": source_line(node) if options.verify else None,
-                    "dump": options.dump,
-                    "force": options.force or None,
-                }
-                node.kwargs = {**node.kwargs, **{k: v for k, v in given.items() if v is not None}}
+        for node in filter(our_op, graph.nodes):
+            given = {
+                "tune": options.max_num_configs if options.tune else None,
+                "verify": source_line(node) if options.verify else None,
+                "dump": options.dump,
+                "force": options.force or None,
+            }
+            node.kwargs = {**node.kwargs, **{k: v for k, v in given.items() if v is not None}}
 
     def _log(self, name: str, graph: Graph) -> None:
         log_artifact(name, lambda: graph.python_code("self", verbose=True).src, self.options.dump)
-
-
-def _unpin(node: Node) -> None:
-    """Autograd is done with the call, so it becomes the plain op."""
-    pinned: Any = as_op(node, Sdpa)
-    outputs = outputs_of(node)
-    call = dataclasses.replace(Attention(**pinned.arguments()), keep_statistics=1 in outputs)
-    edit = Editor(node)
-    for index, new in enumerate(edit.op(call)):
-        if index in outputs:
-            edit.replace(outputs[index], new)

@@ -24,6 +24,7 @@ from ntcompile.fx.rule import (
     Decline,
     Match,
     Rule,
+    Stage,
     require,
     require_same_precision,
     require_supported,
@@ -136,6 +137,6 @@ def _feeds_a_product(activation: Node) -> bool:
 
 
 RULES = [
-    Rule("silu_mul", (aten.sigmoid, aten.exp), match),
-    Rule("gelu_mul", (aten.erf, aten.tanh), match),
+    Rule("silu_mul", Stage.PATTERN, (aten.sigmoid, aten.exp), match),
+    Rule("gelu_mul", Stage.PATTERN, (aten.erf, aten.tanh), match),
 ]

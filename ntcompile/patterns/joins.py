@@ -8,8 +8,7 @@ from torch.fx import Node
 
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
 from ntcompile.fx.sizes import assume_even_if_halved, equal, known
-from ntcompile.fx.views import first_input, is_reshape, memory_order, same_strides, walk_while
-from ntcompile.ops.base import strides_in_order
+from ntcompile.fx.views import first_input, is_dense, is_reshape, memory_order, walk_while
 
 
 class Join(NamedTuple):
@@ -67,13 +66,9 @@ def _assigned(last: Node) -> Join | None:
     """`out[..., ::2] = first; out[..., 1::2] = second`, or the same with halves"""
     if not calls(first_input(last), aten.slice_scatter):
         return None
-    sizes = shape(last)
     assume_even_if_halved(shape(argument(last, 1))[-1:])
-    is_dense = same_strides(
-        sizes, value(last).stride(), strides_in_order(sizes, memory_order(value(last)))
-    )
     earlier, later = _assignment(first_input(last)), _assignment(last)
-    if not (earlier and later and is_dense):
+    if not (earlier and later and is_dense(last, memory_order(value(last)))):
         return None
     for (first, first_slice), (second, second_slice) in ((earlier, later), (later, earlier)):
         for gap, step in ((1, 2), (shape(first)[-1], 1)):

@@ -12,8 +12,18 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape, value
-from ntcompile.fx.rule import Match, Rule, require, require_supported
+from ntcompile.fx.nodes import (
+    argument,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    operands,
+    reduced_dims,
+    shape,
+    value,
+)
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import (
@@ -26,7 +36,6 @@ from ntcompile.fx.views import (
     widened,
 )
 from ntcompile.ops import MatmulNnz
-from ntcompile.patterns.attention.limits import slower_product
 
 
 def _rows(node: Any) -> Any:
@@ -47,7 +56,7 @@ def _tested(flags: Node) -> tuple[Node, str] | None:
     test = skip_while(flags, keeps_flags)
     if is_cast(test):
         tested, counted = first_input(test), "nonzero"
-    elif calls(test, aten.ne, aten.gt) and constant(argument(test, 1), dynamic_floats=False) == 0:
+    elif calls(test, aten.ne, aten.gt) and constant(argument(test, 1)) == 0:
         tested, counted = first_input(test), "nonzero" if calls(test, aten.ne) else "positive"
     else:
         return None
@@ -64,16 +73,18 @@ def _rectified(node: Node) -> Node | None:
     if calls(node, aten.relu):
         return first_input(node)
     # A clamp of 16-bit values is traced in float32, and cast back.
-    if is_cast(node) and (x := _rectified(first_input(node))) is not None:
+    if (
+        is_cast(node)
+        and not is_cast(first_input(node))
+        and (x := _rectified(first_input(node))) is not None
+    ):
         return x if dtype(widened(x)) == dtype(node) else None
-    is_clamp = (
-        calls(node, aten.clamp_min) and constant(argument(node, 1), dynamic_floats=False) == 0
-    )
+    is_clamp = calls(node, aten.clamp_min) and constant(argument(node, 1)) == 0
     return first_input(node) if is_clamp else None
 
 
 def _squared(node: Node) -> Node | None:
-    if calls(node, aten.pow) and constant(argument(node, 1), dynamic_floats=False) == 2:
+    if calls(node, aten.pow) and constant(argument(node, 1)) == 2:
         return first_input(node)
     pair = operands(node) if calls(node, aten.mul) else []
     return pair[0] if pair and same_values(*pair) else None
@@ -97,10 +108,11 @@ def _affine(node: Node) -> tuple[Node, Any] | None:
 
 def _feeds_only(product: Node, result: Node) -> bool:
     """Whether nothing but `result` needs the steps from `product` to it."""
-    pending = [product]
+    pending, seen = [product], {result}
     while pending:
         node = pending.pop()
-        if node is not result:
+        if node not in seen:
+            seen.add(node)
             if node > result:
                 return False
             pending += (user for user in node.users if not calls(user, aten.sym_size))
@@ -123,7 +135,7 @@ def match(total: Node) -> Match | None:
     assert isinstance(a, Node) and isinstance(b, Node)
 
     rank = value(first_input(total)).ndim
-    dims = sorted(dim % rank for dim in argument(total, 1, "dim") or range(rank))
+    dims = reduced_dims(total)
     rows = [
         dim
         for dim in range(rank - 1)
@@ -139,7 +151,7 @@ def match(total: Node) -> Match | None:
     keep_relu = relu is not y and not _feeds_only(relu, y)
 
     def rewrite(edit: Editor) -> None:
-        early = Editor(relu)
+        early = edit.at(relu)
         call = MatmulNnz(
             a=a,
             b=b,
@@ -154,11 +166,9 @@ def match(total: Node) -> Match | None:
             counts = edit.call(aten.div.Tensor, edit.cast(counts, torch.float64), edit.size(a, 0))
         edit.replace(total, edit.cast(counts, dtype(total)))
         for old, new in zip((y, relu), (result, *kept)):
-            if not old._erased:
-                Editor(old).replace(old, Editor(old).cast(new, dtype(old)))
+            edit.at(old).replace(old, edit.at(old).cast(new, dtype(old)))
 
-    slower = slower_product(value(a), value(b))
-    return Match(root=total, inputs=[a, b, bias], rewrite=rewrite, slower=slower)
+    return Match(root=total, inputs=[a, b, bias], rewrite=rewrite)
 
 
-RULES = [Rule("matmul_nnz", (aten.sum, aten.mean), match)]
+RULES = [Rule("matmul_nnz", Stage.PATTERN, (aten.sum, aten.mean), match)]

@@ -9,11 +9,22 @@ from torch.fx import Node
 
 from ntcompile.fx.algebra import close, factorisations, is_polynomial, is_product, scaled, shifted
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, calls, dtype, follow_single_user, shape, users, value
+from ntcompile.fx.nodes import (
+    argument,
+    aten,
+    calls,
+    dtype,
+    follow_single_user,
+    reduced_dims,
+    shape,
+    users,
+    value,
+)
 from ntcompile.fx.rule import (
     Decline,
     Match,
     Rule,
+    Stage,
     require,
     require_same_precision,
     require_supported,
@@ -46,13 +57,12 @@ def _mean_square(node: Any) -> Node | None:
         reduction = uncast(first_input(reduction))
     if not calls(reduction, aten.mean, aten.sum) or (x := _squared(first_input(reduction))) is None:
         return None
-    sizes = shape(x)
-    dims = (
-        [dim % len(sizes) for dim in argument(reduction, 1, "dim") or range(len(sizes))]
-        if sizes
-        else []
+    if not (sizes := shape(x)):
+        return None
+    require(
+        reduced_dims(reduction) == [len(sizes) - 1],
+        "the mean square is not over the last dimension alone",
     )
-    require(dims == [len(sizes) - 1], "the mean square is not over the last dimension alone")
     count = 1 if calls(reduction, aten.mean) else as_sympy(sizes[-1])
     require(close(sympy.simplify(factor * count), 1), "the squares are not averaged")
     return x
@@ -116,4 +126,4 @@ def match(root_mean: Node) -> Match | None:
     raise reason
 
 
-RULES = [Rule("rms_norm", (aten.rsqrt, aten.sqrt, aten.pow), match)]
+RULES = [Rule("rms_norm", Stage.PATTERN, (aten.rsqrt, aten.sqrt, aten.pow), match)]

@@ -33,6 +33,7 @@ from ntcompile.fx.rule import (
     Decline,
     Match,
     Rule,
+    Stage,
     require,
     require_same_precision,
     require_supported,
@@ -261,6 +262,6 @@ def match_complex(real: Node) -> Match | None:
 
 
 RULES = [
-    Rule("rope", (aten.cat, aten.slice_scatter), match_join),
-    Rule("rope", (aten.view_as_real,), match_complex),
+    Rule("rope", Stage.PATTERN, (aten.cat, aten.slice_scatter), match_join),
+    Rule("rope", Stage.PATTERN, (aten.view_as_real,), match_complex),
 ]

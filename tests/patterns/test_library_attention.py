@@ -8,7 +8,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ntcompile
-from ntcompile.fx.editing import Editor, erase_unused
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.motion import erase_unused
 from ntcompile.ops import Attention
 from ntcompile.patterns.attention import library
 
@@ -83,7 +84,8 @@ def test_the_arguments_of_the_gpus_kernels_are_read(kernel, arguments, upper):
     graph = make_fx(attend, tracing_mode="fake")(*tensors).graph
     erase_unused(graph)
     found = library.match(*graph.find_nodes(op="call_function", target=kernel.default))
-    found.rewrite(Editor(found.root))
+    found.rewrite(edit := Editor(found.root))
+    edit.commit()
     (node,) = graph.find_nodes(op="call_function", target=Attention.overload)
     call, (*qkv, bias) = Attention.from_arguments(node.args), graph.find_nodes(op="placeholder")
     assert [call.query, call.key, call.value, call.scale, call.upper] == [*qkv, 0.3, upper]

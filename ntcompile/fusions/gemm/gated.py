@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import (
-    as_op,
-    aten,
-    calls_of,
-    dtype,
-    outputs_of,
-    producer,
-    shape,
-    users,
-    value,
-)
+from ntcompile.fx.nodes import as_op, aten, dtype, outputs_of, producer, shape, users, value
+from ntcompile.fx.rule import Match
 from ntcompile.fx.sizes import equal, known, static
 from ntcompile.fx.views import (
     Geometry,
@@ -81,25 +72,23 @@ def _same_rows(left: Any, right: Any) -> bool:
     )
 
 
-def _plain_gates(graph: Graph) -> Iterator[tuple[Node, str, list[_Columns]]]:
-    """Each gate that has no clamp, slope or cast, with its activation and its operands."""
-    for node in calls_of(graph, GatedActivation.overload):
-        gate: Any = as_op(node, GatedActivation)
-        fields = {name: getattr(gate, name) for name in ("gate", "up", "activation", "order")}
-        halves = [half for tensor in (gate.gate, gate.up) if (half := _columns(tensor, node))]
-        if gate == GatedActivation(**fields, dtype=dtype(gate.up)) and len(halves) == 2:
-            yield node, gate.activation, halves
+def match_gate(node: Node) -> Match | None:
+    gate: Any = as_op(node, GatedActivation)
+    fields = {name: getattr(gate, name) for name in ("gate", "up", "activation", "order")}
+    halves = [half for tensor in (gate.gate, gate.up) if (half := _columns(tensor, node))]
+    if gate != GatedActivation(**fields, dtype=dtype(gate.up)) or len(halves) != 2:
+        return None
+    first, second = (producer(half.product, Linear) for half in halves)
+    if not (first and second) or first.gate or second.gate or not _same_rows(first.x, second.x):
+        return None
 
+    def rewrite(edit: Editor) -> None:
+        call = dataclasses.replace(
+            first,
+            weights=[half.of(edit, c.weights[0]) for half, c in zip(halves, (first, second))],
+            biases=[half.of(edit, c.biases[0]) for half, c in zip(halves, (first, second))],
+            gate=gate.activation,
+        )
+        edit.replace(outputs_of(node)[0], *edit.op(call))
 
-def absorb_gates(graph: Graph) -> None:
-    for node, activation, halves in _plain_gates(graph):
-        first, second = (producer(half.product, Linear) for half in halves)
-        if first and second and not (first.gate or second.gate) and _same_rows(first.x, second.x):
-            edit = Editor(node)
-            call = dataclasses.replace(
-                first,
-                weights=[half.of(edit, c.weights[0]) for half, c in zip(halves, (first, second))],
-                biases=[half.of(edit, c.biases[0]) for half, c in zip(halves, (first, second))],
-                gate=activation,
-            )
-            edit.replace(outputs_of(node)[0], *edit.op(call))
+    return Match(root=node, rewrite=rewrite)

@@ -8,11 +8,13 @@ That leaves the graph's own writes, and copies that Inductor makes of a view.
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from ntcompile.fx.editing import update
-from ntcompile.fx.nodes import as_op, aten, calls
+from ntcompile.fx.memo import per_graph
+from ntcompile.fx.nodes import as_op, aten, calls, is_size
+from ntcompile.fx.rule import Match
 from ntcompile.fx.views import skip_while
 from ntcompile.ops import Linear
 
@@ -26,13 +28,18 @@ def _is_never_written(weight: Node) -> bool:
     )
 
 
-def fuse(graph: Graph) -> None:
-    after_a_product: set[Node] = set()
-    for node in list(graph.nodes):
-        follows = not after_a_product.isdisjoint(node.all_input_nodes)
-        call = as_op(node, Linear)
-        if call and follows and all(map(_is_never_written, call.weights)):
-            update(node, preload_weights=True)
-        # A size is known without running anything.
-        if call or (follows and not calls(node, aten.sym_size, aten.sym_stride, aten.sym_numel)):
-            after_a_product.add(node)
+@per_graph
+def _after_a_product(graph: Graph) -> set[Node]:
+    after: set[Node] = set()
+    for node in graph.nodes:
+        follows = any(n in after or calls(n, Linear.overload) for n in node.all_input_nodes)
+        if follows and not is_size(node):  # A size is known without running anything.
+            after.add(node)
+    return after
+
+
+def match_preload(node: Node) -> Match | None:
+    call: Any = as_op(node, Linear)
+    if node not in _after_a_product(node.graph) or not all(map(_is_never_written, call.weights)):
+        return None
+    return Match(root=node, rewrite=lambda edit: edit.update(node, preload_weights=True))

@@ -111,7 +111,8 @@ class AttentionBackward(Attending[T]):
 
     def reference(self: AttentionBackward[Tensor]) -> list[Tensor]:
         scores = self.scores()
-        weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
+        empty = scores.amax(-1, keepdim=True) == -math.inf
+        weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
         output_grad = widen(self.output_grad)
         weight_grad = output_grad @ self.per_query_head(self.value).mT
         centred = weight_grad - (weights * weight_grad).sum(-1, keepdim=True)
@@ -129,9 +130,11 @@ class Sdpa(Attention[T]):
     """A call of `scaled_dot_product_attention`, held whole while AOTAutograd traces the graph.
 
     It is differentiable and `Attention` is not, which spares running graphs an autograd kernel.
+    `grad_orders` is the memory orders of the gradients of `query`, `key` and `value`.
     """
 
     keep_statistics: bool = True
+    grad_orders: list[int] = dataclasses.field(default_factory=lambda: [0, 2, 1, 3] * 3)
     saved: ClassVar = ("query", "key", "value", "mask")
 
 
@@ -142,15 +145,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: A
     ctx.mark_non_differentiable(output[1])
 
 
+def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+
+
 def _differentiate(ctx: Any, output_grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     call = ctx.call
     shared = {field.name: getattr(call, field.name) for field in dataclasses.fields(Attending)}
     shared.update(zip((*Sdpa.saved, "output", "statistics"), ctx.saved_tensors))
-    query_grad, *grouped = AttentionBackward(**shared, output_grad=output_grads[0]).run()
-    grads = {"query": query_grad}
-    for name, grad in zip(("key", "value"), grouped):
+    backward = AttentionBackward(**shared, output_grad=output_grads[0], orders=call.grad_orders)
+    # With `create_graph`, the gradients are differentiated in turn, as only the reference can be.
+    per_query_head = backward.reference() if torch.is_grad_enabled() else backward.run()
+    grads = {}
+    for index, (name, grad) in enumerate(zip(("query", "key", "value"), per_query_head)):
         heads = shared[name].shape[1]
-        grads[name] = grad if heads == grad.shape[1] else grad.unflatten(1, (heads, -1)).sum(2)
+        grad = grad if heads == grad.shape[1] else grad.unflatten(1, (heads, -1)).sum(2)
+        grads[name] = _in_order(grad, call.grad_orders[4 * index : 4 * index + 4])
     return tuple(grads.get(name) for name in call.arguments())
 
 

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from ntcompile.fx.editing import Editor, update
-from ntcompile.fx.nodes import aten, calls, calls_of, dtype, shape, value
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import aten, calls, dtype, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import Geometry, dims_in, first_input, is_cast, is_identity, simplest
 from ntcompile.ops import OPS, Attention, AttentionBackward
 
+_MAX_STEPS = 8
 
-def _distinct_heads(edit: Editor, node: Node) -> Node | None:
+
+def _distinct_heads(edit: Editor, node: Node, steps: int = _MAX_STEPS) -> Node | None:
     """A view with each head of `node` once, if neighbouring heads are copies."""
     geometry = Geometry.of(node)
     heads, stride = geometry.shape[1], geometry.strides[1]
     if known(stride == 0) and not known(heads == 1):
         return simplest(edit.call(aten.slice.Tensor, node, 1, 0, 1))
+    if steps == 0:
+        return None
     if is_cast(node):
-        inner = _distinct_heads(edit, first_input(node))
+        inner = _distinct_heads(edit, first_input(node), steps - 1)
         return inner and edit.cast(inner, dtype(node))
-    if is_identity(node) and (inner := _distinct_heads(edit, first_input(node))):
+    if is_identity(node) and (inner := _distinct_heads(edit, first_input(node), steps - 1)):
         return inner
     if not calls(geometry.base, aten.clone):
         return None
@@ -43,9 +48,15 @@ def _distinct_heads(edit: Editor, node: Node) -> Node | None:
     return None
 
 
-def fuse(graph: Graph) -> None:
-    for node in calls_of(graph, Attention.overload, AttentionBackward.overload):
-        call = OPS[node.target].from_arguments(node.args)
-        key, values = (_distinct_heads(Editor(node), tensor) for tensor in (call.key, call.value))
+def match(node: Node) -> Match:
+    call = OPS[node.target].from_arguments(node.args)
+
+    def rewrite(edit: Editor) -> None:
+        key, values = (_distinct_heads(edit, tensor) for tensor in (call.key, call.value))
         if key is not None and values is not None and equal(shape(key)[:2], shape(values)[:2]):
-            update(node, key=key, value=values)
+            edit.update(node, key=key, value=values)
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("gqa", Stage.PREPARE, (Attention.overload, AttentionBackward.overload), match)]

@@ -1,12 +1,10 @@
-"""attention(mask=causal & padding)  ->  attention(upper=0, mask=padding, tiles=mask_tiles(padding))
+"""attention(mask=causal & padding)  ->  attention(upper=0, mask=padding)
 
-The parts of a mask that are a band are never built. The rest is sorted into tiles once, for all the
-layers that share it.
+The parts of a mask that are a band are never built.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -14,14 +12,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ntcompile.fx.editing import Editor, update
-from ntcompile.fx.nodes import aten, calls, calls_of, dtype, shape
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.memo import per_graph
+from ntcompile.fx.nodes import aten, calls, dtype, is_tensor, shape
+from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.selections import as_selection
-from ntcompile.fx.sizes import known
-from ntcompile.fx.views import first_input, is_broadcast, simplest, skip_while
-from ntcompile.ops import OPS, Attention, AttentionBackward, BlockMask
-from ntcompile.ops.attention.masking import NEGLIGIBLE, TILE, Masked
+from ntcompile.fx.views import is_broadcast, simplest, skip_while
+from ntcompile.ops import OPS, Attention, AttentionBackward
+from ntcompile.ops.attention.masking import NEGLIGIBLE, Masked
 from ntcompile.passes.attention.bands import Band, narrow
 
 # A bool tensor, and the value that it has where a key is visible.
@@ -30,14 +29,22 @@ Factor = tuple[Node, bool]
 
 def _factors(mask: Node, keeps: bool = True) -> list[Factor]:
     """Conditions that all hold exactly where `mask` equals `keeps`."""
-    mask = skip_while(simplest(mask), is_broadcast)
-    if all(isinstance(part, Node) and dtype(part) == torch.bool for part in mask.args):
-        if calls(mask, aten.logical_not, aten.bitwise_not):
-            return _factors(first_input(mask), not keeps)
+    factors: dict[Factor, bool] = {}  # Whether each is made of no further ones.
+    pending = [(mask, keeps)]
+    while pending:
+        mask, keeps = pending.pop()
+        mask = skip_while(simplest(mask), is_broadcast)
+        if (mask, keeps) in factors:
+            continue
         both = (aten.bitwise_and, aten.logical_and) if keeps else (aten.bitwise_or, aten.logical_or)
-        if calls(mask, *both):
-            return [factor for part in mask.all_input_nodes for factor in _factors(part, keeps)]
-    return [(mask, keeps)]
+        negates = calls(mask, aten.logical_not, aten.bitwise_not)
+        splits = (negates or calls(mask, *both)) and all(
+            is_tensor(part) and dtype(part) == torch.bool for part in mask.args
+        )
+        factors[mask, keeps] = not splits
+        if splits:
+            pending += [(part, keeps != negates) for part in reversed(mask.all_input_nodes)]
+    return [factor for factor, is_leaf in factors.items() if is_leaf]
 
 
 def _read(call: Masked[Any]) -> tuple[tuple[Factor, ...], float | None] | None:
@@ -84,43 +91,35 @@ def _conjunction(edit: Editor, factors: list[Factor]) -> Node | None:
     return functools.reduce(both, visible) if visible else None
 
 
-def _sorted_tiles(
-    edit: Editor, masking: Masked[Any], queries: Any, keys: Any, by_keys: bool
-) -> Node:
-    mask: Any = masking.mask
-    leading = [1, 1, 1, 1, *shape(mask)][-4:-2]
-    whole = edit.call(aten.expand.default, mask, edit.find_sizes([*leading, queries, keys]))
-    arguments = dataclasses.replace(masking, mask=whole).arguments()
-    return edit.op(BlockMask(**arguments, by_keys=by_keys))[0]
+@per_graph
+def _maskings(_: Graph) -> dict[Any, Masked[Any]]:
+    """Layers share a mask, and its proof is slow."""
+    return {}
 
 
-def fuse(graph: Graph) -> None:
-    maskings: dict[Any, Masked[Any]] = {}
-    tiles: dict[Any, Node] = {}
-    for node in calls_of(graph, Attention.overload, AttentionBackward.overload):
-        call = OPS[node.target].from_arguments(node.args)
-        if call.mask is None:
-            continue
-        edit = Editor(node, shared=True)
-        queries, keys = shape(call.query)[2], shape(call.key)[2]
-        band = Band(call.lower, call.upper, call.from_end)
-        selection = _read(call)
-        bias = skip_while(simplest(call.mask), is_broadcast)
-        identity = (selection or bias, band, as_sympy(queries), as_sympy(keys))
+def match(node: Node) -> Match | None:
+    call = OPS[node.target].from_arguments(node.args)
+    if call.mask is None:
+        return None
+    queries, keys = shape(call.query)[2], shape(call.key)[2]
+    band, selection = Band(call.lower, call.upper, call.from_end), _read(call)
+    bias = skip_while(simplest(call.mask), is_broadcast)
+    identity = (selection or (bias, call.fill), band, as_sympy(queries), as_sympy(keys))
 
-        if identity not in maskings and selection is None:
-            maskings[identity] = Masked(mask=bias, **band._asdict())
-        elif identity not in maskings and selection is not None:
-            band, rest = _split(band, *selection, queries, keys)
-            fill = selection[1] if rest else None
-            maskings[identity] = Masked(mask=_conjunction(edit, rest), fill=fill, **band._asdict())
-        masking = maskings[identity]
+    def simplified(edit: Editor) -> Masked[Any]:
+        if selection is None:
+            return Masked(mask=bias, fill=call.fill, **band._asdict())
+        proved, rest = _split(band, *selection, queries, keys)
+        fill = selection[1] if rest else None
+        return Masked(mask=_conjunction(edit, rest), fill=fill, **proved._asdict())
 
-        changes = masking.arguments()
-        if masking.mask is not None and not known(keys <= 2 * TILE):
-            for name in {"block_mask", "block_mask_by_keys"} & call.arguments().keys():
-                if (identity, name) not in tiles:
-                    by_keys = name == "block_mask_by_keys"
-                    tiles[identity, name] = _sorted_tiles(edit, masking, queries, keys, by_keys)
-                changes[name] = tiles[identity, name]
-        update(node, **changes)
+    def rewrite(edit: Editor) -> None:
+        maskings = _maskings(node.graph)
+        if identity not in maskings:
+            maskings[identity] = simplified(edit.at(node, shared=True))
+        edit.update(node, **maskings[identity].arguments())
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("masks", Stage.PREPARE, (Attention.overload, AttentionBackward.overload), match)]

@@ -1,48 +1,123 @@
-"""Give an attention's backward its own copy of what the forward goes on to overwrite.
+"""Give an attention's backward its own copy of what may be overwritten before it runs.
 
+The graph may write to its inputs, and the caller to any input or output that eager does not save.
 Inductor drops clones, and computes cheap steps again in the backward, even from an input that has
 been written to since.
 """
 
 from __future__ import annotations
 
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from typing import Any
+
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ntcompile.fx.editing import Editor, update
-from ntcompile.fx.nodes import aten, calls, calls_of
-from ntcompile.fx.views import first_input, is_identity, skip_while
+from ntcompile._compat.fx import InputMutationAOTOutput
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.memo import per_graph
+from ntcompile.fx.nodes import (
+    argument,
+    aten,
+    calls,
+    calls_of,
+    is_backward,
+    is_size,
+    is_tensor,
+    is_training,
+)
+from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.views import first_input, is_identity, is_view, skip_while
 from ntcompile.ops import OPS, AttentionBackward, Sdpa
+from ntcompile.passes.attention.checkpointing import SAVING
 
-_ALWAYS_SAVED = (aten.mm, aten.addmm, aten.bmm, aten.convolution, *OPS)
+_ALWAYS_SAVED = (aten.mm, aten.addmm, aten.bmm, aten.convolution)
 
 
-def _overwritten_inputs(graph: Graph) -> set[Node]:
-    """The graph writes to some itself, and returns the new values of the others."""
+def _owner(node: Node) -> Node:
+    """The node whose memory this one shares once Inductor has dropped the copies."""
+    return skip_while(node, lambda node: is_view(node) or is_identity(node))
+
+
+def _exposed(graph: Graph) -> list[Any]:
+    return [*graph.find_nodes(op="placeholder"), *argument(graph.output_node(), 0)]
+
+
+@per_graph
+def saved_by_eager(graph: Graph) -> set[int]:
+    """The places among the inputs and outputs of those that the backward reads where they lie."""
+    if not is_training(graph):
+        return set()
+    read = {
+        skip_while(node, is_view)
+        for node in graph.nodes
+        if not is_backward(node) and any(is_backward(u) and not is_size(u) for u in node.users)
+    }
+    return {
+        i
+        for i, node in enumerate(_exposed(graph))
+        if is_tensor(node) and skip_while(node, is_view) in read
+    }
+
+
+@per_graph
+def _writable_by_caller(graph: Graph) -> set[Node]:
+    exposed = [(i, node) for i, node in enumerate(_exposed(graph)) if is_tensor(node)]
+    return {_owner(node) for i, node in exposed if i not in saved_by_eager(graph)}
+
+
+@per_graph
+def _stale_in_backward(graph: Graph) -> set[Node]:
+    """The inputs that the graph overwrites, and what is cheaply computed from them."""
+    # The graph writes to some itself, and returns the new values of the others.
     outputs = graph.output_node().meta.get("desc") or []
     later = [o.mutated_input for o in outputs if isinstance(o, InputMutationAOTOutput)]
-    inputs = (n for n in graph.find_nodes(op="placeholder") if n.meta.get("desc") in later)
-    return {*inputs, *map(first_input, calls_of(graph, aten.copy_.default))}
-
-
-def fuse(graph: Graph) -> None:
-    if not (backwards := list(calls_of(graph, AttentionBackward.overload))):
-        return
-    unstable = _overwritten_inputs(graph)
+    stale = {n for n in graph.find_nodes(op="placeholder") if n.meta.get("desc") in later}
+    stale.update(map(first_input, calls_of(graph, aten.copy_.default)))
     for node in graph.nodes:
-        if not calls(node, *_ALWAYS_SAVED) and not unstable.isdisjoint(node.all_input_nodes):
-            unstable.add(node)
+        if not calls(node, *_ALWAYS_SAVED, *OPS) and not stale.isdisjoint(node.all_input_nodes):
+            stale.add(node)
+    return stale
 
-    for backward in backwards:
-        statistics = AttentionBackward.from_arguments(backward.args).statistics
-        if (statistics := skip_while(statistics, is_identity)).op == "placeholder":
-            continue  # A nested region's forward is in a graph of its own.
-        forward = first_input(statistics)
-        call = OPS[forward.target].from_arguments(forward.args)
-        for name in Sdpa.saved:
-            if (operand := getattr(call, name)) in unstable:
-                copy = Editor(forward).call(aten.maximum.default, operand, operand)
-                copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-                for node in (forward, backward):
-                    update(node, **{name: copy})
+
+def _saved_copy(edit: Editor, tensor: Node) -> Node:
+    """A copy that Inductor neither drops nor makes again. Layers that share a mask share it."""
+    for user in tensor.users:
+        is_copy = calls(user, aten.maximum) and user.args == (tensor, tensor)
+        if is_copy and user.meta.get("recompute") in SAVING and user < edit.place:
+            return user
+    copy = edit.call(aten.maximum.default, tensor, tensor)
+    copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return copy
+
+
+def match(backward: Node) -> Match | None:
+    gradients = AttentionBackward.from_arguments(backward.args)
+    statistics = skip_while(gradients.statistics, is_identity)
+    if statistics.op == "placeholder":
+        return None  # A nested region's forward is in a graph of its own.
+    forward, graph = first_input(statistics), backward.graph
+    call = OPS[forward.target].from_arguments(forward.args)
+    # A checkpointed block reads only its own inputs, as it does in eager.
+    is_recomputed = forward.meta.get("recompute", True) not in SAVING
+    writable = set() if is_recomputed else _writable_by_caller(graph)
+    at_risk = {
+        name: operand
+        for name in Sdpa.saved
+        if (operand := getattr(call, name)) is not None
+        if operand in _stale_in_backward(graph) or _owner(operand) in writable
+    }
+    output = _owner(gradients.output)
+    if not at_risk and output not in writable:
+        return None
+
+    def rewrite(edit: Editor) -> None:
+        copies = {name: _saved_copy(edit.at(forward), x) for name, x in at_risk.items()}
+        edit.update(forward, **copies)
+        if output in writable:
+            copies["output"] = _saved_copy(edit.at(output.next, like=forward), output)
+        edit.update(backward, **copies)
+
+    return Match(root=backward, rewrite=rewrite)
+
+
+RULES = [Rule("saved_tensors", Stage.PREPARE, (AttentionBackward.overload,), match)]

@@ -131,17 +131,24 @@ def read_gradients(scores: Scores, weights: Node, root: Node) -> Gradients | Non
     return Gradients(found[0][2], products) if agree else None
 
 
-def replace_gradients(gradients: Gradients, forward: Attention[Node], results: list[Node]) -> None:
-    edit = Editor(min(gradients.products.values()))
+def replace_gradients(
+    edit: Editor,
+    gradients: Gradients,
+    forward: Attention[Node],
+    results: list[Node],
+    scores: Scores,
+) -> None:
+    edit = edit.at(min(gradients.products.values()))
     output, statistics = results
     call = AttentionBackward(
         **{field.name: getattr(forward, field.name) for field in dataclasses.fields(Attending)},
         output=output,
         statistics=statistics,
         output_grad=edit.reshape(gradients.output_grad, edit.find_sizes(shape(output))),
+        masks_gradients=any(isinstance(mask, Selection) for mask in scores.masks),
     )
     new = edit.op(call)
     new[1] = edit.permute(new[1], (0, 1, 3, 2))
     for place, product in gradients.products.items():
-        edit = Editor(product)
+        edit = edit.at(product)
         edit.replace(product, edit.cast(new[place], dtype(product)))

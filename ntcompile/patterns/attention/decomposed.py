@@ -1,6 +1,6 @@
 """softmax(mask(softcap(q @ k.T * scale))) @ v, spelled out  ->  ntcompile::attention
 
-A call of `scaled_dot_product_attention` needs no rule: `pin.py` keeps it whole.
+A call of `scaled_dot_product_attention` needs no rule: `preserve_sdpa.py` keeps it whole.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from ntcompile.fx.nodes import (
 from ntcompile.fx.rule import (
     Match,
     Rule,
+    Stage,
     require,
     require_private,
     require_same_precision,
@@ -53,7 +54,7 @@ from ntcompile.patterns.attention.backward import (
     read_gradients,
     replace_gradients,
 )
-from ntcompile.patterns.attention.limits import require_head_sizes, slower_attention
+from ntcompile.patterns.attention.heads import require_head_sizes
 from ntcompile.patterns.attention.masks import build_mask, require_one_mask
 from ntcompile.patterns.attention.preserve_sdpa import was_declined
 from ntcompile.patterns.attention.scores import Scores, is_transparent, read_logits, softmax_input
@@ -217,7 +218,7 @@ def match(weights: Node) -> Match | None:
         )
         output, *_ = results = edit.op(call)
         if gradients:
-            replace_gradients(gradients, call, results)
+            replace_gradients(edit, gradients, call, results, scores)
         if shuffle:
             output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
         edit.replace(root, output)
@@ -229,7 +230,6 @@ def match(weights: Node) -> Match | None:
         found.gradients = list(gradients.products.values())
     _require_private_weights(found, scores)
     require_same_precision(found)
-    found.slower = slower_attention(value(root), queries, keys)
     return found
 
 
@@ -256,4 +256,4 @@ def _select_heads(edit: Editor, sinks: Node) -> Node:
     return sinks
 
 
-RULES = [Rule("attention", (aten.div,), match)]
+RULES = [Rule("attention", Stage.PATTERN, (aten.div,), match)]

@@ -1,26 +1,25 @@
 """The device-specific op that an SDPA became  ->  ntcompile::attention
 
-The pin misses a call inside a function that Dynamo keeps whole, as it does the one behind
+`preserve_sdpa` misses a call inside a function that Dynamo keeps whole, as it does the one behind
 `nn.MultiheadAttention`.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch.fx import Node
 
-from ntcompile.fx.editing import Editor, erase_with_inputs
+from ntcompile._compat.fx import parameter_names
+from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import argument, aten, outputs_of, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, require, require_supported
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import memory_order
 from ntcompile.ops import Attention
-from ntcompile.patterns.attention.limits import require_heads, slower_sdpa
+from ntcompile.patterns.attention.heads import require_heads
 from ntcompile.patterns.attention.preserve_sdpa import was_declined
 
-_KERNELS = (
+SDPA_KERNELS = (
     aten._scaled_dot_product_cudnn_attention,
     aten._scaled_dot_product_efficient_attention,
     aten._scaled_dot_product_flash_attention,
@@ -32,8 +31,7 @@ _FAST_PATHS = (aten._native_multi_head_attention, aten._transformer_encoder_laye
 def match(node: Node) -> Match | None:
     if was_declined(node):
         return None
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
-    given: dict[str, Any] = {p.name: argument(node, i, p.name) for i, p in enumerate(parameters)}
+    given = {name: argument(node, i, name) for i, name in enumerate(parameter_names(node.target))}
     query, key, values = node.args[:3]
     assert isinstance(query, Node) and isinstance(key, Node) and isinstance(values, Node)
     mask, causal = given.get("attn_mask") or given.get("attn_bias"), bool(given["is_causal"])
@@ -42,10 +40,10 @@ def match(node: Node) -> Match | None:
     require(list(outputs) == [0], "the backward needs the statistics of PyTorch's own kernel")
     root = outputs[0]
     require_supported(value(tensor) for tensor in (root, query, key, values, mask) if tensor)
-    require_heads(value(query), value(key), value(values))
+    require_heads(value(query), value(key), value(values), grouped=True)
     square = known(shape(query)[-2] == shape(key)[-2])
     require(square or not causal, "PyTorch's kernels align a causal rectangle in different ways")
-    scale = constant(given["scale"], dynamic_floats=False)
+    scale = constant(given["scale"])
     require(scale is not None or given["scale"] is None, "the scale is dynamic")
 
     def rewrite(edit: Editor) -> None:
@@ -60,14 +58,16 @@ def match(node: Node) -> Match | None:
             order=memory_order(value(root)),
         )
         edit.replace(root, *edit.op(call))
-        erase_with_inputs(node)  # It counts as random, though it has no dropout.
+        edit.remove(node)  # It counts as random, though it has no dropout.
 
-    slower = slower_sdpa(value(root), value(key), masked=mask is not None, causal=causal)
-    return Match(root=root, inputs=[query, key, values, mask], rewrite=rewrite, slower=slower)
+    return Match(root=root, inputs=[query, key, values, mask], rewrite=rewrite)
 
 
 def _decline_fast_path(_: Node) -> None:
     raise Decline("a fast path hides it; call torch.backends.mha.set_fastpath_enabled(False)")
 
 
-RULES = [Rule("attention", _KERNELS, match), Rule("attention", _FAST_PATHS, _decline_fast_path)]
+RULES = [
+    Rule("attention", Stage.PATTERN, SDPA_KERNELS, match),
+    Rule("attention", Stage.PATTERN, _FAST_PATHS, _decline_fast_path),
+]

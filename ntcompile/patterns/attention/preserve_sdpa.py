@@ -1,125 +1,125 @@
-"""F.scaled_dot_product_attention  ->  ntcompile::sdpa, in Dynamo's graph
+"""F.scaled_dot_product_attention  ->  ntcompile::sdpa  ->  ntcompile::attention
 
-AOTAutograd would turn the call into one of several device-specific ops, or into its formula.
+AOTAutograd would turn the call into one of several device-specific ops, or into its formula. So it
+becomes a differentiable op in Dynamo's graph, and the plain op once autograd is done with it.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator
+import dataclasses
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node, map_arg
 
-from ntcompile.fx.nodes import aten, calls
-from ntcompile.fx.rule import Match, Rule, require, require_supported
+from ntcompile._compat.fx import FakeTensor, is_transformed
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import as_op, aten, outputs_of, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import unify
-from ntcompile.fx.views import memory_order, same_strides
-from ntcompile.ops import Sdpa
-from ntcompile.ops.base import strides_in_order
-from ntcompile.patterns.attention.limits import require_heads, slower_sdpa
+from ntcompile.fx.views import is_dense, memory_order
+from ntcompile.ops import Attention, Sdpa
+from ntcompile.patterns.attention.eager_sdpa import EagerSdpa, observe
+from ntcompile.patterns.attention.heads import require_heads
 
 _SDPA = (torch.nn.functional.scaled_dot_product_attention, aten.scaled_dot_product_attention)
-_PARAMETERS = (
-    "query",
-    "key",
-    "value",
-    "attn_mask",
-    "dropout_p",
-    "is_causal",
-    "scale",
-    "enable_gqa",
-)
-
-
-def example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else node
-
-
-def sdpa_calls(module: GraphModule) -> Iterator[Node]:
-    """Those in subgraphs too, such as a checkpointed block."""
-    for graph_module in module.modules():
-        if isinstance(graph_module, GraphModule):
-            yield from (node for node in list(graph_module.graph.nodes) if calls(node, *_SDPA))
+_QKV = ("query", "key", "value")
+_TENSORS = (*_QKV, "attn_mask")
+_PARAMETERS = (*_TENSORS, "dropout_p", "is_causal", "scale", "enable_gqa")
 
 
 def was_declined(node: Node) -> bool:
-    """Whether an ATen node comes from a call that the pin saw and left, with its reason."""
+    """Whether an ATen node comes from a call that `match` saw and left, with its reason."""
     sources = node.meta.get("source_fn_stack") or []
     return any("scaled_dot_product_attention" in str(target) for _, target in sources[-1:])
 
 
-def _require_plain(tensors: list[torch.Tensor], graph: torch.fx.Graph) -> None:
-    transformed = any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
-    forward_mode = torch.autograd.forward_ad._current_level >= 0 or graph.find_nodes(
-        op="call_function", target=torch._C._enter_dual_level
+def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool) -> None:
+    result, (query, key, values, *masks) = value(node), tensors.values()
+    require(
+        not is_transformed([result, *tensors.values()], node.graph),
+        "it is under a torch.func or forward-mode transform",
     )
-    require(not (transformed or forward_mode), "it is under a torch.func or forward-mode transform")
-    for tensor in tensors:
+    for tensor in (result, *tensors.values()):
         require(type(tensor) is FakeTensor, f"it takes a {type(tensor).__name__}")
+    require_supported([result, query, key, values, *(m for m in masks if m.dtype != torch.bool)])
+    require_supported([result, *masks], floats=False)
+    require_heads(query, key, values, grouped)
+    for mask in masks:
+        require(not (mask.requires_grad and result.requires_grad), "its mask needs a gradient")
+        require(mask.ndim <= query.ndim, "its mask has more dimensions than its query")
+        # Or no band could be proved of a mask that several layers share.
+        unify(mask.shape[-1:], key.shape[-2:-1])
+    require(is_dense(node, memory_order(result)), "its result is padded")
 
 
 def match(node: Node) -> Match:
     given: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | dict(node.kwargs)
-    query, key, value, mask = (example(given.get(name)) for name in _PARAMETERS[:4])
-    result = example(node)
-    masks = [] if mask is None else [mask]
-    _require_plain([result, query, key, value, *masks], node.graph)
-    require_supported([result, query, key, value, *(m for m in masks if m.dtype != torch.bool)])
-    require_supported([result, *masks], floats=False)
-    require_heads(query, key, value)
-    require(
-        not any(m.requires_grad and result.requires_grad for m in masks),
-        "its mask needs a gradient",
-    )
-    require(all(m.ndim <= query.ndim for m in masks), "its mask has more dimensions than its query")
-    for m in masks:  # Or no band could be proved of a mask that several layers share.
-        unify(m.shape[-1:], key.shape[-2:-1])
+    examples: Any = map_arg(given, value)
+    tensors = {name: examples[name] for name in _TENSORS if examples.get(name) is not None}
     # SDPA's own argument parsing has already specialised any of these that was symbolic.
-    dropout, causal, scale = (example(given.get(name)) for name in _PARAMETERS[4:7])
+    dropout, causal, scale, grouped = map(examples.get, _PARAMETERS[4:])
+    _require_tensors(node, tensors, bool(grouped))
     require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")
     require(not dropout, "it uses dropout")
-    order = memory_order(result)
-    require(
-        same_strides(result.shape, result.stride(), strides_in_order(result.shape, order)),
-        "its result is padded",
-    )
+    result = value(node)
+    added = 4 - result.ndim
 
-    def rewrite(_: Any) -> None:
-        graph, added = node.graph, 4 - query.ndim
+    def in_four_dims(order: list[int]) -> list[int]:
+        return [*range(added), *(dim + added for dim in order)]
 
-        def call(target: Any, *args: Any) -> Node:
-            new = graph.call_function(target, args)
-            new.meta = {name: item for name, item in node.meta.items() if name != "example_value"}
-            return new
+    def rewrite(edit: Editor) -> None:
+        eager = EagerSdpa({*tensors, "output"}, {})
+        if result.requires_grad:
+            eager = observe(tensors, result.dtype, is_causal=bool(causal), enable_gqa=bool(grouped))
 
-        def in_four_dims(tensor: Node) -> Node:
+        # The program may write to what eager does not save. Inductor drops these clones again.
+        def private(name: str, tensor: Node) -> Node:
+            return tensor if name in eager.saved else edit.call(aten.clone.default, tensor)
+
+        operands: Any = {name: private(name, given[name]) for name in tensors}
+        for name in _QKV:
+            if value(operands[name]).dtype != result.dtype:  # Under autocast.
+                operands[name] = edit.call(aten.to.dtype, operands[name], result.dtype)
             for _ in range(added):
-                tensor = call(aten.unsqueeze.default, tensor, 0)
-            return tensor
+                operands[name] = edit.call(aten.unsqueeze.default, operands[name], 0)
+        mask, order = operands.pop("attn_mask", None), memory_order(result)
+        call = Sdpa(
+            **operands,
+            mask=mask,
+            upper=0 if causal else None,
+            scale=None if scale is None else float(scale),
+            from_unmasked_sdpa=mask is None,
+            order=in_four_dims(order),
+            grad_orders=[
+                d for name in _QKV for d in in_four_dims(eager.grad_orders.get(name, order))
+            ],
+        )
+        output, _ = edit.op(call)
+        for _ in range(added):
+            output = edit.call(aten.squeeze.dim, output, 0)
+        output = private("output", output)
+        output.meta = dict(node.meta)
+        edit.substitute(node, output)
+        edit.remove(node)
 
-        with graph.inserting_before(node):
-            pinned = Sdpa(
-                query=in_four_dims(given["query"]),
-                key=in_four_dims(given["key"]),
-                value=in_four_dims(given["value"]),
-                mask=given.get("attn_mask"),
-                upper=0 if causal else None,
-                scale=None if scale is None else float(scale),
-                from_unmasked_sdpa=mask is None,
-                order=[*range(added), *(dim + added for dim in order)],
-            )
-            output = call(operator.getitem, call(Sdpa.overload, *pinned.arguments().values()), 0)
-            for _ in range(added):
-                output = call(aten.squeeze.dim, output, 0)
-        output.meta = node.meta
-        node.replace_all_uses_with(output)
-        graph.erase_node(node)
-
-    slower = slower_sdpa(result, key, masked=mask is not None, causal=bool(causal))
-    return Match(root=node, inputs=[], rewrite=rewrite, slower=slower)
+    return Match(root=node, rewrite=rewrite)
 
 
-RULE = Rule("attention", _SDPA, match)
+def match_preserved(node: Node) -> Match:
+    preserved: Any = as_op(node, Sdpa)
+    outputs = outputs_of(node)
+    fields: Any = {
+        field.name: getattr(preserved, field.name) for field in dataclasses.fields(Attention)
+    }
+
+    def rewrite(edit: Editor) -> None:
+        results = edit.op(Attention(**fields | {"keep_statistics": 1 in outputs}))
+        for index, old in outputs.items():
+            edit.replace(old, results[index])
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("attention", Stage.PRESERVE, _SDPA, match)]
+RESTORE = Rule("attention", Stage.PATTERN, (Sdpa.overload,), match_preserved)

@@ -11,7 +11,16 @@ import sympy
 from torch.fx import Node
 
 from ntcompile.fx.algebra import scaled
-from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, value
+from ntcompile.fx.nodes import (
+    argument,
+    aten,
+    calls,
+    is_tensor,
+    operands,
+    reduced_dims,
+    shape,
+    value,
+)
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import first_input, is_conversion, is_reshape, skip_while, uncast, widened
@@ -32,11 +41,7 @@ def _reduced(node: Any, reductions: tuple[Any, ...]) -> tuple[Node, list[int]] |
         node = first_input(node)
     if not calls(node, *reductions) or not argument(node, 2, "keepdim", False):
         return None
-    dims = argument(node, 1, "dim") or []
-    rank = value(first_input(node)).ndim
-    return uncast(first_input(node)), [
-        dim % rank for dim in ([dims] if isinstance(dims, int) else dims)
-    ]
+    return uncast(first_input(node)), reduced_dims(node)
 
 
 def softmax_input(quotient: Node) -> tuple[Node, list[int]] | None:

@@ -1,0 +1,135 @@
+"""What the backend and `explain` need of Dynamo's internals."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch._dynamo import config, eval_frame, pgo
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.source import FloatTensorSource, LocalSource
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._guards import CompileContext, TracingContext
+from torch.fx import GraphModule, Node
+
+# A backend is named through Dynamo alone.
+register_backend = torch._dynamo.register_backend
+
+
+class FloatInput(NamedTuple):
+    """A Python float that Dynamo made an input of the graph, and its present value."""
+
+    symbol: str
+    source: str
+    value: float
+    is_argument: bool
+
+
+def float_input(placeholder: Node) -> FloatInput | None:
+    """Such a float is a tensor that remembers its symbol."""
+    number = getattr(placeholder.meta.get("example_value"), "item_memo", None)
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    if not (isinstance(number, torch.SymFloat) and isinstance(source, FloatTensorSource)):
+        return None
+    # A variable of an enclosing function is a local too.
+    is_argument = isinstance(source.base, LocalSource) and source.base.is_input
+    return FloatInput(str(number.node._expr), repr(source), number.node.hint, is_argument)
+
+
+def is_dynamic_by_default() -> bool:
+    """Whether `dynamic=True` is in force. Otherwise a float is an input because it has changed."""
+    return not config.assume_static_by_default
+
+
+def current_frame() -> tuple[int | None, bool] | None:
+    """The number of the frame that is being compiled, and whether this is its first compile."""
+    if (compile_id := CompileContext.current_compile_id()) is None:
+        return None
+    return compile_id.frame_id, not compile_id.frame_compile_id
+
+
+# The names that we added to Dynamo's set, which is one for the process and is never emptied.
+_specialised: set[str] = set()
+
+
+def retrace_with_constants(symbols: set[str]) -> NoReturn:
+    """Have Dynamo trace the frame again, with a guard on each of these floats."""
+    _specialised.update(symbols - TensorifyState.force_specializations)
+    TensorifyState.force_specializations.update(symbols)
+    raise TensorifyScalarRestartAnalysis
+
+
+@contextlib.contextmanager
+def forgetting_constants() -> Iterator[None]:
+    """Once a graph is done, a float of the same name in another function is free again."""
+    retraces = False
+    try:
+        yield
+    except TensorifyScalarRestartAnalysis:
+        retraces = True
+        raise
+    finally:
+        if not retraces:
+            TensorifyState.force_specializations.difference_update(_specialised)
+            _specialised.clear()
+
+
+def wrap_checkpoint_policy(module: GraphModule, wrap: Callable[[Any], Any]) -> None:
+    """If `module` is a selectively checkpointed block, have it follow `wrap(policy)`."""
+    if (make_contexts := module.meta.get("_checkpoint_context_fn")) is None:
+        return
+
+    def wrapped_contexts() -> Any:
+        contexts = make_contexts()
+        for context in contexts:
+            if hasattr(context, "policy_fn"):
+                context.policy_fn = wrap(context.policy_fn)
+        return contexts
+
+    # AOTAutograd's cache knows a policy by this, which is inside any `functools.partial`.
+    for holder in (make_contexts, getattr(make_contexts, "func", None)):
+        if hasattr(holder, "cache_hash"):
+            wrapped_contexts.cache_hash = holder.cache_hash  # type: ignore[attr-defined, union-attr]
+    module.meta["_checkpoint_context_fn"] = wrapped_contexts
+
+
+def uncompiled(model: Any) -> Any:
+    """What was given to `torch.compile`, if `model` is its result."""
+    is_compiled_module = isinstance(model, eval_frame.OptimizedModule)
+    return eval_frame.innermost_fn(model._orig_mod if is_compiled_module else model)
+
+
+def only_calls_forward(module: torch.nn.Module) -> bool:
+    """A module's hooks cannot be listed in public."""
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = torch.nn.modules.module
+    return type(module).__call__ is torch.nn.Module.__call__ and not any(
+        getattr(module, name) or getattr(everywhere, f"_global{name}") for name in hooks
+    )
+
+
+@contextlib.contextmanager
+def apart_from_other_compiles() -> Iterator[Callable[[], None]]:
+    """Compile with no history of sizes, and leave none. The backend calls what this yields.
+
+    Dynamo keeps both its entries and the sizes that it has seen with the code of each frame.
+    """
+    had_entries: dict[types.CodeType, bool] = {}
+
+    def note_frame() -> None:
+        for code in (TracingContext.get_traced_code() or [])[:1]:
+            had_entries.setdefault(code, bool(eval_frame._debug_get_cache_entry_list(code)))
+
+    history, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState)
+    try:
+        with config.patch(recompile_limit=config.accumulated_recompile_limit):
+            yield note_frame
+    finally:
+        pgo._CODE_STATE = history
+        for code, in_use in had_entries.items():
+            if not in_use:
+                eval_frame.reset_code(code)

@@ -1,0 +1,97 @@
+"""What reading and editing graphs needs of torch's internals."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+
+# How AOTAutograd describes the inputs and the outputs of its graphs.
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
+from torch._guards import detect_fake_mode
+
+# The functional form of an op that writes in place.
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+
+# The types of a node's target, and of its value.
+from torch._ops import OperatorBase, OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx import Node
+
+# The functions that symbolic sizes are written in.
+from torch.utils._sympy.functions import FloorDiv, Mod
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "FloorDiv",
+    "InputMutationAOTOutput",
+    "Mod",
+    "OpOverload",
+    "OperatorBase",
+    "PlainAOTInput",
+    "auto_functionalized_v2",
+    "faking",
+    "has_declared_range",
+    "is_erased",
+    "is_transformed",
+    "parameter_names",
+    "saved_for_backward",
+]
+
+
+def is_erased(node: Node) -> bool:
+    """FX keeps no public record of it."""
+    return node._erased
+
+
+@contextlib.contextmanager
+def faking(example: Any) -> Iterator[None]:
+    """Run operators on the fake tensors of `example`'s graph as tracing did."""
+    # Dynamo's example values belong to an earlier mode than the one that is current.
+    mode: Any = example.fake_mode if isinstance(example, FakeTensor) else detect_fake_mode(example)
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def parameter_names(target: Any) -> list[str]:
+    """An operator's schema has no public name."""
+    return [parameter.name for parameter in target._schema.arguments]
+
+
+def saved_for_backward(output: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors that autograd holds for `output`. Its hooks do not fire during a compile."""
+    steps: list[Any] = [output.grad_fn]
+    for step in steps:
+        steps += (earlier for earlier, _ in step.next_functions if earlier and earlier not in steps)
+        saved = (getattr(step, name) for name in dir(step) if name.startswith("_saved_"))
+        yield from (item for item in saved if isinstance(item, torch.Tensor))
+
+
+def is_transformed(tensors: list[torch.Tensor], graph: torch.fx.Graph) -> bool:
+    """Whether `torch.func` or forward-mode AD is at work. Neither can be asked in public."""
+    return bool(
+        any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
+        or torch.autograd.forward_ad._current_level >= 0
+        or graph.find_nodes(op="call_function", target=torch._C._enter_dual_level)
+    )
+
+
+def has_declared_range(size: torch.SymInt) -> bool:
+    """Whether `mark_dynamic` gave a range to a symbol of `size`. Any guard on it is an error."""
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+
+    symbols = size.node.expr.free_symbols
+    return any(
+        isinstance(constraint, StrictMinMaxConstraint)
+        and isinstance(declared, torch.SymInt)
+        and not symbols.isdisjoint(declared.node.expr.free_symbols)
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        for declared, constraint in zip(
+            getattr(tracked.fake, "shape", ()),
+            getattr(tracked.symbolic_context, "constraint_sizes", None) or (),
+        )
+    )

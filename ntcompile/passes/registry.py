@@ -1,0 +1,24 @@
+"""Every rule, in the order in which they run."""
+
+from __future__ import annotations
+
+from ntcompile.fusions import kv_cache, residual_norm, rope_qk
+from ntcompile.fusions.gemm import linear
+from ntcompile.fx.rule import Rule
+from ntcompile.passes import clean_up
+from ntcompile.passes.attention import block_mask, gqa, layout, masks, saved_tensors
+from ntcompile.patterns import activation, matmul_nnz, norm, rope
+from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
+
+_IN_ORDER = (
+    # The larger patterns come first, so that a smaller one takes no node out of them.
+    *(preserve_sdpa, library, decomposed, matmul_nnz, norm, rope, activation),
+    *(gqa, masks, layout, saved_tensors, block_mask),
+    # A decode step's fusions come before those that would take its norms and rotations.
+    *(kv_cache, linear, rope_qk, residual_norm),
+    clean_up,
+)
+RULES: list[Rule] = [rule for module in _IN_ORDER for rule in module.RULES]
+
+# The names that `ntops.disable` takes.
+SWITCHES = tuple(dict.fromkeys(rule.name for rule in RULES if rule.is_reported))
