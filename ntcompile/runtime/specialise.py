@@ -3,6 +3,7 @@
 NineToothed needs a fixed list of tensors, and does not fold constants. So that one application can
 serve every variant of a kernel, this pass replaces `config.field` and absent operands by their
 values, drops the branches that they rule out, unrolls loops over tuples, and inlines helpers.
+A helper may be a generator: the body of the loop over it takes the place of each `yield`.
 What it cannot translate with Python's meaning, it refuses with a `SyntaxError`.
 """
 
@@ -36,7 +37,7 @@ _STATEMENTS = (
 )
 _EXPRESSIONS = (
     ast.Attribute, ast.BinOp, ast.BoolOp, ast.Call, ast.Compare, ast.Constant, ast.IfExp,
-    ast.List, ast.Name, ast.Slice, ast.Subscript, ast.Tuple, ast.UnaryOp,
+    ast.List, ast.Name, ast.Slice, ast.Subscript, ast.Tuple, ast.UnaryOp, ast.Yield,
 )  # fmt: skip
 
 
@@ -110,6 +111,8 @@ class _Scope(ast.NodeTransformer):
         self.lost: set[str] = set()
         self.statement: Any = self.definition
         self.result: ast.expr | None = None
+        # In a generator, the statements that the caller runs for a value.
+        self.loop_body: Callable[[ast.expr], list[ast.stmt]] | None = None
 
     def refuse(self, problem: str) -> NoReturn:
         code = self.function.__code__
@@ -125,8 +128,10 @@ class _Scope(ast.NodeTransformer):
         given.apply_defaults()
         for name, value in given.arguments.items():
             argument = value if isinstance(value, ast.expr) else _constant(value)
+            # A generator copies a variable, since the loop over it may change that.
+            atoms = ast.Constant if self.loop_body else (ast.Name, ast.Constant)
+            is_atom = isinstance(argument, atoms) and name not in self.assigned
             # An operand stays itself, so that the helper can index it or store to it.
-            is_atom = isinstance(argument, (ast.Name, ast.Constant)) and name not in self.assigned
             if is_atom or self.is_operand(argument) or _is_switch(argument):
                 self.bound[name] = argument
             else:
@@ -164,13 +169,18 @@ class _Scope(ast.NodeTransformer):
         self.result = self.visit(statement.value or ast.Constant(None))
 
     def emit_Expr(self, statement: ast.Expr) -> None:
-        if not _all_constant(value := self.visit(statement.value)):
+        if isinstance(statement.value, ast.Yield) and statement.value.value and self.loop_body:
+            self.body += self.loop_body(self.visit(statement.value.value))
+        elif not _all_constant(value := self.visit(statement.value)):
             self.body.append(ast.Expr(value))
 
     def emit_Assign(self, statement: ast.Assign) -> None:
         if len(statement.targets) > 1:
             self.refuse("chains assignments")
-        if assignment := self.assignment(statement.targets[0], self.visit(statement.value)):
+        self.assign(statement.targets[0], self.visit(statement.value))
+
+    def assign(self, target: ast.expr, value: ast.expr) -> None:
+        if assignment := self.assignment(target, value):
             self.body.append(ast.Assign([assignment[0]], assignment[1]))
 
     def assignment(self, target: ast.expr, value: ast.expr) -> tuple[ast.expr, ast.expr] | None:
@@ -220,10 +230,19 @@ class _Scope(ast.NodeTransformer):
         self.body.append(self.generic_visit(statement))  # type: ignore[arg-type]
 
     def emit_For(self, statement: Any) -> None:
-        if not isinstance(statement.iter, ast.Tuple):
+        if isinstance(statement.iter, ast.Tuple):
+            self.unroll(statement)
+        elif inspect.isgeneratorfunction(self.helper_of(statement.iter)):
+
+            def loop_body(value: ast.expr) -> list[ast.stmt]:
+                return self.nested(copy.deepcopy(statement.body), (statement.target, value))
+
+            self.inline(statement.iter, self.body, loop_body)
+        else:
             steps, target = self.visit(statement.iter), self.variable(statement.target)
             self.body.append(ast.For(target, steps, self.nested(statement.body), []))
-            return
+
+    def unroll(self, statement: Any) -> None:
         values = [self.visit(value) for value in statement.iter.elts]
         fixed = all(_all_constant(value) or self.is_operand(value) for value in values)
         if not (fixed and isinstance(statement.target, ast.Name)):
@@ -246,10 +265,14 @@ class _Scope(ast.NodeTransformer):
             body = self.nested(statement.body)
             self.body.append(ast.If(test, body, statement.orelse and self.nested(statement.orelse)))
 
-    def nested(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        """A block that runs any number of times."""
+    def nested(
+        self, statements: list[ast.stmt], first: tuple[ast.expr, ast.expr] | None = None
+    ) -> list[ast.stmt]:
+        """A block that runs any number of times. It may begin with an assignment."""
         body, outer, lost = self.body, self.outer, set(self.lost)
         self.body, self.outer = [], set(self.defined)
+        if first is not None:
+            self.assign(*first)
         self.emit(statements)
         if self.result is not None:
             self.refuse("returns under a run-time condition")
@@ -283,17 +306,31 @@ class _Scope(ast.NodeTransformer):
             return _constant(getattr(node.value.value, node.attr))
         return node
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = node.func.id if isinstance(node.func, ast.Name) else ""
-        helper = None if name in self.assigned or name in self.bound else self.globals.get(name)
-        if not inspect.isfunction(helper):
-            return self.generic_visit(node)
+    def visit_Yield(self, _: ast.Yield) -> NoReturn:
+        self.refuse("yields, other than a value to a `for` loop")
+
+    def helper_of(self, node: ast.expr) -> Any:
+        """The function of ours that `node` calls, if any."""
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+            return None
+        is_local = node.func.id in self.assigned or node.func.id in self.bound
+        helper = None if is_local else self.globals.get(node.func.id)
+        return helper if inspect.isfunction(helper) else None
+
+    def inline(self, node: ast.Call, body: list[ast.stmt], loop_body: Any = None) -> ast.expr:
+        helper = self.helper_of(node)
         arguments = [self.visit(argument) for argument in node.args]
         keywords = {keyword.arg: self.visit(keyword.value) for keyword in node.keywords}
         prefix = f"{helper.__name__.strip('_')}{next(self.counter)}_"
+        scope = _Scope(helper, prefix, self.operands, self.counter, body)
+        scope.loop_body = loop_body
+        return scope.call(arguments, keywords)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if (helper := self.helper_of(node)) is None:
+            return self.generic_visit(node)
         inlined: list[ast.stmt] = []
-        scope = _Scope(helper, prefix, self.operands, self.counter, inlined)
-        result = scope.call(arguments, keywords)
+        result = self.inline(node, inlined)
         # Its statements come before the whole of the caller's, and so before any load in that.
         if node is not getattr(self.statement, "value", None) and any(map(self.stores, inlined)):
             self.refuse(f"calls {helper.__name__}, which stores, within an expression")

@@ -63,6 +63,19 @@ def negative_constant(config, out, x):
     out[0] = x + NEGATIVE**2
 
 
+def steps(count, size):
+    for last in (False, True):
+        for index in range(count):
+            yield index * size, last
+
+
+def over_a_generator(config, out, x):
+    size = x + 1
+    for step, last in steps(x, size):
+        size += 2 * step + 1 if last else step
+    out[0] = size
+
+
 def empty_block(config, out, x):
     if x > 1:  # noqa: SIM102
         if config.pdl:
@@ -79,6 +92,7 @@ def empty_block(config, out, x):
         none_in_a_tuple,
         keywords,
         negative_constant,
+        over_a_generator,
         empty_block,
     ],
 )
@@ -177,6 +191,10 @@ def comprehension(config, out, x):
     out[0] = [doubled(index) for index in range(x)]
 
 
+def generator_as_a_value(config, out, x):
+    out[0] = steps(x, 1)
+
+
 def wrong_arguments(config, out, x):
     out[0] = doubled(x, by=3)
 
@@ -199,6 +217,7 @@ def wrong_arguments(config, out, x):
         (identity_of_values, "other than None"),
         (reads_an_object, "reads `SIZES`"),
         (comprehension, "ListComp"),
+        (generator_as_a_value, "yields"),
         (wrong_arguments, "wrong arguments"),
     ],
 )

@@ -12,16 +12,20 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
+from ntcompile.lowerings.attention.config import (
+    AttentionConfig,
+    attention_fields,
+    fitting_tile,
+    shrinking,
+)
 from ntcompile.lowerings.attention.grid import (
     HEADS,
     arrange,
     attending_operands,
     by_group,
-    fitting_tile,
     per_batch,
 )
-from ntcompile.lowerings.attention.softmax import AttentionConfig, attention_fields
-from ntcompile.lowerings.attention.sweep import apply_mask, sweep, tile_at
+from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
 from ntcompile.ops import AttentionBackward
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, lowers
@@ -79,28 +83,20 @@ def query_application(
     centres = centre
 
     rows = query.offsets(3)
-    length = key.source.shape[3]
-    full, full_count, mixed, mixed_count = sweep(
-        lists, query.offsets(0), ntl.min(rows), config.rows, config.keys, length, lower, upper,
-        mask is not None and lists is None,
+    blocks = visible_blocks(
+        lists, query.offsets(0), ntl.min(rows), config.rows, config.keys, key.source.shape[3],
+        lower, upper, mask is not None and lists is None,
     )  # fmt: skip
     gradient = ntl.zeros((config.rows, config.key_size), ntl.float32)
-    for masked in (False, True):
-        for index in range(mixed_count if masked else full_count):
-            tile = tile_at(lists, index, config.keys, masked, full, full_count, mixed)
-            keys = key[tile]
-            scores = dot(queries, ntl.trans(keys), None, config.tf32) * scale
-            if masked:
-                at = key[tile].offsets(3)[None, :]
-                distance = at - rows[:, None]
-                scores = apply_mask(
-                    config, scores, mask, tile, fill, distance, lower, upper, at < length
-                )
-            weight_grad = dot(upstream, ntl.trans(value[tile]), None, config.tf32)
-            score_grad = _weights(scores, peak, log_total) * (weight_grad - centre[:, None])
-            if masked and config.masks_gradients:
-                score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
-            gradient = dot(rounded(score_grad, key), keys, gradient, config.tf32)
+    for block, keys, scores, partial in sweep(
+        config, blocks, config.keys, queries, rows, key, mask, lists,
+        scale, None, fill, lower, upper,
+    ):  # fmt: skip
+        weight_grad = dot(upstream, ntl.trans(value[block]), None, config.tf32)
+        score_grad = _weights(scores, peak, log_total) * (weight_grad - centre[:, None])
+        if partial and config.masks_gradients:
+            score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
+        gradient = dot(rounded(score_grad, key), keys, gradient, config.tf32)
     query_grad = gradient * scale
 
 
@@ -118,32 +114,24 @@ def key_application(
     keys = key
     values = value
     rows = key.offsets(3)
-    length = query.source.shape[3]
-    full, full_count, mixed, mixed_count = sweep(
-        lists, key.offsets(0), ntl.min(rows), config.keys, config.rows, length, lower, upper,
-        mask is not None and lists is None,
+    blocks = visible_blocks(
+        lists, key.offsets(0), ntl.min(rows), config.keys, config.rows, query.source.shape[3],
+        lower, upper, mask is not None and lists is None,
     )  # fmt: skip
     key_sums = ntl.zeros((config.keys, config.key_size), ntl.float32)
     value_sums = ntl.zeros((config.keys, config.value_size), ntl.float32)
-    for masked in (False, True):
-        for index in range(mixed_count if masked else full_count):
-            tile = tile_at(lists, index, config.rows, masked, full, full_count, mixed)
-            queries = query[tile]
-            upstream = output_grad[tile]
-            scores = dot(keys, ntl.trans(queries), None, config.tf32) * scale
-            if masked:
-                at = query[tile].offsets(3)[None, :]
-                distance = at - rows[:, None]
-                scores = apply_mask(
-                    config, scores, mask, tile, fill, distance, lower, upper, at < length
-                )
-            weights = _weights(scores, peaks[tile][None, :], log_totals[tile][None, :])
-            value_sums = dot(rounded(weights, key), upstream, value_sums, config.tf32)
-            weight_grad = dot(values, ntl.trans(upstream), None, config.tf32)
-            score_grad = weights * (weight_grad - centres[tile][None, :])
-            if masked and config.masks_gradients:
-                score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
-            key_sums = dot(rounded(score_grad, key), queries, key_sums, config.tf32)
+    for block, queries, scores, partial in sweep(
+        config, blocks, config.rows, keys, rows, query, mask, lists,
+        scale, None, fill, lower, upper,
+    ):  # fmt: skip
+        upstream = output_grad[block]
+        weights = _weights(scores, peaks[block][None, :], log_totals[block][None, :])
+        value_sums = dot(rounded(weights, key), upstream, value_sums, config.tf32)
+        weight_grad = dot(values, ntl.trans(upstream), None, config.tf32)
+        score_grad = weights * (weight_grad - centres[block][None, :])
+        if partial and config.masks_gradients:
+            score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
+        key_sums = dot(rounded(score_grad, key), queries, key_sums, config.tf32)
     key_grad = key_sums * scale
     value_grad = value_sums
 
@@ -194,17 +182,11 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         "masks_gradients": call.masks_gradients,
         "largest_tile": 128 if call.mask is None else TILE,
     }
-    yield [
-        QUERY_KERNEL(
-            gpu.tuned(QueryGradConfig(**fields)),
-            **common,
-            query_grad=query_grad,
-            output=by_group(call, call.output),
-        ),
-        KEY_KERNEL(
-            gpu.tuned(KeyGradConfig(**fields)),
-            **common | transposed,
-            key_grad=key_grad,
-            value_grad=value_grad,
-        ),
-    ]
+    for_queries = common | {"query_grad": query_grad, "output": by_group(call, call.output)}
+    for_keys = common | transposed | {"key_grad": key_grad, "value_grad": value_grad}
+    configs = zip(shrinking(QueryGradConfig(**fields)), shrinking(KeyGradConfig(**fields)))
+    for query_config, key_config in configs:
+        yield [
+            QUERY_KERNEL(gpu.tuned(query_config), **for_queries),
+            KEY_KERNEL(gpu.tuned(key_config), **for_keys),
+        ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import INFINITY, Tile
 from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tiled
-from ntcompile.lowerings.attention.sweep import apply_mask, masking_operands
+from ntcompile.lowerings.attention.masking import apply_mask, masking_operands
 from ntcompile.ops import BlockMask
 from ntcompile.ops.attention.masking import FULL, NEGLIGIBLE, PARTIAL, TILE
 from ntcompile.runtime import (

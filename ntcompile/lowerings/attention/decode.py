@@ -1,7 +1,7 @@
-"""Attention for few queries, split over the keys so that it fills the card.
+"""Attention for few queries, split over the keys so that it fills the GPU.
 
-The queries of all heads that share a KV head are the rows of one product. The splits take the
-visible tiles in turns, so they share the filled part of a cache evenly, whatever its size.
+The queries of all heads that share a KV head are the rows of one matmul. The splits take the
+visible blocks in turns, so they share the filled part of a cache evenly, whatever its size.
 """
 
 from __future__ import annotations
@@ -10,38 +10,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import ninetoothed.language as ntl
-import torch
-import triton
-from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, rounded
-from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, looped, tiled
-from ntcompile.lowerings.attention.grid import HEADS, attending_operands, fitting_tile
-from ntcompile.lowerings.attention.merge import merge
-from ntcompile.lowerings.attention.new_token import prepare, slot_of, table_row, write
-from ntcompile.lowerings.attention.softmax import (
+from ntcompile.lowerings.arranging import as_pointer, broadcast, looped, tiled
+from ntcompile.lowerings.attention.config import (
     AttentionConfig,
-    accumulate,
-    attention_fields,
-    score,
-    start,
-    stays_unscaled,
 )
-from ntcompile.lowerings.attention.sweep import apply_mask, sweep, tile_at
+from ntcompile.lowerings.attention.grid import HEADS
+from ntcompile.lowerings.attention.new_token import prepare, slot_of, table_row, write
+from ntcompile.lowerings.attention.softmax import accumulate, start
+from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
-from ntcompile.ops import Attention, CachedAttention
 from ntcompile.ops.attention.masking import PARTIAL, TILE
 from ntcompile.runtime import (
-    Candidates,
-    DeviceInfo,
     Kernel,
     Operands,
-    has_aligned_rows,
-    lowers,
 )
-
-_MAX_SPLITS = 64
-_LONG_CACHE = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +104,7 @@ def application(
     pdl_wait(config)
 
     queries = query
-    full, full_count, mixed, mixed_count = sweep(
+    blocks = visible_blocks(
         lists, batch, 0, query.source.shape[3], config.keys, length, lower, upper, True
     )
     if new_key is not None:
@@ -136,17 +120,14 @@ def application(
         write(value, slot, values, config.value_size)
         ntl.debug_barrier()
 
-    rows = query.offsets(3)[:, None]
+    rows = query.offsets(3)
     peak, total, weighted = start(config)
-    for index in range(split, mixed_count, split_peaks.source.shape[3]):
-        tile = tile_at(lists, index, config.keys, True, full, full_count, mixed)
-        keys = key[tile].offsets(2)[None, :]
-        scores = score(config, queries, key[tile], scale, softcap)
-        scores = apply_mask(
-            config, scores, mask, tile, fill, keys - rows, lower, upper, keys < length
-        )
+    for block, _, scores, _partial in sweep(
+        config, blocks, config.keys, queries, rows, key, mask, lists,
+        scale, softcap, fill, lower, upper, split, split_peaks.source.shape[3],
+    ):  # fmt: skip
         peak, total, weighted = accumulate(
-            config, scores, value, tile, scale, peak, total, weighted
+            config, scores, value, block, scale, peak, total, weighted
         )
 
     split_peaks = peak * scale if config.unscaled else peak
@@ -175,72 +156,3 @@ KERNEL = Kernel(
     **dict.fromkeys(("query_weight", "key_weight"), "_ K"),
     **dict.fromkeys(("cos", "sin"), "batch TABLE"),
 )
-
-
-def _new_token(call: Attention[Tensor]) -> tuple[Operands, dict[str, Any]]:
-    """The operands and the config fields of the step before the attention."""
-    if not isinstance(call, CachedAttention):
-        return {}, {}
-    operands = {
-        name: getattr(call, name) for name in ("new_key", "new_value", "query_eps", "key_eps")
-    }
-    operands["position"] = call.position.view(1)
-    for name in ("query_weight", "key_weight"):
-        if (weight := getattr(call, name)) is not None:
-            operands[name] = weight[None]
-    fields = {"norm_offset": call.norm_offset, "interleaved": call.interleaved}
-    if call.cos is not None and call.sin is not None:
-        for name, table in (("cos", call.cos), ("sin", call.sin)):
-            operands[name] = table.expand(call.query.shape[0], 1, 1, -1)[:, 0, 0]
-        fields["table_size"] = call.cos.shape[-1]
-    return operands, fields
-
-
-@lowers(CachedAttention)
-def lower_few_queries(
-    gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
-) -> Candidates:
-    batch, heads, queries, head_size = call.query.shape
-    _, kv_heads, keys, value_size = call.value.shape
-    rows = heads // kv_heads * queries
-    operands, fields = _new_token(call)
-    # Programs that start early land unevenly, which costs more than it saves on a full card.
-    pdl = gpu.has_pdl and batch * kv_heads < gpu.num_sms
-    if pdl and gpu.has_tma and has_aligned_rows(call.key) and has_aligned_rows(call.value):
-        fields["key_prefetch"] = head_size * call.key.itemsize
-        fields["value_prefetch"] = value_size * call.key.itemsize
-    tile = fitting_tile(gpu, call, TILE, resident=4)
-    config = gpu.tuned(
-        DecodeConfig(
-            **attention_fields(gpu, call),
-            **fields,
-            rows=MIN_DOT if rows <= MIN_DOT else max(tile, MIN_DOT),
-            keys=tile,
-            head_size=head_size,
-            unscaled=stays_unscaled(call),
-            num_stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
-            programs_per_sm=4 if keys >= _LONG_CACHE else 2,
-            pdl=pdl,
-        )
-    )
-    unsplit = batch * kv_heads * triton.cdiv(rows, config.rows)
-    wanted = triton.cdiv(config.programs_per_sm * gpu.num_sms, unsplit)
-    splits = max(min(wanted, triton.cdiv(keys, config.keys), _MAX_SPLITS), 1)
-
-    # One allocation holds the three partial results.
-    count = batch * heads * queries * splits
-    scratch = call.query.new_empty(count * (value_size + 2), dtype=torch.float32)
-    weighted, peaks, totals = scratch.split([count * value_size, count, count])
-
-    def parts(*shape: int) -> Operands:
-        return {
-            "split_weighted": weighted.view(*shape, splits, value_size),
-            "split_peaks": peaks.view(*shape, splits),
-            "split_totals": totals.view(*shape, splits),
-        }
-
-    operands |= attending_operands(call) | {"key": call.key, "value": call.value}
-    yield [
-        KERNEL(config, **parts(batch, kv_heads, rows), **operands, softcap=call.softcap),
-        *merge(gpu, call, outputs, parts(batch, heads, queries)),
-    ]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ntcompile.lowerings.attention.decode import lower_few_queries
 from ntcompile.lowerings.attention.library import by_sdpa, why_faster
 from ntcompile.lowerings.attention.prefill import lower_many_queries
+from ntcompile.lowerings.attention.split_kv import lower_few_queries
 from ntcompile.ops import Attention, Sdpa
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, lowers

@@ -16,12 +16,11 @@ from ntcompile.lowerings.arranging import (
     as_pointer,
     broadcast,
     looped,
-    power_of_two,
     tiled,
 )
-from ntcompile.lowerings.attention.sweep import masking_operands
+from ntcompile.lowerings.attention.masking import masking_operands
 from ntcompile.ops.attention.attention import Attending
-from ntcompile.runtime import DeviceInfo, Operands
+from ntcompile.runtime import Operands
 
 HEADS = "batch kv_heads GROUP"
 
@@ -50,13 +49,6 @@ def attending_operands(call: Attending[Tensor]) -> Operands:
 
 def per_batch(call: Attending[Tensor], lists: Tensor | None) -> Tensor | None:
     return None if lists is None else lists.expand(call.query.shape[0], -1, -1, -1)
-
-
-def fitting_tile(gpu: DeviceInfo, call: Attending[Tensor], most: int, resident: int) -> int:
-    """The most positions whose keys and values fit in shared memory `resident` times over."""
-    sizes = (power_of_two(tensor.shape[3]) for tensor in (call.key, call.value))
-    fitting = gpu.shared_memory // (resident * sum(sizes) * call.key.itemsize)
-    return power_of_two(fitting // 2 + 1, least=16, most=most)
 
 
 def arrange(

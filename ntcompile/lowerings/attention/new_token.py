@@ -5,8 +5,30 @@ from __future__ import annotations
 from typing import Any
 
 import ninetoothed.language as ntl
+from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, f32, rms_norm
+from ntcompile.ops import Attention, CachedAttention
+from ntcompile.runtime import Operands
+
+
+def new_token_arguments(call: Attention[Tensor]) -> tuple[Operands, dict[str, Any]]:
+    """The operands and the config fields of the step before the attention."""
+    if not isinstance(call, CachedAttention):
+        return {}, {}
+    operands = {
+        name: getattr(call, name) for name in ("new_key", "new_value", "query_eps", "key_eps")
+    }
+    operands["position"] = call.position.view(1)
+    for name in ("query_weight", "key_weight"):
+        if (weight := getattr(call, name)) is not None:
+            operands[name] = weight[None]
+    fields = {"norm_offset": call.norm_offset, "interleaved": call.interleaved}
+    if call.cos is not None and call.sin is not None:
+        for name, table in (("cos", call.cos), ("sin", call.sin)):
+            operands[name] = table.expand(call.query.shape[0], 1, 1, -1)[:, 0, 0]
+        fields["table_size"] = call.cos.shape[-1]
+    return operands, fields
 
 
 def table_row(config: Any, table: Tile, batch: Tile) -> Tile:

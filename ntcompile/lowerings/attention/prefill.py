@@ -7,24 +7,22 @@ from dataclasses import dataclass, replace
 import ninetoothed.language as ntl
 from torch import Tensor
 
+from ntcompile.lowerings.attention.config import (
+    AttentionConfig,
+    attention_fields,
+    fitting_tile,
+    shrinking,
+    stays_unscaled,
+)
 from ntcompile.lowerings.attention.grid import (
     HEADS,
     arrange,
     attending_operands,
     by_group,
-    fitting_tile,
 )
 from ntcompile.lowerings.attention.merge import epilogue_operands
-from ntcompile.lowerings.attention.softmax import (
-    AttentionConfig,
-    accumulate,
-    attention_fields,
-    epilogue,
-    score,
-    start,
-    stays_unscaled,
-)
-from ntcompile.lowerings.attention.sweep import apply_mask, sweep, tile_at
+from ntcompile.lowerings.attention.softmax import accumulate, epilogue, start
+from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
 from ntcompile.ops import Attention
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands
@@ -58,26 +56,18 @@ def application(
 ) -> None:  # fmt: skip
     queries = query
     rows = query.offsets(3)
-    length = key.source.shape[3]
-    full, full_count, mixed, mixed_count = sweep(
-        lists, query.offsets(0), ntl.min(rows), config.rows, config.keys, length, lower, upper,
-        mask is not None and lists is None,
+    blocks = visible_blocks(
+        lists, query.offsets(0), ntl.min(rows), config.rows, config.keys, key.source.shape[3],
+        lower, upper, mask is not None and lists is None,
     )  # fmt: skip
     peak, total, weighted = start(config)
-
-    for masked in (False, True):
-        for index in range(mixed_count if masked else full_count):
-            tile = tile_at(lists, index, config.keys, masked, full, full_count, mixed)
-            scores = score(config, queries, key[tile], scale, softcap)
-            if masked:
-                at = key[tile].offsets(3)[None, :]
-                distance = at - rows[:, None]
-                scores = apply_mask(
-                    config, scores, mask, tile, fill, distance, lower, upper, at < length
-                )
-            peak, total, weighted = accumulate(
-                config, scores, value, tile, scale, peak, total, weighted
-            )
+    for block, _, scores, _partial in sweep(
+        config, blocks, config.keys, queries, rows, key, mask, lists,
+        scale, softcap, fill, lower, upper,
+    ):  # fmt: skip
+        peak, total, weighted = accumulate(
+            config, scores, value, block, scale, peak, total, weighted
+        )
 
     if config.unscaled:
         peak *= scale
@@ -127,4 +117,6 @@ def lower_many_queries(
             config, rows=128, num_warps=8, registers=128, num_stages=2 if size > 64 else 3
         )
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
-    yield [KERNEL(gpu.tuned(config), **results, **attending_operands(call), softcap=call.softcap)]
+    operands = results | attending_operands(call) | {"softcap": call.softcap}
+    for smaller in shrinking(config):
+        yield [KERNEL(gpu.tuned(smaller), **operands)]

@@ -2,45 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import ninetoothed.language as ntl
-import torch
-from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded, tanh
-from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
-from ntcompile.ops import Attention
-from ntcompile.runtime import Config, DeviceInfo
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionConfig(Config):
-    rows: int
-    keys: int
-    # The head sizes, padded to a tile.
-    key_size: int
-    value_size: int
-    additive: bool
-    tf32: bool
-    # With nothing added to them, scores stay unscaled, and the exponential applies the scale.
-    unscaled: bool = False
-
-
-def attention_fields(gpu: DeviceInfo, call: Any) -> dict[str, Any]:
-    """The config fields that follow from the call."""
-    return {
-        "key_size": power_of_two(call.key.shape[3], least=MIN_DOT),
-        "value_size": power_of_two(call.value.shape[3], least=MIN_DOT),
-        "additive": call.mask is not None and call.mask.is_floating_point(),
-        "tf32": gpu.tf32 and call.key.dtype == torch.float32,
-    }
-
-
-def stays_unscaled(call: Attention[Tensor]) -> bool:
-    selects = call.mask is None or (call.mask.dtype == torch.bool and call.fill is None)
-    return selects and call.softcap is None and call.softmax_scale() > 0
+from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
+from ntcompile.lowerings.attention.config import AttentionConfig
 
 
 def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
@@ -52,13 +19,6 @@ def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
     )
 
 
-def score(config: AttentionConfig, queries: Tile, keys: Tile, scale: Tile, softcap: Tile) -> Tile:
-    scores = dot(queries, ntl.trans(keys), None, config.tf32)
-    if softcap is not None:
-        return softcap * tanh(scores * (scale / softcap))
-    return scores if config.unscaled else scores * scale
-
-
 def finite(peak: Tile) -> Tile:
     """A row that has seen nothing has no peak to subtract."""
     return ntl.where(peak == -INFINITY, 0.0, peak)
@@ -68,7 +28,7 @@ def accumulate(
     config: AttentionConfig,
     scores: Tile,
     value: Tile,
-    tile: Tile,
+    block: Tile,
     scale: Tile,
     peak: Tile,
     total: Tile,
@@ -84,7 +44,7 @@ def accumulate(
     decay = ntl.exp2((peak - origin) * factor)
     new_total = total * decay + ntl.sum(shares, 1)
     decayed = weighted * decay[:, None]
-    return new_peak, new_total, dot(rounded(shares, value), value[tile], decayed, config.tf32)
+    return new_peak, new_total, dot(rounded(shares, value), value[block], decayed, config.tf32)
 
 
 def epilogue(

@@ -1,61 +1,26 @@
-"""Which tiles an attention program visits, and how it hides keys within one.
+"""The loop of every attention kernel: the blocks that a program visits, and their scores.
 
-A sweep has two parts. Full tiles need no masking. Mixed ones do, as do those on the last edge.
+A program holds some positions of one side, and sweeps the other. Full blocks need no masking.
+Partial ones do, as do those on the last edge.
 """
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Iterator
 
 import ninetoothed.language as ntl
-import torch
-from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile, f32
-from ntcompile.ops.attention.masking import FULL, PARTIAL, TILE, Masked
-from ntcompile.runtime import Operands
-
-
-def masking_operands(call: Masked[Tensor], queries: int, keys: int) -> Operands:
-    lower, upper = call.band(queries, keys)
-    selects = call.mask is not None and call.mask.dtype == torch.bool
-    return {
-        "fill": -math.inf if selects and call.fill is None else call.fill,
-        "lower": None if call.lower is None else lower,
-        "upper": None if call.upper is None else upper,
-    }
-
-
-def apply_mask(
-    config: Any,
-    scores: Tile,
-    mask: Tile,
-    tile: Tile,
-    fill: Tile,
-    distance: Tile,
-    lower: Tile,
-    upper: Tile,
-    inside: Tile,
-) -> Tile:
-    """Apply tile `tile` of the mask, the band of `distance = key - query`, and the edge."""
-    if mask is not None and config.additive:
-        bias = f32(mask[tile])
-        scores = scores + bias if fill is None else ntl.where(bias <= fill, bias, scores + bias)
-    elif mask is not None:
-        scores = ntl.where(mask[tile] != 0, scores, fill)
-    if lower is not None:
-        inside &= distance >= lower
-    if upper is not None:
-        inside &= distance <= upper
-    return ntl.where(inside, scores, -INFINITY)
+from ntcompile.lowerings.arithmetic import Tile, dot, tanh
+from ntcompile.lowerings.attention.config import AttentionConfig
+from ntcompile.lowerings.attention.masking import apply_mask
+from ntcompile.ops.attention.masking import FULL, PARTIAL, TILE
 
 
 def _clamp(value: Tile, low: Tile, high: Tile) -> Tile:
     return ntl.minimum(ntl.maximum(value, low), high)
 
 
-def sweep(
+def visible_blocks(
     lists: Tile,
     batch: Tile,
     first: Tile,
@@ -64,9 +29,9 @@ def sweep(
     length: Tile,
     lower: Tile,
     upper: Tile,
-    all_mixed: bool,
+    all_partial: bool,
 ) -> tuple[Tile, Tile, Tile, Tile]:
-    """Where the full tiles start and their number, then the same for the mixed ones.
+    """Where the full blocks start and their number, then the same for the partial ones.
 
     The program owns `span` positions from `first`. It goes along `length` others, `step` at a
     time, and each of its positions sees those from `lower` to `upper` ahead of it.
@@ -75,19 +40,19 @@ def sweep(
         line = lists.source.data_ptr() + batch * lists.source.stride(0)
         line += first // TILE * lists.source.stride(1)
         full = line + FULL * lists.source.stride(2)
-        mixed = line + PARTIAL * lists.source.stride(2)
+        partial = line + PARTIAL * lists.source.stride(2)
         return (
             full + 1,
             ntl.load(full) * (TILE // step),
-            mixed + 1,
-            ntl.load(mixed) * (TILE // step),
+            partial + 1,
+            ntl.load(partial) * (TILE // step),
         )
 
     last = first + span - 1
     start = 0 if lower is None else _clamp(first + lower, 0, length) // step
     stop = ntl.cdiv(length if upper is None else _clamp(last + upper + 1, 0, length), step)
     stop = ntl.maximum(stop, start)
-    if all_mixed:
+    if all_partial:
         return stop, 0, start, stop - start
     full = 0 if lower is None else _clamp(ntl.cdiv(last + lower, step), start, stop)
     full_stop = (length if upper is None else _clamp(first + upper + 1, 0, length)) // step
@@ -95,15 +60,55 @@ def sweep(
     return full, full_count, start, stop - start - full_count
 
 
-def tile_at(
-    lists: Tile, index: Tile, step: int, masked: bool, full: Tile, full_count: Tile, mixed: Tile
+def _block_at(
+    lists: Tile,
+    index: Tile,
+    step: int,
+    is_partial: bool,
+    full: Tile,
+    full_count: Tile,
+    partial: Tile,
 ) -> Tile:
-    """The tile that a sweep visits at `index` of its mixed part, or of its full part."""
-    if lists is None and masked:
-        return mixed + index + ntl.where(mixed + index < full, 0, full_count)
+    """The block that a sweep visits at `index` of its partial part, or of its full part."""
+    if lists is None and is_partial:
+        return partial + index + ntl.where(partial + index < full, 0, full_count)
     if lists is None:
         return full + index
-    entries = mixed if masked else full
+    entries = partial if is_partial else full
     if step == TILE:
         return ntl.load(entries + index)
     return ntl.load(entries + index // (TILE // step)) * (TILE // step) + index % (TILE // step)
+
+
+def _scores(config: AttentionConfig, held: Tile, other: Tile, scale: Tile, softcap: Tile) -> Tile:
+    scores = dot(held, ntl.trans(other), None, config.tf32)
+    if softcap is not None:
+        return softcap * tanh(scores * (scale / softcap))
+    return scores if config.unscaled else scores * scale
+
+
+def sweep(
+    config: AttentionConfig, blocks: Tile, step: int, held: Tile, positions: Tile, swept: Tile,
+    mask: Tile, lists: Tile, scale: Tile, softcap: Tile, fill: Tile, lower: Tile, upper: Tile,
+    split: Tile = None, splits: Tile = None,
+) -> Iterator[tuple[Tile, Tile, Tile, bool]]:  # fmt: skip
+    """For each of `blocks`: its index, its tile of `swept`, its scores, and whether it is partial.
+
+    The scores are those of the tile `held`, whose rows are at `positions`. Several `splits` take
+    the partial blocks in turns. They serve few queries, which have no full ones.
+    """
+    full, full_count, partial, partial_count = blocks
+    for is_partial in (False, True):
+        if is_partial or split is None:
+            count = partial_count if is_partial else full_count
+            for index in range(count) if split is None else range(split, count, splits):
+                block = _block_at(lists, index, step, is_partial, full, full_count, partial)
+                tile = swept[block]
+                scores = _scores(config, held, tile, scale, softcap)
+                if is_partial:
+                    others = swept[block].offsets(-2)[None, :]
+                    distance, inside = others - positions[:, None], others < swept.source.shape[-2]
+                    scores = apply_mask(
+                        config, scores, mask, block, fill, distance, lower, upper, inside
+                    )
+                yield block, tile, scores, is_partial

@@ -1,0 +1,86 @@
+"""Choose the tiles of decode attention, and the number of splits of its keys."""
+
+from __future__ import annotations
+
+import torch
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arranging import MIN_DOT
+from ntcompile.lowerings.attention.config import (
+    attention_fields,
+    fitting_tile,
+    shrinking,
+    stays_unscaled,
+)
+from ntcompile.lowerings.attention.decode import KERNEL, DecodeConfig
+from ntcompile.lowerings.attention.grid import attending_operands
+from ntcompile.lowerings.attention.merge import merge
+from ntcompile.lowerings.attention.new_token import new_token_arguments
+from ntcompile.ops import Attention, CachedAttention
+from ntcompile.ops.attention.masking import TILE
+from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, has_aligned_rows, lowers
+
+_MAX_SPLITS = 64
+_LONG_CACHE = 8192
+
+
+@lowers(CachedAttention)
+def lower_few_queries(
+    gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
+) -> Candidates:
+    batch, heads, queries, head_size = call.query.shape
+    _, kv_heads, keys, value_size = call.value.shape
+    operands, fields = new_token_arguments(call)
+    operands |= attending_operands(call) | {"key": call.key, "value": call.value}
+    # Programs that start early land unevenly, which costs more than it saves on a full GPU.
+    pdl = gpu.has_pdl and batch * kv_heads < gpu.num_sms
+    if pdl and gpu.has_tma and has_aligned_rows(call.key) and has_aligned_rows(call.value):
+        fields["key_prefetch"] = head_size * call.key.itemsize
+        fields["value_prefetch"] = value_size * call.key.itemsize
+    tile = fitting_tile(gpu, call, TILE, resident=4)
+    config = DecodeConfig(
+        **attention_fields(gpu, call),
+        **fields,
+        rows=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
+        keys=tile,
+        head_size=head_size,
+        unscaled=stays_unscaled(call),
+        num_stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
+        programs_per_sm=4 if keys >= _LONG_CACHE else 2,
+        pdl=pdl,
+    )
+    for smaller in shrinking(config):
+        yield _split_and_merge(gpu, call, outputs, gpu.tuned(smaller), operands)
+
+
+def _split_and_merge(
+    gpu: DeviceInfo,
+    call: Attention[Tensor],
+    outputs: list[Tensor],
+    config: DecodeConfig,
+    operands: Operands,
+) -> Steps:
+    batch, heads, queries, _ = call.query.shape
+    _, kv_heads, keys, value_size = call.value.shape
+    rows = heads // kv_heads * queries
+    unsplit = batch * kv_heads * triton.cdiv(rows, config.rows)
+    wanted = triton.cdiv(config.programs_per_sm * gpu.num_sms, unsplit)
+    splits = max(min(wanted, triton.cdiv(keys, config.keys), _MAX_SPLITS), 1)
+
+    # One allocation holds the three partial results.
+    count = batch * heads * queries * splits
+    scratch = call.query.new_empty(count * (value_size + 2), dtype=torch.float32)
+    weighted, peaks, totals = scratch.split([count * value_size, count, count])
+
+    def parts(*shape: int) -> Operands:
+        return {
+            "split_weighted": weighted.view(*shape, splits, value_size),
+            "split_peaks": peaks.view(*shape, splits),
+            "split_totals": totals.view(*shape, splits),
+        }
+
+    return [
+        KERNEL(config, **parts(batch, kv_heads, rows), **operands, softcap=call.softcap),
+        *merge(gpu, call, outputs, parts(batch, heads, queries)),
+    ]
