@@ -206,6 +206,7 @@ DIFFERENTIABLE = {
     "fill": {"mask": "bool", "fill": -3e38},
     "head_80": {"size": 80, "upper": 0},
     "head_256": {"size": 256, "mask": "bool"},
+    "wide_keys": {"size": 256, "value_size": 128, "mask": "min"},
     "narrow_values": {"size": 48, "value_size": 8},
     "negative_scale": {"scale": -0.3},
 }

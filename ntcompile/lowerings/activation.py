@@ -22,19 +22,19 @@ from ntcompile.runtime import (
 
 @dataclass(frozen=True, kw_only=True)
 class GatedActivationConfig(Config):
-    rows: int
-    columns: int
+    block_m: int
+    block_n: int
     activation: str
     slope: float
     up_shift: float
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
-        return {"rows": (1, 2, 4, 8), "columns": (256, 512, 1024, 2048), "num_warps": (2, 4, 8)}
+        return {"block_m": (1, 2, 4, 8), "block_n": (256, 512, 1024, 2048), "num_warps": (2, 4, 8)}
 
 
 def arrangement(config: GatedActivationConfig, tensors: Operands) -> Operands:
     return {
-        name: tiled(tensor.flatten(0, tensor.ndim - 1), config.rows, config.columns)
+        name: tiled(tensor.flatten(0, tensor.ndim - 1), config.block_m, config.block_n)
         for name, tensor in tensors.items()
     }
 
@@ -66,10 +66,10 @@ def lower(gpu: DeviceInfo, call: GatedActivation[Tensor], outputs: list[Tensor])
     in_memory_order = [tensor.permute(call.order) for tensor in (outputs[0], call.gate, call.up)]
     output, gate, up = as_rows(in_memory_order, range(len(call.order)))
     width = output.shape[-1]
-    columns = power_of_two(width, least=16, most=512)
+    block_n = power_of_two(width, least=16, most=512)
     config = GatedActivationConfig(
-        **row_tile(gpu, output.numel() // width, columns),
-        columns=columns,
+        **row_tile(gpu, output.numel() // width, block_n),
+        block_n=block_n,
         activation=call.activation,
         slope=call.slope,
         up_shift=call.up_shift,

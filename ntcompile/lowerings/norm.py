@@ -22,23 +22,23 @@ from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, 
 
 @dataclass(frozen=True, kw_only=True)
 class RmsNormConfig(Config):
-    rows: int
-    columns: int
+    block_m: int
+    block_n: int
     one_chunk: bool
     offset: float
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
-        return {"rows": (1, 2, 4, 8, 16, 32), "num_warps": (1, 2, 4, 8, 16)}
+        return {"block_m": (1, 2, 4, 8, 16, 32), "num_warps": (1, 2, 4, 8, 16)}
 
 
 def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
     weight = tensors.pop("weight", None)
     arranged = {
-        name: looped(tiled(tensor.flatten(0, tensor.ndim - 1), config.rows, config.columns), 1)
+        name: looped(tiled(tensor.flatten(0, tensor.ndim - 1), config.block_m, config.block_n), 1)
         for name, tensor in tensors.items()
     }
     if weight is not None:
-        tiles = tiled(weight, 1, config.columns)
+        tiles = tiled(weight, 1, config.block_n)
         chunks = tiles if config.one_chunk else looped(tiles, 1)
         arranged["weight"] = broadcast(chunks, arranged["x"].shape)
     return arranged
@@ -61,7 +61,7 @@ def application(config, output, total, x, residual, weight, eps) -> None:
         values = _summed(x, residual, total, 0, True)
         output[0] = rms_norm(values, width, eps, weight, config.offset)
     else:  # The row does not fit in registers, so it is read twice.
-        squares = ntl.zeros((config.rows, config.columns), ntl.float32)
+        squares = ntl.zeros((config.block_m, config.block_n), ntl.float32)
         for chunk in range(x.shape[0]):
             values = _summed(x, residual, total, chunk, True)
             squares += values * values
@@ -85,9 +85,9 @@ def norm_steps(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) ->
     width = call.x.shape[-1]
     total = None if call.residual is None else outputs[1]
     output, total, x, residual = as_rows([outputs[0], total, call.x, call.residual], call.order)
-    columns = power_of_two(width) if width <= 16384 else 4096
-    tile = row_tile(gpu, x.numel() // width, columns)
-    config = RmsNormConfig(**tile, columns=columns, one_chunk=width <= columns, offset=call.offset)
+    block_n = power_of_two(width) if width <= 16384 else 4096
+    tile = row_tile(gpu, x.numel() // width, block_n)
+    config = RmsNormConfig(**tile, block_n=block_n, one_chunk=width <= block_n, offset=call.offset)
     weight = None if call.weight is None else call.weight[None]
     operands = {"output": output, "total": total, "x": x, "residual": residual, "weight": weight}
     return [KERNEL(gpu.tuned(config), **operands, eps=call.eps)]

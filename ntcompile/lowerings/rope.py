@@ -25,21 +25,21 @@ _ROLES = ("output", "x", "cos", "sin")
 
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig(Config):
-    rows: int
+    block_m: int
     pairs: int
     interleaved_in: bool
     interleaved_out: bool
     interleaved_tables: bool
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
-        return {"rows": (4, 8, 16, 32, 64), "num_warps": (1, 2, 4, 8)}
+        return {"block_m": (4, 8, 16, 32, 64), "num_warps": (1, 2, 4, 8)}
 
 
 def arrangement(config: RopeConfig, tensors: Operands) -> Operands:
     """Each tensor is `[*rows, 2, pairs]` if in halves, or else `[*rows, 1, 2 * pairs]`."""
 
     def parts(tensor: Arranged) -> Arranged:
-        tiles = tensor.flatten(0, tensor.ndim - 2).tile((config.rows, 1, -1))
+        tiles = tensor.flatten(0, tensor.ndim - 2).tile((config.block_m, 1, -1))
         tiles.dtype = tiles.dtype.squeeze(1)
         return looped(tiles, 1).squeeze((1, 2))
 
@@ -53,7 +53,7 @@ def arrangement(config: RopeConfig, tensors: Operands) -> Operands:
 
 def _pairs(config: RopeConfig, operand: Tile, interleaved: bool) -> tuple[Tile, Tile]:
     if interleaved:
-        return ntl.split(ntl.reshape(f32(operand[0]), (config.rows, config.pairs, 2)))
+        return ntl.split(ntl.reshape(f32(operand[0]), (config.block_m, config.pairs, 2)))
     return f32(operand[0]), f32(operand[1])
 
 
@@ -65,7 +65,7 @@ def _rotate(config: RopeConfig, output: Tile, x: Tile, cos: Tile, sin: Tile) -> 
     second_output = second * second_cos + first * second_sin
     if config.interleaved_out:
         joined = ntl.join(first_output, second_output)
-        output[0] = ntl.reshape(joined, (config.rows, 2 * config.pairs))
+        output[0] = ntl.reshape(joined, (config.block_m, 2 * config.pairs))
     else:
         output[0] = first_output
         output[1] = second_output
@@ -74,7 +74,7 @@ def _rotate(config: RopeConfig, output: Tile, x: Tile, cos: Tile, sin: Tile) -> 
 def application(config, q_output, q_x, q_cos, q_sin, k_output, k_x, k_cos, k_sin, q_rows) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
-    if k_x is None or ntl.program_id(0) < ntl.cdiv(q_rows, config.rows):
+    if k_x is None or ntl.program_id(0) < ntl.cdiv(q_rows, config.block_m):
         _rotate(config, q_output, q_x, q_cos, q_sin)
     else:
         _rotate(config, k_output, k_x, k_cos, k_sin)

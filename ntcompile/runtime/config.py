@@ -9,7 +9,7 @@ class Config:
 
     num_warps: int = 4
     num_stages: int = 1
-    # A cap on each thread's registers, so that more programs share a processor.
+    # A cap on each thread's registers, so that more programs share an SM.
     registers: int | None = None
     # Launch while the previous kernel still runs. The application must call `pdl_wait`.
     pdl: bool = False

@@ -1,6 +1,6 @@
 """Attention's gradients. One kernel owns tiles of queries and one owns tiles of keys.
 
-Each recomputes the weights from the forward's statistics and skips the tiles that it skipped.
+Each recomputes the weights from the forward's statistics and skips the blocks that it skipped.
 Neither needs atomics, so the gradients are the same from run to run.
 """
 
@@ -25,31 +25,31 @@ from ntcompile.lowerings.attention.grid import (
     by_group,
     per_batch,
 )
-from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
+from ntcompile.lowerings.attention.sweep import blocks_of_tile, sweep
 from ntcompile.ops import AttentionBackward
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, lowers
 
-_STATISTICS = ("peaks", "log_totals", "centres")
+_STATISTICS = ("maxes", "log_sums", "deltas")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardConfig(AttentionConfig):
-    largest_tile: int
+    largest_block: int
     masks_gradients: bool
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
-        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_tile)
-        return {"rows": tiles, "keys": tiles, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)}
+        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_block)
+        return {"block_m": tiles, "block_n": tiles, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)}
 
     def query_tiles(self, *names: str) -> dict[str, tuple[int, ...]]:
         sizes = {"query": self.key_size, "query_grad": self.key_size}
-        matrices = {name: (self.rows, sizes.get(name, self.value_size)) for name in names}
-        return {**matrices, **dict.fromkeys(_STATISTICS, (self.rows,))}
+        matrices = {name: (self.block_m, sizes.get(name, self.value_size)) for name in names}
+        return {**matrices, **dict.fromkeys(_STATISTICS, (self.block_m,))}
 
     def key_tiles(self, *names: str) -> dict[str, tuple[int, ...]]:
         sizes = {"key": self.key_size, "key_grad": self.key_size}
-        return {name: (self.keys, sizes.get(name, self.value_size)) for name in names}
+        return {name: (self.block_n, sizes.get(name, self.value_size)) for name in names}
 
 
 class QueryGradConfig(BackwardConfig):
@@ -60,80 +60,78 @@ class KeyGradConfig(BackwardConfig):
     pass
 
 
-def _weights(scores: Tile, peak: Tile, log_total: Tile) -> Tile:
-    return ntl.exp2((scores - peak) * LOG2_E - log_total)
+def _weights(scores: Tile, row_max: Tile, log_sum: Tile) -> Tile:
+    return ntl.exp2((scores - row_max) * LOG2_E - log_sum)
 
 
 def query_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
     owned = config.query_tiles("query_grad", "query", "output", "output_grad")
     swept = config.key_tiles("key", "value")
-    return arrange(tensors, owned, swept, (config.rows, config.keys), last_first=True)
+    return arrange(tensors, owned, swept, (config.block_m, config.block_n), last_first=True)
 
 
 def query_application(
-    config, query_grad, centres, query, key, value, mask, lists, output, output_grad,
-    peaks, log_totals, scale, fill, lower, upper,
+    config, query_grad, deltas, query, key, value, mask, block_mask, output, output_grad,
+    maxes, log_sums, scale, fill, lower, upper,
 ) -> None:  # fmt: skip
     queries = query
     upstream = output_grad
-    peak = ntl.expand_dims(peaks, 1)
-    log_total = ntl.expand_dims(log_totals, 1)
-    # The softmax subtracts each row's mean weight gradient, which is this product.
-    centre = ntl.sum(f32(output) * f32(upstream), 1)
-    centres = centre
+    row_max = ntl.expand_dims(maxes, 1)
+    log_sum = ntl.expand_dims(log_sums, 1)
+    # The softmax subtracts each row's mean weight gradient, which is this dot product.
+    delta = ntl.sum(f32(output) * f32(upstream), 1)
+    deltas = delta
 
     rows = query.offsets(3)
-    blocks = visible_blocks(
-        lists, query.offsets(0), ntl.min(rows), config.rows, config.keys, key.source.shape[3],
-        lower, upper, mask is not None and lists is None,
-    )  # fmt: skip
-    gradient = ntl.zeros((config.rows, config.key_size), ntl.float32)
+    blocks = blocks_of_tile(
+        query, rows, config.block_m, key, config.block_n, mask, block_mask, lower, upper
+    )
+    acc = ntl.zeros((config.block_m, config.key_size), ntl.float32)
     for block, keys, scores, partial in sweep(
-        config, blocks, config.keys, queries, rows, key, mask, lists,
+        config, blocks, config.block_n, queries, rows, key, mask, block_mask,
         scale, None, fill, lower, upper,
     ):  # fmt: skip
         weight_grad = dot(upstream, ntl.trans(value[block]), None, config.tf32)
-        score_grad = _weights(scores, peak, log_total) * (weight_grad - centre[:, None])
+        score_grad = _weights(scores, row_max, log_sum) * (weight_grad - delta[:, None])
         if partial and config.masks_gradients:
             score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
-        gradient = dot(rounded(score_grad, key), keys, gradient, config.tf32)
-    query_grad = gradient * scale
+        acc = dot(rounded(score_grad, key), keys, acc, config.tf32)
+    query_grad = acc * scale
 
 
 def key_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
     owned = config.key_tiles("key_grad", "value_grad", "key", "value")
     swept = config.query_tiles("query", "output_grad")
-    return arrange(tensors, owned, swept, (config.keys, config.rows), last_first=False)
+    return arrange(tensors, owned, swept, (config.block_n, config.block_m), last_first=False)
 
 
 def key_application(
-    config, key_grad, value_grad, query, key, value, mask, lists, output_grad,
-    peaks, log_totals, centres, scale, fill, lower, upper,
+    config, key_grad, value_grad, query, key, value, mask, block_mask, output_grad,
+    maxes, log_sums, deltas, scale, fill, lower, upper,
 ) -> None:  # fmt: skip
     """The transpose of `query_application`: the mask and the band come transposed too."""
     keys = key
     values = value
     rows = key.offsets(3)
-    blocks = visible_blocks(
-        lists, key.offsets(0), ntl.min(rows), config.keys, config.rows, query.source.shape[3],
-        lower, upper, mask is not None and lists is None,
-    )  # fmt: skip
-    key_sums = ntl.zeros((config.keys, config.key_size), ntl.float32)
-    value_sums = ntl.zeros((config.keys, config.value_size), ntl.float32)
+    blocks = blocks_of_tile(
+        key, rows, config.block_n, query, config.block_m, mask, block_mask, lower, upper
+    )
+    key_acc = ntl.zeros((config.block_n, config.key_size), ntl.float32)
+    value_acc = ntl.zeros((config.block_n, config.value_size), ntl.float32)
     for block, queries, scores, partial in sweep(
-        config, blocks, config.rows, keys, rows, query, mask, lists,
+        config, blocks, config.block_m, keys, rows, query, mask, block_mask,
         scale, None, fill, lower, upper,
     ):  # fmt: skip
         upstream = output_grad[block]
-        weights = _weights(scores, peaks[block][None, :], log_totals[block][None, :])
-        value_sums = dot(rounded(weights, key), upstream, value_sums, config.tf32)
+        weights = _weights(scores, maxes[block][None, :], log_sums[block][None, :])
+        value_acc = dot(rounded(weights, key), upstream, value_acc, config.tf32)
         weight_grad = dot(values, ntl.trans(upstream), None, config.tf32)
-        score_grad = weights * (weight_grad - centres[block][None, :])
+        score_grad = weights * (weight_grad - deltas[block][None, :])
         if partial and config.masks_gradients:
             score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
-        key_sums = dot(rounded(score_grad, key), queries, key_sums, config.tf32)
-    key_grad = key_sums * scale
-    value_grad = value_sums
+        key_acc = dot(rounded(score_grad, key), queries, key_acc, config.tf32)
+    key_grad = key_acc * scale
+    value_grad = value_acc
 
 
 _SHAPES = {
@@ -142,7 +140,7 @@ _SHAPES = {
     **dict.fromkeys(("value", "value_grad"), f"{HEADS} keys V"),
     **dict.fromkeys(("output", "output_grad"), f"{HEADS} queries V"),
     **dict.fromkeys(_STATISTICS, f"{HEADS} queries"),
-    "lists": "batch lines _ entries",
+    "block_mask": "batch lines _ entries",
 }
 QUERY_KERNEL = Kernel(
     "attention_query_grad",
@@ -161,26 +159,26 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
     query_grad, key_grad, value_grad = (by_group(call, output) for output in outputs)
     common = attending_operands(call) | {
         "output_grad": by_group(call, call.output_grad),
-        "peaks": by_group(call, call.statistics[0]),
-        "log_totals": by_group(call, call.statistics[1]),
-        "centres": by_group(call, call.statistics.new_empty(call.statistics.shape[1:])),
+        "maxes": by_group(call, call.statistics[0]),
+        "log_sums": by_group(call, call.statistics[1]),
+        "deltas": by_group(call, call.statistics.new_empty(call.statistics.shape[1:])),
     }
     mask, lower, upper = common["mask"], common["lower"], common["upper"]
     transposed = {
         "mask": None if mask is None else mask.mT,
-        "lists": per_batch(call, call.block_mask_by_keys),
+        "block_mask": per_batch(call, call.block_mask_by_keys),
         "lower": None if upper is None else -upper,
         "upper": None if lower is None else -lower,
     }
     tile = fitting_tile(gpu, call, TILE, resident=5 if call.key.itemsize == 2 else 8)
     fields = attention_fields(gpu, call)
     fields |= {
-        "rows": tile,
-        "keys": tile,
+        "block_m": tile,
+        "block_n": tile,
         "num_stages": 3 if call.key.itemsize == 2 and fields["key_size"] <= 64 else 2,
         "num_warps": 8 if fields["key_size"] + fields["value_size"] > 256 else 4,
         "masks_gradients": call.masks_gradients,
-        "largest_tile": 128 if call.mask is None else TILE,
+        "largest_block": 128 if call.mask is None else TILE,
     }
     for_queries = common | {"query_grad": query_grad, "output": by_group(call, call.output)}
     for_keys = common | transposed | {"key_grad": key_grad, "value_grad": value_grad}

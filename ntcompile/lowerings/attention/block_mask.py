@@ -1,4 +1,4 @@
-"""Classify a mask's tiles, then list the full and the mixed ones of each row or column."""
+"""Classify a mask's blocks, then list the full and the partial ones of each row or column."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ _HIDDEN, _PARTLY_VISIBLE, _PLAIN = 0, 1, 2
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifyConfig(Config):
-    rows: int
-    tiles: int
+    block_m: int
+    blocks: int
     additive: bool
     # A finite bias hides a key only in comparison with the rest of its row.
     finite: bool
@@ -37,8 +37,8 @@ class ClassifyConfig(Config):
 
 def classify_arrangement(config: ClassifyConfig, tensors: Operands) -> Operands:
     return {
-        "kinds": looped(tiled(tensors["kinds"], config.tiles), 3),
-        "mask": looped(tiled(tensors["mask"], config.rows, config.tiles * TILE), 3),
+        "kinds": looped(tiled(tensors["kinds"], config.blocks), 3),
+        "mask": looped(tiled(tensors["mask"], config.block_m, config.blocks * TILE), 3),
     }
 
 
@@ -48,45 +48,47 @@ def _bias(
     queries = mask[step].offsets(2)[:, None]
     keys = mask[step].offsets(3)[None, :]
     inside = (queries < mask.source.shape[2]) & (keys < mask.source.shape[3])
-    zeros = ntl.zeros((config.rows, config.tiles * TILE), ntl.float32)
+    zeros = ntl.zeros((config.block_m, config.blocks * TILE), ntl.float32)
     return apply_mask(config, zeros, mask, step, fill, keys - queries, lower, upper, inside)
 
 
-def _per_tile(config: ClassifyConfig, flags: Tile) -> Tile:
+def _per_block(config: ClassifyConfig, flags: Tile) -> Tile:
     columns = ntl.sum(ntl.cast(flags, ntl.int32), 0)
-    return ntl.sum(ntl.reshape(columns, (config.tiles, TILE)), 1)
+    return ntl.sum(ntl.reshape(columns, (config.blocks, TILE)), 1)
 
 
 def classify_application(config, kinds, mask, fill, lower, upper) -> None:
     if config.finite:
-        peak = ntl.full((config.rows,), -INFINITY, ntl.float32)
+        row_max = ntl.full((config.block_m,), -INFINITY, ntl.float32)
         for step in range(mask.shape[0]):
-            peak = ntl.maximum(peak, ntl.max(_bias(config, mask, step, fill, lower, upper), 1))
+            row_max = ntl.maximum(
+                row_max, ntl.max(_bias(config, mask, step, fill, lower, upper), 1)
+            )
     for step in range(mask.shape[0]):
         bias = _bias(config, mask, step, fill, lower, upper)
         hidden = bias == -INFINITY
         if config.finite:
-            hidden |= bias - peak[:, None] < NEGLIGIBLE
-        kind = ntl.where(_per_tile(config, ~hidden) > 0, _PARTLY_VISIBLE, _HIDDEN)
-        if config.rows == TILE:
-            kind = ntl.where(_per_tile(config, bias == 0) == TILE * TILE, _PLAIN, kind)
+            hidden |= bias - row_max[:, None] < NEGLIGIBLE
+        kind = ntl.where(_per_block(config, ~hidden) > 0, _PARTLY_VISIBLE, _HIDDEN)
+        if config.block_m == TILE:
+            kind = ntl.where(_per_block(config, bias == 0) == TILE * TILE, _PLAIN, kind)
         kinds[step] = kind
 
 
 @dataclass(frozen=True, kw_only=True)
 class ListConfig(Config):
-    tiles: int
+    blocks: int
 
 
 def list_arrangement(config: ListConfig, tensors: Operands) -> Operands:
     return {
-        "kinds": looped(tiled(tensors["kinds"], config.tiles), 2).squeeze((2, 3)),
-        "lists": as_pointer(tensors["lists"]),
+        "kinds": looped(tiled(tensors["kinds"], config.blocks), 2).squeeze((2, 3)),
+        "block_mask": as_pointer(tensors["block_mask"]),
     }
 
 
 def _write_list(config: ListConfig, start: Tile, chosen: Tile, length: Tile) -> None:
-    indices = ntl.arange(0, config.tiles)
+    indices = ntl.arange(0, config.blocks)
     flags = ntl.cast(chosen, ntl.int32)
     count = ntl.sum(flags, 0)
     so_far = ntl.cumsum(flags, 0)
@@ -95,15 +97,15 @@ def _write_list(config: ListConfig, start: Tile, chosen: Tile, length: Tile) -> 
     ntl.store(start + slots, indices * flags, mask=indices < length)
 
 
-def list_application(config, kinds, lists) -> None:
-    total = ntl.zeros((config.tiles,), ntl.int32)
+def list_application(config, kinds, block_mask) -> None:
+    kind_sum = ntl.zeros((config.blocks,), ntl.int32)
     for head in range(kinds.shape[0]):
-        total += ntl.cast(kinds[head], ntl.int32)
-    full = total == _PLAIN * kinds.shape[0]
+        kind_sum += ntl.cast(kinds[head], ntl.int32)
+    full = kind_sum == _PLAIN * kinds.shape[0]
     length = kinds.source.shape[3]
-    start = lists.source.data_ptr() + ntl.program_id(0) * 2 * (length + 1)
+    start = block_mask.source.data_ptr() + ntl.program_id(0) * 2 * (length + 1)
     _write_list(config, start + FULL * (length + 1), full, length)
-    _write_list(config, start + PARTIAL * (length + 1), (total > 0) & ~full, length)
+    _write_list(config, start + PARTIAL * (length + 1), (kind_sum > 0) & ~full, length)
 
 
 CLASSIFY_KERNEL = Kernel(
@@ -118,7 +120,7 @@ LIST_KERNEL = Kernel(
     list_arrangement,
     list_application,
     kinds="batch lines heads length",
-    lists="entries",
+    block_mask="entries",
 )
 
 
@@ -131,15 +133,15 @@ def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> Ca
     rows = 1 if queries == 1 else TILE
     additive = mask.is_floating_point()
     classify = ClassifyConfig(
-        rows=rows,
-        tiles=64 if rows == 1 else 4,
+        block_m=rows,
+        blocks=64 if rows == 1 else 4,
         additive=additive,
         finite=additive or call.fill is not None,
         num_warps=8,
     )
     lines = kinds.permute(0, 3, 1, 2) if call.by_keys else kinds.permute(0, 2, 1, 3)
-    listing = ListConfig(tiles=power_of_two(lines.shape[3], least=128))
+    listing = ListConfig(blocks=power_of_two(lines.shape[3], least=128))
     yield [
         CLASSIFY_KERNEL(classify, kinds=kinds, mask=mask, **masking_operands(call, queries, keys)),
-        LIST_KERNEL(listing, kinds=lines, lists=outputs[0].flatten()),
+        LIST_KERNEL(listing, kinds=lines, block_mask=outputs[0].flatten()),
     ]

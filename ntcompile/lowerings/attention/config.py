@@ -19,8 +19,8 @@ ConfigType = TypeVar("ConfigType", bound="AttentionConfig")
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig(Config):
     # The queries and the keys of a block of scores.
-    rows: int
-    keys: int
+    block_m: int
+    block_n: int
     # The head sizes, padded to a tile.
     key_size: int
     value_size: int
@@ -57,9 +57,9 @@ def shrinking(config: ConfigType) -> Iterator[ConfigType]:
     yield config
     if config.num_stages > 2:
         yield (config := replace(config, num_stages=2))
-    while max(config.rows, config.keys) > MIN_DOT:
-        if config.keys >= config.rows:
-            yield (config := replace(config, keys=config.keys // 2))
+    while max(config.block_m, config.block_n) > MIN_DOT:
+        if config.block_n >= config.block_m:
+            yield (config := replace(config, block_n=config.block_n // 2))
         else:
-            yield (config := replace(config, rows=config.rows // 2))
+            yield (config := replace(config, block_m=config.block_m // 2))
     yield replace(config, num_stages=1)

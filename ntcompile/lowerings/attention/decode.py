@@ -41,33 +41,35 @@ class DecodeConfig(AttentionConfig):
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         schedule = {"num_warps": (2, 4, 8), "num_stages": (1, 2, 3, 4)}
-        return {"keys": (32, 64), "programs_per_sm": (1, 2, 4, 8), **schedule}
+        return {"block_n": (32, 64), "programs_per_sm": (1, 2, 4, 8), **schedule}
 
 
 def arrangement(config: DecodeConfig, tensors: Operands) -> Operands:
     """The grid is `[batch, kv_heads, row tiles, splits]`."""
 
     def of_split(name: str, *tile: int) -> Any:
-        tiles = tensors[name].tile((1, 1, config.rows, 1, *tile))
+        tiles = tensors[name].tile((1, 1, config.block_m, 1, *tile))
         tiles.dtype = tiles.dtype.squeeze((0, 1, 3))
         return tiles.squeeze(4) if tile else tiles
 
     arranged = {
-        "split_weighted": of_split("split_weighted", config.value_size),
-        "split_peaks": of_split("split_peaks"),
-        "split_totals": of_split("split_totals"),
+        "split_acc": of_split("split_acc", config.value_size),
+        "split_max": of_split("split_max"),
+        "split_sum": of_split("split_sum"),
     }
     common = {
-        "query": lambda: tiled(tensors["query"].flatten(2, 4), config.rows, config.key_size),
-        "key": lambda: looped(tiled(tensors["key"], config.keys, config.key_size), 2),
-        "value": lambda: looped(tiled(tensors["value"], config.keys, config.value_size), 2),
-        "mask": lambda: looped(tiled(tensors["mask"].flatten(2, 4), config.rows, config.keys), 3),
+        "query": lambda: tiled(tensors["query"].flatten(2, 4), config.block_m, config.key_size),
+        "key": lambda: looped(tiled(tensors["key"], config.block_n, config.key_size), 2),
+        "value": lambda: looped(tiled(tensors["value"], config.block_n, config.value_size), 2),
+        "mask": lambda: looped(
+            tiled(tensors["mask"].flatten(2, 4), config.block_m, config.block_n), 3
+        ),
         "new_key": lambda: tiled(tensors["new_key"], 1, config.key_size),
         "new_value": lambda: tiled(tensors["new_value"], 1, config.value_size),
         "query_weight": lambda: tiled(tensors["query_weight"], 1, config.key_size),
         "key_weight": lambda: tiled(tensors["key_weight"], 1, config.key_size),
     }
-    grid = arranged["split_peaks"].shape
+    grid = arranged["split_max"].shape
     for name in tensors.keys() - arranged.keys():
         arranged[name] = (
             broadcast(common[name](), grid) if name in common else as_pointer(tensors[name])
@@ -83,29 +85,29 @@ def _prefetch(config: DecodeConfig, cache: Tile, first: Tile, rows: Tile, size: 
 
 
 def application(
-    config, split_peaks, split_totals, split_weighted, query, key, value, mask, lists,
+    config, split_max, split_sum, split_acc, query, key, value, mask, block_mask,
     new_key, new_value, position, query_weight, key_weight, cos, sin,
     query_eps, key_eps, scale, softcap, fill, lower, upper,
 ) -> None:  # fmt: skip
-    batch = split_peaks.offsets(0)
-    split = split_peaks.offsets(3)
+    batch = split_max.offsets(0)
+    split = split_max.offsets(3)
     length = key.source.shape[2]
     pdl_launch_dependents(config)
     if config.key_prefetch:
         filled = length
-        if lists is not None:  # A guess, which may be stale: it only bounds what L2 fetches.
-            line = lists.source.data_ptr() + batch * lists.source.stride(0)
-            listed = ntl.load(line + PARTIAL * lists.source.stride(2), volatile=True)
+        if block_mask is not None:  # A guess, which may be stale: it only bounds what L2 fetches.
+            line = block_mask.source.data_ptr() + batch * block_mask.source.stride(0)
+            listed = ntl.load(line + PARTIAL * block_mask.source.stride(2), volatile=True)
             filled = ntl.minimum(ntl.maximum(listed, 0), ntl.cdiv(length, TILE)) * TILE
-        first = split * config.keys
-        wanted = ntl.minimum(ntl.minimum(filled, length) - first, config.keys)
+        first = split * config.block_n
+        wanted = ntl.minimum(ntl.minimum(filled, length) - first, config.block_n)
         _prefetch(config, key, first, wanted, config.key_prefetch)
         _prefetch(config, value, first, wanted, config.value_prefetch)
     pdl_wait(config)
 
     queries = query
     blocks = visible_blocks(
-        lists, batch, 0, query.source.shape[3], config.keys, length, lower, upper, True
+        block_mask, batch, 0, query.source.shape[3], config.block_n, length, lower, upper, True
     )
     if new_key is not None:
         slot = slot_of(position, length)
@@ -113,7 +115,7 @@ def application(
         cosines = None if cos is None else table_row(config, cos, batch)
         sines = None if sin is None else table_row(config, sin, batch)
         keys_to_write = prepare(config, new_key, 1, key_weight, key_eps, cosines, sines)
-        prepared = prepare(config, queries, config.rows, query_weight, query_eps, cosines, sines)
+        prepared = prepare(config, queries, config.block_m, query_weight, query_eps, cosines, sines)
         queries = rounded(prepared, key)
         # Each program of a head writes the same bits before it reads, so none waits for another.
         write(key, slot, keys_to_write, config.key_size)
@@ -121,18 +123,18 @@ def application(
         ntl.debug_barrier()
 
     rows = query.offsets(3)
-    peak, total, weighted = start(config)
-    for block, _, scores, _partial in sweep(
-        config, blocks, config.keys, queries, rows, key, mask, lists,
-        scale, softcap, fill, lower, upper, split, split_peaks.source.shape[3],
+    row_max, row_sum, acc = start(config)
+    for block, _keys, scores, _partial in sweep(
+        config, blocks, config.block_n, queries, rows, key, mask, block_mask,
+        scale, softcap, fill, lower, upper, split, split_max.source.shape[3],
     ):  # fmt: skip
-        peak, total, weighted = accumulate(
-            config, scores, value, block, scale, peak, total, weighted
+        row_max, row_sum, acc = accumulate(
+            config, scores, value, block, scale, row_max, row_sum, acc
         )
 
-    split_peaks = peak * scale if config.unscaled else peak
-    split_totals = total
-    split_weighted = weighted
+    split_max = row_max * scale if config.unscaled else row_max
+    split_sum = row_sum
+    split_acc = acc
     if new_key is not None:
         ntl.device_assert(
             (slot >= 0) & (slot < length), "index out of bounds: the KV cache is full"
@@ -143,13 +145,13 @@ KERNEL = Kernel(
     "decode_attention",
     arrangement,
     application,
-    **dict.fromkeys(("split_peaks", "split_totals"), "batch kv_heads rows splits"),
-    split_weighted="batch kv_heads rows splits V",
+    **dict.fromkeys(("split_max", "split_sum"), "batch kv_heads rows splits"),
+    split_acc="batch kv_heads rows splits V",
     query=f"{HEADS} queries K",
     key="batch kv_heads keys K",
     value="batch kv_heads keys V",
     mask=f"{HEADS} queries keys",
-    lists="batch lines _ entries",
+    block_mask="batch lines _ entries",
     new_key="batch kv_heads _ K",
     new_value="batch kv_heads _ V",
     position="_",

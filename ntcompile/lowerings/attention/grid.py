@@ -42,13 +42,13 @@ def attending_operands(call: Attending[Tensor]) -> Operands:
     return {
         **{name: by_group(call, tensor) for name, tensor in tensors.items()},
         **masking_operands(call, queries, keys),
-        "lists": per_batch(call, call.block_mask),
+        "block_mask": per_batch(call, call.block_mask),
         "scale": call.softmax_scale(),
     }
 
 
-def per_batch(call: Attending[Tensor], lists: Tensor | None) -> Tensor | None:
-    return None if lists is None else lists.expand(call.query.shape[0], -1, -1, -1)
+def per_batch(call: Attending[Tensor], block_mask: Tensor | None) -> Tensor | None:
+    return None if block_mask is None else block_mask.expand(call.query.shape[0], -1, -1, -1)
 
 
 def arrange(
@@ -77,4 +77,6 @@ def arrange(
         return tiles.permute((3, 0, 1, 2))
 
     arranged = {name: scheduled(tiles) for name, tiles in arranged.items()}
-    return arranged | ({"lists": as_pointer(tensors["lists"])} if "lists" in tensors else {})
+    return arranged | (
+        {"block_mask": as_pointer(tensors["block_mask"])} if "block_mask" in tensors else {}
+    )

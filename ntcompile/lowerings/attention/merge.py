@@ -17,7 +17,7 @@ from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 
 @dataclass(frozen=True, kw_only=True)
 class MergeConfig(Config):
-    rows: int
+    block_m: int
     splits: int
     value_size: int
     empty_is_nan: bool
@@ -26,31 +26,29 @@ class MergeConfig(Config):
 def arrangement(config: MergeConfig, tensors: Operands) -> Operands:
     tiles = {
         "output": (config.value_size,),
-        "split_weighted": (config.splits, config.value_size),
-        "split_peaks": (config.splits,),
-        "split_totals": (config.splits,),
+        "split_acc": (config.splits, config.value_size),
+        "split_max": (config.splits,),
+        "split_sum": (config.splits,),
     }
     arranged = {}
     for name, tensor in tensors.items():
-        rows = tiled(tensor.flatten(0, 3), config.rows, *tiles.get(name, ()))
+        rows = tiled(tensor.flatten(0, 3), config.block_m, *tiles.get(name, ()))
         arranged[name] = rows.squeeze(tuple(range(1, rows.ndim)))
     return arranged
 
 
-def application(
-    config, output, peaks, log_totals, split_weighted, split_peaks, split_totals, sinks
-) -> None:
+def application(config, output, maxes, log_sums, split_acc, split_max, split_sum, sinks) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
-    exists = ntl.arange(0, config.splits)[None, :] < split_peaks.source.shape[3]
-    parts = ntl.where(exists, split_peaks, -INFINITY)
-    totals = split_totals
-    values = split_weighted
-    peak = ntl.max(parts, 1)
-    decay = ntl.exp(parts - finite(peak)[:, None])
-    total = ntl.sum(totals * decay, 1)
-    weighted = ntl.sum(values * decay[:, :, None], 1)
-    epilogue(config, peak, total, weighted, sinks, output, peaks, log_totals)
+    exists = ntl.arange(0, config.splits)[None, :] < split_max.source.shape[3]
+    split_maxes = ntl.where(exists, split_max, -INFINITY)
+    sums = split_sum
+    values = split_acc
+    row_max = ntl.max(split_maxes, 1)
+    decay = ntl.exp(split_maxes - finite(row_max)[:, None])
+    row_sum = ntl.sum(sums * decay, 1)
+    acc = ntl.sum(values * decay[:, :, None], 1)
+    epilogue(config, row_max, row_sum, acc, sinks, output, maxes, log_sums)
 
 
 _ROWS = "batch heads queries"
@@ -59,9 +57,9 @@ KERNEL = Kernel(
     arrangement,
     application,
     output=f"{_ROWS} V",
-    **dict.fromkeys(("peaks", "log_totals", "sinks"), _ROWS),
-    split_weighted=f"{_ROWS} splits V",
-    **dict.fromkeys(("split_peaks", "split_totals"), f"{_ROWS} splits"),
+    **dict.fromkeys(("maxes", "log_sums", "sinks"), _ROWS),
+    split_acc=f"{_ROWS} splits V",
+    **dict.fromkeys(("split_max", "split_sum"), f"{_ROWS} splits"),
 )
 
 
@@ -69,7 +67,7 @@ def epilogue_operands(call: Attention[Tensor], outputs: list[Tensor]) -> Operand
     """The operands of `epilogue`."""
     operands = {"output": outputs[0]}
     if call.keep_statistics:
-        operands |= {"peaks": outputs[1][0], "log_totals": outputs[1][1]}
+        operands |= {"maxes": outputs[1][0], "log_sums": outputs[1][1]}
     if call.sinks is not None:
         operands["sinks"] = call.sinks[:, None].expand(call.query.shape[:3])
     return operands
@@ -78,10 +76,10 @@ def epilogue_operands(call: Attention[Tensor], outputs: list[Tensor]) -> Operand
 def merge(
     gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor], parts: Operands
 ) -> Steps:
-    splits, value_size = (power_of_two(size) for size in parts["split_weighted"].shape[3:])
+    splits, value_size = (power_of_two(size) for size in parts["split_acc"].shape[3:])
     splits = max(splits, 4)
     config = MergeConfig(
-        rows=64 if gpu.interpreted else max(512 // (splits * value_size), 1),
+        block_m=64 if gpu.interpreted else max(512 // (splits * value_size), 1),
         splits=splits,
         value_size=value_size,
         empty_is_nan=call.empty_is_nan,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.attention.config import (
@@ -22,7 +21,7 @@ from ntcompile.lowerings.attention.grid import (
 )
 from ntcompile.lowerings.attention.merge import epilogue_operands
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, start
-from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
+from ntcompile.lowerings.attention.sweep import blocks_of_tile, sweep
 from ntcompile.ops import Attention
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands
@@ -33,45 +32,44 @@ _LONG_SWEEP = 4096
 @dataclass(frozen=True, kw_only=True)
 class ForwardConfig(AttentionConfig):
     empty_is_nan: bool
-    largest_tile: int
+    largest_block: int
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
-        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_tile)
-        return {"rows": tiles, "keys": tiles, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)}
+        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_block)
+        return {"block_m": tiles, "block_n": tiles, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)}
 
 
 def arrangement(config: ForwardConfig, tensors: Operands) -> Operands:
     owned = {
-        "output": (config.rows, config.value_size),
-        "query": (config.rows, config.key_size),
-        **dict.fromkeys(("peaks", "log_totals", "sinks"), (config.rows,)),
+        "output": (config.block_m, config.value_size),
+        "query": (config.block_m, config.key_size),
+        **dict.fromkeys(("maxes", "log_sums", "sinks"), (config.block_m,)),
     }
-    swept = {"key": (config.keys, config.key_size), "value": (config.keys, config.value_size)}
-    return arrange(tensors, owned, swept, (config.rows, config.keys), last_first=True)
+    swept = {"key": (config.block_n, config.key_size), "value": (config.block_n, config.value_size)}
+    return arrange(tensors, owned, swept, (config.block_m, config.block_n), last_first=True)
 
 
 def application(
-    config, output, peaks, log_totals, query, key, value, mask, lists, sinks,
+    config, output, maxes, log_sums, query, key, value, mask, block_mask, sinks,
     scale, softcap, fill, lower, upper,
 ) -> None:  # fmt: skip
     queries = query
     rows = query.offsets(3)
-    blocks = visible_blocks(
-        lists, query.offsets(0), ntl.min(rows), config.rows, config.keys, key.source.shape[3],
-        lower, upper, mask is not None and lists is None,
-    )  # fmt: skip
-    peak, total, weighted = start(config)
-    for block, _, scores, _partial in sweep(
-        config, blocks, config.keys, queries, rows, key, mask, lists,
+    blocks = blocks_of_tile(
+        query, rows, config.block_m, key, config.block_n, mask, block_mask, lower, upper
+    )
+    row_max, row_sum, acc = start(config)
+    for block, _keys, scores, _partial in sweep(
+        config, blocks, config.block_n, queries, rows, key, mask, block_mask,
         scale, softcap, fill, lower, upper,
     ):  # fmt: skip
-        peak, total, weighted = accumulate(
-            config, scores, value, block, scale, peak, total, weighted
+        row_max, row_sum, acc = accumulate(
+            config, scores, value, block, scale, row_max, row_sum, acc
         )
 
     if config.unscaled:
-        peak *= scale
-    epilogue(config, peak, total, weighted, sinks, output, peaks, log_totals)
+        row_max *= scale
+    epilogue(config, row_max, row_sum, acc, sinks, output, maxes, log_sums)
 
 
 KERNEL = Kernel(
@@ -79,12 +77,12 @@ KERNEL = Kernel(
     arrangement,
     application,
     output=f"{HEADS} queries V",
-    **dict.fromkeys(("peaks", "log_totals", "sinks"), f"{HEADS} queries"),
+    **dict.fromkeys(("maxes", "log_sums", "sinks"), f"{HEADS} queries"),
     query=f"{HEADS} queries K",
     key=f"{HEADS} keys K",
     value=f"{HEADS} keys V",
     mask=f"{HEADS} queries keys",
-    lists="batch lines _ entries",
+    block_mask="batch lines _ entries",
 )
 
 
@@ -95,13 +93,13 @@ def lower_many_queries(
     fields = attention_fields(gpu, call)
     config = ForwardConfig(
         **fields,
-        rows=TILE if call.key.itemsize == 2 else keys,
-        keys=keys,
+        block_m=TILE if call.key.itemsize == 2 else keys,
+        block_n=keys,
         num_stages=3 if call.key.itemsize == 2 else 2,
         num_warps=8 if call.key.itemsize == 4 and keys == TILE else 4,
         unscaled=stays_unscaled(call),
         empty_is_nan=call.empty_is_nan,
-        largest_tile=128 if call.block_mask is None else TILE,
+        largest_block=128 if call.block_mask is None else TILE,
     )
     # Long sweeps are bound by L2, so twice the queries share each tile of keys.
     sweeps_far = min(call.query.shape[2], call.key.shape[2]) >= _LONG_SWEEP and call.lower is None
@@ -114,7 +112,7 @@ def lower_many_queries(
         and size <= 128
     ):
         config = replace(
-            config, rows=128, num_warps=8, registers=128, num_stages=2 if size > 64 else 3
+            config, block_m=128, num_warps=8, registers=128, num_stages=2 if size > 64 else 3
         )
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
     operands = results | attending_operands(call) | {"softcap": call.softcap}

@@ -13,15 +13,15 @@ from ntcompile.lowerings.attention.config import AttentionConfig
 def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
     """Each row's greatest score, its sum of exponentials, and its sum of weighted values."""
     return (
-        ntl.full((config.rows,), -INFINITY, ntl.float32),
-        ntl.zeros((config.rows,), ntl.float32),
-        ntl.zeros((config.rows, config.value_size), ntl.float32),
+        ntl.full((config.block_m,), -INFINITY, ntl.float32),
+        ntl.zeros((config.block_m,), ntl.float32),
+        ntl.zeros((config.block_m, config.value_size), ntl.float32),
     )
 
 
-def finite(peak: Tile) -> Tile:
-    """A row that has seen nothing has no peak to subtract."""
-    return ntl.where(peak == -INFINITY, 0.0, peak)
+def finite(row_max: Tile) -> Tile:
+    """A row that has seen nothing has no maximum to subtract."""
+    return ntl.where(row_max == -INFINITY, 0.0, row_max)
 
 
 def accumulate(
@@ -30,44 +30,44 @@ def accumulate(
     value: Tile,
     block: Tile,
     scale: Tile,
-    peak: Tile,
-    total: Tile,
-    weighted: Tile,
+    row_max: Tile,
+    row_sum: Tile,
+    acc: Tile,
 ) -> tuple[Tile, Tile, Tile]:
     factor = scale * LOG2_E if config.unscaled else LOG2_E
-    new_peak = ntl.maximum(peak, ntl.max(scores, 1))
-    origin = finite(new_peak)
+    new_max = ntl.maximum(row_max, ntl.max(scores, 1))
+    shift = finite(new_max)
     if config.unscaled:  # One fused multiply-add.
-        shares = ntl.exp2(scores * factor - (origin * factor)[:, None])
+        probs = ntl.exp2(scores * factor - (shift * factor)[:, None])
     else:  # Subtracting first keeps a bias of `finfo.min` from overflowing.
-        shares = ntl.exp2((scores - origin[:, None]) * factor)
-    decay = ntl.exp2((peak - origin) * factor)
-    new_total = total * decay + ntl.sum(shares, 1)
-    decayed = weighted * decay[:, None]
-    return new_peak, new_total, dot(rounded(shares, value), value[block], decayed, config.tf32)
+        probs = ntl.exp2((scores - shift[:, None]) * factor)
+    decay = ntl.exp2((row_max - shift) * factor)
+    new_sum = row_sum * decay + ntl.sum(probs, 1)
+    decayed = acc * decay[:, None]
+    return new_max, new_sum, dot(rounded(probs, value), value[block], decayed, config.tf32)
 
 
 def epilogue(
     config: Any,
-    peak: Tile,
-    total: Tile,
-    weighted: Tile,
+    row_max: Tile,
+    row_sum: Tile,
+    acc: Tile,
     sinks: Tile,
     output: Tile,
-    peaks: Tile,
-    log_totals: Tile,
+    maxes: Tile,
+    log_sums: Tile,
 ) -> None:
-    """Count the sinks, divide, and store. `peak` is scaled by now."""
+    """Count the sinks, divide, and store. `row_max` is scaled by now."""
     if sinks is not None:
         sink = f32(sinks)
-        origin = finite(ntl.maximum(peak, sink))
-        decay = ntl.exp(peak - origin)
-        total = total * decay + ntl.exp(sink - origin)
-        weighted *= decay[:, None]
-        peak = origin
+        shift = finite(ntl.maximum(row_max, sink))
+        decay = ntl.exp(row_max - shift)
+        row_sum = row_sum * decay + ntl.exp(sink - shift)
+        acc *= decay[:, None]
+        row_max = shift
     if not config.empty_is_nan:
-        total = ntl.where(total == 0, INFINITY, total)
-    output = weighted * (1 / total)[:, None]
-    if peaks is not None:
-        peaks = finite(peak)
-        log_totals = ntl.log2(total)
+        row_sum = ntl.where(row_sum == 0, INFINITY, row_sum)
+    output = acc * (1 / row_sum)[:, None]
+    if maxes is not None:
+        maxes = finite(row_max)
+        log_sums = ntl.log2(row_sum)

@@ -42,8 +42,8 @@ def lower_few_queries(
     config = DecodeConfig(
         **attention_fields(gpu, call),
         **fields,
-        rows=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
-        keys=tile,
+        block_m=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
+        block_n=tile,
         head_size=head_size,
         unscaled=stays_unscaled(call),
         num_stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
@@ -64,20 +64,20 @@ def _split_and_merge(
     batch, heads, queries, _ = call.query.shape
     _, kv_heads, keys, value_size = call.value.shape
     rows = heads // kv_heads * queries
-    unsplit = batch * kv_heads * triton.cdiv(rows, config.rows)
+    unsplit = batch * kv_heads * triton.cdiv(rows, config.block_m)
     wanted = triton.cdiv(config.programs_per_sm * gpu.num_sms, unsplit)
-    splits = max(min(wanted, triton.cdiv(keys, config.keys), _MAX_SPLITS), 1)
+    splits = max(min(wanted, triton.cdiv(keys, config.block_n), _MAX_SPLITS), 1)
 
     # One allocation holds the three partial results.
     count = batch * heads * queries * splits
     scratch = call.query.new_empty(count * (value_size + 2), dtype=torch.float32)
-    weighted, peaks, totals = scratch.split([count * value_size, count, count])
+    acc, maxes, sums = scratch.split([count * value_size, count, count])
 
     def parts(*shape: int) -> Operands:
         return {
-            "split_weighted": weighted.view(*shape, splits, value_size),
-            "split_peaks": peaks.view(*shape, splits),
-            "split_totals": totals.view(*shape, splits),
+            "split_acc": acc.view(*shape, splits, value_size),
+            "split_max": maxes.view(*shape, splits),
+            "split_sum": sums.view(*shape, splits),
         }
 
     return [

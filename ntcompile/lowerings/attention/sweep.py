@@ -21,7 +21,7 @@ def _clamp(value: Tile, low: Tile, high: Tile) -> Tile:
 
 
 def visible_blocks(
-    lists: Tile,
+    block_mask: Tile,
     batch: Tile,
     first: Tile,
     span: Tile,
@@ -36,11 +36,11 @@ def visible_blocks(
     The program owns `span` positions from `first`. It goes along `length` others, `step` at a
     time, and each of its positions sees those from `lower` to `upper` ahead of it.
     """
-    if lists is not None:
-        line = lists.source.data_ptr() + batch * lists.source.stride(0)
-        line += first // TILE * lists.source.stride(1)
-        full = line + FULL * lists.source.stride(2)
-        partial = line + PARTIAL * lists.source.stride(2)
+    if block_mask is not None:
+        line = block_mask.source.data_ptr() + batch * block_mask.source.stride(0)
+        line += first // TILE * block_mask.source.stride(1)
+        full = line + FULL * block_mask.source.stride(2)
+        partial = line + PARTIAL * block_mask.source.stride(2)
         return (
             full + 1,
             ntl.load(full) * (TILE // step),
@@ -60,8 +60,19 @@ def visible_blocks(
     return full, full_count, start, stop - start - full_count
 
 
+def blocks_of_tile(
+    owned: Tile, positions: Tile, span: int, swept: Tile, step: int,
+    mask: Tile, block_mask: Tile, lower: Tile, upper: Tile,
+) -> tuple[Tile, Tile, Tile, Tile]:  # fmt: skip
+    """`visible_blocks`, for a program that holds the `span` `positions` of a tile of `owned`."""
+    return visible_blocks(
+        block_mask, owned.offsets(0), ntl.min(positions), span, step, swept.source.shape[-2],
+        lower, upper, all_partial=mask is not None and block_mask is None,
+    )  # fmt: skip
+
+
 def _block_at(
-    lists: Tile,
+    block_mask: Tile,
     index: Tile,
     step: int,
     is_partial: bool,
@@ -70,9 +81,9 @@ def _block_at(
     partial: Tile,
 ) -> Tile:
     """The block that a sweep visits at `index` of its partial part, or of its full part."""
-    if lists is None and is_partial:
+    if block_mask is None and is_partial:
         return partial + index + ntl.where(partial + index < full, 0, full_count)
-    if lists is None:
+    if block_mask is None:
         return full + index
     entries = partial if is_partial else full
     if step == TILE:
@@ -89,7 +100,7 @@ def _scores(config: AttentionConfig, held: Tile, other: Tile, scale: Tile, softc
 
 def sweep(
     config: AttentionConfig, blocks: Tile, step: int, held: Tile, positions: Tile, swept: Tile,
-    mask: Tile, lists: Tile, scale: Tile, softcap: Tile, fill: Tile, lower: Tile, upper: Tile,
+    mask: Tile, block_mask: Tile, scale: Tile, softcap: Tile, fill: Tile, lower: Tile, upper: Tile,
     split: Tile = None, splits: Tile = None,
 ) -> Iterator[tuple[Tile, Tile, Tile, bool]]:  # fmt: skip
     """For each of `blocks`: its index, its tile of `swept`, its scores, and whether it is partial.
@@ -102,7 +113,7 @@ def sweep(
         if is_partial or split is None:
             count = partial_count if is_partial else full_count
             for index in range(count) if split is None else range(split, count, splits):
-                block = _block_at(lists, index, step, is_partial, full, full_count, partial)
+                block = _block_at(block_mask, index, step, is_partial, full, full_count, partial)
                 tile = swept[block]
                 scores = _scores(config, held, tile, scale, softcap)
                 if is_partial:

@@ -20,7 +20,7 @@ DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _ACTIVATIONS = (None, "relu", "relu_squared")
 
 _OTHER_TYPES = {"eps": "fp32", "scale": "fp32", "upper": "i32", "counts": "i64"}
-# What every supported card gives one program.
+# What every supported GPU gives one program.
 _SHARED_MEMORY = 99 << 10
 
 
@@ -83,14 +83,14 @@ class Variant:
 
 
 def _rms_norm(_: Variant) -> Any:
-    config = norm.RmsNormConfig(rows=1, columns=2048, one_chunk=False, offset=0.0)
+    config = norm.RmsNormConfig(block_m=1, block_n=2048, one_chunk=False, offset=0.0)
     rows = ("rows", "width")
     return norm.KERNEL, config, {"output": rows, "x": rows, "weight": (1, "width"), "eps": ()}
 
 
 def _silu_mul(_: Variant) -> Any:
     config = activation.GatedActivationConfig(
-        rows=2, columns=1024, activation="silu", slope=1.0, up_shift=0.0
+        block_m=2, block_n=1024, activation="silu", slope=1.0, up_shift=0.0
     )
     return activation.KERNEL, config, dict.fromkeys(("output", "gate", "up"), ("rows", "width"))
 
@@ -98,7 +98,7 @@ def _silu_mul(_: Variant) -> Any:
 def _rope(variant: Variant) -> Any:
     pairs = variant.head_size // 2
     in_halves = dict.fromkeys(("interleaved_in", "interleaved_out", "interleaved_tables"), False)
-    config = rope.RopeConfig(rows=16, pairs=power_of_two(pairs), **in_halves)
+    config = rope.RopeConfig(block_m=16, pairs=power_of_two(pairs), **in_halves)
     operands = ("q_output", "q_x", "q_cos", "q_sin")
     return rope.KERNEL, config, dict.fromkeys(operands, ("tokens", "heads", 2, pairs))
 
@@ -107,14 +107,14 @@ def _attention(variant: Variant) -> Any:
     size = power_of_two(variant.head_size, least=MIN_DOT)
     tile_bytes = variant.tile * size * variant.itemsize
     config = prefill.ForwardConfig(
-        rows=variant.tile,
-        keys=variant.tile,
+        block_m=variant.tile,
+        block_n=variant.tile,
         key_size=size,
         value_size=size,
         additive=False,
         tf32=False,
         empty_is_nan=False,
-        largest_tile=variant.tile,
+        largest_block=variant.tile,
         num_warps=8 if variant.tile * size > 64 * 128 else 4,
         num_stages=max(min(_SHARED_MEMORY // (2 * tile_bytes) - 1, 3), 1),
     )
