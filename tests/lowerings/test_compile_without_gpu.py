@@ -1,9 +1,10 @@
 import json
 
-import pytest
+from compile_kernels import GPUS
+from kernel_cases import CASES
 from processes import ROOT, run
 
-# One call for each kernel, and those that ask for the most shared memory.
+# One call for each kernel. `--exhaustive` compiles every case in two dtypes.
 CALLS = [
     "rms_norm-residual:bfloat16",
     "gate-clamped:float16",
@@ -14,7 +15,6 @@ CALLS = [
     "linear-gated_32:float16",
     "block_mask-minimum:float32",
     "attention-window_130:bfloat16",
-    "attention-head_256_130:float16",
     "attention_backward-bool:bfloat16",
     "cached_attention-normed:bfloat16",
 ]
@@ -32,19 +32,47 @@ PORTABLE = {
     "decode_attention",
     "attention_merge",
 }
-HOPPER_ONLY = {"matmul_nnz_persistent"}
-HOPPER_FEATURES = {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"}
+NEED_TMA = {"matmul_nnz_persistent"}
+FEATURES = {
+    90: {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"},
+    100: {"cp.async.bulk.tensor", "griddepcontrol"},
+    120: {"cp.async.bulk.tensor", "griddepcontrol"},
+}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability):
-    printed, _ = run(ROOT / "tests/compile_kernels.py", capability, *CALLS, TRITON_INTERPRET=None)
+def compiled(archs, calls):
+    """The kernels of each call's first NineToothed candidate that fits."""
+    script = ROOT / "tests/compile_kernels.py"
+    printed, _ = run(script, ",".join(map(str, archs)), *calls, TRITON_INTERPRET=None)
     kernels = [json.loads(line) for line in printed.splitlines()]
-    names = {kernel["kernel"].removeprefix("ntops_") for kernel in kernels}
-    features = {feature for kernel in kernels for feature in kernel["uses"]}
     assert [kernel for kernel in kernels if not kernel["fits"]] == []
-    assert ".f64" not in features
-    streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
-    assert streaming == {"ntops_linear"}
-    assert names == PORTABLE | (HOPPER_ONLY if capability == 90 else set())
-    assert features & HOPPER_FEATURES == (HOPPER_FEATURES if capability == 90 else set())
+    return kernels
+
+
+def pytest_generate_tests(metafunc):
+    """A process takes as long to start as to compile for one GPU, so the sample shares them."""
+    if "archs" not in metafunc.fixturenames:
+        return
+    settings = [([80, 86, 89], CALLS), ([90, 100, 120], CALLS)]
+    if metafunc.config.getoption("exhaustive"):
+        calls = [f"{case}:{dtype}" for case in CASES for dtype in ("bfloat16", "float32")]
+        settings = [([arch], CALLS + calls[i::4]) for arch in GPUS for i in range(4)]
+    ids = ["-".join(map(str, archs)) for archs, _ in settings]
+    metafunc.parametrize(("archs", "calls"), settings, ids=ids)
+
+
+def test_every_kernel_compiles_and_fits(archs, calls):
+    everything = compiled(archs, calls)
+    for arch in archs:
+        kernels = [kernel for kernel in everything if kernel["arch"] == arch]
+        names = {kernel["kernel"].removeprefix("ntops_") for kernel in kernels}
+        features = {feature for kernel in kernels for feature in kernel["uses"]}
+        assert names == PORTABLE | (NEED_TMA if GPUS[arch].has_tma else set())
+        assert features & {*FEATURES[90], ".f64"} == FEATURES.get(arch, set())
+        streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
+        assert streaming == {"ntops_linear"}
+
+
+def test_tiles_that_overflow_give_way_to_smaller_ones():
+    kernels = compiled([86], ["attention-wide_keys_130:float16", "attention-head_256_3:float32"])
+    assert kernels[0]["rank"] > 0 and len(kernels) == 3
