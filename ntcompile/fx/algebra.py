@@ -66,7 +66,9 @@ def _factorisations(node: Any, depth: int) -> Iterator[Product]:
     if depth == 0:
         return
     if calls(node, aten.neg, aten.reciprocal):
-        for inner in _factorisations(first_input(node), depth):
+        # A sign costs no depth, but a chain of them does.
+        is_chain = calls(uncast(first_input(node)), aten.neg, aten.reciprocal)
+        for inner in _factorisations(first_input(node), depth - is_chain):
             yield inner.times(Product(-1)) if calls(node, aten.neg) else inner.inverse()
     elif calls(node, aten.mul, aten.div) and (pair := operands(node)):
         for left, right in itertools.product(*(factorisations(side, depth - 1) for side in pair)):

@@ -13,10 +13,17 @@ from ntcompile.lowerings.arithmetic import (
     rms_norm,
     rounded,
 )
-from ntcompile.lowerings.arranging import as_rows, broadcast, looped, power_of_two, tiled
+from ntcompile.lowerings.arranging import (
+    as_pointer,
+    as_rows,
+    broadcast,
+    looped,
+    power_of_two,
+    tiled,
+)
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
-from ntcompile.ops import RmsNorm
+from ntcompile.ops import RmsNorm, RmsNormDynamicEps
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, Steps, lowers
 
 
@@ -32,7 +39,7 @@ class RmsNormConfig(Config):
 
 
 def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
-    weight = tensors.pop("weight", None)
+    weight, eps = tensors.pop("weight", None), tensors.pop("dynamic_eps", None)
     arranged = {
         name: looped(tiled(tensor.flatten(0, tensor.ndim - 1), config.block_m, config.block_n), 1)
         for name, tensor in tensors.items()
@@ -41,7 +48,7 @@ def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
         tiles = tiled(weight, 1, config.block_n)
         chunks = tiles if config.one_chunk else looped(tiles, 1)
         arranged["weight"] = broadcast(chunks, arranged["x"].shape)
-    return arranged
+    return arranged if eps is None else arranged | {"dynamic_eps": as_pointer(eps)}
 
 
 def _summed(x: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool) -> Tile:
@@ -53,19 +60,20 @@ def _summed(x: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool) -> T
     return f32(summed)
 
 
-def application(config, output, total, x, residual, weight, eps) -> None:
+def application(config, output, total, x, residual, weight, eps, dynamic_eps) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
     width = x.source.shape[-1]
+    epsilon = eps if dynamic_eps is None else ntl.load(dynamic_eps.source.data_ptr())
     if config.one_chunk:
         values = _summed(x, residual, total, 0, True)
-        output[0] = rms_norm(values, width, eps, weight, config.offset)
+        output[0] = rms_norm(values, width, epsilon, weight, config.offset)
     else:  # The row does not fit in registers, so it is read twice.
         squares = ntl.zeros((config.block_m, config.block_n), ntl.float32)
         for chunk in range(x.shape[0]):
             values = _summed(x, residual, total, chunk, True)
             squares += values * values
-        factor = inverse_rms(squares, width, eps)
+        factor = inverse_rms(squares, width, epsilon)
         for chunk in range(x.shape[0]):
             normed = _summed(x, residual, total, chunk, False) * factor
             weights = None if weight is None else weight[chunk]
@@ -78,6 +86,7 @@ KERNEL = Kernel(
     application,
     **dict.fromkeys(("output", "total", "x", "residual"), "*rows WIDTH"),
     weight="_ WIDTH",
+    dynamic_eps="_",
 )
 
 
@@ -90,9 +99,12 @@ def norm_steps(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) ->
     config = RmsNormConfig(**tile, block_n=block_n, one_chunk=width <= block_n, offset=call.offset)
     weight = None if call.weight is None else call.weight[None]
     operands = {"output": output, "total": total, "x": x, "residual": residual, "weight": weight}
+    if isinstance(call, RmsNormDynamicEps):
+        operands["dynamic_eps"] = call.dynamic_eps
     return [KERNEL(gpu.tuned(config), **operands, eps=call.eps)]
 
 
 @lowers(RmsNorm)
+@lowers(RmsNormDynamicEps)
 def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Candidates:
     yield norm_steps(gpu, call, outputs)

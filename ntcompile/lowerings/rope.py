@@ -11,14 +11,8 @@ from ntcompile.lowerings.arranging import Arranged, after, as_rows, looped, powe
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Rope
-from ntcompile.runtime import (
-    Candidates,
-    Config,
-    DeviceInfo,
-    Kernel,
-    Operands,
-    lowers,
-)
+from ntcompile.ops.rope import MAX_WIDTH
+from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 _ROLES = ("output", "x", "cos", "sin")
 
@@ -90,6 +84,8 @@ KERNEL = Kernel(
 
 @lowers(Rope)
 def lower(gpu: DeviceInfo, call: Rope[Tensor], outputs: list[Tensor]) -> Candidates:
+    if call.inputs[0].shape[-1] > MAX_WIDTH:
+        return
     pairs = call.inputs[0].shape[-1] // 2
     interleaved_tables = call.interleaved_out and call.cos.shape[-1] != pairs
 

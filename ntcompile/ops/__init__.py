@@ -7,7 +7,7 @@ from ntcompile.ops.attention.masking import BlockMask
 from ntcompile.ops.base import OPS, Op
 from ntcompile.ops.linear import Linear
 from ntcompile.ops.matmul_nnz import MatmulNnz
-from ntcompile.ops.norm import RmsNorm
+from ntcompile.ops.norm import RmsNorm, RmsNormDynamicEps
 from ntcompile.ops.rope import Rope
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "MatmulNnz",
     "Op",
     "RmsNorm",
+    "RmsNormDynamicEps",
     "Rope",
     "Sdpa",
 ]

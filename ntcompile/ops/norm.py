@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,3 +40,14 @@ class RmsNorm(Op[T]):
         total = self.x if self.residual is None else self.x + self.residual
         normed = normalise(total, self.weight, self.eps, self.offset)
         return [normed] if self.residual is None else [normed, total]
+
+
+@operator("rms_norm_dynamic_eps")
+@dataclass(kw_only=True)
+class RmsNormDynamicEps(RmsNorm[T]):
+    """A norm whose eps is the one float32 element of `dynamic_eps`. No fusion takes it in."""
+
+    dynamic_eps: T
+
+    def reference(self: RmsNormDynamicEps[Tensor]) -> list[Tensor]:
+        return RmsNorm.reference(replace(self, eps=self.dynamic_eps))  # type: ignore[arg-type]

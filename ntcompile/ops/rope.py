@@ -7,6 +7,9 @@ from torch import Tensor
 
 from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
 
+# A program holds whole rows.
+MAX_WIDTH = 1 << 14
+
 
 def _split(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import sympy
+import torch
 from torch.fx import Node
 
 from ntcompile.fx.algebra import close, factorisations, is_polynomial, is_product, scaled, shifted
@@ -15,6 +17,8 @@ from ntcompile.fx.nodes import (
     calls,
     dtype,
     follow_single_user,
+    is_tensor,
+    operands,
     reduced_dims,
     shape,
     users,
@@ -29,10 +33,10 @@ from ntcompile.fx.rule import (
     require_same_precision,
     require_supported,
 )
-from ntcompile.fx.scalars import as_sympy, constant
+from ntcompile.fx.scalars import SETTING, as_sympy, constant
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import first_input, is_conversion, is_reshape, memory_order, uncast, widened
-from ntcompile.ops import RmsNorm
+from ntcompile.ops import RmsNorm, RmsNormDynamicEps
 
 
 def _exponent(node: Node) -> float | None:
@@ -68,13 +72,28 @@ def _mean_square(node: Any) -> Node | None:
     return x
 
 
+def _split_eps(total: Node) -> tuple[Node, float | Node] | None:
+    """The x and the eps of `mean(x ** 2, -1) + eps`. The eps may be a tensor of one element."""
+    readings: list[tuple[Any, Any]] = [shifted(total)]
+    if calls(inner := uncast(total), aten.add) and readings[0][0] is total:
+        sides = itertools.permutations(filter(is_tensor, operands(inner)), 2)
+        readings += [(rest, eps) for rest, eps in sides if known(value(eps).numel() == 1)]
+    return next(((x, eps) for rest, eps in readings if (x := _mean_square(rest))), None)
+
+
+def _on_device_of(edit: Editor, x: Node, number: Node) -> Node:
+    """Inductor passes a Python float to its own kernel, where a copy would end a CUDA graph."""
+    one = edit.call(aten.full.default, [1], 1.0, dtype=torch.float32, device=value(x).device)
+    return edit.call(aten.mul.Tensor, one, edit.cast(edit.reshape(number, []), torch.float32))
+
+
 def _is_weight(node: Node, x: Node) -> bool:
     *leading, width = shape(node) or [None]
     spans = width is not None and known(width == shape(x)[-1])
     return spans and len(leading) < value(x).ndim and all(known(size == 1) for size in leading)
 
 
-def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float) -> Match | None:
+def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float | Node) -> Match | None:
     for product in factorisations(root):
         rest = product.without(factor, below=divides)
         rest = rest and rest.without(x)
@@ -91,15 +110,20 @@ def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float) -> M
         call = RmsNorm(
             x=x,
             weight=weight and edit.reshape(weight, [edit.size(weight, -1)]),
-            eps=eps,
+            eps=0.0 if isinstance(eps, Node) else eps,
             offset=offset,
             dtype=dtype(root),
             order=memory_order(value(root)),
         )
+        if isinstance(eps, Node):
+            call = RmsNormDynamicEps(**call.arguments(), dynamic_eps=_on_device_of(edit, x, eps))
         edit.replace(root, *edit.op(call))
 
     found = Match(root=root, inputs=[x, weight], rewrite=rewrite)
     require_supported(value(node) for node in (root, *found.inputs) if node is not None)
+    # A setting stays inside the match, which has it made a constant.
+    if isinstance(eps, Node) and SETTING not in uncast(eps).meta:
+        found.inputs = [x, weight, eps]
     require_same_precision(found)
     return found
 
@@ -107,9 +131,9 @@ def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float) -> M
 def match(root_mean: Node) -> Match | None:
     if _exponent(root_mean) not in (0.5, -0.5) or not isinstance(first_input(root_mean), Node):
         return None
-    mean_square, eps = shifted(first_input(root_mean))
-    if (x := _mean_square(mean_square)) is None:
+    if (split := _split_eps(first_input(root_mean))) is None:
         return None
+    x, eps = split
     shapes = follow_single_user(root_mean, lambda node: is_reshape(node) or is_conversion(node))
     column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
     if column is None:

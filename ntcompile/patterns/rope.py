@@ -38,7 +38,7 @@ from ntcompile.fx.rule import (
     require_same_precision,
     require_supported,
 )
-from ntcompile.fx.sizes import assume_even_if_halved, equal, known
+from ntcompile.fx.sizes import assume_even_if_halved, equal, hint, known
 from ntcompile.fx.views import (
     Geometry,
     first_input,
@@ -55,6 +55,7 @@ from ntcompile.fx.views import (
     with_rounding,
 )
 from ntcompile.ops import Rope
+from ntcompile.ops.rope import MAX_WIDTH
 from ntcompile.patterns.joins import Join, as_join
 
 # The factors of the products that a sum adds (1) and subtracts (-1).
@@ -157,6 +158,7 @@ def _match(
         )
         edit.replace(root, *edit.op(call))
 
+    require((hint(pairs.width) or 0) <= MAX_WIDTH, f"a row has more than {MAX_WIDTH} elements")
     broadcasts = known(value(root).numel() == math.prod(pairs.shape))
     require(
         broadcasts and value(root).ndim <= rank + interleaved_out, "its tables are larger than x"
@@ -195,12 +197,12 @@ def _match_swapped(join: Join) -> Match | None:
         return None
     swapped = _flattened(join.node, pairs.shape)
     for total in _sums_over(swapped):
-        products = _signed_products(total)
-        for sign, factors in ((sign, f) for sign, found in products.items() for f in found):
+        signed = [(sign, f) for sign, found in _signed_products(total).items() for f in found]
+        for (sign, factors), (other_sign, others) in itertools.permutations(signed, 2):
             sines = Product(1, factors).without(uncast(swapped))
-            if sines is None:
+            if sines is None or other_sign < 0:
                 continue
-            for x, cos in (p for f in products[1] for p in itertools.permutations(f)):
+            for x, cos in itertools.permutations(others):
                 if _is_whole(x, pairs):
                     tables = _require_tables([cos, *sines.above], pairs.shape, pairs.width)
                     return _match(total, pairs, tables, join, backwards=sign != second_sign)
@@ -212,13 +214,13 @@ def _rotations(
 ) -> Iterator[tuple[Node, Node, list[Node]]]:
     """Each `a`, `b` and tables that make these `a * cos - b * sin` and `b * cos + a * sin`."""
 
-    def has(*factors: Node) -> bool:
-        orders = (order for found in total[1] for order in itertools.permutations(found))
-        return any(all(map(same_values, order, factors)) for order in orders)
+    def is_product_of(found: tuple[Node, ...], *factors: Node) -> bool:
+        return any(all(map(same_values, order, factors)) for order in itertools.permutations(found))
 
-    for plus, minus in itertools.product(difference[1], difference[-1]):
+    added = itertools.permutations(total[1], 2)
+    for plus, minus, (first, second) in itertools.product(difference[1], difference[-1], added):
         for (a, cos), (b, sin) in itertools.product(*map(itertools.permutations, (plus, minus))):
-            if has(b, cos) and has(a, sin):
+            if is_product_of(first, b, cos) and is_product_of(second, a, sin):
                 yield a, b, [cos, sin]
 
 

@@ -12,6 +12,7 @@ All of that is checked, since a hook or a custom function can give a forward ano
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -33,10 +34,16 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, skip_while
+from ntcompile.fx.views import first_input, same_values, skip_while
 from ntcompile.ops import Attention, AttentionBackward
 from ntcompile.ops.attention.attention import Attending
-from ntcompile.patterns.attention.scores import Scores, Selection, is_transparent
+from ntcompile.patterns.attention.scores import (
+    Scores,
+    Selection,
+    is_transparent,
+    run_time_scaled,
+    with_factors,
+)
 
 
 class Gradients(NamedTuple):
@@ -79,13 +86,18 @@ def _unmasked(node: Node, scores: Scores) -> Node | None:
 
 
 def _before_scale_and_masks(node: Any, scores: Scores) -> Node | None:
-    total = sympy.S.One
+    total, unmet = sympy.S.One, list(scores.factors)
     while True:
         node = skip_while(node, is_transparent)
         factor, inner = scaled(node)
         inner = _unmasked(node, scores) or inner
+        for (tensor, found), wanted in itertools.product(run_time_scaled(node), unmet):
+            if found.divides == wanted.divides and same_values(found.tensor, wanted.tensor):
+                factor, inner = sympy.S.One, tensor
+                unmet.remove(wanted)
+                break
         if inner is node or not equal(shape(inner), shape(node)):
-            return node if close(sympy.simplify(total / scores.scale), 1) else None
+            return node if not unmet and close(sympy.simplify(total / scores.scale), 1) else None
         total, node = total * factor, inner
 
 
@@ -148,6 +160,7 @@ def replace_gradients(
         masks_gradients=any(isinstance(mask, Selection) for mask in scores.masks),
     )
     new = edit.op(call)
+    new[0] = with_factors(edit, new[0], scores.factors)
     new[1] = edit.permute(new[1], (0, 1, 3, 2))
     for place, product in gradients.products.items():
         edit = edit.at(product)

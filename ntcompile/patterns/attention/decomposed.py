@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 import sympy
+import torch
 from torch.fx import Node
 
 from ntcompile.fx.algebra import close, scaled
@@ -42,6 +43,7 @@ from ntcompile.fx.views import (
     dims_in,
     first_input,
     holds,
+    is_cast,
     is_reshape,
     is_widening,
     skip_while,
@@ -57,7 +59,14 @@ from ntcompile.patterns.attention.backward import (
 from ntcompile.patterns.attention.heads import require_head_sizes
 from ntcompile.patterns.attention.masks import build_mask, require_one_mask
 from ntcompile.patterns.attention.preserve_sdpa import was_declined
-from ntcompile.patterns.attention.scores import Scores, is_transparent, read_logits, softmax_input
+from ntcompile.patterns.attention.scores import (
+    Scores,
+    is_transparent,
+    made_safe,
+    read_logits,
+    softmax_input,
+    with_factors,
+)
 
 
 def _split_sinks(x: Node) -> tuple[Node, Node | None]:
@@ -85,6 +94,17 @@ def _last_use(weights: Node, keys: Any, has_sinks: bool) -> Node:
     return follow_single_user(weights, passes_on)[-1]
 
 
+def _is_dropout(node: Node) -> bool:
+    def is_random(node: Node) -> bool:
+        return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+    def is_test(node: Node) -> bool:
+        return is_cast(node) or calls(node, aten.gt, aten.ge, aten.lt, aten.le)
+
+    factors = node.all_input_nodes if calls(node, aten.mul) else [node]
+    return any(is_random(skip_while(factor, is_test)) for factor in factors)
+
+
 def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | None:
     """A softmax beside a batched product is a near miss. Beside a plain one, it may be a router."""
     following = users(weights)
@@ -97,11 +117,9 @@ def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | N
     if product is not None and known(shape(weights)[-1] == keys):
         return product
     if not calls(scores.product, aten.mm):
-        require(
-            not any(calls(u, aten.mul, aten.native_dropout) for u in following), "it uses dropout"
-        )
+        require(not any(map(_is_dropout, following)), "it uses dropout")
         only_returned = all(user.op == "output" for user in following)
-        require(only_returned, "the attention weights are used elsewhere, changed or dropped out")
+        require(only_returned, "the attention weights are changed or used elsewhere")
     return None
 
 
@@ -169,6 +187,8 @@ def match(weights: Node) -> Match | None:
         return None
     logits, sinks = _split_sinks(softmax[0])
     scores = read_logits(logits)
+    safe_weights = made_safe(weights, softmax[0])
+    weights = safe_weights or weights
     keys = shape(scores.product if scores else logits)[-1]
     root = _second_product(_last_use(weights, keys, sinks is not None), scores, keys)
     if root is None or scores is None:
@@ -195,6 +215,10 @@ def match(weights: Node) -> Match | None:
     require(all(holds(dtype(root), dtype(n)) for n in origins), "q and k are wider than v")
     require_head_sizes(head_size, shape(root)[-1])
     scale = _scale(scores.scale * query_factor * key_factor, head_size)
+    if scores.factors:
+        # The query takes them, so it must have the scores' precision, and float32's range.
+        fits = dtype(scores.product) == dtype(root) != torch.float16
+        require(fits, f"its scale is not a constant, and its values are {dtype(root)}")
     require_one_mask(scores.masks, value(root))
     if sinks is not None:
         require_supported(map(value, (root, _sink_for_each_head(sinks, heads))))
@@ -204,15 +228,16 @@ def match(weights: Node) -> Match | None:
             return edit.reshape(node, edit.find_sizes(wanted))
 
         key_rows = edit.permute(reshaped(key, batch, kv_heads, head_size, keys), (0, 1, 3, 2))
+        query_rows = edit.cast(reshaped(query, batch, heads, queries, head_size), dtype(root))
         call = Attention(
-            query=edit.cast(reshaped(query, batch, heads, queries, head_size), dtype(root)),
+            query=with_factors(edit, query_rows, scores.factors),
             key=edit.cast(widened(key_rows), dtype(root)),
             value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
             **build_mask(edit, scores),
             scale=scale,
             softcap=scores.softcap,
             sinks=sinks and _select_heads(edit, sinks),
-            empty_is_nan=True,
+            empty_is_nan=safe_weights is None,
             keep_statistics=bool(gradients),
             order=[0, 1, 2, 3],
         )
@@ -223,7 +248,7 @@ def match(weights: Node) -> Match | None:
             output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
         edit.replace(root, output)
 
-    inputs = [query, key, values, sinks, *(mask[0] for mask in scores.masks)]
+    inputs = [query, key, values, sinks, *(part[0] for part in (*scores.masks, *scores.factors))]
     found = Match(root=root, inputs=inputs, rewrite=rewrite)
     if gradients:
         found.inputs = [*inputs, gradients.output_grad]

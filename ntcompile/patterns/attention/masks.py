@@ -94,6 +94,8 @@ def build_mask(edit: Editor, scores: Scores) -> dict[str, Any]:
         fill = None if max(masks[0].fill, floor) == -math.inf else max(masks[0].fill, floor)
     else:
         mask = _as_bias(edit, masks)
+        if any(isinstance(mask, Selection) for mask in masks):
+            fill = NEGLIGIBLE  # A selection drops its score, even a NaN.
         if scores.floor is not None:
             mask = edit.call(aten.clamp_min.default, edit.cast(mask, torch.float32), floor)
 

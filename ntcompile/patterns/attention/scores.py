@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
+import torch
 from torch.fx import Node
 
 from ntcompile.fx.algebra import scaled
+from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import (
     argument,
     aten,
     calls,
+    dtype,
+    follow_single_user,
     is_tensor,
     operands,
     reduced_dims,
     shape,
+    users,
     value,
 )
-from ntcompile.fx.scalars import constant
+from ntcompile.fx.scalars import as_stored, constant, scalar
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import first_input, is_conversion, is_reshape, skip_while, uncast, widened
 from ntcompile.ops.attention.masking import NEGLIGIBLE
@@ -58,6 +65,52 @@ def softmax_input(quotient: Node) -> tuple[Node, list[int]] | None:
     return x, dims
 
 
+def made_safe(weights: Node, logits: Node) -> Node | None:
+    """`where(all(logits == -inf), 0, weights)`, which gives zeros to a query that sees nothing."""
+    last = follow_single_user(weights, is_conversion)[-1]
+    where, *others = users(last) or [last]
+    if others or not calls(where, aten.where) or where.args[2] is not last:
+        return None
+    test, steps = first_input(where), []
+    for step in (aten.logical_not, aten.any, aten.logical_not, aten.eq):
+        if not calls(test, step):
+            return None
+        steps.append(test)
+        test = first_input(test)
+    by_rows = _reduced(steps[1], (aten.any,)) == (steps[2], [value(logits).ndim - 1])
+    constants = [constant(steps[3].args[1]), constant(where.args[1])] == [-math.inf, 0]
+    same = uncast(test) is logits and equal(shape(where), shape(weights))
+    return where if by_rows and constants and same else None
+
+
+class RunTimeFactor(NamedTuple):
+    """A tensor of one element, such as a Python float that changes, that scales all scores."""
+
+    tensor: Node
+    divides: bool
+
+
+def run_time_scaled(node: Node) -> Iterator[tuple[Node, RunTimeFactor]]:
+    """Each way to read `node` as a tensor times, or over, such a factor."""
+    pair = operands(node) if calls(node, aten.mul, aten.div) else []
+    for inner, factor in itertools.permutations(pair, 2):
+        divides = calls(node, aten.div)
+        is_one_number = is_tensor(factor) and known(value(factor).numel() == 1)
+        if is_one_number and scalar(factor) is None and (not divides or inner is pair[0]):
+            yield inner, RunTimeFactor(factor, divides)
+
+
+def with_factors(edit: Editor, query: Node, factors: Sequence[RunTimeFactor]) -> Node:
+    """The kernels take a constant scale, so such factors go to the query."""
+    scaled_query = edit.cast(query, torch.float32) if factors else query
+    for tensor, divides in factors:
+        number = edit.cast(edit.reshape(tensor, []), torch.float32)
+        scaled_query = edit.call(
+            aten.div.Tensor if divides else aten.mul.Tensor, scaled_query, number
+        )
+    return edit.cast(scaled_query, dtype(query))
+
+
 class Bias(NamedTuple):
     tensor: Node
     factor: Any
@@ -73,10 +126,11 @@ class Selection(NamedTuple):
 
 @dataclasses.dataclass
 class Scores:
-    """`masks(softcap * tanh(scale * product / softcap))`, with the innermost mask first."""
+    """`masks(softcap * tanh(scale * factors * product / softcap))`, the innermost mask first."""
 
     product: Node
     scale: Any = sympy.S.One
+    factors: list[RunTimeFactor] = dataclasses.field(default_factory=list)
     softcap: float | None = None
     masks: list[Bias | Selection] = dataclasses.field(default_factory=list)
     # The shapes that the scores had when they were masked, and at any step.
@@ -96,9 +150,15 @@ class Scores:
         self.masks = [
             mask._replace(factor=mask.factor * factor)
             if isinstance(mask, Bias)
-            else mask._replace(fill=mask.fill * float(factor))
+            else mask._replace(fill=float(as_stored(mask.fill * float(factor), torch.float32)))
             for mask in self.masks
         ]
+        return self
+
+    def times_tensor(self, factor: RunTimeFactor) -> Scores:
+        if self.softcap is not None or self.masks:
+            self.obstacle = "masked or capped scores are scaled by a negative or dynamic factor"
+        self.factors.append(factor)
         return self
 
     def masked(self, mask: Bias | Selection, node: Node) -> Scores:
@@ -154,6 +214,9 @@ def _read_step(node: Node, steps: int) -> Scores | None:
         for keeps, inner, other in ((True, chosen, otherwise), (False, otherwise, chosen)):
             if (fill := constant(other)) is not None and (kept := read_scores(inner, steps)):
                 return kept.masked(Selection(condition, keeps, fill), node)
+    for inner, tensor in run_time_scaled(node):
+        if unscaled := read_scores(inner, steps):
+            return unscaled.times_tensor(tensor)
     factor, inner = scaled(node)
     unscaled = read_scores(inner, steps) if inner is not node else None
     return unscaled and unscaled.times(factor)
