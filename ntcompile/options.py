@@ -9,6 +9,8 @@ from typing import Any
 
 from ntcompile._compat import inductor
 from ntcompile.passes.registry import SWITCHES
+from ntcompile.pattern import Pattern
+from ntcompile.patterns.user.rule import UserRule
 
 _PREFIX = "ntops."
 
@@ -20,6 +22,7 @@ class Options:
     verify: bool = False
     dump: str | None = None
     max_num_configs: int = 16
+    patterns: tuple[UserRule, ...] = ()
     # These follow Inductor's `max_autotune` and `coordinate_descent_tuning`.
     tune: bool = False
     descent: bool = False
@@ -27,7 +30,12 @@ class Options:
 
 def _is_names(value: Any) -> bool:
     is_collection = isinstance(value, (list, tuple, set, frozenset))
-    return is_collection and all(name in SWITCHES for name in value)
+    return is_collection and all(isinstance(name, str) for name in value)
+
+
+def _is_patterns(value: Any) -> bool:
+    is_sequence = isinstance(value, (list, tuple))
+    return is_sequence and all(isinstance(p, Pattern) and p.name not in SWITCHES for p in value)
 
 
 # For each option: what it takes, a test of that, and its value in `Options`.
@@ -41,6 +49,11 @@ _VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
         os.path.abspath,
     ),
     "max_num_configs": ("a positive integer", lambda value: type(value) is int and value > 0, int),
+    "patterns": (
+        "a list of ntcompile.Pattern, with names that no built-in pattern or fusion has",
+        _is_patterns,
+        lambda patterns: tuple(map(UserRule, patterns)),
+    ),
 }
 
 
@@ -59,6 +72,10 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options,
         if not is_valid(value):
             raise ValueError(f"option {name!r} takes {wanted}, not {value!r}")
         ours[field] = convert(value)
+    switches = dict.fromkeys([*SWITCHES, *(user.pattern.name for user in ours.get("patterns", ()))])
+    if unknown := [name for name in ours.get("disable", ()) if name not in switches]:
+        wanted = f"a list of any of {', '.join(switches)}"
+        raise ValueError(f"option 'ntops.disable' takes {wanted}, not {unknown[0]!r}")
 
     patches = inductor.config_patches(mode, theirs)
     if ours.get("verify"):  # Comparing reads results back, which a CUDA graph cannot do.

@@ -24,6 +24,8 @@ class Compiled:
 
     inductor: bool = False
     report: Report = dataclasses.field(default_factory=Report)
+    # How many of Dynamo's graphs were compiled, and the graphs that they became.
+    compiles: int = 0
     graphs: list = dataclasses.field(default_factory=list)
 
     def __call__(self, module, inputs, mode=None, options=None):
@@ -39,6 +41,7 @@ class Compiled:
             options["shape_padding"] = False
         compiled = compile_graph(module, inputs, mode, options, found, inner_compile=keep)
         self.report._add(found)
+        self.compiles += 1
         return compiled
 
     @property

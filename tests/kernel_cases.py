@@ -15,6 +15,7 @@ from ntcompile.ops import (
     Linear,
     MatmulNnz,
     RmsNorm,
+    RmsNormDynamicEps,
     Rope,
 )
 from ntcompile.ops.attention.attention import Attending
@@ -77,6 +78,12 @@ def rms_norm(
         dtype=dtype,
         order=order or list(range(len(shape))),
     )
+
+
+@cases(plain={})
+def rms_norm_dynamic_eps(dtype):
+    eps = torch.tensor([0.3], device=DEVICE)
+    return RmsNormDynamicEps(**rms_norm(dtype).arguments(), dynamic_eps=eps)
 
 
 @cases(

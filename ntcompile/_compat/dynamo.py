@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch._dynamo import config, eval_frame, pgo
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.source import FloatTensorSource, LocalSource
+from torch._dynamo.source import DictGetItemSource, GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
@@ -32,11 +32,13 @@ class FloatInput(NamedTuple):
 def float_input(placeholder: Node) -> FloatInput | None:
     """Such a float is a tensor that remembers its symbol."""
     number = getattr(placeholder.meta.get("example_value"), "item_memo", None)
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    if not (isinstance(number, torch.SymFloat) and isinstance(source, FloatTensorSource)):
+    if not isinstance(number, torch.SymFloat) or number.node.hint is None:
         return None
+    source = holder = placeholder.meta["grapharg"].source
+    while isinstance(holder, (DictGetItemSource, GetItemSource)):  # As in `*args` and `**kwargs`.
+        holder = holder.base
     # A variable of an enclosing function is a local too.
-    is_argument = isinstance(source.base, LocalSource) and source.base.is_input
+    is_argument = isinstance(holder, LocalSource) and holder.is_input
     return FloatInput(str(number.node._expr), repr(source), number.node.hint, is_argument)
 
 

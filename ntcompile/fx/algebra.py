@@ -11,7 +11,7 @@ import sympy
 from torch.fx import Node
 
 from ntcompile.fx.nodes import argument, aten, calls, operands
-from ntcompile.fx.scalars import constant, scalar
+from ntcompile.fx.scalars import constant, divided, scalar
 from ntcompile.fx.views import first_input, is_conversion, same_values, uncast
 
 _DEPTH = 4
@@ -40,7 +40,7 @@ class Product(NamedTuple):
         return Product(coefficient, self.above + other.above, self.below + other.below)
 
     def inverse(self) -> Product:
-        return Product(1 / self.coefficient, self.below, self.above)
+        return Product(divided(sympy.S.One, self.coefficient), self.below, self.above)
 
     def without(self, factor: Node, below: bool = False) -> Product | None:
         """This product less one occurrence of `factor`, or None if it has none."""

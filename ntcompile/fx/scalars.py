@@ -20,13 +20,20 @@ SETTING = "ntops_setting"
 
 # Longer formulas of scalars count as tensors.
 _MAX_DEPTH = 10
+
+
+def divided(above: Any, below: Any) -> Any:
+    """A quotient by zero is complex infinity, where sympy's own may raise."""
+    return sympy.zoo if sympy.sympify(below).is_zero else above / below
+
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _ARITHMETIC = {
     aten.add: operator.add,
     aten.sub: operator.sub,
     aten.mul: operator.mul,
-    aten.div: operator.truediv,
-    aten.true_divide: operator.truediv,
+    aten.div: divided,
+    aten.true_divide: divided,
     aten.pow: operator.pow,
 }
 _POWERS = {aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1}

@@ -9,6 +9,7 @@ from ntcompile.ops.linear import Linear
 from ntcompile.ops.matmul_nnz import MatmulNnz
 from ntcompile.ops.norm import RmsNorm, RmsNormDynamicEps
 from ntcompile.ops.rope import Rope
+from ntcompile.ops.user_kernel import UserKernel
 
 __all__ = [
     "OPS",
@@ -24,4 +25,5 @@ __all__ = [
     "RmsNormDynamicEps",
     "Rope",
     "Sdpa",
+    "UserKernel",
 ]

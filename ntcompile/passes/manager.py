@@ -44,7 +44,9 @@ class Passes(CustomGraphPass):
         self.options = options
         self.user_passes = user_passes
         self.settings = dynamic_floats.find_settings(module)
-        self.rules = [*RULES, *([DECOMPOSE_MATMUL] if options.descent else [])] if fuses else []
+        # A user's pattern comes before ours, which might take a part of it.
+        rules = [*(user.rule for user in options.patterns), *RULES]
+        self.rules = [*rules, *([DECOMPOSE_MATMUL] if options.descent else [])] if fuses else []
         self.cacheable = report is None and options.dump is None
         self.report = report or Report()
         self.faulty: set[str] = set()

@@ -1,5 +1,6 @@
 """Choose a way to run each call, and build, cache and launch its kernels."""
 
+from ntcompile.runtime import user_kernels  # noqa: F401  (It registers their op.)
 from ntcompile.runtime.arguments import has_aligned_rows
 from ntcompile.runtime.candidates import LAST_RESORT, LOWERINGS, Candidates, choose, plans
 from ntcompile.runtime.config import Config

@@ -13,12 +13,16 @@ from ntcompile.runtime.dispatch import Implementation
 IMPLEMENTATIONS: dict[type[Op[Any]], Implementation] = {}
 
 
+def implement(implementation: Implementation) -> None:
+    IMPLEMENTATIONS[implementation.op] = implementation
+    for key in ("CUDA", "CPU"):
+        LIBRARY.impl(implementation.op.name, implementation.dispatched, key)
+
+
 def lowers(op: type[Op[Any]]) -> Callable[[Lowering], Lowering]:
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS[op] = lowering
-        IMPLEMENTATIONS[op] = Implementation(op)
-        for key in ("CUDA", "CPU"):
-            LIBRARY.impl(op.name, IMPLEMENTATIONS[op].dispatched, key)
+        implement(Implementation(op))
         return lowering
 
     return register

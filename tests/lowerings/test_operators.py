@@ -4,10 +4,21 @@ from kernel_cases import CASES
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 
 import ntcompile.lowerings  # noqa: F401
-from ntcompile.ops import OPS, Attention, GatedActivation, Linear, MatmulNnz, RmsNorm, Rope, Sdpa
+from ntcompile.ops import (
+    OPS,
+    Attention,
+    GatedActivation,
+    Linear,
+    MatmulNnz,
+    RmsNorm,
+    Rope,
+    Sdpa,
+    UserKernel,
+)
 
 ONE_OF_EACH = [
     "rms_norm-residual",
+    "rms_norm_dynamic_eps-plain",
     "gate-transposed",
     "rope-halves",
     "matmul_nnz-relu_squared",
@@ -20,7 +31,9 @@ ONE_OF_EACH = [
 
 
 def test_every_op_has_a_case():
-    assert {type(CASES[case](torch.float16)) for case in ONE_OF_EACH} | {Sdpa} == {*OPS.values()}
+    assert {type(CASES[case](torch.float16)) for case in ONE_OF_EACH} | {Sdpa, UserKernel} == {
+        *OPS.values()
+    }
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH)

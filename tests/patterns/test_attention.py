@@ -243,3 +243,44 @@ def test_alibi():
         return sdpa(q, k, v, bias), (q @ k.mT * 0.25 + bias).softmax(-1) @ v
 
     check(attend, *qkv(), randn(4, 1, 1), fused={"attention": 2})
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, t, bias: (q @ k.mT / t).softmax(-1) @ v,
+        lambda q, k, v, t, bias: (t[0] * (q @ k.mT) * 0.1 + bias).softmax(-1) @ v,
+        lambda q, k, v, t, bias: torch.ops.aten._safe_softmax((q / 2) @ k.mT + bias.log(), -1) @ v,
+    ],
+    ids=["divisor", "factor", "safe_softmax"],
+)
+def test_a_tensor_as_the_scale_and_a_safe_softmax(function, trained):
+    bias = torch.ones(7, 11, device=DEVICE).tril(-1)  # Its logarithm hides the first row.
+    inputs = [x.requires_grad_(trained) for x in qkv(7, 11)]
+    check(function, *inputs, torch.tensor([4.0], device=DEVICE), bias, fused=ONE, gone=GONE)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
+def test_a_mask_after_a_bias_drops_a_nan_and_may_be_scaled(fill):
+    def attend(q, k, v, bias, padding):
+        return ((q @ k.mT + bias).masked_fill(padding, fill) / 0.7).softmax(-1) @ v
+
+    q, k, v = qkv(7, 11)
+    k[:, :, 9:] = math.nan
+    check(attend, q, k, v, randn(7, 11), torch.arange(11, device=DEVICE) >= 9, fused=ONE)
+
+
+def test_masks_that_come_from_a_split():
+    def in_chunks(q, k, v, mask):
+        chunks = zip(q.split(4, 2), mask.split(4))
+        return torch.cat([F.scaled_dot_product_attention(a, k, v, m) for a, m in chunks], 2)
+
+    check(in_chunks, *qkv(8, 11), randn(8, 11) > -1, fused={"attention": 2})
+
+
+def test_only_dropout_is_called_dropout():
+    def attend(q, k, v):
+        return ((q @ k.mT).softmax(-1) * q[..., :1]) @ v
+
+    assert "dropout" not in check(attend, *qkv(7, 11), fused={}, declined="changed").reasons

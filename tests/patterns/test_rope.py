@@ -114,3 +114,18 @@ def test_look_alike(function):
 def test_gradients():
     inputs = (x.requires_grad_() for x in (randn(2, 3, 5, 16), *tables()))
     check(rope, *inputs, fused=ONE)
+
+
+def _swapped_counted_twice(x, y, _):
+    a, b = x.chunk(2, -1)
+    return x * torch.cat([-b, a], -1) + y
+
+
+def _product_counted_twice(x, y, z):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * a - b * b, b * a + y[:, :8] * z[:, :8]], -1)
+
+
+@pytest.mark.parametrize("function", [_swapped_counted_twice, _product_counted_twice])
+def test_one_product_is_not_both_terms(function):
+    check(function, *(randn(4, 16) for _ in range(3)), fused={})

@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import Compiled
 from numerics import randn
 from processes import run
 from torch._dynamo.utils import counters
@@ -79,3 +80,18 @@ torch.compile(norm, backend="ntops", options={"ntops.dump": sys.argv[1]})(x)
     assert "def ntops_rms_norm" in dumped["ntops_rms_norm"]
     trace = "".join(file.read_text() for file in (tmp_path / "trace").glob("*.log"))
     assert all(f'"name": "{name}"' in trace for name in dumped)
+
+
+def test_a_default_argument_is_as_dynamic_as_it_is_when_compiled():
+    def norm(x, power=2):
+        return x * torch.rsqrt(x.pow(power).mean(-1, keepdim=True) + 1e-3)
+
+    class Norm(torch.nn.Module):
+        forward = staticmethod(norm)
+
+    for model in (norm, Norm()):
+        for dynamic in (False, True):
+            torch._dynamo.reset()
+            torch.compile(model, backend=(backend := Compiled()), dynamic=dynamic)(randn(3, 40))
+            report = ntcompile.explain(model, dynamic=dynamic)(randn(3, 40))
+            assert report.fused == backend.report.fused == ({} if dynamic else {"rms_norm": 1})

@@ -32,7 +32,7 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.scalars import constant
+from ntcompile.fx.scalars import constant, divided
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import first_input, same_values, skip_while
 from ntcompile.ops import Attention, AttentionBackward
@@ -97,7 +97,11 @@ def _before_scale_and_masks(node: Any, scores: Scores) -> Node | None:
                 unmet.remove(wanted)
                 break
         if inner is node or not equal(shape(inner), shape(node)):
-            return node if not unmet and close(sympy.simplify(total / scores.scale), 1) else None
+            return (
+                node
+                if not unmet and close(sympy.simplify(divided(total, scores.scale)), 1)
+                else None
+            )
         total, node = total * factor, inner
 
 

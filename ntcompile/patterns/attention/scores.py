@@ -142,7 +142,7 @@ class Scores:
 
     def times(self, factor: Any) -> Scores:
         if self.softcap is not None or self.masks:
-            if not (factor.is_number and factor > 0):
+            if not (factor.is_number and factor.is_positive):
                 self.obstacle = "masked or capped scores are scaled by a negative or dynamic factor"
                 return self
             self.softcap = self.softcap and self.softcap * float(factor)

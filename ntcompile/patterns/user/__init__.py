@@ -1,0 +1,1 @@
+"""Rules made from users' own patterns."""

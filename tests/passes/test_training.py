@@ -1,0 +1,148 @@
+"""What a training program can observe of an attention, besides its values."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import Compiled, check
+from numerics import DEVICE, assert_within_promise, randn
+from spellings import ATTENTIONS
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+ONE = {"attention": 1}
+sdpa = F.scaled_dot_product_attention
+# Only PyTorch's composite SDPA takes three dimensions, and it saves none of its arguments.
+COMPOSITE, FUSED = (2, 8, 16), (1, 2, 8, 16)
+
+
+def qkv(shape, dtype=torch.float32):
+    return [randn(*shape).to(dtype).requires_grad_() for _ in range(3)]
+
+
+def check_steps(steps, function, inductor=False):
+    """`steps(function, dtype)` gives gradients. They must be eager's, with eager's strides."""
+    backend, runs = Compiled(inductor), []
+    for way, dtype in (
+        (torch.compile(function, backend=backend, fullgraph=True), torch.float32),
+        (function, torch.float32),
+        (function, torch.float64),
+    ):
+        torch.manual_seed(0)
+        runs.append(steps(way, dtype))
+    for actual, eager, exact in zip(*runs):
+        assert_within_promise(actual, eager, exact)
+        assert actual.squeeze().stride() == eager.squeeze().stride()
+    assert backend.report.fused == ONE, backend.reasons
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (ATTENTIONS["masked_fill"], FUSED),
+        (lambda q, k, v: ATTENTIONS["matmul"](q, k, v).transpose(1, 2).contiguous(), FUSED),
+        (ATTENTIONS["sdpa"], COMPOSITE),
+    ],
+    ids=["spelled_out", "transposed", "sdpa"],
+)
+def test_the_caller_writes_to_the_output(function, shape):
+    def steps(attend, dtype):
+        output = attend(*(inputs := qkv(shape, dtype)))
+        output += randn(*output.shape)
+        return torch.autograd.grad(output, inputs, randn(*output.shape).bfloat16().to(dtype))
+
+    check_steps(steps, function, inductor=True)
+
+
+@pytest.mark.parametrize("keys", [8, 140])
+@pytest.mark.parametrize("shape", [COMPOSITE, FUSED])
+def test_the_caller_reuses_its_mask(shape, keys):
+    def steps(attend, dtype):
+        inputs = [qkv(shape, dtype)[0], *qkv((*shape[:-2], keys, 16), dtype)[:2]]
+        mask = torch.ones(8, keys, dtype=torch.bool, device=DEVICE).tril()
+        output = attend(*inputs, mask)
+        mask.fill_(True)
+        return torch.autograd.grad(output.square().sum(), inputs)
+
+    check_steps(steps, lambda q, k, v, mask: sdpa(q, k, v, mask))
+
+
+def test_the_caller_reuses_a_query_that_eager_has_scaled():
+    def steps(attend, dtype):
+        q, *inputs = qkv(FUSED, dtype)
+        output = attend(buffer := q.detach().clone(), *inputs)
+        buffer.zero_()
+        return torch.autograd.grad(output.square().sum(), inputs)
+
+    check_steps(steps, ATTENTIONS["scaled_first"])
+
+
+def test_what_eager_saves_is_not_copied():
+    compiled = check(ATTENTIONS["sdpa_causal"], *qkv(FUSED, torch.bfloat16), fused=ONE)
+    assert not compiled.calls["aten.maximum"] and not compiled.calls["aten.clone"]
+
+
+def test_the_program_writes_to_the_output():
+    def residual(q, k, v):
+        output = sdpa(q, k, v)
+        output += q
+        return output
+
+    check(residual, *qkv(COMPOSITE), fused=ONE)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("shape", [COMPOSITE, FUSED])
+def test_gradients_have_eagers_strides(shape, grouped):
+    def steps(attend, dtype):
+        inputs = qkv((*shape[:-3], 4 if grouped else 2, 8, 16), dtype)[:1] + qkv(shape, dtype)[:2]
+        return torch.autograd.grad(attend(*inputs).square().sum(), inputs)
+
+    check_steps(steps, lambda q, k, v: sdpa(q, k, v, enable_gqa=grouped))
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+def test_second_derivatives():
+    def penalty(q, k, v):
+        output = sdpa(q, k, v, is_causal=True)
+        return torch.autograd.grad(output.square().sum(), q, create_graph=True)[0] + 0 * (q + k + v)
+
+    def steps(function, dtype):
+        inputs = qkv(COMPOSITE, dtype)
+        return [torch.autograd.grad(function(*inputs).square().sum(), inputs[0])[0].contiguous()]
+
+    check_steps(steps, penalty)
+
+
+@pytest.mark.parametrize("trained", range(2))
+def test_a_row_with_no_key_spoils_no_other_gradient(trained):
+    hidden = torch.arange(8, device=DEVICE)[:, None].expand(8, 8) == 2
+
+    def attend(q, k, v):
+        return ((q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v).nan_to_num()
+
+    inputs = [randn(*FUSED).requires_grad_(place == trained) for place in range(3)]
+    check(attend, *inputs, fused=ONE)
+
+
+@pytest.mark.parametrize(("saves", "forwards"), [(True, 1), (False, 2)])
+def test_a_checkpoint_policy_that_saves_sdpa_saves_our_attention(saves, forwards):
+    def policy(_, op, *args, **kwargs):
+        keeps = saves and "scaled_dot_product" in str(op)
+        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def contexts():
+        return create_selective_checkpoint_contexts(policy)
+
+    def block(x):
+        return sdpa(x.sin(), x.cos(), x * 2, is_causal=True).tanh()
+
+    def model(x):
+        return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+
+    assert check(model, qkv(FUSED)[0], fused=ONE).calls["ntcompile.attention"] == forwards
