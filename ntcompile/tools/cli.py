@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
 import os
 import sys
@@ -18,7 +19,7 @@ from ntcompile.tools.bench import output
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import inductor, ntops
 from ntcompile.tools.bench.workloads import Decode, Generate, Prefill, Workload
-from ntcompile.tools.models import load_config, load_model
+from ntcompile.tools.models import blame_the_model, load_config, load_model
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return arguments.run(arguments)
-    except (UsageError, ImportError) as error:
+    except (UsageError, ImportError, OSError, torch.OutOfMemoryError) as error:
         print(f"ntcompile: error: {error}", file=sys.stderr)
         return 2
 
@@ -89,9 +90,17 @@ def _choose_device() -> str:
     return "cpu"
 
 
-def _builder(arguments: argparse.Namespace, device: str) -> Any:
+@torch.no_grad()
+def _working_model(arguments: argparse.Namespace, device: str, trial: Workload) -> Any:
+    """The model, after one step in eager: what fails there is no fault of a compiler."""
     dtype = getattr(torch, arguments.dtype)
-    return functools.partial(load_model, arguments.model, device, dtype, arguments.attention)
+    model = load_model(arguments.model, device, dtype, arguments.attention)
+    with blame_the_model(f"{arguments.model} does not run in eager", model.config):
+        trial = copy.copy(trial)
+        trial.setup(model, None)
+        trial.rewind()
+        trial.step()
+    return model
 
 
 def _workload(name: str, arguments: argparse.Namespace, length: int, steps: int) -> Workload:
@@ -113,7 +122,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     output.check_destinations(arguments)
     device = _choose_device()
     workload = _workload(arguments.workload, arguments, length=128, steps=1)
-    model = _builder(arguments, device)()
+    model = _working_model(arguments, device, trial=workload)
     with torch.no_grad():
         workload.setup(model, None)
         workload.rewind()
@@ -129,7 +138,10 @@ def _bench(arguments: argparse.Namespace) -> int:
     output.check_destinations(arguments)
     device = _choose_device()
     sizes = (1024, 64) if device == "cuda" else (16, 2)
-    build = _builder(arguments, device)
+    trial = (
+        Prefill(length=2) if set(arguments.workload) == {"prefill"} else Decode(filled=2, slots=4)
+    )
+    build = functools.partial(_working_model, arguments, device, trial)
     contenders = [inductor(mode=arguments.mode), ntops(mode=arguments.mode)]
     cases = [
         Case(name, build, _workload(name, arguments, *sizes), contenders)

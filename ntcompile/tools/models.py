@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,47 @@ import torch
 from ntcompile.dependencies import require_module
 from ntcompile.errors import UsageError
 
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def _settings_equal_to(value: Any, settings: Mapping[str, Any]) -> Iterator[str]:
+    for name, setting in settings.items():
+        if isinstance(setting, Mapping):
+            yield from _settings_equal_to(value, setting)
+        elif setting == value:
+            yield name
+
+
+def _reason(error: BaseException, config: Any) -> str:
+    """The whole message on one line, and then its cause's."""
+    reason = " ".join(str(error).split())
+    # transformers looks an activation or a kind of RoPE up in a table, and names only the key.
+    is_lookup = isinstance(error, KeyError) and error.args and config is not None
+    if is_lookup and (names := " or ".join(_settings_equal_to(error.args[0], config.to_dict()))):
+        return f"transformers knows no {names} {reason}"
+    if not isinstance(error, (OSError, ValueError)):  # The others' messages may be a mere name.
+        reason = f"{type(error).__name__}: {reason}"
+    if error.__cause__ is not None and (cause := _reason(error.__cause__, config)) not in reason:
+        return f"{reason} ({cause})"
+    return reason
+
+
+@contextlib.contextmanager
+def blame_the_model(failure: str, config: Any = None) -> Iterator[None]:
+    """Around code of transformers: its hub client, configs and models raise errors of any kind."""
+    try:
+        yield
+    except Exception as error:
+        raise UsageError(f"{failure}: {_reason(error, config)}") from None
+
 
 def load_config(source: str) -> Any:
     transformers = require_module("transformers", extra="models")
     is_path = source.endswith(".json") or source.startswith((".", "/", "~"))
     if is_path and not Path(source).exists():
         raise UsageError(f"{source} does not exist")
-    try:
-        config = transformers.AutoConfig.from_pretrained(source)
-    except Exception as error:  # The hub's client and each config class raise their own kinds.
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"cannot read a model config from {source}: {reason}") from None
+    with blame_the_model(f"cannot read a model config from {source}"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
     causal_lms = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) not in causal_lms or config.is_encoder_decoder:
@@ -44,12 +76,24 @@ def load_model(source: str, device: str, dtype: torch.dtype, attention: str | No
     """The weights are random if `source` is a config file, or a folder that holds nothing else."""
     config, path = load_config(source), Path(source)
     if path.is_file() or (path.is_dir() and [f.name for f in path.iterdir()] == ["config.json"]):
-        return random_model(config, device, dtype, attention)
+        with blame_the_model(f"cannot build {source}", config):
+            return random_model(config, device, dtype, attention)
     models = require_module("transformers", extra="models").AutoModelForCausalLM
     try:
-        model = models.from_pretrained(source, dtype=dtype, attn_implementation=attention)
-    except OSError as error:
-        reason = str(error).strip().partition("\n")[0]
-        hint = "Pass its config.json to use random weights."
-        raise UsageError(f"cannot read the weights of {source}: {reason} {hint}") from None
-    return model.to(device).eval()
+        with blame_the_model(f"cannot load {source}", config):
+            model = models.from_pretrained(source, dtype=dtype, attn_implementation=attention)
+            return model.to(device).eval()
+    except UsageError as error:
+        if pointers := ", ".join(file.name for file in path.glob("*") if _is_lfs_pointer(file)):
+            hint = f"These are Git LFS pointers, so run `git lfs pull`: {pointers}"
+        elif not any(path.glob("*.safetensors")):
+            hint = "To use random weights, pass its config.json"
+        else:
+            raise
+        raise UsageError(f"{str(error).rstrip('.')}. {hint}") from None
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    return (
+        file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(_LFS_POINTER)
+    )

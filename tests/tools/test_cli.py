@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import transformers
@@ -7,6 +9,18 @@ from processes import run
 from tiny_models import SIZES
 
 from ntcompile.tools.cli import main
+
+BAD_CONFIGS = {
+    "activation": {"hidden_act": "swishy"},
+    "rope": {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}},
+    "heads": {"num_key_value_heads": 3},
+    "width": {"hidden_size": "wide"},
+    "gptj": {"model_type": "gptj", "rotary_dim": 8},
+}
+BAD_WEIGHTS = {
+    "pointer": "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
+    "damaged": "not weights",
+}
 
 
 @pytest.fixture
@@ -50,6 +64,15 @@ def test_survey():
         (["explain", "{folder}/bert"], "not a causal LM"),
         (["explain", "{config}", "--length=9999"], "has positions for a prompt of 512"),
         (["bench", "{config}", "--json={folder}/no/such.json"], "cannot write"),
+        (["explain", "{folder}/activation.json"], "knows no hidden_act 'swishy'"),
+        (["bench", "{folder}/activation.json"], "knows no hidden_act 'swishy'"),
+        (["explain", "{folder}/rope.json"], "knows no rope_type 'spiral'"),
+        (["explain", "{folder}/heads.json"], "does not run in eager"),
+        (["explain", "{folder}/width.json"], "'hidden_size' expected int"),
+        (["explain", "{folder}/gptj.json", "--attention=sdpa"], "does not support an attention"),
+        (["explain", "{folder}/pointer"], "`git lfs pull`: model.safetensors"),
+        (["explain", "{folder}/damaged"], "cannot load"),
+        (["explain", "{folder}"], "To use random weights"),
         (["survey", "llamas"], "no causal LM family llamas"),
         (["build", "{folder}/out", "--arch=75"], "architecture is one of"),
         (["build", "{folder}/out", "--head-sizes=300"], "at most 256"),
@@ -60,6 +83,13 @@ def test_one_clear_error(arguments, message, config, tmp_path, capsys, monkeypat
     (tmp_path / "broken.json").write_text("{")
     transformers.ViTConfig().save_pretrained(tmp_path / "vit")
     transformers.BertConfig().save_pretrained(tmp_path / "bert")
+    llama = json.loads(Path(config).read_text())
+    for name, settings in BAD_CONFIGS.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(llama | settings))
+    for name, weights in BAD_WEIGHTS.items():
+        (tmp_path / name).mkdir()
+        shutil.copy(config, tmp_path / name)
+        (tmp_path / name / "model.safetensors").write_text(weights)
     assert main([part.format(folder=tmp_path, config=config) for part in arguments]) == 2
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("ntcompile: error:") and message in last

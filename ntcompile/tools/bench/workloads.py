@@ -6,9 +6,9 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
-import torch._functorch.config
 from torch import Tensor
 
+from ntcompile._compat.tools import compile_backward_with_forward, compile_on_any_device
 from ntcompile.dependencies import require_module
 
 # The arguments of `torch.compile`, or None for eager.
@@ -164,7 +164,7 @@ class Generate(Workload):
         self.options: dict[str, Any] = {"disable_compile": True}
         if compile is not None:
             config = require_module("transformers").CompileConfig(**{"mode": None, **compile})
-            config._compile_all_devices = True
+            compile_on_any_device(config)
             self.options = {"compile_config": config}
 
     def step(self, **extras: Any) -> Tensor:
@@ -203,7 +203,7 @@ class Train(Workload):
 
     def setup(self, model: Any, compile: Compile) -> None:
         # Or every contender holds its activations at once, while its backward compiles.
-        torch._functorch.config.force_non_lazy_backward_lowering = True
+        compile_backward_with_forward()
         super().setup(model.train(), compile)
         self.tokens = _tokens(model, self.batch, self.length)
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ntcompile._compat.tools import has_experts
 from ntcompile.dependencies import require_module
 from ntcompile.errors import UsageError
 from ntcompile.report import Report
@@ -44,7 +45,7 @@ def _summary(error: Exception) -> str:
 
 
 def _compiled_logits(model: Any, inputs: dict[str, Any], backend: Any) -> Any:
-    torch._dynamo.reset()
+    torch.compiler.reset()
     return torch.compile(copy.deepcopy(model), backend=backend)(**inputs).logits
 
 
@@ -85,7 +86,7 @@ def check_family(family: str, device: str) -> Row:
     for build in candidates(family):
         try:
             model = build().to(device, torch.float32)
-            if model._can_set_experts_implementation():  # The default traces only in bfloat16.
+            if has_experts(model):  # The default traces only in bfloat16.
                 model.set_experts_implementation("batched_mm")
             expected = copy.deepcopy(model)(**inputs).logits
         except Exception as failure:  # Each family rejects sizes in its own way.
