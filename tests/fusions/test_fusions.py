@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import Compiled, check
-from numerics import DEVICE, randn
+from numerics import DEVICE, assert_within_promise, in_float64, randn
 from spellings import RMS_NORMS, ROPES
 
 from ntcompile.ops import Linear
@@ -122,14 +122,15 @@ def test_cache_that_is_also_read(early):
 @pytest.mark.parametrize("shared", [False, True])
 @torch.no_grad()
 def test_caches_that_are_views_of_a_pool(shared):
-    def results(step):
+    def results(step, convert=lambda tensor: tensor):
         torch.manual_seed(0)
-        q, k, v, _, _, *rest = decode_inputs()
-        pools = [randn(3, 2, 2, 200, 16, **BF16) for _ in range(2)]
-        return step(q, k, v, pools[0][1], pools[0 if shared else 1][2], *rest), pools
+        q, k, v, _, _, *rest = map(convert, decode_inputs())
+        pools = [convert(randn(3, 2, 2, 200, 16, **BF16)) for _ in range(2)]
+        return step(q, k, v, pools[0][1], pools[0 if shared else 1][2], *rest), *pools
 
     compiled = torch.compile(decode_step, backend=(backend := Compiled(inductor=True)))
-    torch.testing.assert_close(results(compiled), results(decode_step), atol=0.1, rtol=0.02)
+    for tensors in zip(results(compiled), results(decode_step), results(decode_step, in_float64)):
+        assert_within_promise(*tensors)
     assert backend.report.fused == {"attention": 1, "rope": 2, "rms_norm": 2}
 
 

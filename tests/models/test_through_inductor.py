@@ -1,6 +1,7 @@
 """A Llama through the whole backend, as users run it."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from compiled import Compiled
 from numerics import DEVICE, assert_within_promise
 from tiny_models import tiny_model, tokens
+from torch._inductor.utils import run_and_get_code
 
 import ntcompile
 
@@ -28,7 +30,8 @@ def decode(model, call, prompt, steps, cache=None):
 @torch.no_grad()
 def test_decode_is_accurate_repeatable_and_follows_the_weights(family, batch):
     model, prompt = tiny_model(family, dtype=BF16), tokens(batch, 30 + STEPS)
-    compiled = torch.compile(model, backend="ntops", mode="reduce-overhead", fullgraph=True)
+    backend = Compiled(inductor=True)
+    compiled = torch.compile(model, backend=backend, mode="reduce-overhead", fullgraph=True)
     cache = transformers.StaticCache(model.config, max_cache_len=256)
     for _ in range(2):
         exact = copy.deepcopy(model).double()
@@ -37,6 +40,7 @@ def test_decode_is_accurate_repeatable_and_follows_the_weights(family, batch):
         assert_within_promise(actual, *expected)
         assert torch.equal(actual, decode(model, compiled, prompt, STEPS, cache))
         model.load_state_dict(tiny_model(family, dtype=BF16).state_dict())
+    assert backend.calls["ntcompile.cached_attention"] == 2
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma", "phi3"])
@@ -74,7 +78,9 @@ def test_generate_with_a_compile_config():
     config._compile_all_devices = True
     options = {"attention_mask": padding, "max_new_tokens": 6, "cache_implementation": "static"}
     expected = model.generate(prompt, disable_compile=True, **options)
-    assert torch.equal(model.generate(prompt, compile_config=config, **options), expected)
+    actual, codes = run_and_get_code(model.generate, prompt, compile_config=config, **options)
+    assert torch.equal(actual, expected)
+    assert len(codes) == 1 and len(re.findall(r"ntcompile[._]cached_attention\S*\(", codes[0])) == 2
 
 
 @pytest.mark.parametrize(("attention", "checkpointing"), [("eager", False), ("sdpa", True)])
@@ -117,4 +123,6 @@ def test_a_deep_model_followed_by_an_unknown_operator_compiles():
         return halve(x)
 
     x, weight = torch.ones(1, 64, device=DEVICE), torch.zeros(64, 64, device=DEVICE)
-    assert torch.equal(torch.compile(deep, backend="ntops")(x, weight), x / 2)
+    backend = Compiled(inductor=True)
+    assert torch.equal(torch.compile(deep, backend=backend)(x, weight), x / 2)
+    assert sum(n for name, n in backend.calls.items() if name.startswith("ntcompile.")) == 40

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch._inductor.config
-from compiled import Compiled, assert_same_function
+from compiled import Compiled, assert_same_function, check
 from numerics import randn
 from processes import run
 from spellings import ATTENTIONS, RMS_NORMS, SILU_GATES
@@ -11,6 +11,8 @@ from torch._dynamo.utils import counters
 
 from ntcompile.ops import RmsNorm
 from ntcompile.runtime.kernel import Kernel
+
+FUSED = {"rms_norm": 1, "attention": 1, "silu_mul": 1}
 
 
 def block(x, w):
@@ -43,16 +45,20 @@ assert settings() == before
     [
         {"mode": "reduce-overhead"},
         {"mode": "max-autotune"},
-        {"mode": "lite"},
-        {"options": {"freezing": True, "ntops.force": True}},
+        {"options": {"freezing": True}},
         {"options": {"implicit_fallbacks": False}, "dynamic": True},
         {"options": {"cpp_wrapper": True}},
     ],
     ids=str,
 )
 def test_inductors_modes_and_options(settings):
-    compiled = torch.compile(block, backend="ntops", fullgraph=True, **settings)
-    assert_same_function(compiled, block, *inputs())
+    check(block, *inputs(), fused=FUSED, inductor=True, **settings)
+
+
+def test_lite_mode_runs_no_graph_passes_and_still_runs_our_sdpa():
+    assert (
+        check(block, *inputs(), fused={}, inductor=True, mode="lite").calls["ntcompile.sdpa"] == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +83,7 @@ def test_a_users_own_pass_still_runs():
     options = {"joint_custom_pre_pass": lambda graph: seen.append(len(graph.nodes))}
     compiled = torch.compile(block, backend=(backend := Compiled()), options=options)
     compiled(*inputs())
-    assert len(seen) == 1 and backend.report.fused.total() == 3
+    assert len(seen) == 1 and backend.report.fused == FUSED
 
 
 @torch.no_grad()
@@ -101,18 +107,20 @@ def test_missing_dependency(missing):
 
 @torch.no_grad()
 def test_growing_lengths_cause_few_graphs_and_few_kernels(monkeypatch):
-    def graphs(backend):
+    def graphs(backend, run):
         torch._dynamo.reset()
         counters.clear()
         compiled = torch.compile(block, backend=backend)
         for length in range(17, 81):
-            arguments = inputs(length)
-            torch.testing.assert_close(compiled(*arguments), block(*arguments), atol=0.2, rtol=0.05)
+            run(compiled, *inputs(length))
         return counters["stats"]["unique_graphs"]
 
     built, make = [], Kernel.make
     monkeypatch.setattr(Kernel, "make", lambda *a, **k: built.append(a) or make(*a, **k))
-    assert graphs("ntops") <= graphs("inductor")
+    backend = Compiled(inductor=True)
+    ours = graphs(backend, lambda compiled, *args: assert_same_function(compiled, block, *args))
+    assert ours <= graphs("inductor", lambda compiled, *args: compiled(*args))
+    assert backend.report.fused == dict.fromkeys(FUSED, ours)
     assert len(built) <= 8
 
 

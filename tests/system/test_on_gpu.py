@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import assert_same_function, check
+from compiled import Compiled, assert_same_function, check
 from numerics import randn
 from spellings import ATTENTIONS, RMS_NORMS
 
@@ -21,14 +21,17 @@ def counted(a, b):
 
 @pytest.mark.parametrize("size", [100, 2048])
 def test_counts_do_not_add_up_over_replays(size):
-    compiled = torch.compile(counted, backend="ntops", mode="reduce-overhead")
+    backend = Compiled(inductor=True)
+    compiled = torch.compile(counted, backend=backend, mode="reduce-overhead")
     for _ in range(5):
         a, b = (randn(*shape, **BF16).round() for shape in ((size, 64), (64, size)))
         torch.testing.assert_close(compiled(a, b), counted(a, b), rtol=0, atol=0)
+    assert backend.report.fused == {"matmul_nnz": 1}
 
 
 def test_side_stream():
-    compiled, x, w = torch.compile(norm, backend="ntops"), randn(4, 64), randn(64)
+    backend = Compiled(inductor=True)
+    compiled, x, w = torch.compile(norm, backend=backend), randn(4, 64), randn(64)
     expected = compiled(x, w)
     late = torch.zeros_like(x)
     torch.cuda.synchronize()
@@ -36,23 +39,25 @@ def test_side_stream():
         torch.cuda._sleep(50_000_000)
         actual = compiled(late.copy_(x), w)
     torch.cuda.synchronize()
-    assert torch.equal(actual, expected)
+    assert torch.equal(actual, expected) and backend.report.fused == {"rms_norm": 1}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
 def test_device_that_is_not_current():
     inputs = randn(4, 64).to("cuda:1"), randn(64).to("cuda:1")
-    assert_same_function(torch.compile(norm, backend="ntops"), norm, *inputs)
+    check(norm, *inputs, fused={"rms_norm": 1}, inductor=True)
 
 
 def test_cpu_tensor_in_a_graphed_function():
     def mixed(x, w, elsewhere):
         return norm(x, w), norm(elsewhere, elsewhere[0])
 
-    compiled = torch.compile(mixed, backend="ntops", mode="reduce-overhead")
+    backend = Compiled(inductor=True)
+    compiled = torch.compile(mixed, backend=backend, mode="reduce-overhead")
     for _ in range(3):
         inputs = randn(4, 64), randn(64), torch.randn(4, 64)
         torch.testing.assert_close(compiled(*inputs), mixed(*inputs))
+    assert backend.report.fused == {"rms_norm": 1}
 
 
 def test_float32_products_obey_the_precision_setting():
@@ -61,9 +66,10 @@ def test_float32_products_obey_the_precision_setting():
     try:
         for precision in ("high", "highest"):
             torch.set_float32_matmul_precision(precision)
-            errors[precision] = (
-                (torch.compile(counted, backend="ntops")(a, b)[0] - exact).abs().max()
-            )
+            backend = Compiled(inductor=True)
+            product, _ = torch.compile(counted, backend=backend)(a, b)
+            assert backend.report.fused == {"matmul_nnz": 1}
+            errors[precision] = (product - exact).abs().max()
     finally:
         torch.set_float32_matmul_precision("highest")
     assert errors["highest"] < 1e-4 < errors["high"] < 0.1
@@ -119,8 +125,10 @@ def test_one_row_with_weights_too_large_for_the_registers(width):
 @pytest.mark.parametrize(("m", "n"), [(16, 8200), (250, 1000), (1000, 1000), (1000, 4000)])
 def test_counts_with_each_size_of_tile(m, n):
     a, b = (randn(*shape, **BF16).round() for shape in ((m, 520), (520, n)))
-    actual = torch.compile(counted, backend="ntops")(a, b)
+    backend = Compiled(inductor=True)
+    actual = torch.compile(counted, backend=backend)(a, b)
     torch.testing.assert_close(actual, counted(a, b), rtol=0, atol=0)
+    assert backend.report.fused == {"matmul_nnz": 1}
 
 
 def test_kernels_are_named_in_the_profiler():
