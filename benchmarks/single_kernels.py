@@ -101,9 +101,10 @@ def counted_product(a: Tensor, b: Tensor) -> list[Tensor]:
 def uncounted_product(a: Tensor, b: Tensor) -> list[Tensor]:
     """Our kernel without its count, which no pattern asks for."""
     import ntcompile.backend  # noqa: F401
+    from ntcompile.lowerings.gemm.epilogues import Activate
     from ntcompile.ops import MatmulNnz
 
-    return MatmulNnz(a=a, b=b, activation="relu", counted="nothing").run()[:1]
+    return MatmulNnz(a=a, b=b, epilogue=(Activate("relu"),), counted="nothing").run(force=True)[:1]
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

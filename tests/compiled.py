@@ -46,7 +46,7 @@ class Compiled:
 
     @property
     def calls(self):
-        """How often each operator is called, as in `aten.mm` or `ntcompile.linear`."""
+        """How often each operator is called, as in `aten.mm` or `ntcompile.gemm`."""
         nodes = (node for graph in self.graphs for node in graph)
         targets = (n.args[0] if n.target is auto_functionalized_v2 else n.target for n in nodes)
         return Counter(str(getattr(target, "overloadpacket", target)) for target in targets)

@@ -6,19 +6,23 @@ import math
 import torch
 from numerics import DEVICE, randn
 
+from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
+from ntcompile.lowerings.gemm.prologues import RmsNormed
+from ntcompile.lowerings.gemm.weights import Dense, Rounded
 from ntcompile.ops import (
     Attention,
     AttentionBackward,
     BlockMask,
     CachedAttention,
     GatedActivation,
-    Linear,
+    Gemm,
     MatmulNnz,
     RmsNorm,
     RmsNormDynamicEps,
     Rope,
 )
 from ntcompile.ops.attention.attention import Attending
+from ntcompile.ops.gemm import Projection
 
 CASES = {}
 
@@ -120,48 +124,76 @@ def rope(dtype, heads=(6, 2), table=80, layout=None, **options):
     )
 
 
+RELU = Activate("relu")
+
+
 @cases(
     plain={},
-    relu={"bias": True, "activation": "relu", "counted": "positive"},
-    relu_squared={"bias": True, "activation": "relu_squared", "keep_relu": True},
+    relu={"bias": True, "relu": True, "counted": "positive"},
+    relu_squared={"bias": True, "relu": True, "squared": True, "keep_unsquared": True},
     magnitude={"counted": "magnitude"},
-    large={"sizes": (1300, 1416, 72), "bias": True, "activation": "relu"},
-    large_linear={"sizes": (2048, 2176, 64), "layout": "transposed", "activation": "relu"},
-    large_training={"sizes": (1300, 1416, 72), "activation": "relu_squared", "keep_relu": True},
+    residual={"bias": True, "residual": True},
+    large={"sizes": (1300, 1416, 72), "bias": True, "relu": True, "residual": True},
+    large_linear={"sizes": (2048, 2176, 64), "layout": "transposed", "relu": True},
+    large_training={
+        "sizes": (1300, 1416, 72),
+        "relu": True,
+        "squared": True,
+        "keep_unsquared": True,
+    },
     one_row={"sizes": (1, 70, 33)},
     no_rows={"sizes": (0, 70, 33)},
     **LAYOUTS,
 )
-def matmul_nnz(dtype, sizes=(130, 70, 50), layout=None, bias=False, **options):
+def matmul_nnz(
+    dtype, sizes=(130, 70, 50), layout=None, bias=False, relu=False, residual=False, **options
+):
     m, n, k = sizes
+    shapes = [(n,)] * bias + [(m, n)] * residual
     return MatmulNnz(
         a=laid_out(layout if m < 1000 else None, m, k, dtype=dtype),
         b=laid_out(layout, k, n, dtype=dtype, scale=k**-0.5),
-        bias=randn(n, dtype=dtype) if bias else None,
+        epilogue=(*(Add(randn(*shape, dtype=dtype)) for shape in shapes), *[RELU] * relu),
         **options,
     )
 
 
-_LINEARS = {
+_GEMMS = {
     "plain": {},
-    "qkv": {"columns": (96, 33, 40), "bias": True, "eps": 1e-3},
-    "gated": {"columns": (70, 70), "gate": "silu", "eps": 1e-3, "norm_offset": 1.0},
+    "qkv": {"columns": (96, 33, 40), "bias": True, "offset": 0.0},
+    "gated": {"gate": (Clamp(None, 1.0), Activate("silu", 1.7)), "bias": True, "offset": 1.0},
     "residual": {"residual": True, "bias": True},
     "strided": {"layout": "every_second"},
+    "rounded": {"stored": torch.float32},
 }
 
 
-@cases(**{f"{n}_{rows}": {**o, "rows": rows} for n, o in _LINEARS.items() for rows in (1, 5, 32)})
-def linear(dtype, rows, columns=(100,), bias=False, residual=False, layout=None, **options):
+@cases(**{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 5, 32, 70)})
+def gemm(
+    dtype, rows, columns=(100,), bias=False, residual=False, layout=None, gate=(), offset=None,
+    stored=None,
+):  # fmt: skip
     width = 1096
-    return Linear(
+
+    def projection(n):
+        matrix = laid_out(layout, n, width, dtype=stored or dtype, scale=width**-0.5)
+        weight = (
+            Dense(matrix) if matrix.dtype == dtype else Rounded(matrix, dtype == torch.bfloat16)
+        )
+        return Projection(weight, (Add(randn(n, dtype=dtype)),) if bias else ())
+
+    first, *others = map(projection, columns)
+    if gate:
+        first = first.then(Multiply(projection(columns[0]).then(*gate)))
+    if residual:
+        first = first.then(Multiply(0.5), Add(randn(rows, columns[0], dtype=dtype)))
+    norm = RmsNormed(weight=randn(width, dtype=dtype), eps=1e-3, offset=offset, dtype=dtype)
+    return Gemm(
         x=laid_out(layout, rows, width, dtype=dtype),
-        weights=[laid_out(layout, n, width, dtype=dtype, scale=width**-0.5) for n in columns],
-        biases=[randn(n, dtype=dtype) if bias else None for n in columns],
-        norm_weight=randn(width, dtype=dtype) if "eps" in options else None,
-        residual=randn(rows, columns[0], dtype=dtype) if residual else None,
+        prologue=None if offset is None else norm,
+        projections=(first, *others),
+        dtype=dtype,
         preload_weights=True,
-        **options,
     )
 
 

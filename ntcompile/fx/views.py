@@ -21,6 +21,7 @@ from ntcompile.fx.nodes import (
     is_tensor,
     prims,
     shape,
+    users,
     value,
 )
 from ntcompile.fx.sizes import equal, hint, known
@@ -178,6 +179,22 @@ def simplest(node: Node) -> Node:
     """The earliest node that is the same view."""
     geometry = Geometry.of(node)
     return next(view for view in reversed(view_chain(node)) if Geometry.of(view).matches(geometry))
+
+
+def same_rows(left: Node, right: Node) -> bool:
+    """Whether two tensors are one reshape of one node."""
+    same_source = skip_while(left, is_reshape) is skip_while(right, is_reshape)
+    return same_source and equal(shape(left), shape(right))
+
+
+def readers(tensor: Node) -> list[Node]:
+    """The users of `tensor` and of its reshapes."""
+    pending = [tensor]
+    found: list[Node] = []
+    for node in pending:
+        for user in users(node):
+            (pending if is_reshape(user) else found).append(user)
+    return found
 
 
 def same_values(left: Any, right: Any, depth: int = 2) -> bool:

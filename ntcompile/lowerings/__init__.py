@@ -2,6 +2,6 @@
 
 from ntcompile.lowerings import activation, norm, rope
 from ntcompile.lowerings.attention import backward, block_mask, forward
-from ntcompile.lowerings.gemm import skinny, tiled
+from ntcompile.lowerings.gemm import gemm, matmul_nnz
 
-__all__ = ["activation", "backward", "block_mask", "forward", "norm", "rope", "skinny", "tiled"]
+__all__ = ["activation", "backward", "block_mask", "forward", "gemm", "matmul_nnz", "norm", "rope"]

@@ -2,10 +2,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import activated, f32
+from ntcompile.lowerings.arithmetic import activated, clamped, f32
 from ntcompile.lowerings.arranging import as_rows, power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
@@ -42,15 +41,8 @@ def arrangement(config: GatedActivationConfig, tensors: Operands) -> Operands:
 def application(config, output, gate, up, gate_max, up_min, up_max) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
-    gates = f32(gate)
-    ups = f32(up)
-    # `where` keeps a NaN, as `clamp` does.
-    if gate_max is not None:
-        gates = ntl.where(gates > gate_max, gate_max, gates)
-    if up_min is not None:
-        ups = ntl.where(ups < up_min, up_min, ups)
-    if up_max is not None:
-        ups = ntl.where(ups > up_max, up_max, ups)
+    gates = clamped(f32(gate), None, gate_max)
+    ups = clamped(f32(up), up_min, up_max)
     if config.up_shift:
         ups += config.up_shift
     output = activated(gates, config.activation, config.slope) * ups

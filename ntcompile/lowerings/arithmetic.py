@@ -56,11 +56,22 @@ def rms_norm(values: Tile, width: int, eps: Tile, weight: Tile, offset: float) -
 
 
 def activated(x: Tile, activation: str, slope: float) -> Tile:
+    if activation == "relu":
+        return ntl.maximum(x, 0.0, propagate_nan=ntl.PropagateNan.ALL)
     if activation == "gelu":
         return 0.5 * x * (1 + ntl.erf(x * SQRT_HALF))
     if activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
         return x / (1 + ntl.exp(-SQRT_8_OVER_PI * (x + 0.044715 * x * x * x)))
     return x / (1 + ntl.exp(-slope * x))
+
+
+def clamped(x: Tile, low: Tile, high: Tile) -> Tile:
+    """`where` keeps a NaN, as `torch.clamp` does."""
+    if low is not None:
+        x = ntl.where(x < low, low, x)
+    if high is not None:
+        x = ntl.where(x > high, high, x)
+    return x
 
 
 def tanh(x: Tile) -> Tile:

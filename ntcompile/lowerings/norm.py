@@ -24,7 +24,7 @@ from ntcompile.lowerings.arranging import (
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import RmsNorm, RmsNormDynamicEps
-from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,9 @@ KERNEL = Kernel(
 )
 
 
-def norm_steps(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Steps:
+@lowers(RmsNorm)
+@lowers(RmsNormDynamicEps)
+def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Candidates:
     width = call.x.shape[-1]
     total = None if call.residual is None else outputs[1]
     output, total, x, residual = as_rows([outputs[0], total, call.x, call.residual], call.order)
@@ -101,10 +103,4 @@ def norm_steps(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) ->
     operands = {"output": output, "total": total, "x": x, "residual": residual, "weight": weight}
     if isinstance(call, RmsNormDynamicEps):
         operands["dynamic_eps"] = call.dynamic_eps
-    return [KERNEL(gpu.tuned(config), **operands, eps=call.eps)]
-
-
-@lowers(RmsNorm)
-@lowers(RmsNormDynamicEps)
-def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Candidates:
-    yield norm_steps(gpu, call, outputs)
+    yield [KERNEL(gpu.tuned(config), **operands, eps=call.eps)]

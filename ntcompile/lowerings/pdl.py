@@ -4,11 +4,10 @@ Every program calls `pdl_wait`, so a kernel cannot finish before its predecessor
 for one kernel waits for all before it. Only two kinds of access come before that wait, and neither
 can race with a write:
 
-- A prefetch yields no value. L2 is the card's point of coherence, so a later write updates the
+- A prefetch yields no value. L2 is the GPU's point of coherence, so a later write updates the
   fetched lines, and the real loads, which follow the wait, see it.
-- A load of a settled weight. Nothing in the graph writes to it, and a kernel that was launched
-  without overlap, and so waited for all work before the graph, has already begun. See
-  `fusions/gemm/preload_weights.py`.
+- A preloaded weight. Nothing in the graph writes to it, and a kernel that was launched without PDL,
+  and so waited for all work before the graph, has already begun. `runtime/extern.py` decides this.
 """
 
 from __future__ import annotations

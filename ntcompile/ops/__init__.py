@@ -5,7 +5,7 @@ from ntcompile.ops.attention.attention import Attention, AttentionBackward, Sdpa
 from ntcompile.ops.attention.cached import CachedAttention
 from ntcompile.ops.attention.masking import BlockMask
 from ntcompile.ops.base import OPS, Op
-from ntcompile.ops.linear import Linear
+from ntcompile.ops.gemm import Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
 from ntcompile.ops.norm import RmsNorm, RmsNormDynamicEps
 from ntcompile.ops.rope import Rope
@@ -18,7 +18,7 @@ __all__ = [
     "BlockMask",
     "CachedAttention",
     "GatedActivation",
-    "Linear",
+    "Gemm",
     "MatmulNnz",
     "Op",
     "RmsNorm",

@@ -10,6 +10,8 @@ from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
 
 
 def activate(x: Tensor, activation: str, slope: float = 1.0) -> Tensor:
+    if activation == "relu":
+        return x.relu()
     if activation == "silu":
         return x * torch.sigmoid(slope * x)
     return F.gelu(x, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation])

@@ -20,7 +20,6 @@ _SCHEMA_TYPES = {
     "T": "Tensor",
     "T | None": "Tensor?",
     "list[T]": "Tensor[]",
-    "list[T | None]": "Tensor?[]",
     "bool": "bool",
     "float": "float",
     "float | None": "float?",
@@ -44,6 +43,8 @@ class Op(Generic[T]):
     overload: ClassVar[Any]
     mutates: ClassVar[tuple[str, ...]] = ()
     returns: ClassVar[str] = "Tensor[]"
+    # The schema's parameters, where they are not the fields.
+    parameters: ClassVar[str | None] = None
 
     def allocate(self: Any) -> list[Tensor]:
         """Uninitialised outputs, with the shapes, dtypes and strides that the op gives."""
@@ -85,7 +86,7 @@ def operator(name: str) -> Callable[[OpClass], OpClass]:
     """Define `ntcompile::name`, with a dataclass's fields as its schema."""
 
     def define(op: OpClass) -> OpClass:
-        parameters = (
+        parameters = op.parameters or ", ".join(
             f"Tensor({field.name}!) {field.name}"
             if field.name in op.mutates
             else f"{_SCHEMA_TYPES[str(field.type)]} {field.name}"
@@ -93,7 +94,7 @@ def operator(name: str) -> Callable[[OpClass], OpClass]:
         )
         # The kernels read any strides, so Inductor need not copy an operand into a layout.
         LIBRARY.define(
-            f"{name}({', '.join(parameters)}, {_RUN_OPTIONS}) -> {op.returns}",
+            f"{name}({parameters}, {_RUN_OPTIONS}) -> {op.returns}",
             tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
         )
         op.name = name

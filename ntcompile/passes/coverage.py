@@ -22,10 +22,9 @@ _LIBRARY_OPERATORS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolut
 
 def _runner(node: Node, target: Any, force: bool) -> str:
     if target in OPS:
-        asks = node.target is target and not force
-        return (
-            LIBRARY if asks and library_reason(example_call(node), inside_op=True) else NINETOOTHED
-        )
+        is_plain = node.target is target
+        reason = is_plain and library_reason(example_call(node), inside_op=True, force=force)
+        return LIBRARY if reason else NINETOOTHED
     if is_view(node) or getattr(target, "is_view", False) or _stores_in_place(node):
         return VIEW
     return LIBRARY if is_fallback(target) or calls(node, *_LIBRARY_OPERATORS) else INDUCTOR

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ntcompile.fusions import kv_cache, residual_norm, rope_qk
-from ntcompile.fusions.gemm import linear
+from ntcompile.fusions.gemm import gated, group, matmul, prologue, residual
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up
 from ntcompile.passes.attention import block_mask, gqa, layout, masks, saved_tensors
@@ -15,7 +15,7 @@ _IN_ORDER = (
     *(preserve_sdpa, library, decomposed, matmul_nnz, norm, rope, activation),
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
-    *(kv_cache, linear, rope_qk, residual_norm),
+    *(kv_cache, matmul, gated, group, prologue, residual, rope_qk, residual_norm),
     clean_up,
 )
 RULES: list[Rule] = [rule for module in _IN_ORDER for rule in module.RULES]

@@ -35,6 +35,7 @@ from ntcompile.fx.views import (
     skip_while,
     widened,
 )
+from ntcompile.lowerings.gemm.epilogues import Activate, Add
 from ntcompile.ops import MatmulNnz
 
 
@@ -152,13 +153,14 @@ def match(total: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         early = edit.at(relu)
+        added = (Add(early.reshape(widened(bias), [early.size(b, 1)])),) if bias else ()
         call = MatmulNnz(
             a=a,
             b=b,
-            bias=bias and early.reshape(widened(bias), [early.size(b, 1)]),
-            activation=None if inner is None else "relu" if relu is y else "relu_squared",
+            epilogue=added if inner is None else (*added, Activate("relu")),
             counted=counted,
-            keep_relu=keep_relu,
+            squared=relu is not y,
+            keep_unsquared=keep_relu,
             dtype=dtype(y) if relu is not y else None,
         )
         result, counts, *kept = early.op(call)

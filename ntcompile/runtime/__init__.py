@@ -5,25 +5,28 @@ from ntcompile.runtime.arguments import has_aligned_rows
 from ntcompile.runtime.candidates import LAST_RESORT, LOWERINGS, Candidates, choose, plans
 from ntcompile.runtime.config import Config
 from ntcompile.runtime.device import DeviceInfo, tf32_allowed
-from ntcompile.runtime.kernel import Clear, Kernel, Operands, Steps
+from ntcompile.runtime.kernel import Kernel, Launch, Operands, Steps, TorchCall
 from ntcompile.runtime.library import Library
 from ntcompile.runtime.plan import Plan
 from ntcompile.runtime.preview import library_reason
 from ntcompile.runtime.registry import IMPLEMENTATIONS, lowers
+from ntcompile.runtime.specialise import Symbol
 
 __all__ = [
     "IMPLEMENTATIONS",
     "LAST_RESORT",
     "LOWERINGS",
     "Candidates",
-    "Clear",
     "Config",
     "DeviceInfo",
     "Kernel",
+    "Launch",
     "Library",
     "Operands",
     "Plan",
     "Steps",
+    "Symbol",
+    "TorchCall",
     "choose",
     "has_aligned_rows",
     "library_reason",

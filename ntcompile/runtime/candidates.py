@@ -43,8 +43,19 @@ def candidates(gpu: DeviceInfo, call: Op[Tensor]) -> Iterator[Plan | Library]:
 
 
 def plans(gpu: DeviceInfo, call: Op[Tensor]) -> Iterator[Plan]:
-    """The NineToothed candidates."""
+    """The candidates that have launches to tune."""
     return (way for way in candidates(gpu, call) if isinstance(way, Plan))
+
+
+def ranked(gpu: DeviceInfo, call: Op[Tensor], force: bool) -> Iterator[Plan | Library]:
+    """The candidates in the order in which they are tried."""
+    postponed = []
+    for way in candidates(gpu, call):
+        if way.reason is None or not (force or gpu.interpreted):
+            yield way
+        elif not (force and isinstance(way, Library)):
+            postponed.append(way)
+    yield from postponed
 
 
 def choose(
@@ -52,9 +63,9 @@ def choose(
 ) -> tuple[Plan, Loaded] | Library:
     """The first plan that `load` accepts, with its result, unless a library comes before it."""
     failure: Exception | None = None
-    for way in plans(gpu, call) if force else candidates(gpu, call):
+    for way in ranked(gpu, call, force):
         if isinstance(way, Library):
-            if way.function is None or (gpu.interpreted and failure is None):
+            if way.function is None:
                 continue
             if isinstance(failure, OutOfResources):
                 _warn(f"no kernel of ntcompile::{call.name} fits the {gpu.name}; PyTorch runs it")

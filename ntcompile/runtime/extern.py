@@ -1,51 +1,35 @@
-"""Tell Inductor to call our ops as external kernels."""
+"""Tell Inductor to call our ops as external kernels, and decide which may load weights early.
+
+A product that does not preload is launched without PDL, so it begins only when all earlier work
+has ended. It is a barrier: whatever is launched after it can meet no write from before the graph.
+A later product may therefore preload the weights that the graph itself never writes or copies.
+Only the final launch order shows this, since Inductor removes, moves and adds calls.
+"""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any
-from unittest import mock
-
-from torch._inductor import ir, lowering
-from torch._inductor.select_algorithm import extern_kernels
-from torch._inductor.virtualized import V
-from torch.utils._pytree import tree_map_only
 
 from ntcompile import lowerings  # noqa: F401  (It registers the implementations.)
-from ntcompile.ops import OPS
+from ntcompile._compat.extern_calls import call_externally, is_never_written
+from ntcompile.ops import OPS, Gemm
 from ntcompile.runtime import IMPLEMENTATIONS
 
 
-def _direct_name(overload: Any) -> str:
-    return f"ntcompile_{OPS[overload].name}"
+def may_preload(call: Gemm[Any], launched: set[Hashable]) -> bool:
+    operands = (operand for weight in call.weights for operand in weight.operands)
+    return Gemm in launched and all(map(is_never_written, operands))
 
 
-class _Call(ir.FallbackKernel):
-    """Inductor prints an external kernel with all that it reads, whenever it meets a new operator.
-
-    A model that is external kernels from end to end would take time exponential in its depth.
-    """
-
-    def __str__(self) -> str:
-        return f"{self.op_overload}({', '.join(operand.get_name() for operand in self.inputs)})"  # type: ignore[union-attr]
-
-    __repr__ = __str__
-
-    def codegen(self, wrapper: Any) -> None:
-        if not V.graph.cpp_wrapper:
-            self.python_kernel_name = f"extern_kernels.{_direct_name(self.op_overload)}"
-        # The C++ wrapper mistakes a list of one tensor for a tensor, and skips a None.
-        outputs: Any = self.outputs
-        padded = V.graph.cpp_wrapper and len(outputs) == 1 and outputs[0].indices
-        with mock.patch.object(self, "outputs", [*outputs, None] if padded else outputs):
-            super().codegen(wrapper)
-
-
-def _lower(overload: Any, *args: Any, **kwargs: Any) -> Any:
-    return tree_map_only(ir.IRNode, ir.TensorBox.create, _Call.create(overload, *args, **kwargs))
+def _decide_preload(arguments: Sequence[Any], launched: set[Hashable]) -> Sequence[Any]:
+    call = Gemm.from_arguments(arguments)
+    call = dataclasses.replace(call, preload_weights=may_preload(call, launched))
+    launched.add(Gemm)
+    return list(call.arguments().values())
 
 
 for _overload, _op in OPS.items():
-    setattr(extern_kernels, _direct_name(_overload), IMPLEMENTATIONS[_op].direct)
-    lowering.make_fallback(_overload)
-    lowering.lowerings[_overload] = functools.partial(_lower, _overload)
+    _revise = _decide_preload if _op is Gemm else None
+    call_externally(_overload, f"ntcompile_{_op.name}", IMPLEMENTATIONS[_op].direct, _revise)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ntcompile._compat.ninetoothed import SymbolicTensor, size_parameter
 from ntcompile.runtime.config import Config
 from ntcompile.runtime.generate import generate
-from ntcompile.runtime.specialise import specialise
+from ntcompile.runtime.specialise import Symbol, specialise
 
 Operands = dict[str, Any]
 # For each operand that is present, its dimensions: a literal size or the name of a run-time size.
@@ -51,23 +51,29 @@ class Kernel:
         self.name = f"ntops_{name}"
         self.arrangement = arrangement
         self.application = application
-        self.dimensions = {operand: shape.split() for operand, shape in shapes.items()}
+        self.shapes = shapes
         self.operands = list(inspect.signature(application).parameters)[1:]
         self.variant = functools.cache(self._generate)
 
-    def __call__(self, config: Config, **operands: Any) -> Launch:
+    def __call__(
+        self, config: Config, parts: Mapping[Symbol, Tensor] | None = None, /, **operands: Any
+    ) -> Launch:
+        """`parts` are further operands, which the application reaches through the config."""
         if unknown := operands.keys() - self.operands:
             raise TypeError(f"{self.name} has no operand {', '.join(sorted(unknown))}")
         present = {name: operands[name] for name in self.operands if operands.get(name) is not None}
-        return Launch(self, config, present, self.shapes_of(present))
+        present |= {symbol.name: tensor for symbol, tensor in (parts or {}).items()}
+        declared = self.shapes | {symbol.name: symbol.shape for symbol in parts or {}}
+        return Launch(self, config, present, self._shapes_of(present, declared))
 
-    def shapes_of(self, operands: Operands) -> Shapes:
+    def _shapes_of(self, operands: Operands, declared: Mapping[str, str]) -> Shapes:
         sizes: dict[str, int] = {}
         shapes = []
         for operand, value in operands.items():
             shape: list[int | str] = []
             if isinstance(value, Tensor):
-                for name, size in zip(self._names(operand, value.ndim), value.shape):
+                names = self._names(operand, declared[operand], value.ndim)
+                for name, size in zip(names, value.shape):
                     if name != "_" and sizes.setdefault(name, size) != size:
                         raise ValueError(
                             f"{self.name}: {operand} has {size} for {name}, not {sizes[name]}"
@@ -76,8 +82,8 @@ class Kernel:
             shapes.append((operand, tuple(shape)))
         return tuple(shapes)
 
-    def _names(self, operand: str, ndim: int) -> list[str]:
-        first, *rest = names = self.dimensions[operand]
+    def _names(self, operand: str, shape: str, ndim: int) -> list[str]:
+        first, *rest = names = shape.split()
         if first.startswith("*"):
             names = [f"{first[1:]}{index}" for index in range(ndim - len(rest))] + rest
         if len(names) != ndim:
@@ -123,10 +129,15 @@ class Launch:
 
 
 @dataclasses.dataclass(frozen=True)
-class Clear:
-    """A step that zeroes an output, for a kernel that adds to it."""
+class TorchCall:
+    """A step in PyTorch, which writes to the first of its tensors.
 
-    tensor: Tensor
+    With a `reason`, it does the call's main work, and the candidate counts as a library's.
+    """
+
+    function: Callable[..., Any]
+    tensors: tuple[Tensor, ...]
+    reason: str | None = None
 
 
-Steps = list[Launch | Clear]
+Steps = list[Launch | TorchCall]

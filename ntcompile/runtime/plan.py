@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from ntcompile._compat.triton import launcher
 from ntcompile.runtime.arguments import ALIGNMENT, Argument, bind
 from ntcompile.runtime.compiler import compile_for
 from ntcompile.runtime.device import DeviceInfo
-from ntcompile.runtime.kernel import Clear, Launch, Steps
+from ntcompile.runtime.kernel import Launch, Steps, TorchCall
 
 # A function from a call's tensors to its outputs.
 Run = Callable[[list[Tensor]], list[Tensor]]
@@ -36,7 +37,7 @@ def placeholder(tensor: Tensor) -> Tensor:
 class Plan:
     """The steps of one candidate. Its buffers are the inputs, then the outputs, then scratch.
 
-    `rank` is its place among the call's NineToothed candidates.
+    `rank` is its place among the call's plans.
     """
 
     def __init__(
@@ -54,6 +55,12 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def reason(self) -> str | None:
+        """Why a library does the main work, if one does."""
+        reasons = (step.reason for step in self.steps if isinstance(step, TorchCall))
+        return next(filter(None, reasons), None)
 
     def locate(self, view: Tensor) -> tuple[int, int]:
         """The buffer that `view` lies in, and how many elements past that buffer's start."""
@@ -87,10 +94,19 @@ class Plan:
 
         return run
 
-    def _action(self, step: Launch | Clear, device: torch.device) -> Callable[[list[Tensor]], Any]:
-        if isinstance(step, Clear):
-            index, _ = self.locate(step.tensor)
-            return lambda buffers: buffers[index].zero_()
+    def _view(self, view: Tensor) -> Callable[[list[Tensor]], Tensor]:
+        index, offset = self.locate(view)
+        if view is self.buffers[index]:
+            return operator.itemgetter(index)
+        layout = view.shape, view.stride()
+        return lambda real: real[index].as_strided(*layout, real[index].storage_offset() + offset)
+
+    def _action(
+        self, step: Launch | TorchCall, device: torch.device
+    ) -> Callable[[list[Tensor]], Any]:
+        if isinstance(step, TorchCall):
+            views = [self._view(tensor) for tensor in step.tensors]
+            return lambda buffers: step.function(*(view(buffers).detach() for view in views))
         variant = step.variant()
         named, programs = bind(step, variant)
         arguments = list(named.values())

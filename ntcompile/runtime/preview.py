@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ntcompile._compat.torch import outside_tracing, size_hint
 from ntcompile.ops import Op
-from ntcompile.ops.devices import INTERPRETED, runs_on
-from ntcompile.runtime.candidates import LOWERINGS, candidates
+from ntcompile.ops.devices import runs_on
+from ntcompile.runtime.candidates import LOWERINGS, ranked
 from ntcompile.runtime.device import DeviceInfo, device_info
 from ntcompile.runtime.library import Library
 from ntcompile.runtime.plan import meta_tensor
 
 
 def library_reason(
-    call: Op[Tensor], *, inside_op: bool = False, gpu: DeviceInfo | None = None
+    call: Op[Tensor], *, inside_op: bool = False, force: bool = False, gpu: DeviceInfo | None = None
 ) -> str | None:
     """Why PyTorch ranks first at the example sizes of a call on fake tensors. It adds no guard.
 
@@ -27,13 +27,11 @@ def library_reason(
     call.map(tensors.append)
     if type(call) not in LOWERINGS or any(None in _hints(*t.shape, *t.stride()) for t in tensors):
         return None
-    if gpu is None and (INTERPRETED or not runs_on(tensors[0].device)):
+    if gpu is None and not runs_on(tensors[0].device):
         return None
     with outside_tracing():
-        for way in candidates(gpu or device_info(tensors[0].device), call.map(_example)):
-            if not isinstance(way, Library):
-                break
-            if way.function is not None or not inside_op:
+        for way in ranked(gpu or device_info(tensors[0].device), call.map(_example), force):
+            if not (inside_op and isinstance(way, Library) and way.function is None):
                 return way.reason
     return None
 

@@ -4,6 +4,7 @@ NineToothed needs a fixed list of tensors, and does not fold constants. So that 
 serve every variant of a kernel, this pass replaces `config.field` and absent operands by their
 values, drops the branches that they rule out, unrolls loops over tuples, and inlines helpers.
 A helper may be a generator: the body of the loop over it takes the place of each `yield`.
+An object in the config may bring its own methods, and operands and variables as `Symbol`s.
 What it cannot translate with Python's meaning, it refuses with a `SyntaxError`.
 """
 
@@ -12,6 +13,7 @@ from __future__ import annotations
 import ast
 import builtins
 import copy
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -41,12 +43,20 @@ _EXPRESSIONS = (
 )  # fmt: skip
 
 
+@dataclasses.dataclass(frozen=True)
+class Symbol:
+    """A name in the generated function: an operand, which has a shape, or else a variable."""
+
+    name: str
+    shape: str = ""
+
+
 def specialise(
     application: Callable[..., None], name: str, config: Config, operands: Collection[str]
 ) -> Callable[..., None]:
     """`application` as a function of the `operands` that are present, in its own order."""
     _, *parameters = inspect.signature(application).parameters
-    present = [parameter for parameter in parameters if parameter in operands]
+    present = list(operands)
     arguments = [ast.Name(p) if p in operands else ast.Constant(None) for p in parameters]
     body: list[ast.stmt] = []
     _Scope(application, "", present, itertools.count(), body).call([_constant(config), *arguments])
@@ -62,8 +72,8 @@ def _parse(function: Callable[..., Any]) -> Any:
     return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
 
 
-def _constant(value: Any) -> ast.Constant:
-    return ast.Constant(value)
+def _constant(value: Any) -> ast.expr:
+    return ast.Name(value.name, ast.Load()) if isinstance(value, Symbol) else ast.Constant(value)
 
 
 def _all_constant(*nodes: ast.expr) -> bool:
@@ -71,7 +81,8 @@ def _all_constant(*nodes: ast.expr) -> bool:
 
 
 def _is_switch(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and (node.value is None or isinstance(node.value, bool))
+    """Whether `node` is None, a bool or an object, none of which a variable can hold."""
+    return isinstance(node, ast.Constant) and type(node.value) not in (int, float, str)
 
 
 def _is_none(node: ast.expr) -> bool:
@@ -187,6 +198,8 @@ class _Scope(ast.NodeTransformer):
         """What is left to assign at run time. A name for None or a switch is known now."""
         if isinstance(target, ast.Name) and self.is_operand(self.bound.get(target.id)):
             return self.visit(target), value
+        if isinstance(target, ast.Attribute) and isinstance(self.resolve(target), Symbol):
+            return ast.Name(self.resolve(target).name, ast.Store()), value
         if isinstance(target, ast.Name) and _is_switch(value):
             self.rebind(target.id, value)
             return None
@@ -198,9 +211,8 @@ class _Scope(ast.NodeTransformer):
                 self.refuse("stores by unpacking")
             targets, values = [left for left, _ in pairs], [right for _, right in pairs]
             return (ast.Tuple(targets, ast.Store()), ast.Tuple(values)) if pairs else None
-        return self.visit(target) if isinstance(target, ast.Subscript) else self.variable(
-            target
-        ), value
+        is_element = isinstance(target, ast.Subscript)
+        return self.visit(target) if is_element else self.variable(target), value
 
     def is_store(self, target: ast.expr) -> bool:
         return self.is_operand(target) or isinstance(target, ast.Subscript)
@@ -231,7 +243,9 @@ class _Scope(ast.NodeTransformer):
 
     def emit_For(self, statement: Any) -> None:
         if isinstance(statement.iter, ast.Tuple):
-            self.unroll(statement)
+            self.unroll(statement, [self.visit(value) for value in statement.iter.elts])
+        elif isinstance(values := self.resolve(statement.iter), tuple):
+            self.unroll(statement, list(map(_constant, values)))
         elif inspect.isgeneratorfunction(self.helper_of(statement.iter)):
 
             def loop_body(value: ast.expr) -> list[ast.stmt]:
@@ -242,8 +256,7 @@ class _Scope(ast.NodeTransformer):
             steps, target = self.visit(statement.iter), self.variable(statement.target)
             self.body.append(ast.For(target, steps, self.nested(statement.body), []))
 
-    def unroll(self, statement: Any) -> None:
-        values = [self.visit(value) for value in statement.iter.elts]
+    def unroll(self, statement: Any, values: list[ast.expr]) -> None:
         fixed = all(_all_constant(value) or self.is_operand(value) for value in values)
         if not (fixed and isinstance(statement.target, ast.Name)):
             self.refuse("unrolls a loop over other things than constants and operands")
@@ -309,8 +322,17 @@ class _Scope(ast.NodeTransformer):
     def visit_Yield(self, _: ast.Yield) -> NoReturn:
         self.refuse("yields, other than a value to a `for` loop")
 
+    def resolve(self, node: ast.expr) -> Any:
+        """The compile-time object that a dotted name stands for, or None."""
+        if isinstance(node, ast.Attribute):
+            return getattr(self.resolve(node.value), node.attr, None)
+        bound = self.bound.get(node.id) if isinstance(node, ast.Name) else None
+        return bound.value if isinstance(bound, ast.Constant) else None
+
     def helper_of(self, node: ast.expr) -> Any:
-        """The function of ours that `node` calls, if any."""
+        """The function or the method of ours that `node` calls, if any."""
+        if isinstance(node, ast.Call) and inspect.ismethod(method := self.resolve(node.func)):
+            return method
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
             return None
         is_local = node.func.id in self.assigned or node.func.id in self.bound
@@ -320,6 +342,8 @@ class _Scope(ast.NodeTransformer):
     def inline(self, node: ast.Call, body: list[ast.stmt], loop_body: Any = None) -> ast.expr:
         helper = self.helper_of(node)
         arguments = [self.visit(argument) for argument in node.args]
+        if inspect.ismethod(helper):
+            helper, arguments = helper.__func__, [_constant(helper.__self__), *arguments]
         keywords = {keyword.arg: self.visit(keyword.value) for keyword in node.keywords}
         prefix = f"{helper.__name__.strip('_')}{next(self.counter)}_"
         scope = _Scope(helper, prefix, self.operands, self.counter, body)

@@ -5,8 +5,6 @@ from compiled import Compiled, check
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 from spellings import RMS_NORMS, ROPES
 
-from ntcompile.ops import Linear
-
 norm, rope = RMS_NORMS["llama"], ROPES["halves"]
 BF16 = {"dtype": torch.bfloat16}
 
@@ -33,7 +31,7 @@ def test_mlp_is_two_launches(activation, packed, rows):
 
     inputs = randn(rows, 1, 32, **BF16), *weights((32,), (96, 32), (96,), (32, 48))
     compiled = check(mlp, *inputs, gone=["aten.add", "aten.mm", "aten.addmm", "aten.clone"])
-    assert launches(compiled) == {"linear": 2}
+    assert launches(compiled) == {"gemm": 2}
 
 
 def test_norm_that_is_also_returned_stays_a_launch():
@@ -42,7 +40,7 @@ def test_norm_that_is_also_returned_stays_a_launch():
         return normed, F.linear(normed, q), F.linear(normed, k)
 
     compiled = check(project, randn(2, 32, **BF16), *weights((32,), (48, 32), (16, 32)))
-    assert launches(compiled) == {"rms_norm": 1, "linear": 1}
+    assert launches(compiled) == {"rms_norm": 1, "gemm": 1}
 
 
 def test_product_that_is_also_returned_keeps_its_value():
@@ -51,21 +49,6 @@ def test_product_that_is_also_returned_keeps_its_value():
         return y, y + x, F.silu(y) * z
 
     check(project, randn(2, 32, **BF16), *weights((32, 32), (32, 32)), fused={"silu_mul": 1})
-
-
-def test_only_weights_that_nothing_writes_load_early():
-    def layers(x, first, second, third):
-        y = F.linear(F.linear(F.linear(x, first).sin(), second).sin(), third)
-        third.mul_(2)
-        return y
-
-    compiled = check(layers, randn(1, 32, **BF16), *weights(*[(32, 32)] * 3))
-    products = [node for node in compiled.graphs[0] if node.target is Linear.overload]
-    assert [Linear.from_arguments(node.args).preload_weights for node in products] == [
-        False,
-        True,
-        False,
-    ]
 
 
 def decode_step(q, k, v, keys, values, position, cos, sin, w):
@@ -95,7 +78,7 @@ def test_lists_and_writes_under_the_cpp_wrapper():
 
     inputs = *weights((8, 64), (24, 64)), *decode_inputs()
     compiled = check(step, *inputs, inductor=True, options={"cpp_wrapper": True})
-    assert launches(compiled) == {"block_mask": 1, "cached_attention": 1, "linear": 1}
+    assert launches(compiled) == {"block_mask": 1, "cached_attention": 1, "gemm": 1}
 
 
 def test_the_cache_is_not_cloned():

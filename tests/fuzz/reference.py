@@ -44,7 +44,10 @@ class Reference:
 
     @functools.cached_property
     def exact(self):
-        return self._run(**_FLOAT64)
+        try:
+            return self._run(**_FLOAT64)
+        except RuntimeError:  # In float64 a cast is no copy, so a write may reach a saved tensor.
+            return self.eager
 
     @functools.cached_property
     def unpoisoned(self):

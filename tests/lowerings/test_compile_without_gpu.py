@@ -11,8 +11,9 @@ CALLS = [
     "rope-interleaved:float32",
     "matmul_nnz-relu:float32",
     "matmul_nnz-large_linear:bfloat16",
-    "linear-qkv_1:bfloat16",
-    "linear-gated_32:float16",
+    "gemm-qkv_1:bfloat16",
+    "gemm-gated_32:float16",
+    "gemm-gated_70:bfloat16",
     "block_mask-minimum:float32",
     "attention-window_130:bfloat16",
     "attention_backward-bool:bfloat16",
@@ -23,7 +24,8 @@ PORTABLE = {
     "gate",
     "rope",
     "matmul_nnz",
-    "linear",
+    "gemm",
+    "gemm_epilogue",
     "classify_block_mask",
     "list_block_mask",
     "attention",
@@ -70,7 +72,7 @@ def test_every_kernel_compiles_and_fits(archs, calls):
         assert names == PORTABLE | (NEED_TMA if GPUS[arch].has_tma else set())
         assert features & {*FEATURES[90], ".f64"} == FEATURES.get(arch, set())
         streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
-        assert streaming == {"ntops_linear"}
+        assert streaming == {"ntops_gemm"}
 
 
 def test_tiles_that_overflow_give_way_to_smaller_ones():

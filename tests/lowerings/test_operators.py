@@ -4,17 +4,19 @@ from kernel_cases import CASES
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 
 import ntcompile.lowerings  # noqa: F401
+from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import (
     OPS,
     Attention,
     GatedActivation,
-    Linear,
+    Gemm,
     MatmulNnz,
     RmsNorm,
     Rope,
     Sdpa,
     UserKernel,
 )
+from ntcompile.ops.gemm import Projection
 
 ONE_OF_EACH = [
     "rms_norm-residual",
@@ -62,12 +64,12 @@ def _rows_far_apart():
         lambda x: GatedActivation(gate=x, up=x, dtype=x.dtype, order=[0, 1]),
         lambda x: Rope(inputs=[x], cos=x, sin=x, dtype=x.dtype, orders=[0, 1]),
         lambda x: MatmulNnz(a=x, b=x.T),
-        lambda x: Linear(x=x, weights=[x], biases=[None]),
+        lambda x: Gemm(x=x, projections=(Projection(Dense(x)),), dtype=x.dtype),
         lambda x: Attention(
             **dict.fromkeys(("query", "key", "value"), x[None, None]), order=[0, 1, 2, 3]
         ),
     ],
-    ids=["rms_norm", "gate", "rope", "matmul_nnz", "linear", "attention"],
+    ids=["rms_norm", "gate", "rope", "matmul_nnz", "gemm", "attention"],
 )
 def test_offsets_past_int32(build):
     x = _rows_far_apart()

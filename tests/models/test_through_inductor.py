@@ -52,7 +52,7 @@ def test_a_decode_layer_is_five_ops(family):
     report = ntcompile.explain(model)(tokens(1, 1), past_key_values=cache)
     ours = {op.name: op.calls for op in report.coverage if op.runner == "ninetoothed"}
     assert ours == {
-        "ntcompile.linear": 2 * 4 + 1,
+        "ntcompile.gemm": 2 * 4 + 1,
         "ntcompile.cached_attention": 2,
         "ntcompile.block_mask": 1,
     }

@@ -32,7 +32,7 @@ def test_a_planted_wrong_kernel_is_caught(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "case",
-    ["matmul_nnz-relu_squared", "attention-minimum_3", "attention-nan_rows_3", "linear-gated_5"],
+    ["matmul_nnz-relu_squared", "attention-minimum_3", "attention-nan_rows_3", "gemm-gated_5"],
 )
 def test_right_kernels_pass(case, dtype):
     call = CASES[case](dtype)

@@ -95,7 +95,7 @@ def test_coordinate_descent_tunes_inductors_kernels_and_leaves_our_products():
     options = {"coordinate_descent_tuning": True, "post_grad_custom_pre_pass": note}
     compiled = torch.compile(lambda x, w: x @ w.T, backend=backend, options=options)
     compiled(randn(1, 64, dtype=torch.bfloat16), randn(64, 64, dtype=torch.bfloat16))
-    assert seen == [True] and backend.calls["ntcompile.linear"] == 1
+    assert seen == [True] and backend.calls["ntcompile.gemm"] == 1
 
 
 @pytest.mark.parametrize("missing", ["ninetoothed", "triton"])

@@ -119,7 +119,7 @@ def test_one_row_with_weights_too_large_for_the_registers(width):
 
     weights = (randn(7001, width, **BF16) * width**-0.5 for _ in range(3))
     backend = check(products, randn(1, width, **BF16), randn(width, **BF16), *weights)
-    assert backend.calls["ntcompile.linear"] == 3
+    assert backend.calls["ntcompile.gemm"] == 3
 
 
 @pytest.mark.parametrize(("m", "n"), [(16, 8200), (250, 1000), (1000, 1000), (1000, 4000)])

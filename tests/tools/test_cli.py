@@ -33,7 +33,7 @@ def config(tmp_path):
 def test_explain(config, workload, tmp_path, capsys):
     report = tmp_path / "report.json"
     assert main(["explain", config, "--workload", workload, "--length=8", f"--json={report}"]) == 0
-    assert "ntcompile.linear" in capsys.readouterr().out
+    assert "ntcompile.gemm" in capsys.readouterr().out
     fused = {"attention": 1, "rms_norm": 3, "rope": 2, "silu_mul": 1}
     assert json.loads(report.read_text())["fused"] == fused
 

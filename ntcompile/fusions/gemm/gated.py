@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, aten, dtype, outputs_of, producer, shape, users, value
-from ntcompile.fx.rule import Match
+from ntcompile.fx.nodes import as_op, aten, outputs_of, producer, shape, users, value
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.sizes import equal, known, static
 from ntcompile.fx.views import (
     Geometry,
     is_reshape,
     is_view,
     keeps_columns,
+    same_rows,
     same_strides,
     skip_while,
 )
-from ntcompile.ops import GatedActivation, Linear
+from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
+from ntcompile.ops import GatedActivation, Gemm
 from ntcompile.ops.base import strides_in_order
+from ntcompile.ops.gemm import Projection
+from ntcompile.ops.parts import map_operands
 
 
 class _Columns(NamedTuple):
@@ -30,12 +35,17 @@ class _Columns(NamedTuple):
     product: Node
     part: slice
 
-    def of(self, edit: Editor, parameter: Any) -> Any:
-        """The rows of a weight, or the entries of a bias, that make these columns."""
-        part = self.part
-        if parameter is None or known(shape(parameter)[0] == len(range(part.stop)[part])):
-            return parameter
-        return edit.call(aten.slice.Tensor, parameter, 0, part.start, part.stop, part.step)
+    def of(self, edit: Editor, projection: Projection[Node]) -> Projection[Node]:
+        """The projection that makes only these columns."""
+        part, width = self.part, shape(self.product)[1]
+
+        def take(dim: int, operand: Node) -> Node:
+            if len(range(width)[part]) == width or not equal(shape(operand)[dim:][:1], [width]):
+                return operand
+            return edit.call(aten.slice.Tensor, operand, dim, part.start, part.stop, part.step)
+
+        epilogue = map_operands(projection.epilogue, functools.partial(take, -1))
+        return Projection(projection.weight.map(functools.partial(take, 0)), epilogue)
 
 
 def _ends_in(node: Node, last: Callable[[Node], bool]) -> bool:
@@ -46,11 +56,13 @@ def _ends_in(node: Node, last: Callable[[Node], bool]) -> bool:
     )
 
 
-def _columns(tensor: Node, gate: Node) -> _Columns | None:
-    """`tensor` as columns of a matrix that only `gate` uses."""
+def _columns(tensor: Node) -> _Columns | None:
+    """`tensor` as columns of a product."""
     geometry = Geometry.of(skip_while(tensor, keeps_columns))
+    if producer(geometry.base, Gemm) is None or not geometry.shape:
+        return None
     numbers = [static(n) for n in (geometry.offset, geometry.strides[-1], geometry.shape[-1])]
-    if value(geometry.base).ndim != 2 or None in numbers:
+    if None in numbers:
         return None
     start, step, count = (number or 0 for number in numbers)
     rows, width = shape(geometry.base)
@@ -61,34 +73,39 @@ def _columns(tensor: Node, gate: Node) -> _Columns | None:
         and same_strides(leading, geometry.strides, row_strides)
         and step > 0
         and known(last < width)
-        and _ends_in(geometry.base, lambda user: user is gate)
     )
     return _Columns(geometry.base, slice(start, last + 1, step)) if fits else None
 
 
-def _same_rows(left: Any, right: Any) -> bool:
-    return skip_while(left, is_reshape) is skip_while(right, is_reshape) and equal(
-        shape(left), shape(right)
-    )
+def _gated(
+    op: GatedActivation[Node], gate: Projection[Node], up: Projection[Node]
+) -> Projection[Node]:
+    if op.gate_max is not None:
+        gate = gate.then(Clamp(None, op.gate_max))
+    if (op.up_min, op.up_max) != (None, None):
+        up = up.then(Clamp(op.up_min, op.up_max))
+    if op.up_shift:
+        up = up.then(Add(op.up_shift))
+    return up.then(Multiply(gate.then(Activate(op.activation, op.slope))))
 
 
-def match_gate(node: Node) -> Match | None:
-    gate: Any = as_op(node, GatedActivation)
-    fields = {name: getattr(gate, name) for name in ("gate", "up", "activation", "order")}
-    halves = [half for tensor in (gate.gate, gate.up) if (half := _columns(tensor, node))]
-    if gate != GatedActivation(**fields, dtype=dtype(gate.up)) or len(halves) != 2:
+def match(node: Node) -> Match | None:
+    op: Any = as_op(node, GatedActivation)
+    halves = [half for tensor in (op.gate, op.up) if (half := _columns(tensor))]
+    if len(halves) != 2:
         return None
-    first, second = (producer(half.product, Linear) for half in halves)
-    if not (first and second) or first.gate or second.gate or not _same_rows(first.x, second.x):
-        return None
+    gemms: list[Any] = [producer(half.product, Gemm) for half in halves]
+    require(same_rows(gemms[0].x, gemms[1].x), "the two products have different inputs")
+    require(not any(call.projections[0].inner for call in gemms), "a product is gated already")
+    is_private = all(_ends_in(half.product, lambda user: user is node) for half in halves)
+    require(is_private, "a product is also used elsewhere")
 
     def rewrite(edit: Editor) -> None:
-        call = dataclasses.replace(
-            first,
-            weights=[half.of(edit, c.weights[0]) for half, c in zip(halves, (first, second))],
-            biases=[half.of(edit, c.biases[0]) for half, c in zip(halves, (first, second))],
-            gate=gate.activation,
-        )
+        gate, up = (half.of(edit, call.projections[0]) for half, call in zip(halves, gemms))
+        call = dataclasses.replace(gemms[0], projections=(_gated(op, gate, up),), dtype=op.dtype)
         edit.replace(outputs_of(node)[0], *edit.op(call))
 
     return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("linear_gate", Stage.FUSION, (GatedActivation.overload,), match)]

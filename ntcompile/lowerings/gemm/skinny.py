@@ -1,210 +1,196 @@
 """Products for few rows. A program owns a few rows of one weight, and streams them once.
 
-A tile holds `chunks` neighbouring runs of `depth` elements from each of `columns` rows of the
-weight. One row of `x` multiplies it element by element, and each warp keeps
-to its own columns. More rows use the tensor cores, and each warp keeps to its own chunk.
+A tile holds `chunks` neighbouring runs of `block_k` elements from each of `block_n` rows of the
+weight. One row of x multiplies it element by element, and each warp keeps to its own outputs. More
+rows use the tensor cores, and each warp keeps to its own chunk. Results are computed transposed.
 """
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, activated, apply_norm_weight, dot, f32
+from ntcompile.lowerings.arithmetic import Tile, dot, f32, rounded
 from ntcompile.lowerings.arranging import Arranged, after, evict_first, looped, tiled
-from ntcompile.lowerings.gemm.skinny_tiles import LinearConfig, choose_config
-from ntcompile.lowerings.norm import norm_steps
+from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
+from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
-from ntcompile.ops import Linear, RmsNorm
-from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, Steps, lowers
+from ntcompile.ops import Gemm
+from ntcompile.ops.gemm import Projection, Weight
+from ntcompile.runtime import Kernel, Launch, Operands, Symbol
 
 
-def _in_chunks(config: LinearConfig, matrix: Arranged, rows: int, is_weight: bool) -> Arranged:
-    if config.rows > 1 and config.chunks == 1:  # Hopper's large products take only matrices.
-        return looped(tiled(matrix, rows, config.depth), 1).squeeze(1)
-    runs = matrix.tile((rows, config.depth)).ravel()
-    tiles = tiled(runs, config.chunks, rows, config.depth)
-    if config.rows == 1:  # Triton deals warps out along the first dimension.
+@dataclass(frozen=True)
+class Stream:
+    """A projection, and the programs from `start` to `end` that compute it."""
+
+    start: int
+    end: int
+    output: Symbol
+    weight: Weight[Symbol]
+    inner_weight: Weight[Symbol] | None
+    epilogue: BoundEpilogue
+    following: Stream | None
+
+    def __iter__(self) -> Iterator[Stream]:
+        return itertools.chain([self], self.following or ())
+
+
+def _in_chunks(config: SkinnyConfig, matrix: Arranged, rows: int, is_weight: bool) -> Arranged:
+    block_k = config.block_k * matrix.shape[1] // config.width  # Packed weights are narrower.
+    if config.block_m > 1 and config.chunks == 1:  # wgmma takes only matrices.
+        return looped(tiled(matrix, rows, block_k), 1).squeeze(1)
+    runs = matrix.tile((rows, block_k)).ravel()
+    tiles = tiled(runs, config.chunks, rows, block_k)
+    if config.block_m == 1:  # Triton deals warps out along the first dimension.
         tiles.dtype = tiles.dtype.permute((1, 0, 2)) if is_weight else tiles.dtype.squeeze(1)
     return looped(tiles, 1).squeeze((1, 2, 3))
 
 
-def arrangement(config: LinearConfig, tensors: Operands) -> Operands:
-    """The grid is the first output's column tiles, then the second's, then the third's."""
-    starts = {"2": config.second_start, "3": config.third_start}
-    outputs = [tensor for name, tensor in tensors.items() if name.startswith("output")]
-    programs = sum(triton.cdiv(output.shape[0], config.columns) for output in outputs)
+def arrangement(config: SkinnyConfig, tensors: Operands) -> Operands:
+    """The grid is the first projection's column tiles, then the second's, and so on."""
     arranged = {}
-    for name, tensor in tensors.items():
-        if name in ("x", "norm_weight"):
-            tiles = _in_chunks(config, tensor, config.rows, False)[:1].expand((programs,))
-        elif "weight" in name:
-            tiles = _in_chunks(config, evict_first(tensor), config.columns, True)
-        else:
-            tiles = tiled(tensor, config.columns, 1 if "bias" in name else config.rows).squeeze(1)
-        arranged[name] = after(tiles, starts[name[-1]]) if name[-1] in starts else tiles
-    first = arranged["output1"]
-    return arranged | {"output1": first.pad(((0, programs - first.shape[0]),))}
+    for stream in config.streams:
+        heights = {load.operand.name: load.has_rows for load in stream.epilogue.loads}
+        own = {
+            name: tiled(tensors[name], config.block_n, config.block_m if has_rows else 1).squeeze(1)
+            for name, has_rows in (heights | {stream.output.name: True}).items()
+        }
+        for weight in filter(None, (stream.weight, stream.inner_weight)):
+            for name in (operand.name for operand in weight.operands):
+                own[name] = _in_chunks(config, evict_first(tensors[name]), config.block_n, True)
+        arranged |= {k: after(v, stream.start) if stream.start else v for k, v in own.items()}
+    for name in tensors.keys() - arranged.keys():  # Every program reads x and the prologue's.
+        tiles = _in_chunks(config, tensors[name], config.block_m, False)
+        arranged[name] = tiles[:1].expand((stream.end,))
+    return arranged
 
 
 def _add_step(
-    config: LinearConfig, step: Tile, tile: Tile, up_tile: Tile, x: Tile, norm_weight: Tile,
-    eps: Tile, sums: Tile, up_sums: Tile, squares: Tile,
+    config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_tile: Tile, x: Tile,
+    acc: Tile, inner_acc: Tile, squares: Tile,
 ) -> tuple[Tile, Tile, Tile]:  # fmt: skip
     values = f32(x[step])
-    if eps is not None:
+    if config.prologue is not None:
         squares += values * values
-    if norm_weight is not None:
-        values = apply_norm_weight(values, norm_weight[step], config.norm_offset)
-    sums += ntl.sum(f32(tile) * values[None, :, :], 1)
-    if up_tile is not None:
-        up_sums += ntl.sum(f32(up_tile) * values[None, :, :], 1)
-    return sums, up_sums, squares
+        values = config.prologue.apply(values, step)
+    acc += ntl.sum(f32(stream.weight.decode(tile, step)) * values[None, :, :], 1)
+    if inner_tile is not None:
+        inner = f32(stream.inner_weight.decode(inner_tile, step))
+        inner_acc += ntl.sum(inner * values[None, :, :], 1)
+    return acc, inner_acc, squares
+
+
+def _load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
+    tile = stream.weight.load(step)
+    return tile, None if stream.inner_weight is None else stream.inner_weight.load(step)
 
 
 def _times_one_row(
-    config: LinearConfig, weight: Tile, up_weight: Tile, tile: Tile, up_tile: Tile, x: Tile,
-    norm_weight: Tile, eps: Tile,
-) -> tuple[Tile, Tile]:  # fmt: skip
-    """`tile` and `up_tile` are the weights' first tiles. Each step loads those of the next."""
-    sums = ntl.zeros((config.columns, config.depth), ntl.float32)
-    up_sums = sums
-    squares = ntl.zeros((config.chunks, config.depth), ntl.float32)
+    config: SkinnyConfig, stream: Any, tile: Tile, inner_tile: Tile, x: Tile
+) -> tuple[Tile, Tile]:
+    """`tile` and `inner_tile` are the weights' first tiles. Each step loads those of the next."""
+    acc = ntl.zeros((config.block_n, config.block_k), ntl.float32)
+    inner_acc = acc
+    squares = ntl.zeros((config.chunks, config.block_k), ntl.float32)
     for step in ntl.range(0, config.steps - 1, loop_unroll_factor=config.unroll):
-        next_tile = weight[step + 1]
-        next_up_tile = None if up_weight is None else up_weight[step + 1]
-        sums, up_sums, squares = _add_step(
-            config, step, tile, up_tile, x, norm_weight, eps, sums, up_sums, squares
+        next_tile, next_inner_tile = _load_tiles(stream, step + 1)
+        acc, inner_acc, squares = _add_step(
+            config, stream, step, tile, inner_tile, x, acc, inner_acc, squares
         )
         tile = next_tile
-        if up_weight is not None:
-            up_tile = next_up_tile
-    sums, up_sums, squares = _add_step(
-        config, config.steps - 1, tile, up_tile, x, norm_weight, eps, sums, up_sums, squares
+        if inner_tile is not None:
+            inner_tile = next_inner_tile
+    acc, inner_acc, squares = _add_step(
+        config, stream, config.steps - 1, tile, inner_tile, x, acc, inner_acc, squares
     )
-    # The norm's factor is one number, so it can follow the product.
-    factor = 1.0 if eps is None else ntl.rsqrt(ntl.sum(squares) / config.width + eps)
-    return ntl.sum(sums, 1)[:, None] * factor, ntl.sum(up_sums, 1)[:, None] * factor
+    factor = 1.0 if config.prologue is None else config.prologue.factor(squares, config.width)
+    return ntl.sum(acc, 1)[:, None] * factor, ntl.sum(inner_acc, 1)[:, None] * factor
 
 
-def _times_rows(config: LinearConfig, weight: Tile, up_weight: Tile, x: Tile) -> tuple[Tile, Tile]:
+def _add_dot(config: SkinnyConfig, weight: Any, step: Tile, rows: Tile, x: Tile, acc: Tile) -> Tile:
+    return dot(rounded(weight.decode(weight.load(step), step), x), rows, acc, config.tf32)
+
+
+def _times_rows(config: SkinnyConfig, stream: Any, x: Tile) -> tuple[Tile, Tile]:
     if config.chunks == 1:
-        sums = ntl.zeros((config.columns, config.rows), ntl.float32)
+        acc = ntl.zeros((config.block_n, config.block_m), ntl.float32)
     else:
-        sums = ntl.zeros((config.chunks, config.columns, config.rows), ntl.float32)
-    up_sums = sums
+        acc = ntl.zeros((config.chunks, config.block_n, config.block_m), ntl.float32)
+    inner_acc = acc
     for step in range(config.steps):
         rows = ntl.trans(x[step]) if config.chunks == 1 else ntl.trans(x[step], 0, 2, 1)
-        sums = dot(weight[step], rows, sums, config.tf32)
-        if up_weight is not None:
-            up_sums = dot(up_weight[step], rows, up_sums, config.tf32)
+        acc = _add_dot(config, stream.weight, step, rows, x, acc)
+        if stream.inner_weight is not None:
+            inner_acc = _add_dot(config, stream.inner_weight, step, rows, x, inner_acc)
     if config.chunks == 1:
-        return sums, up_sums
-    return ntl.sum(sums, 0), ntl.sum(up_sums, 0)
+        return acc, inner_acc
+    return ntl.sum(acc, 0), ntl.sum(inner_acc, 0)
 
 
-def _project(
-    config: LinearConfig, start: int, output: Tile, weight: Tile, bias: Tile, up_weight: Tile,
-    up_bias: Tile, residual: Tile, x: Tile, norm_weight: Tile, eps: Tile,
-) -> None:  # fmt: skip
-    # One row overlaps only if its weights are settled, so that no running kernel writes to them.
-    if config.rows == 1:
+def _project(config: SkinnyConfig, stream: Any, x: Tile) -> None:
+    if config.block_m == 1:
         pdl_launch_dependents(config)
-        tile = weight[0]
-        up_tile = None if up_weight is None else up_weight[0]
+        tile, inner_tile = _load_tiles(stream, 0)
         pdl_wait(config)
     else:  # Programs that waited for longer would hold shared memory that running ones need.
         pdl_wait(config)
         pdl_launch_dependents(config)
 
-    # These load first, so that the epilogue does not wait for them.
-    shift = 0.0 if bias is None else f32(bias)
-    up_shift = 0.0 if up_bias is None else f32(up_bias)
-    addend = 0.0 if residual is None else f32(residual)
-    if config.rows == 1 and (bias is not None or residual is not None):
-        ntl.debug_barrier()  # Or the assembler moves them down to their use.
-    if config.rows == 1:
-        result, up = _times_one_row(config, weight, up_weight, tile, up_tile, x, norm_weight, eps)
+    load_operands(stream.epilogue)  # First, so that the epilogue does not wait for them.
+    if config.block_m == 1:
+        if stream.epilogue.loads:
+            ntl.debug_barrier()  # Or the assembler moves them down to their use.
+        result, inner = _times_one_row(config, stream, tile, inner_tile, x)
     else:
-        result, up = _times_rows(config, weight, up_weight, x)
-    result += shift
-    if config.gate is not None:
-        result = activated(result, config.gate, 1.0) * (up + up_shift)
-    output = result + addend
+        result, inner = _times_rows(config, stream, x)
+    stream.output = apply_epilogue(stream.epilogue, result, inner)
 
 
-def application(
-    config,
-    output1, weight1, bias1,
-    output2, weight2, bias2,
-    output3, weight3, bias3,
-    up_weight, up_bias, residual, x, norm_weight, eps,
-) -> None:  # fmt: skip
-    if output2 is None or ntl.program_id(0) < config.second_start:
-        _project(
-            config, 0, output1, weight1, bias1, up_weight, up_bias, residual, x, norm_weight, eps
+def _project_own(config: SkinnyConfig, stream: Any, x: Tile) -> None:
+    if stream.following is None or ntl.program_id(0) < stream.end:
+        _project(config, stream, x)
+    else:
+        _project_own(config, stream.following, x)
+
+
+def application(config, x) -> None:
+    _project_own(config, config.streams, x)
+
+
+KERNEL = Kernel("gemm", arrangement, application, x="m K")
+
+
+def launch(config: SkinnyConfig, call: Gemm[Tensor], outputs: list[Tensor]) -> Launch:
+    binding = Binding()
+
+    def stream(start: int, pairs: list[tuple[Projection[Tensor], Tensor]]) -> Stream:
+        (projection, output), *rest = pairs
+        columns, width = f"N{len(rest)}", output.shape[1]
+
+        def bind(operand: Tensor) -> Symbol:
+            is_packed = operand.shape[1] < config.width and not config.width % operand.shape[1]
+            return binding.operand(operand, f"{columns} {'_' if is_packed else 'K'}", "weight")
+
+        end = start + triton.cdiv(width, config.block_n)
+        return Stream(
+            start,
+            end,
+            binding.operand(output.T, f"{columns} m", "output"),
+            projection.weight.map(bind),
+            projection.inner and projection.inner.weight.map(bind),
+            binding.epilogue(projection.epilogue, width, f"m {columns}", transposed=True),
+            stream(end, rest) if rest else None,
         )
-    elif output3 is None or ntl.program_id(0) < config.third_start:
-        start = config.second_start
-        _project(config, start, output2, weight2, bias2, None, None, None, x, norm_weight, eps)
-    else:
-        start = config.third_start
-        _project(config, start, output3, weight3, bias3, None, None, None, x, norm_weight, eps)
 
-
-KERNEL = Kernel(
-    "linear",
-    arrangement,
-    application,
-    **{f"output{i}": f"N{i} rows" for i in "123"},
-    **{f"weight{i}": f"N{i} K" for i in "123"},
-    **{f"bias{i}": f"N{i} _" for i in "123"},
-    up_weight="N1 K",
-    up_bias="N1 _",
-    residual="N1 rows",
-    x="rows K",
-    norm_weight="_ K",
-)
-
-
-def _normalise_first(
-    gpu: DeviceInfo, call: Linear[Tensor], eps: float
-) -> tuple[Steps, Linear[Tensor]]:
-    """With several rows, a norm in every program would cost more than its share of the weight."""
-    norm = RmsNorm(
-        x=call.x,
-        weight=call.norm_weight,
-        eps=eps,
-        offset=call.norm_offset,
-        dtype=call.weights[0].dtype,
-        order=[0, 1],
+    streams = stream(0, list(zip(call.projections, outputs)))
+    prologue = call.prologue and call.prologue.map(
+        lambda operand: binding.operand(operand[None], "_ K", "prologue")
     )
-    normed = norm.allocate()
-    return norm_steps(gpu, norm, normed), replace(call, x=normed[0], eps=None, norm_weight=None)
-
-
-@lowers(Linear)
-def lower(gpu: DeviceInfo, call: Linear[Tensor], outputs: list[Tensor]) -> Candidates:
-    steps: Steps = []
-    if call.eps is not None and call.x.shape[0] > 1:
-        steps, call = _normalise_first(gpu, call, call.eps)
-    config = choose_config(gpu, call)
-    ends = itertools.accumulate(triton.cdiv(output.shape[1], config.columns) for output in outputs)
-    second_start, third_start, *_ = *ends, 0
-    config = replace(config, second_start=second_start, third_start=third_start)
-
-    operands: Operands = {"x": call.x, "eps": call.eps}
-    biases = [None if bias is None else bias[:, None] for bias in call.biases]
-    for i, (output, weight, bias) in enumerate(zip(outputs, call.weights, biases), 1):
-        operands |= {f"output{i}": output.T, f"weight{i}": weight, f"bias{i}": bias}
-    if call.gate:
-        operands |= {"up_weight": call.weights[1], "up_bias": biases[1]}
-    if call.residual is not None:
-        operands["residual"] = call.residual.T
-    if call.norm_weight is not None:
-        operands["norm_weight"] = call.norm_weight[None]
-    yield [*steps, KERNEL(config, **operands)]
+    return KERNEL(replace(config, streams=streams, prologue=prologue), binding.tensors, x=call.x)

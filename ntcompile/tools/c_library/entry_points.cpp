@@ -135,5 +135,5 @@ int ntcompile_matmul_nnz(void *stream, ntcompile_dtype dtype, int32_t tile, void
         return run("matmul_nnz", key, stream, clear, Operand(y, {m, n}), Operand(counts, {n}),
                    Operand(a, {m, k}), Operand(b, {k, n}), biases...);
     };
-    return bias ? multiply(Operand(bias, {n})) : multiply();
+    return bias ? multiply(Operand(bias, {1, n})) : multiply();
 }

@@ -7,11 +7,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from ntcompile.errors import UsageError
 from ntcompile.lowerings import activation, norm, rope
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.attention import prefill
 from ntcompile.lowerings.gemm import tiled
+from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.lowerings.gemm.epilogues import Activate, Add
 from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
 from ntcompile.runtime import Config, Kernel
 
@@ -125,19 +129,22 @@ def _attention(variant: Variant) -> Any:
 
 
 def _matmul_nnz(variant: Variant) -> Any:
-    config = tiled.MatmulConfig(
-        rows=variant.tile,
-        columns=variant.tile,
-        depth=MIN_DOT if variant.itemsize == 4 else 64,
+    biased = (Add(torch.empty(0, device="meta")),) if variant.biased else ()
+    binding = Binding()
+    config = tiled.TiledConfig(
+        block_m=variant.tile,
+        block_n=variant.tile,
+        block_k=MIN_DOT if variant.itemsize == 4 else 64,
         blocked=variant.itemsize == 4,
-        activation=_ACTIVATIONS[variant.activation],
+        epilogue=binding.epilogue((*biased, Activate("relu")) if variant.activation else biased, 0),
+        squared=_ACTIVATIONS[variant.activation] == "relu_squared",
         counted="nonzero",
         tf32=False,
         num_warps=8 if variant.tile == 128 else 4,
         num_stages=3,
     )
     shapes = {"y": ("m", "n"), "counts": ("n",), "a": ("m", "k"), "b": ("k", "n")}
-    return tiled.KERNEL, config, shapes | ({"bias": ("n",)} if variant.biased else {})
+    return tiled.KERNEL, config, shapes | {bias.name: (1, "n") for bias in binding.tensors}
 
 
 _DEFINITIONS = {

@@ -1,0 +1,75 @@
+"""x @ weight.T + bias, where x may have few rows  ->  ntcompile::gemm"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import FLOATS, aten, dtype, is_training, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.sizes import hint, known, static
+from ntcompile.fx.views import first_input, is_cast, is_view, same_strides, walk_while
+from ntcompile.lowerings.gemm.epilogues import Add
+from ntcompile.lowerings.gemm.weights import Dense, Rounded
+from ntcompile.ops import Gemm
+from ntcompile.ops.devices import runs_on
+from ntcompile.ops.gemm import MAX_ROWS, Projection, Weight
+
+
+def _stored(edit: Editor, chain: list[Node]) -> Node:
+    """The views in `chain` without the casts between them."""
+    stored = chain[-1]
+    for node in reversed(chain[:-1]):
+        if not is_cast(node):
+            is_same = first_input(node) is stored
+            stored = node if is_same else edit.call(node.target, stored, *node.args[1:])
+    return stored
+
+
+def _weight(edit: Editor, chain: list[Node]) -> Weight[Node]:
+    matrix = edit.permute(_stored(edit, chain), (1, 0))
+    if dtype(chain[0]) in (dtype(matrix), torch.float32):
+        return Dense(matrix)
+    return Rounded(matrix, dtype(chain[0]) == torch.bfloat16)
+
+
+def _require_a_stored_weight(chain: list[Node]) -> None:
+    """`chain` leads from the product's operand to its source, through views and casts."""
+    require(chain[-1].op in ("placeholder", "get_attr"), "the weight is computed in the graph")
+    require(None not in map(static, shape(chain[0])), "the weight's sizes are dynamic")
+    require(dtype(chain[-1]) in FLOATS, f"the weight is stored as {dtype(chain[-1])}")
+    casts = [node for node in chain if is_cast(node)]
+    require(len(casts) <= 1, "the weight is cast twice")
+    for cast in casts:  # The views after it must fit the stored weight too.
+        strides = value(cast).stride(), value(first_input(cast)).stride()
+        require(same_strides(shape(cast), *strides), "the cast also moves the weight's elements")
+
+
+def match(matmul: Node) -> Match | None:
+    *bias, x, transposed = matmul.args
+    assert isinstance(x, Node) and isinstance(transposed, Node)
+    rows = shape(x)[0]
+    # A data-dependent count may be zero, and a call that launches nothing is no barrier for PDL.
+    if known(rows > MAX_ROWS) or not known(rows > 0) or not runs_on(value(x).device):
+        return None
+    chain = list(walk_while(transposed, lambda node: is_view(node) or is_cast(node)))
+    could_be_taken = chain[-1].op in ("placeholder", "get_attr") and not is_training(matmul.graph)
+    if not could_be_taken and (hint(rows) or 0) > MAX_ROWS:
+        return None
+    require_no_gradients(matmul)
+    _require_a_stored_weight(chain)
+    require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
+    require_supported(map(value, matmul.all_input_nodes))
+    require(dtype(x) == dtype(matmul), "the product has another type than its operands")
+
+    def rewrite(edit: Editor) -> None:
+        projection: Any = Projection(_weight(edit, chain), tuple(map(Add, bias)))
+        edit.replace(matmul, *edit.op(Gemm(x=x, projections=(projection,), dtype=dtype(matmul))))
+
+    return Match(root=matmul, rewrite=rewrite)
+
+
+RULES = [Rule("linear", Stage.FUSION, (aten.mm.default, aten.addmm.default), match)]

@@ -1,0 +1,87 @@
+"""Parts as a kernel sees them: each tensor is replaced by its name in the generated function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile, f32
+from ntcompile.ops.gemm import Epilogue, Projection
+from ntcompile.ops.parts import map_operands
+from ntcompile.runtime import Symbol
+
+
+@dataclass(frozen=True)
+class Load:
+    """An epilogue's operand, and the variable that its part reads."""
+
+    operand: Symbol
+    variable: Symbol
+    has_rows: bool
+
+
+@dataclass(frozen=True)
+class BoundEpilogue:
+    parts: tuple[Epilogue[Symbol], ...] = ()
+    loads: tuple[Load, ...] = ()
+    # The variable for an inner projection, and that projection's own epilogue.
+    inner: Symbol | None = None
+    inner_parts: tuple[Epilogue[Symbol], ...] = ()
+
+
+class Binding:
+    """The operands that parts add to one launch."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[Symbol, Tensor] = {}
+
+    def operand(self, tensor: Tensor, shape: str, role: str) -> Symbol:
+        symbol = Symbol(f"{role}{len(self.tensors)}", shape)
+        self.tensors[symbol] = tensor
+        return symbol
+
+    def epilogue(
+        self,
+        epilogue: tuple[Epilogue[Tensor], ...],
+        width: int,
+        shape: str = "m n",
+        transposed: bool = False,
+    ) -> BoundEpilogue:
+        """Each operand becomes a matrix of `width` columns, with one row or with all of them."""
+        rows, columns = shape.split()
+        loads: list[Load] = []
+        inner: dict[str, Any] = {}
+
+        def bind(operand: Any) -> Symbol:
+            if isinstance(operand, Projection):
+                inner["inner_parts"] = map_operands(operand.epilogue, bind)
+                return inner.setdefault("inner", Symbol(f"inner{len(self.tensors)}"))
+            matrix = torch.atleast_2d(operand).expand(-1, width)
+            dims = [rows if (has_rows := len(matrix) != 1) else "_", columns]
+            if transposed:
+                matrix, dims = matrix.T, dims[::-1]
+            symbol = self.operand(matrix, " ".join(dims), "operand")
+            loads.append(Load(symbol, Symbol(f"{symbol.name}_values"), has_rows))
+            return loads[-1].variable
+
+        parts = map_operands(epilogue, bind, Projection)
+        return BoundEpilogue(parts, tuple(loads), **inner)
+
+
+def load_operands(epilogue: Any) -> None:
+    for load in epilogue.loads:
+        load.variable = f32(load.operand)
+
+
+def apply_epilogue(epilogue: Any, values: Tile, inner_values: Tile = None) -> Tile:
+    """The operands have been loaded. `inner_values` is the product of the inner projection."""
+    if epilogue.inner is not None:
+        for part in epilogue.inner_parts:
+            inner_values = part.apply(inner_values)
+        epilogue.inner = inner_values
+    for part in epilogue.parts:
+        values = part.apply(values)
+    return values

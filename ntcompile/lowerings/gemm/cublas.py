@@ -1,0 +1,122 @@
+"""Products by cuBLAS, each followed by one kernel for all of its epilogue."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import f32
+from ntcompile.lowerings.arranging import power_of_two
+from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
+from ntcompile.lowerings.gemm.epilogues import Add
+from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output, store_tile
+from ntcompile.lowerings.gemm.weights import Dense
+from ntcompile.lowerings.row_tiles import row_tile
+from ntcompile.ops import Gemm, MatmulNnz
+from ntcompile.ops.gemm import Epilogue, Projection, Weight
+from ntcompile.ops.parts import map_operands
+from ntcompile.runtime import DeviceInfo, Kernel, Steps, TorchCall
+
+Epilogues = tuple[Epilogue[Tensor], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpilogueConfig(OutputConfig):
+    pass
+
+
+def application(config, y, counts, unsquared, product, inner_product) -> None:
+    load_operands(config.epilogue)
+    inner = None if inner_product is None else f32(inner_product)
+    values = apply_epilogue(config.epilogue, f32(product), inner)
+    store_tile(config, values, product, y, counts, unsquared)
+
+
+KERNEL = Kernel(
+    "gemm_epilogue",
+    arrange_output,
+    application,
+    **dict.fromkeys(("y", "unsquared", "product", "inner_product"), "m n"),
+    counts="n",
+)
+
+
+def _mm(output: Tensor, a: Tensor, b: Tensor, *bias: Tensor) -> None:
+    (torch.addmm if bias else torch.mm)(*bias, a, b, out=output)  # type: ignore[operator]
+
+
+def _multiply(
+    output: Tensor, a: Tensor, b: Tensor, epilogue: Epilogues, reason: str
+) -> tuple[TorchCall, Epilogues]:
+    """The product with any bias that cuBLAS can add, and what is left of the epilogue."""
+    bias: Any = epilogue[0].addend if epilogue and isinstance(epilogue[0], Add) else None
+    if isinstance(bias, Tensor) and (bias.shape, bias.dtype) == (b.shape[1:], a.dtype):
+        return TorchCall(_mm, (output, a, b, bias), reason), epilogue[1:]
+    return TorchCall(_mm, (output, a, b), reason), epilogue
+
+
+def _write_out(weight: Weight[Tensor], matrix: Tensor, *operands: Tensor) -> None:
+    remaining = iter(operands)
+    matrix.copy_(weight.map(lambda _: next(remaining)).reference())
+
+
+def _project(
+    output: Tensor, x: Tensor, projection: Projection[Tensor], reason: str
+) -> tuple[Steps, Epilogues]:
+    steps: Steps = []
+    weight = projection.weight
+    if type(weight) is Dense and weight.matrix.dtype == x.dtype:
+        matrix = weight.matrix
+    else:
+        matrix = x.new_empty((output.shape[1], x.shape[1]))
+        steps.append(TorchCall(functools.partial(_write_out, weight), (matrix, *weight.operands)))
+    product, epilogue = _multiply(output, x, matrix.T, projection.epilogue, reason)
+    return [*steps, product], epilogue
+
+
+def _finish_projection(
+    gpu: DeviceInfo, y: Tensor, x: Tensor, projection: Projection[Tensor], reason: str
+) -> Steps:
+    product = y if y.dtype == x.dtype else x.new_empty(y.shape)
+    steps, epilogue = _project(product, x, projection, reason)
+    inner_product = None
+    if (inner := projection.inner) is not None:
+        inner_product = x.new_empty(y.shape)
+        inner_steps, left = _project(inner_product, x, inner, reason)
+        steps += inner_steps
+        rest = Projection(inner.weight, left)
+        epilogue = map_operands(epilogue, lambda v: rest if v is inner else v, Projection)
+    if not epilogue and product is y:
+        return steps
+    binding, block_n = Binding(), power_of_two(y.shape[1], least=16, most=512)
+    config = EpilogueConfig(
+        **row_tile(gpu, len(y), block_n) | {"pdl": False},
+        block_n=block_n,
+        epilogue=binding.epilogue(epilogue, y.shape[1]),
+    )
+    operands = {"y": y, "product": product, "inner_product": inner_product}
+    return [*steps, KERNEL(config, binding.tensors, **operands)]
+
+
+def gemm_steps(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor], reason: str) -> Steps:
+    """`call` has no prologue."""
+    pairs = zip(outputs, call.projections)
+    return [step for y, p in pairs for step in _finish_projection(gpu, y, call.x, p, reason)]
+
+
+def counted_steps(call: MatmulNnz[Tensor], outputs: dict[str, Any], reason: str) -> Steps:
+    y, binding = outputs["y"], Binding()
+    product = y if y.dtype == call.a.dtype else call.a.new_empty(y.shape)
+    step, epilogue = _multiply(product, call.a, call.b, call.epilogue, reason)
+    config = EpilogueConfig(
+        block_m=32,
+        block_n=128,
+        epilogue=binding.epilogue(epilogue, y.shape[1]),
+        squared=call.squared,
+        counted=call.counted,
+    )
+    return [step, KERNEL(config, binding.tensors, **outputs, product=product)]

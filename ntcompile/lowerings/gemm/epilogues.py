@@ -1,0 +1,62 @@
+"""What a product may do to its result, while that is still in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile, activated, clamped
+from ntcompile.ops.activation import activate
+from ntcompile.ops.gemm import Epilogue
+
+
+@dataclass(frozen=True)
+class Add(Epilogue[Any]):
+    """A bias, a residual or a number."""
+
+    addend: Any
+
+    def reference(self, values: Tensor) -> Tensor:
+        return values + self.addend
+
+    def apply(self, values: Tile) -> Tile:
+        return values + self.addend
+
+
+@dataclass(frozen=True)
+class Multiply(Epilogue[Any]):
+    """By a gate, a scale or a number."""
+
+    factor: Any
+
+    def reference(self, values: Tensor) -> Tensor:
+        return values * self.factor
+
+    def apply(self, values: Tile) -> Tile:
+        return values * self.factor
+
+
+@dataclass(frozen=True)
+class Activate(Epilogue[Any]):
+    activation: str
+    slope: float = 1.0
+
+    def reference(self, values: Tensor) -> Tensor:
+        return activate(values, self.activation, self.slope)
+
+    def apply(self, values: Tile) -> Tile:
+        return activated(values, self.activation, self.slope)
+
+
+@dataclass(frozen=True)
+class Clamp(Epilogue[Any]):
+    low: float | None
+    high: float | None
+
+    def reference(self, values: Tensor) -> Tensor:
+        return values.clamp(self.low, self.high)
+
+    def apply(self, values: Tile) -> Tile:
+        return clamped(values, self.low, self.high)

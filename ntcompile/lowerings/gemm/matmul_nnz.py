@@ -1,0 +1,107 @@
+"""The candidates for a product with counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
+from ntcompile.lowerings.gemm import cublas, persistent, tiled
+from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.ops import MatmulNnz
+from ntcompile.runtime import Candidates, DeviceInfo, TorchCall, has_aligned_rows, lowers
+
+# The time of a tile of 256 rows, in tiles of 128.
+_TALL_COST = 1.75
+_LARGE_MATMUL = 1 << 26
+
+
+def _tile(gpu: DeviceInfo, m: int, n: int) -> tuple[int, int]:
+    """The largest tile that keeps most SMs busy."""
+    block_m, block_n = (power_of_two(size, least=2 * MIN_DOT, most=128) for size in (m, n))
+    while not gpu.interpreted and max(block_m, block_n) > 32:
+        # Below 64 x 128 a tile is hardly faster, so that one may leave more SMs idle.
+        enough = 0.4 if (block_m, block_n) == (64, 128) else 0.75
+        if triton.cdiv(m, block_m) * triton.cdiv(n, block_n) >= enough * gpu.num_sms:
+            break
+        if block_m >= block_n:
+            block_m //= 2
+        else:
+            block_n //= 2
+    return block_m, block_n
+
+
+def _tiled_config(gpu: DeviceInfo, call: MatmulNnz[Tensor], **fields: Any) -> tiled.TiledConfig:
+    (m, k), itemsize = call.a.shape, call.a.itemsize
+    block_m, block_n = _tile(gpu, m, call.b.shape[1])
+    blocked = itemsize == 4 and not (gpu.tf32 or gpu.interpreted)
+    block_k, num_stages = 128 // itemsize, 3
+    if itemsize == 2 and gpu.has_async_mma and block_m * block_n < 128 * 128:
+        # With one program on an SM, only its own loads can hide their latency.
+        block_k, num_stages = (64, 6) if block_m * block_n == 64 * 128 else (128, 4)
+    return tiled.TiledConfig(
+        block_m=block_m,
+        block_n=block_n,
+        block_k=MIN_DOT if blocked else power_of_two(k, MIN_DOT, most=block_k),
+        blocked=blocked,
+        tf32=gpu.tf32 and itemsize == 4,
+        num_warps=8 if block_m * block_n >= 128 * 128 else 4,
+        num_stages=num_stages,
+        **fields,
+    )
+
+
+def _waves(gpu: DeviceInfo, y: Tensor, block_m: int) -> int:
+    """How many tiles the busiest program of the persistent kernel computes."""
+    tiles = triton.cdiv(y.shape[0], block_m) * triton.cdiv(y.shape[1], 128)
+    return triton.cdiv(tiles, gpu.num_sms)
+
+
+def _persistent_configs(
+    gpu: DeviceInfo, call: MatmulNnz[Tensor], y: Tensor, tiles: tiled.TiledConfig
+) -> Iterator[persistent.PersistentConfig]:
+    b_transposed = has_aligned_rows(call.b.T)
+    reachable = persistent.reaches(gpu, call.a, y, call.b.T if b_transposed else call.b)
+    if not (reachable and tiles.block_m == tiles.block_n == 128 and y.itemsize == 2):
+        return
+    config = persistent.PersistentConfig(
+        **vars(tiles), programs=gpu.num_sms, b_transposed=b_transposed
+    )
+    if _TALL_COST * _waves(gpu, y, 256) <= _waves(gpu, y, 128) and not call.keep_unsquared:
+        yield replace(config, block_m=256, num_stages=3)
+    yield from (replace(config, num_stages=num_stages) for num_stages in (4, 2))
+
+
+def _why_cublas(gpu: DeviceInfo, call: MatmulNnz[Tensor], y: Tensor) -> str | None:
+    if y.numel() * call.a.shape[1] < _LARGE_MATMUL:
+        return None
+    if call.a.itemsize == 4 and not gpu.tf32:
+        return "cuBLAS is faster for a large product in full float32"
+    if any(max(matrix.stride()) * matrix.itemsize % 32 for matrix in (call.a, call.b)):
+        return "cuBLAS is faster for a large product whose rows are no multiple of 32 bytes"
+    return None
+
+
+@lowers(MatmulNnz)
+def lower(gpu: DeviceInfo, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Candidates:
+    named = dict(zip(("y", "counts", "unsquared"), outputs))
+    y, clear = named["y"], TorchCall(Tensor.zero_, (named["counts"],))
+    if reason := _why_cublas(gpu, call, y):
+        yield [clear, *cublas.counted_steps(call, named, reason)]
+
+    binding = Binding()
+    epilogue = binding.epilogue(call.epilogue, y.shape[1])
+    tiles = _tiled_config(gpu, call, epilogue=epilogue, squared=call.squared, counted=call.counted)
+    operands = {**named, "a": call.a, "b": call.b}
+    for config in map(gpu.tuned, _persistent_configs(gpu, call, y, tiles)):
+        config = replace(config, ragged=len(y) % config.block_m != 0)
+        yield [clear, persistent.KERNEL(config, binding.tensors, **operands)]
+    for num_stages in (tiles.num_stages, 2):
+        plain = gpu.tuned(replace(tiles, num_stages=num_stages))
+        yield [clear, tiled.KERNEL(plain, binding.tensors, **operands)]
+    if not reason:
+        yield [clear, *cublas.counted_steps(call, named, "our kernel does not fit this GPU")]

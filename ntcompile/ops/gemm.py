@@ -1,0 +1,129 @@
+"""A product made of parts. The kinds of each part are in `lowerings/gemm/`.
+
+A part has a `reference` in PyTorch, and beside it the methods that a kernel inlines.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntcompile.ops.base import Op, T, operator, widen
+from ntcompile.ops.parts import CompositeOp, Part, map_operands
+
+# What the kernel for few rows takes.
+MAX_ROWS = 32
+MAX_PROJECTIONS = 4
+
+
+class Prologue(Part[T]):
+    """A function of each row of x. Its operands are as wide as x, and it rounds to `dtype`."""
+
+    dtype: torch.dtype
+
+    def as_op(self, x: Tensor) -> Op[Tensor]:
+        """The same function as an op of its own, which is also its reference."""
+        raise NotImplementedError
+
+    def apply(self, values: Any, step: Any) -> Any:
+        """Kernel: what the weights multiply, given one step's float32 tile of a sole row."""
+        raise NotImplementedError
+
+    def factor(self, squares: Any, width: int) -> Any:
+        """Kernel: a number that scales the products, given a tile of sums of the row's squares."""
+        raise NotImplementedError
+
+
+class Weight(Part[T]):
+    """A way to store an (N, K) matrix. Each operand has N rows, and a width that divides K."""
+
+    def reference(self) -> Tensor:
+        raise NotImplementedError
+
+    def load(self, step: Any) -> Any:
+        """Kernel: one step's tile as it is stored. This may run while earlier kernels do."""
+        raise NotImplementedError
+
+    def decode(self, tile: Any, step: Any) -> Any:
+        """Kernel: the values of a tile from `load`. Its last dimension runs along K."""
+        raise NotImplementedError
+
+
+class Epilogue(Part[T]):
+    """An elementwise step on a product. Its operands broadcast to the product's shape.
+
+    One operand of a projection's epilogue may be another `Projection` of x, as a gate is.
+    """
+
+    def reference(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def apply(self, values: Any) -> Any:
+        """Kernel: the same on a float32 tile. Here each operand is a float32 tile too."""
+        raise NotImplementedError
+
+
+def reference_of(epilogue: tuple[Epilogue[Tensor], ...], values: Tensor) -> Tensor:
+    for part in epilogue:
+        values = part.reference(values)
+    return values
+
+
+@dataclass(frozen=True)
+class Projection(Part[T]):
+    """`epilogue(x @ weight.T)`"""
+
+    weight: Weight[T]
+    epilogue: tuple[Epilogue[T], ...] = ()
+
+    @property
+    def inner(self) -> Projection[T] | None:
+        """The projection that the epilogue reads, if any."""
+        found: list[Any] = []
+        map_operands(self.epilogue, found.append, Projection)
+        return next((operand for operand in found if isinstance(operand, Projection)), None)
+
+    def then(self, *epilogue: Epilogue[T]) -> Projection[T]:
+        return Projection(self.weight, self.epilogue + epilogue)
+
+    def reference(self: Projection[Tensor], x: Tensor) -> Tensor:
+        def value(operand: Any) -> Tensor:
+            return operand.reference(x) if isinstance(operand, Projection) else operand
+
+        product = x @ self.weight.reference().to(x.dtype).T
+        return reference_of(map_operands(self.epilogue, value, Projection), product)
+
+
+@operator("gemm")
+@dataclass(kw_only=True)
+class Gemm(CompositeOp[T]):
+    """One output for each projection of `prologue(x)`.
+
+    `preload_weights` promises that no kernel that may still be running writes to the weights.
+    """
+
+    x: T
+    prologue: Prologue[T] | None = None
+    projections: tuple[Projection[T], ...]
+    dtype: torch.dtype
+    preload_weights: bool = False
+
+    @property
+    def weights(self) -> list[Weight[T]]:
+        return [p.weight for outer in self.projections for p in (outer, outer.inner) if p]
+
+    @property
+    def compute_dtype(self: Gemm[Tensor]) -> torch.dtype:
+        """The dtype in which eager multiplies."""
+        return self.x.dtype if self.prologue is None else self.prologue.dtype
+
+    def allocate(self: Gemm[Tensor]) -> list[Tensor]:
+        widths = (projection.weight.operands[0].shape[0] for projection in self.projections)
+        return [self.x.new_empty((self.x.shape[0], width), dtype=self.dtype) for width in widths]
+
+    def reference(self: Gemm[Tensor]) -> list[Tensor]:
+        x = widen(self.x) if self.prologue is None else self.prologue.as_op(self.x).reference()[0]
+        return [projection.reference(x) for projection in self.projections]

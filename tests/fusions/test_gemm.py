@@ -1,0 +1,130 @@
+"""Products of few rows, the neighbours that they take in, and the reasons where they do not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import Compiled, assert_same_function, check
+from numerics import randn
+from spellings import RMS_NORMS
+
+import ntcompile
+
+norm = RMS_NORMS["llama"]
+BF16 = {"dtype": torch.bfloat16}
+
+
+def weights(*shapes):
+    return [randn(*shape, scale=shape[-1] ** -0.5, **BF16) for shape in shapes]
+
+
+def mlp(x, w, gate, up, down):
+    normed = norm(x, w)
+    return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+
+
+MLP_FUSIONS = {"linear": 3, "linear_gate": 1, "linear_norm": 1, "linear_residual": 1}
+MLP_SHAPES = (32,), (48, 32), (48, 32), (32, 48)
+
+
+def test_one_graph_serves_every_count_of_rows():
+    backend, parameters = Compiled(inductor=True), weights(*MLP_SHAPES)
+    compiled = torch.compile(mlp, backend=backend)
+    for batch, tokens in ((2, 3), (4, 8), (5, 9)):
+        x = randn(batch, tokens, 32, **BF16)
+        for dim in (0, 1):
+            torch._dynamo.mark_dynamic(x, dim)
+        assert_same_function(lambda _, *rest, x=x: compiled(x, *rest), mlp, x, *parameters)
+    assert backend.compiles == 1 and backend.report.fusions == MLP_FUSIONS
+
+
+@pytest.mark.parametrize(("rows", "runner"), [(4, "ninetoothed"), (40, "library")])
+@torch.no_grad()
+def test_explain_says_who_runs_the_example(rows, runner):
+    x = randn(rows, 32, **BF16)
+    torch._dynamo.mark_dynamic(x, 0)
+    report = ntcompile.explain(F.linear)(x, *weights((16, 32)))
+    assert [o.runner for o in report.coverage if o.name == "ntcompile.gemm"] == [runner]
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_clamped_gate_from_alternate_columns(rows):
+    def gated(x, both, bias):
+        y = F.linear(x, both, bias)
+        gate, up = y[..., ::2].clamp(max=0.5), y[..., 1::2].clamp(-0.5, 0.5)
+        return (up + 1) * (gate * torch.sigmoid(gate * 1.702))
+
+    compiled = check(gated, randn(rows, 32, **BF16), *weights((96, 32), (96,)))
+    assert compiled.report.fusions == {"linear": 1, "linear_gate": 1}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: F.linear(x, w.to(x.dtype)),
+        lambda x, w: x @ w.T.to(x.dtype),
+        lambda x, w: F.linear(x, w.to(x.dtype)[8:]),
+    ],
+    ids=["cast", "transposed_first", "sliced_after"],
+)
+def test_a_weight_that_is_cast_is_read_where_it_lies(product, rows):
+    inputs = randn(rows, 32, **BF16), randn(24, 32)
+    check(product, *inputs, gone=["aten.mm", "prims.convert_element_type"])
+
+
+def test_a_residual_in_a_wider_type():
+    inputs = randn(2, 32, **BF16), *weights((24, 32)), randn(2, 24)
+    compiled = check(lambda x, w, residual: residual + F.linear(x, w), *inputs)
+    assert compiled.report.fusions == {"linear": 1, "linear_residual": 1}
+
+
+def also_returned(x, w, first, second):
+    y = F.linear(x, first)
+    return y, y + x
+
+
+def gate_also_returned(x, w, first, second):
+    y = F.linear(x, first)
+    return y, F.silu(y) * F.linear(x, second)
+
+
+def norm_as_a_residual(x, w, first, second):
+    normed = norm(x, w)
+    return F.linear(normed, first).sin() + normed
+
+
+NEAR_MISSES = [
+    ("linear", "computed in the graph", lambda x, w, a, b: F.linear(x, a * w)),
+    ("linear", "scaled", lambda x, w, a, b: torch.addmm(w, x, a.T, alpha=2)),
+    ("linear_gate", "different inputs", lambda x, w, a, b: F.silu(x @ a.T) * (x.sin() @ b.T)),
+    ("linear_gate", "used elsewhere", gate_also_returned),
+    ("linear_norm", "used elsewhere", norm_as_a_residual),
+    (
+        "linear_norm",
+        "a part of each row",
+        lambda x, w, a, b: norm(x.view(2, 2, 16), w[:16]).flatten(1) @ a.T,
+    ),
+    ("linear_residual", "used elsewhere", also_returned),
+    ("linear_residual", "shares its launch", lambda x, w, a, b: (x @ a.T + x, x @ b.T)),
+    ("linear_residual", "broadcasts", lambda x, w, a, b: x @ a.T + x[:, None]),
+]
+
+
+@pytest.mark.parametrize(("fusion", "reason", "function"), NEAR_MISSES)
+def test_a_near_miss_has_a_reason_and_a_line(fusion, reason, function):
+    compiled = check(function, randn(2, 32, **BF16), *weights((32,), (32, 32), (32, 32)))
+    (declined,) = [d for d in compiled.report.declined if d.pattern == fusion]
+    assert reason in declined.reason and not compiled.report.fusions[fusion]
+    assert declined.source.startswith((__file__, norm.__code__.co_filename))
+
+
+def test_gradients_are_a_reason():
+    inputs = randn(2, 32, **BF16).requires_grad_(), *weights((32, 32))
+    check(F.linear, *inputs, declined="torch.no_grad")
+
+
+@pytest.mark.parametrize("fusion", MLP_FUSIONS)
+def test_each_fusion_has_a_switch(fusion):
+    inputs = randn(2, 32, **BF16), *weights(*MLP_SHAPES)
+    compiled = check(mlp, *inputs, declined="ntops.disable", options={"ntops.disable": [fusion]})
+    assert not compiled.report.fusions[fusion]

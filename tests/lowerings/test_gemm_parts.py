@@ -1,0 +1,69 @@
+"""A new weight format or epilogue is one class, and works with every other part."""
+
+import dataclasses
+from typing import Any
+
+import ninetoothed.language as ntl
+import pytest
+import torch
+from kernel_cases import gemm, matmul_nnz
+from numerics import DEVICE, assert_within_promise, in_float64
+
+from ntcompile.lowerings.gemm.epilogues import Multiply
+from ntcompile.ops.gemm import Epilogue, Weight
+from ntcompile.ops.parts import map_operands
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoCodesInAByte(Weight):
+    codes: Any
+    scale: float
+
+    def reference(self):
+        return (
+            torch.stack([self.codes & 15, self.codes >> 4 & 15], -1).flatten(1) - 8
+        ) * self.scale
+
+    def load(self, step):
+        return self.codes[step]
+
+    def decode(self, tile, step):
+        return ntl.cast(ntl.interleave(tile & 15, tile >> 4 & 15) - 8, ntl.float32) * self.scale
+
+
+@dataclasses.dataclass(frozen=True)
+class AtLeast(Epilogue):
+    floor: Any
+
+    def reference(self, values):
+        return values.maximum(self.floor)
+
+    def apply(self, values):
+        return ntl.maximum(values, self.floor)
+
+
+def assert_right(call):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        eager = call.reference()[0].bfloat16()
+    assert_within_promise(call.run(force=True)[0], eager, call.map(in_float64).reference()[0])
+
+
+@pytest.mark.parametrize("rows", [1, 5, 70])
+def test_with_a_prologue_a_gate_and_a_residual(rows):
+    def packed(dense):
+        if not isinstance(dense, Weight):
+            return dense
+        n, k = dense.matrix.shape
+        codes = torch.randint(-128, 128, (n, k // 2), dtype=torch.int8, device=DEVICE)
+        return TwoCodesInAByte(codes, 2.0**-7)
+
+    floor = AtLeast(torch.linspace(-1, 1, 100, device=DEVICE))
+    call = gemm(torch.bfloat16, rows, gate=(floor,), bias=True, residual=True, offset=0.0)
+    assert_right(map_operands(call, packed, Weight))
+
+
+@pytest.mark.parametrize("sizes", [(130, 70, 50), (1300, 1416, 72)], ids=["tiled", "persistent"])
+def test_the_product_with_counts_shares_the_epilogues(sizes):
+    call = matmul_nnz(torch.bfloat16, sizes, bias=True)
+    floor = AtLeast(torch.linspace(-1, 1, sizes[0], device=DEVICE)[:, None])
+    assert_right(dataclasses.replace(call, epilogue=(*call.epilogue, floor, Multiply(3.0))))
