@@ -53,7 +53,7 @@ def compile_graph(
     if ours.descent and fuses:  # passes/descent.py says why.
         patches["coordinate_descent_tuning"] = False
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
-    with dynamo.forgetting_constants():
+    with dynamo.forgetting_constants(), dynamo.caching_only_if_sound(module):
         return inductor.compile_fx(module, inputs, inner_compile, patches)
 
 

@@ -13,6 +13,7 @@ from torch._dynamo import config, eval_frame, pgo
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.source import DictGetItemSource, GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
+from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
 
@@ -42,16 +43,25 @@ def float_input(placeholder: Node) -> FloatInput | None:
     return FloatInput(str(number.node._expr), repr(source), number.node.hint, is_argument)
 
 
+def caching_only_if_sound(module: GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd's cache loses the guard on a float that it specialises, as in `x ** power`."""
+    if any(map(float_input, module.graph.find_nodes(op="placeholder"))):
+        return functorch_config.patch(
+            enable_autograd_cache=False, enable_remote_autograd_cache=False
+        )
+    return contextlib.nullcontext()
+
+
 def is_dynamic_by_default() -> bool:
     """Whether `dynamic=True` is in force. Otherwise a float is an input because it has changed."""
     return not config.assume_static_by_default
 
 
 def current_frame() -> tuple[int | None, bool] | None:
-    """The number of the frame that is being compiled, and whether this is its first compile."""
+    """The number of the frame that is being compiled, and whether we meet it for the first time."""
     if (compile_id := CompileContext.current_compile_id()) is None:
         return None
-    return compile_id.frame_id, not compile_id.frame_compile_id
+    return compile_id.frame_id, not (compile_id.frame_compile_id or _specialised)
 
 
 # The names that we added to Dynamo's set, which is one for the process and is never emptied.

@@ -43,6 +43,10 @@ class DeviceInfo:
         """Tensor cores that read shared memory while their warps go on: wgmma or tcgen05."""
         return 90 <= self.arch < 120
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        return 100 <= self.arch < 120
+
     def tuned(self, default: ConfigType) -> ConfigType:
         changes: dict = dict(self.tuning.get(type(default).__name__, {}))
         return dataclasses.replace(default, **changes)

@@ -343,7 +343,7 @@ class _Scope(ast.NodeTransformer):
         helper = self.helper_of(node)
         arguments = [self.visit(argument) for argument in node.args]
         if inspect.ismethod(helper):
-            helper, arguments = helper.__func__, [_constant(helper.__self__), *arguments]
+            arguments, helper = [_constant(helper.__self__), *arguments], helper.__func__
         keywords = {keyword.arg: self.visit(keyword.value) for keyword in node.keywords}
         prefix = f"{helper.__name__.strip('_')}{next(self.counter)}_"
         scope = _Scope(helper, prefix, self.operands, self.counter, body)

@@ -35,6 +35,9 @@ class Run:
 
 
 def _inductor(codegen, **patches):
+    # A cached graph can lose its guard on a float, and would count for too few.
+    patches["fx_graph_cache"] = False
+
     def backend(module, inputs):
         if codegen:
             return compile_fx(module, inputs, compile_fx_inner, patches)
@@ -103,7 +106,8 @@ def _run(program, reference, backend):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            compiled = torch.compile(module.f, backend=backend, **program.options)
+            options = module.OURS if isinstance(backend, Compiled) else None
+            compiled = torch.compile(module.f, backend=backend, options=options, **program.options)
             actual = results(module, compiled, program.calls)
         except Exception as error:
             differences = dict([_describe(error)])
@@ -123,7 +127,7 @@ def _run(program, reference, backend):
 def _judge(program, reference, codegen):
     backend = Compiled(codegen)
     ours = _run(program, reference, backend)
-    made = backend.report.fused + getattr(backend.report, "fusions", Counter())
+    made = backend.report.fused + backend.report.fusions
     if not ours.differences and (ours.graphs <= 1 or program.calls == 1):
         return Verdict(PASSED, made=made)
 
@@ -153,8 +157,9 @@ def _misreport(program):
     """How `explain` differs from a compile of the first call, or None."""
     torch._dynamo.reset()
     module, backend, reports = program.load(), Compiled(), []
-    compiled = torch.compile(module.f, backend=backend, **program.options)
-    explained = ntcompile.explain(module.f, options={"ntops.force": True}, **program.options)
+    given = program.options | {"options": module.OURS | {"ntops.force": True}}
+    compiled = torch.compile(module.f, backend=backend, **given)
+    explained = ntcompile.explain(module.f, **given)
 
     def both(*inputs):
         reports.append(explained(*module.make_inputs(0)))

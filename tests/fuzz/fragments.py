@@ -277,6 +277,11 @@ def _linear(w, x, width, depth):
     if w.chance(0.1):
         return w.let(f"{x} @ {w.tensor('w', f'{depth}, {width}', scale=0.2)}")
     weight = w.tensor("w", f"{width}, {depth}", scale=0.2)
+    if w.chance(0.1):
+        w.program.inputs[weight] += ".to(WIDE) * 1.001"
+        weight = w.let(f"{weight}.to(DTYPE)")
+    elif w.chance(0.3):  # A static input may be preloaded, and keeps its sizes when others change.
+        w.program.before.append(f"torch._dynamo.mark_static_address({weight})")
     return w.let(
         f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T" + f" + {bias}" * bool(bias)
     )
@@ -338,6 +343,14 @@ def cached_attention(w):
     return _attend(w, q, keys, values, grouped, visible)
 
 
+def users_pattern(w):
+    """The formula of `prelude.users_pattern`."""
+    x, y = w.operand("x", "B, S, D"), w.tensor("y", "B, S, D")
+    w.program.has_users_pattern = True
+    bent = w.let(f"torch.tanh({x} * 0.5 + {y})", f"({y} + 0.5 * {x}).tanh()")
+    return w.let(f"{bent} * {x} - {x}.mean(-1, keepdim=True)", f"{x} * {bent} - {x}.mean(2, True)")
+
+
 # Each fragment's weight in a program of many tokens, and in a decode step.
 FRAGMENTS = {
     attention: (6, 1),
@@ -347,6 +360,7 @@ FRAGMENTS = {
     counts: (1.2, 0),
     mlp: (0.5, 4),
     cached_attention: (0, 5),
+    users_pattern: (0.6, 0.2),
 }
 
 

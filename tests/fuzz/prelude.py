@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F  # noqa: F401
 from torch.utils import checkpoint
 
+import ntcompile
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The float64 reference replaces these three. STORED stays, so that it reads the same numbers.
 DTYPE, WIDE, HALF = torch.float32, torch.float32, torch.bfloat16
@@ -39,3 +41,10 @@ def gradients(outputs, inputs):
     ends = [output for output in outputs if output.requires_grad]
     seeds = [integers(i, *end.shape).to(end.dtype) for i, end in enumerate(ends)]
     return torch.autograd.grad(ends, inputs, seeds, allow_unused=True) if inputs else ()
+
+
+def users_pattern():
+    def formula(x, y):
+        return torch.tanh(x * 0.5 + y) * x - x.mean(-1, keepdim=True)
+
+    return ntcompile.Pattern("mine", formula, formula, [torch.ones(2, 4, 8, dtype=STORED)] * 2)

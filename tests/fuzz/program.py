@@ -13,9 +13,10 @@ import torch
 PRELUDE = Path(__file__).with_name("prelude.py").read_text()
 _PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
 _MODULE = "fuzzed_program"
+_USERS_PATTERN = '"ntops.patterns": [users_pattern()]'
 _FOOTER = """
 if __name__ == "__main__":
-    compiled = torch.compile(f, backend="ntops", **OPTIONS)
+    compiled = torch.compile(f, backend="ntops", options=OURS, **OPTIONS)
     for call in range(CALLS):
         got, expected = run(compiled, call), run(f, call)
         tolerance = dict.fromkeys(("atol", "rtol"), torch.finfo(STORED).eps ** 0.5)
@@ -55,6 +56,7 @@ class Program:
     # The arguments of `checkpoint`, if the function runs under it, and those of `torch.compile`.
     checkpoint: str | None = None
     options: dict = dataclasses.field(default_factory=dict)
+    has_users_pattern: bool = False
 
     @property
     def source(self):
@@ -83,7 +85,8 @@ class Program:
         return "\n\n".join(
             [
                 f"DTYPE = STORED = torch.{self.dtype}\nCALLS = {self.calls}\n"
-                f"OPTIONS = {self.options}\n",
+                f"OPTIONS = {self.options}\n"
+                f"OURS = {{{_USERS_PATTERN * self.has_users_pattern}}}\n",
                 function + _block(*body),
                 f"def make_inputs(call):\n{make}",
                 f"{modes}def run(f, call):\n{run}",

@@ -12,7 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import torch
 
-from fuzz.compare import FAILED, Verdict, check
+from fuzz.compare import FAILED, UPSTREAM, Verdict, check
 from fuzz.mutations import generate
 from fuzz.shrink import shrink
 
@@ -77,7 +77,11 @@ def in_processes(seeds, settings, jobs):
             seed, worker = running.pop(future)
             if isinstance(error := future.exception(), BrokenProcessPool):
                 worker = new_worker()
-                yield seed, Verdict(FAILED, "crash or hang", "its traceback is above")
+                # Generating a program runs it in eager, which has crashes of its own.
+                if in_eager := worker.submit(generate, seed).exception():
+                    worker = new_worker()
+                status = UPSTREAM if in_eager else FAILED
+                yield seed, Verdict(status, "crash or hang", "its traceback is above")
             elif error:
                 yield seed, Verdict(FAILED, "the fuzzer raised", repr(error))
             else:

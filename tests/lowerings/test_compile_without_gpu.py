@@ -34,10 +34,10 @@ PORTABLE = {
     "decode_attention",
     "attention_merge",
 }
-NEED_TMA = {"matmul_nnz_persistent"}
+PERSISTENT = {90, 120}
 FEATURES = {
     90: {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"},
-    100: {"cp.async.bulk.tensor", "griddepcontrol"},
+    100: {"griddepcontrol"},
     120: {"cp.async.bulk.tensor", "griddepcontrol"},
 }
 
@@ -69,7 +69,7 @@ def test_every_kernel_compiles_and_fits(archs, calls):
         kernels = [kernel for kernel in everything if kernel["arch"] == arch]
         names = {kernel["kernel"].removeprefix("ntops_") for kernel in kernels}
         features = {feature for kernel in kernels for feature in kernel["uses"]}
-        assert names == PORTABLE | (NEED_TMA if GPUS[arch].has_tma else set())
+        assert names == PORTABLE | ({"matmul_nnz_persistent"} if arch in PERSISTENT else set())
         assert features & {*FEATURES[90], ".f64"} == FEATURES.get(arch, set())
         streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
         assert streaming == {"ntops_gemm"}

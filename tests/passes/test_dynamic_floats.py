@@ -84,3 +84,14 @@ def test_a_constant_is_forgotten_after_its_graph():
     backend = Compiled()
     torch.compile(Norm(), backend=backend, dynamic=True)(randn(4, 16))
     assert backend.calls["ntcompile.rms_norm"] == 1 and TensorifyState.empty()
+
+
+def test_a_cached_graph_keeps_no_stale_float():
+    def power(x, exponent):
+        return (x.abs() + exponent) ** exponent
+
+    for _ in range(2):  # The second time, from the caches.
+        torch._dynamo.reset()
+        compiled = torch.compile(power, backend="ntops")
+        for exponent in (0.3, 0.6, 0.9, 1.2):
+            assert_same_function(compiled, power, randn(4), exponent)

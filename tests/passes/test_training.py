@@ -24,7 +24,7 @@ def qkv(shape, dtype=torch.float32):
     return [randn(*shape).to(dtype).requires_grad_() for _ in range(3)]
 
 
-def check_steps(steps, function, inductor=False):
+def check_steps(steps, function, inductor=False, fused=ONE):
     """`steps(function, dtype)` gives gradients. They must be eager's, with eager's strides."""
     backend, runs = Compiled(inductor), []
     for way, dtype in (
@@ -37,7 +37,7 @@ def check_steps(steps, function, inductor=False):
     for actual, eager, exact in zip(*runs):
         assert_within_promise(actual, eager, exact)
         assert actual.squeeze().stride() == eager.squeeze().stride()
-    assert backend.report.fused == ONE, backend.reasons
+    assert backend.report.fused == fused, backend.reasons
     return backend
 
 
@@ -116,7 +116,7 @@ def test_second_derivatives():
         inputs = qkv(COMPOSITE, dtype)
         return [torch.autograd.grad(function(*inputs).square().sum(), inputs[0])[0].contiguous()]
 
-    check_steps(steps, penalty)
+    assert "create_graph" in check_steps(steps, penalty, fused={}).reasons
 
 
 @pytest.mark.parametrize("trained", range(2))

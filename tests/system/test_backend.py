@@ -115,8 +115,8 @@ def test_growing_lengths_cause_few_graphs_and_few_kernels(monkeypatch):
             run(compiled, *inputs(length))
         return counters["stats"]["unique_graphs"]
 
-    built, make = [], Kernel.make
-    monkeypatch.setattr(Kernel, "make", lambda *a, **k: built.append(a) or make(*a, **k))
+    built, arranged = [], Kernel.arranged
+    monkeypatch.setattr(Kernel, "arranged", lambda *a: built.append(a) or arranged(*a))
     backend = Compiled(inductor=True)
     ours = graphs(backend, lambda compiled, *args: assert_same_function(compiled, block, *args))
     assert ours <= graphs("inductor", lambda compiled, *args: compiled(*args))

@@ -45,8 +45,12 @@ KERNEL = Kernel(
 )
 
 
-def _mm(output: Tensor, a: Tensor, b: Tensor, *bias: Tensor) -> None:
-    (torch.addmm if bias else torch.mm)(*bias, a, b, out=output)  # type: ignore[operator]
+def _mm(output: Tensor, a: Tensor, b: Tensor) -> None:
+    torch.mm(a, b, out=output)
+
+
+def _addmm(output: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> None:
+    torch.addmm(bias, a, b, out=output)
 
 
 def _multiply(
@@ -55,7 +59,7 @@ def _multiply(
     """The product with any bias that cuBLAS can add, and what is left of the epilogue."""
     bias: Any = epilogue[0].addend if epilogue and isinstance(epilogue[0], Add) else None
     if isinstance(bias, Tensor) and (bias.shape, bias.dtype) == (b.shape[1:], a.dtype):
-        return TorchCall(_mm, (output, a, b, bias), reason), epilogue[1:]
+        return TorchCall(_addmm, (output, a, b, bias), reason), epilogue[1:]
     return TorchCall(_mm, (output, a, b), reason), epilogue
 
 
@@ -93,8 +97,9 @@ def _finish_projection(
     if not epilogue and product is y:
         return steps
     binding, block_n = Binding(), power_of_two(y.shape[1], least=16, most=512)
+    tile: Any = row_tile(gpu, len(y), block_n) | {"pdl": False}
     config = EpilogueConfig(
-        **row_tile(gpu, len(y), block_n) | {"pdl": False},
+        **tile,
         block_n=block_n,
         epilogue=binding.epilogue(epilogue, y.shape[1]),
     )

@@ -29,8 +29,9 @@ class PersistentConfig(TiledConfig):
 
 
 def reaches(gpu: DeviceInfo, *matrices: Tensor) -> bool:
-    """Whether TMA can address each of these row-major matrices."""
-    return (gpu.has_tma or gpu.interpreted) and all(
+    """Whether the kernel can address each of these row-major matrices."""
+    # Triton fails to compile this kernel's reduction of an accumulator in tensor memory.
+    return ((gpu.has_tma and not gpu.has_tensor_memory) or gpu.interpreted) and all(
         has_aligned_rows(matrix) and matrix.stride(0) >= matrix.shape[1] > 0 for matrix in matrices
     )
 

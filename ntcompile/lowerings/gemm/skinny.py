@@ -55,7 +55,7 @@ def _in_chunks(config: SkinnyConfig, matrix: Arranged, rows: int, is_weight: boo
 
 def arrangement(config: SkinnyConfig, tensors: Operands) -> Operands:
     """The grid is the first projection's column tiles, then the second's, and so on."""
-    arranged = {}
+    arranged: Operands = {}
     for stream in config.streams:
         heights = {load.operand.name: load.has_rows for load in stream.epilogue.loads}
         own = {
@@ -184,7 +184,7 @@ def launch(config: SkinnyConfig, call: Gemm[Tensor], outputs: list[Tensor]) -> L
             end,
             binding.operand(output.T, f"{columns} m", "output"),
             projection.weight.map(bind),
-            projection.inner and projection.inner.weight.map(bind),
+            None if projection.inner is None else projection.inner.weight.map(bind),
             binding.epilogue(projection.epilogue, width, f"m {columns}", transposed=True),
             stream(end, rest) if rest else None,
         )

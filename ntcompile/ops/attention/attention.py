@@ -154,7 +154,7 @@ def _differentiate(ctx: Any, output_grads: list[Tensor]) -> tuple[Tensor | None,
     shared = {field.name: getattr(call, field.name) for field in dataclasses.fields(Attending)}
     shared.update(zip((*Sdpa.saved, "output", "statistics"), ctx.saved_tensors))
     backward = AttentionBackward(**shared, output_grad=output_grads[0], orders=call.grad_orders)
-    # With `create_graph`, the gradients are differentiated in turn, as only the reference can be.
+    # Only the reference can be differentiated in turn, should an enclosing graph ask for that.
     per_query_head = backward.reference() if torch.is_grad_enabled() else backward.run()
     grads = {}
     for index, (name, grad) in enumerate(zip(("query", "key", "value"), per_query_head)):

@@ -14,7 +14,7 @@ from torch.fx import Node, map_arg
 
 from ntcompile._compat.fx import FakeTensor, is_transformed
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, aten, outputs_of, value
+from ntcompile.fx.nodes import argument, as_op, aten, outputs_of, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import unify
 from ntcompile.fx.views import is_dense, memory_order
@@ -53,6 +53,10 @@ def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool
     require(is_dense(node, memory_order(result)), "its result is padded")
 
 
+def _keeps_differentiating(node: Node) -> bool:
+    return node.target is torch.autograd.grad and bool(argument(node, 4, "create_graph"))
+
+
 def match(node: Node) -> Match:
     given: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | dict(node.kwargs)
     examples: Any = map_arg(given, value)
@@ -62,6 +66,8 @@ def match(node: Node) -> Match:
     _require_tensors(node, tensors, bool(grouped))
     require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")
     require(not dropout, "it uses dropout")
+    is_inside = value(node).requires_grad and any(map(_keeps_differentiating, node.graph.nodes))
+    require(not is_inside, "the graph takes a gradient with `create_graph=True`")
     result = value(node)
     added = 4 - result.ndim
 
