@@ -6,9 +6,10 @@ The names below and `torch.compile(backend="ntops")` are the public interface.
 from ntcompile import registration
 from ntcompile.errors import VerificationError
 from ntcompile.explain import explain
+from ntcompile.generation import generate
 from ntcompile.pattern import Pattern
 from ntcompile.report import Report
 
-__all__ = ["Pattern", "Report", "VerificationError", "explain"]
+__all__ = ["Pattern", "Report", "VerificationError", "explain", "generate"]
 
 registration.register()

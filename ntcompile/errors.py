@@ -3,7 +3,7 @@ class VerificationError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """A kernel could not be built or did not fit the GPU, so a call takes a slower way."""
+    """A call takes a slower way: a kernel cannot run here, or our loop cannot serve a request."""
 
 
 class BugWarning(UserWarning):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._dynamo import config, eval_frame, pgo
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import (
+    FailOnRecompileLimitHit,
+    TensorifyScalarRestartAnalysis,
+    TorchDynamoException,
+)
 from torch._dynamo.source import DictGetItemSource, GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
@@ -19,6 +24,10 @@ from torch.fx import GraphModule, Node
 
 # A backend is named through Dynamo alone.
 register_backend = torch._dynamo.register_backend
+maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+
+COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
+_copies = itertools.count()
 
 
 class FloatInput(NamedTuple):
@@ -113,6 +122,12 @@ def uncompiled(model: Any) -> Any:
     """What was given to `torch.compile`, if `model` is its result."""
     is_compiled_module = isinstance(model, eval_frame.OptimizedModule)
     return eval_frame.innermost_fn(model._orig_mod if is_compiled_module else model)
+
+
+def with_its_own_cache(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy whose graphs count towards no other's limit. Dynamo keeps them with the code."""
+    name = f"{function.__name__}_{next(_copies)}"
+    return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
 
 
 def only_calls_forward(module: torch.nn.Module) -> bool:
