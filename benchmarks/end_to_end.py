@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from selection import run
-from shapes import LARGE, MEDIUM, SMALL, Model
+from shapes import LARGE, MEDIUM, SMALL, WINDOWED, Model
 
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import Contender, inductor, ntops
@@ -24,6 +24,14 @@ TUNED = [
     inductor("inductor, descent", options=_DESCENT),
     inductor("inductor, descent + PDL", options=_DESCENT | {"triton.enable_pdl": True}),
     inductor("inductor, descent + autotune", options=_DESCENT | {"max_autotune": True}),
+]
+
+
+IN_THEIR_LOOP = [*TUNED[:2], GRAPHS[0]]
+IN_OUR_LOOP = [inductor("inductor, descent, our loop", options=_DESCENT, loop={}), ntops(loop={})]
+VARIANTS = [
+    ntops("ntops, sampled", loop={"do_sample": True, "top_k": 50, "top_p": 0.9}),
+    ntops("ntops, streamed", loop={"streamer": True}),
 ]
 
 
@@ -63,8 +71,15 @@ def cases() -> Iterator[Case]:
     yield Case(f"decode, default mode, {MEDIUM}", Model(MEDIUM), Decode(), DEFAULT_MODE)
     growing = [NO_CUDNN, *DEFAULT_MODE]
     yield Case(f"decode, dynamic cache, {MEDIUM}", Model(MEDIUM), Decode(slots=None), growing)
-    for name in (SMALL, MEDIUM):
-        yield Case(f"generate, {name}", Model(name), Generate(), tuned)
+    yield Case(f"generate, {SMALL}", Model(SMALL), Generate(), [*IN_THEIR_LOOP, *IN_OUR_LOOP])
+    everyone = [*IN_THEIR_LOOP, *IN_OUR_LOOP, *VARIANTS]
+    yield Case(f"generate, {MEDIUM}", Model(MEDIUM), Generate(), everyone)
+    yield Case(f"generate, {LARGE}", Model(LARGE), Generate(), IN_OUR_LOOP[1:])
+    yield Case(f"generate, batch 8, {MEDIUM}", Model(MEDIUM), Generate(8), IN_OUR_LOOP[1:])
+    past_window = Generate(length=512, new_tokens=256)
+    yield Case(
+        f"generate, past the window, {WINDOWED}", Model(WINDOWED), past_window, IN_OUR_LOOP[1:]
+    )
 
     for name in (SMALL, MEDIUM, LARGE):
         yield Case(f"prefill, 2048, {name}", Model(name), Prefill(), GRAPHS)

@@ -23,13 +23,16 @@ _SHAPES = {
     "Qwen2.5-0.5B": ("qwen2", 896, 4864, 24, 14, 2, 151936, True),
     "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, True),
     "Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128256, False),
+    "Gemma-3-1B": ("gemma3_text", 1152, 6912, 26, 4, 1, 262144, True),
 }
-SMALL, MEDIUM, LARGE = _SHAPES
+SMALL, MEDIUM, LARGE, WINDOWED = _SHAPES
+_OTHER_FIELDS = {WINDOWED: {"head_dim": 256, "sliding_window": 512}}
 
 
 def config_of(name: str, **changes: Any) -> Any:
     family, *sizes = _SHAPES[name]
-    fields = dict(zip(_FIELDS, sizes), max_position_embeddings=1 << 16) | changes
+    fields = dict(zip(_FIELDS, sizes), max_position_embeddings=1 << 16)
+    fields |= _OTHER_FIELDS.get(name, {}) | changes
     return transformers.AutoConfig.for_model(family, **fields)
 
 

@@ -1,11 +1,13 @@
-"""Generate text through the ntops backend, and compare it with eager."""
+"""Generate text with ntcompile.generate, and compare it with transformers' own loop."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,21 +32,20 @@ def load(name: str) -> tuple[Any, Any]:
     return model.to("cuda" if ON_GPU else "cpu").eval(), tokenizer
 
 
-def timed(model: Any, **options: Any) -> tuple[torch.Tensor, float]:
+def timed(generate: Callable[..., torch.Tensor], **options: Any) -> tuple[torch.Tensor, float]:
     start = time.perf_counter()
-    tokens = model.generate(**options).cpu()
+    tokens = generate(**options).cpu()
     return tokens[0, options["input_ids"].shape[1] :], time.perf_counter() - start
 
 
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="What is the capital of France?")
     parser.add_argument("--tokens", type=int, default=64 if ON_GPU else 4)
     arguments = parser.parse_args()
-    if arguments.tokens < 2:
-        parser.error("--tokens is at least 2, because the first token comes from eager's prefill")
+    if arguments.tokens < 1:
+        parser.error("--tokens is at least 1")
     if not ON_GPU:
         print("There is no GPU, so the kernels run in Triton's interpreter. This is slow.")
 
@@ -54,34 +55,22 @@ def main() -> None:
         chat = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     prompt = tokenizer(text, return_tensors="pt", return_token_type_ids=False).to(model.device)
+    options = {**prompt, "max_new_tokens": arguments.tokens, "do_sample": False}
 
-    print("Finding what is fused in a decode step...", flush=True)
-    cache = transformers.StaticCache(model.config, max_cache_len=prompt.input_ids.shape[1] + 1)
-    model(**prompt, past_key_values=cache)
-    report = ntcompile.explain(model)(prompt.input_ids[:, -1:], past_key_values=cache)
-    print(f"Fused: {dict(report.fused)}; declined: {len(report.declined)}")
-
-    options = {
-        **prompt,
-        "max_new_tokens": arguments.tokens,
-        "do_sample": False,
-        "cache_implementation": "static",
-    }
-    config = transformers.CompileConfig(backend="ntops")
-    config._compile_all_devices = True  # Or transformers compiles nothing on a CPU.
-    print("Compiling and generating...", flush=True)
-    progress = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    ours, _ = timed(model, **options, compile_config=config, streamer=progress)
-    eager, _ = timed(model, **options, disable_compile=True)
+    generate = functools.partial(ntcompile.generate, model)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    ours, _ = timed(generate, **options, streamer=streamer)
+    eager, _ = timed(model.generate, **options)
 
     same = next((i for i, (a, b) in enumerate(zip(ours, eager)) if a != b), len(eager))
     print(f"Tokens that agree with eager: the first {same} of {len(eager)}")
     if ON_GPU:
-        for name, how in (
-            ("eager", {"disable_compile": True}),
-            ("ntops", {"compile_config": config}),
+        generate(**options)  # The second request of a shape records its prefill.
+        for name, function in (
+            ("model.generate", model.generate),
+            ("ntcompile.generate", generate),
         ):
-            tokens, seconds = timed(model, **options, **how)
+            tokens, seconds = timed(function, **options)
             print(f"{name}: {len(tokens) / seconds:.0f} tokens a second")
 
 

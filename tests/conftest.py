@@ -24,6 +24,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(request):
     torch.manual_seed(0)
-    torch._dynamo.reset()
+    if not request.node.get_closest_marker("keeps_graphs"):
+        torch._dynamo.reset()

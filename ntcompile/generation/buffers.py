@@ -27,7 +27,7 @@ def _dynamic(tensor: Tensor, *dims: int) -> Tensor:
 
 
 class Buffers:
-    """Slot `i` of each tensor belongs to token `i`. `kv` holds each layer's keys, then its values."""
+    """Slot `i` of each tensor belongs to token `i`. `kv` has each layer's keys and values."""
 
     def __init__(self, memory: Sequence[Tensor], batch: int, capacity: int) -> None:
         """`memory` has a tensor of [slots, heads, size] for each of `kv`, which all sizes share."""
@@ -43,7 +43,7 @@ class Buffers:
         shapes = ((batch, tensor.shape[1], capacity, tensor.shape[2]) for tensor in memory)
         # Not views, whose bases Dynamo would guard on.
         self.kv = [
-            _dynamic(tensor.new_empty(0).set_(tensor.untyped_storage(), 0, shape), 0, 2)
+            _dynamic(tensor.new_empty(0).set_(tensor.untyped_storage(), 0, shape, ()), 0, 2)
             for tensor, shape in zip(memory, shapes)
         ]
 

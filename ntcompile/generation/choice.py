@@ -69,7 +69,7 @@ def read_settings(processors: list[Any], samples: bool) -> Settings | None:
 
 
 class Chooser:
-    """The state of the choice for one batch size. Numbers are tensors, so that graphs are shared."""
+    """The state of the choice for one batch size. Numbers are tensors, to share graphs."""
 
     def __init__(self, batch: int, vocabulary: int, device: torch.device) -> None:
         def flags(*shape: int) -> Tensor:

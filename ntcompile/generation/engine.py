@@ -132,11 +132,12 @@ def _compile(
     from ntcompile.backend import backend
 
     engine: Any = reference()
-    if len(module.graph.output_node().args[0]) != 1:
+    if len(module.graph.output_node().all_input_nodes) != 1:
         raise RuntimeError("its forward keeps tensors for itself")
     step = "prefill" if is_prefill else "the decode step"
     _LOG.warning("ntcompile is compiling %s of %s. Later calls reuse it.", step, engine.name)
     recordable = engine.graphs is not None and can_be_recorded(module)
+    compiled: Any
     if engine.backend == "ntops":
         compiled = backend(module, inputs, options=engine.options)
     else:

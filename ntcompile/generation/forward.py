@@ -28,7 +28,7 @@ class Interface:
 
 
 def probe(model: Any) -> Interface:
-    """Run a few tokens in eager as transformers would, and require that `forward` can do the same."""
+    """Run a few tokens in eager as transformers would, and see that `forward` can do the same."""
     parameters = inspect.signature(model.forward).parameters
     name, cache = cache_parameter(model), DynamicCache(config=model.config)
     ids = torch.arange(3, device=model.device)[None]

@@ -258,6 +258,8 @@ def match_complex(real: Node) -> Match | None:
         if x is None or not isinstance(table, Node) or dtype(table) != dtype(product):
             continue
         _require_tables([table], sizes, shape(numbers)[-1])
+        # Eager saves a copy of x for that, which would become a read of x itself.
+        require(len(users(numbers)) == len(numbers.users), "its complex table needs a gradient")
         pairs = _Pairs(widened(x), sizes[-1], interleaved=True)
         return _match(_flattened(real, sizes), pairs, [table])
     return None

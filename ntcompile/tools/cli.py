@@ -78,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("families", nargs="*", help="model types; by default, all")
     command.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
     command.add_argument("--jobs", type=_positive, default=os.cpu_count())
+    command.add_argument(
+        "--generate", action="store_true", help="check ntcompile.generate, not a forward pass"
+    )
     command.set_defaults(run=_survey, chart=None)
     return parser
 
@@ -143,8 +146,14 @@ def _bench(arguments: argparse.Namespace) -> int:
     )
     build = functools.partial(_working_model, arguments, device, trial)
     contenders = [inductor(mode=arguments.mode), ntops(mode=arguments.mode)]
+    in_our_loop = [contenders[0], ntops(mode=arguments.mode, loop={})]
     cases = [
-        Case(name, build, _workload(name, arguments, *sizes), contenders)
+        Case(
+            name,
+            build,
+            _workload(name, arguments, *sizes),
+            in_our_loop if name == "generate" else contenders,
+        )
         for name in dict.fromkeys(arguments.workload)
     ]
     if device == "cpu":
@@ -166,4 +175,4 @@ def _survey(arguments: argparse.Namespace) -> int:
     device = _choose_device()
     from ntcompile.tools.survey import survey
 
-    return survey(arguments.families, device, arguments.jobs, arguments.json)
+    return survey(arguments.families, device, arguments.jobs, arguments.json, arguments.generate)

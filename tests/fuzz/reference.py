@@ -78,8 +78,8 @@ class Reference:
         if gained.any():
             if not may_skip_keys:
                 return f"{int(gained.sum())} values are finite, and eager's are not"
-            # What was planted at a hidden key has no effect. A row with no key is not compared.
-            target = target.where(~gained, self.unpoisoned[label].detach().double())
+            # What was planted at a hidden key has no effect. A row with no finite score is zero.
+            target = target.where(~gained, self.unpoisoned[label].detach().double() * (actual != 0))
         error, size = _largest(actual - target), _largest(target)
         eager_error = _largest(eager - exact)
         if error <= 2 * eager_error + self.eps * size:

@@ -1,5 +1,6 @@
 """What a training program can observe of an attention, besides its values."""
 
+import functools
 import math
 
 import pytest
@@ -41,14 +42,23 @@ def check_steps(steps, function, inductor=False, fused=ONE):
     return backend
 
 
+def saving_attention(q, k, v):
+    def policy(_, op, *args, **kwargs):
+        return "attention" in str(op)
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    return checkpoint(sdpa, q, k, v, use_reentrant=False, context_fn=contexts)
+
+
 @pytest.mark.parametrize(
     ("function", "shape"),
     [
+        (saving_attention, COMPOSITE),
         (ATTENTIONS["masked_fill"], FUSED),
         (lambda q, k, v: ATTENTIONS["matmul"](q, k, v).transpose(1, 2).contiguous(), FUSED),
         (ATTENTIONS["sdpa"], COMPOSITE),
     ],
-    ids=["spelled_out", "transposed", "sdpa"],
+    ids=["checkpointed", "spelled_out", "transposed", "sdpa"],
 )
 def test_the_caller_writes_to_the_output(function, shape):
     def steps(attend, dtype):

@@ -14,8 +14,13 @@ def test_generate(tmp_path):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
-    printed, _ = run(EXAMPLES / "generate.py", tmp_path, "--prompt=w5 w6 w7", "--tokens=3")
-    assert "'attention': 1" in printed and "the first 3 of 3" in printed
+    printed, progress = run(EXAMPLES / "generate.py", tmp_path, "--prompt=w5 w6 w7", "--tokens=3")
+    assert "compiling the decode step" in progress and "the first 3 of 3" in printed
+
+
+def test_custom_pattern():
+    printed, _ = run(EXAMPLES / "custom_pattern.py")
+    assert re.search(r"squared_relu_gate +1", printed) and "agrees with eager" in printed
 
 
 def test_column_sparsity():

@@ -7,6 +7,7 @@ been written to since.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -112,10 +113,15 @@ def match(backward: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         copies = {name: _saved_copy(edit.at(forward), x) for name, x in at_risk.items()}
-        edit.update(forward, **copies)
+        early = edit.at(forward)
+        result, kept = early.op(dataclasses.replace(call, **copies))
+        given = result
+        # The forward gets the copy. The partitioner may put off one that only the backward reads.
         if output in writable:
-            copies["output"] = _saved_copy(edit.at(output.next, like=forward), output)
-        edit.update(backward, **copies)
+            writable.add(given := early.call(aten.maximum.default, result, result))
+        edit.substitute(output, given)
+        edit.substitute(statistics, kept)
+        edit.update(backward, **copies, output=result)
 
     return Match(root=backward, rewrite=rewrite)
 

@@ -201,6 +201,7 @@ def match(weights: Node) -> Match | None:
     left, right, values = (*scores.product.args[-2:], root.args[1])
     assert isinstance(left, Node) and isinstance(right, Node) and isinstance(values, Node)
     *stacks, rows, head_size = shape(left)
+    require(not known(queries == 0), "a tensor is empty")
     group = rows // queries
     kv_heads = heads // group
     regular = known(group * queries == rows) and known(batch * kv_heads == math.prod(stacks))

@@ -42,7 +42,10 @@ class Result:
     error: float | None = None
     repeatable: bool | None = None
     bytes_moved: int | None = None
+    tokens: int | None = None
     launches: int | None = None
+    # How long the GPU runs kernels, by the profiler.
+    busy_ms: float | None = None
     kernels: dict[str, int] | None = None
     # Beyond the weights.
     peak_mib: float | None = None
@@ -171,6 +174,8 @@ def _compare_together(cases: list[Case]) -> list[Result]:
         timed = [process for process in everyone if not process.result.failure]
         for process in timed:
             process.send("profile")
+            if process.result.tokens:  # Its kernels' time is a figure, so it has the GPU alone.
+                process.connection.poll(None)
         for process, facts in zip(timed, _answers(timed, "profile")):
             process.record(facts)
         return [process.result for process in everyone]

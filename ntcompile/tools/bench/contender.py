@@ -60,6 +60,15 @@ def _widened(model: Any) -> Any:
     return copy.deepcopy(model, weights).to(dtype)
 
 
+def _busy_ns(events: list[Any]) -> int:
+    """How long some kernel runs. Under PDL their times overlap, so a sum would be too long."""
+    busy = reached = 0
+    for start, end in sorted((event.start_ns(), event.end_ns()) for event in events):
+        busy += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return busy
+
+
 class Runner:
     """The commands that a contender's process answers."""
 
@@ -93,7 +102,8 @@ class Runner:
         outputs = self._outputs()
         if self.contender.compile is not None:
             facts["repeatable"] = all(map(torch.equal, outputs, self._outputs()))
-        return facts | {"outputs": outputs, "bytes_moved": workload.bytes_moved()}
+        amounts = {"bytes_moved": workload.bytes_moved(), "tokens": workload.tokens_made()}
+        return facts | amounts | {"outputs": outputs}
 
     def _outputs(self) -> list[Tensor]:
         self.workload.rewind()
@@ -108,15 +118,15 @@ class Runner:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.workload.step()
             _synchronised_time()
-        events = profile.profiler.kineto_results.events()
-        launches = Counter(
-            event.name()[:80] for event in events if event.device_type().name == "CUDA"
-        )
+        recorded = profile.profiler.kineto_results.events()
+        events = [event for event in recorded if event.device_type().name == "CUDA"]
+        launches = Counter(event.name()[:80] for event in events)
         if not launches:  # On a crowded card the profiler may see nothing, which is not a count.
             return {}
         return {
             "launches": round(launches.total() / self.workload.repeats),
             "kernels": dict(launches.most_common(_LISTED_KERNELS)),
+            "busy_ms": _busy_ns(events) / 1e6 / self.workload.repeats,
         }
 
     def take_turn(self) -> float:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from ntcompile._compat.tools import compile_backward_with_forward, compile_on_any_device
 from ntcompile.dependencies import require_module
+from ntcompile.generation import generate
 
 # The arguments of `torch.compile`, or None for eager.
 Compile = dict[str, Any] | None
@@ -59,6 +62,10 @@ class Workload:
     def arguments(self) -> Arguments:
         """Those of the model's next call."""
         raise NotImplementedError
+
+    def tokens_made(self) -> int | None:
+        """By one run, where it generates text."""
+        return None
 
     def step(self) -> Any:
         args, kwargs = self.arguments()
@@ -150,8 +157,20 @@ class Prefill(Workload):
         return [_sample(_read_prompt(self.model, self.prompt, cache))]
 
 
+class _Discard:
+    """A streamer."""
+
+    def put(self, tokens: Tensor) -> None:
+        tokens.tolist()
+
+    def end(self) -> None:
+        pass
+
+
 @dataclasses.dataclass
 class Generate(Workload):
+    """Through transformers' loop, or through ours if the contender has a `loop` of arguments."""
+
     max_steps = 1
 
     batch: int = 1
@@ -159,26 +178,33 @@ class Generate(Workload):
     new_tokens: int = 128
 
     def setup(self, model: Any, compile: Compile) -> None:
-        self.model = model
         self.tokens = _tokens(model, self.batch, self.length + self.new_tokens)
-        self.options: dict[str, Any] = {"disable_compile": True}
-        if compile is not None:
-            config = require_module("transformers").CompileConfig(**{"mode": None, **compile})
+        self.generate = model.generate
+        # The text has an end token to look for, and its full length all the same.
+        self.options: dict[str, Any] = {"do_sample": False, "eos_token_id": 2, "pad_token_id": 2}
+        self.options |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), self.new_tokens)
+        if compile is None:
+            self.options |= {"cache_implementation": "static", "disable_compile": True}
+            return
+        compile = {"mode": None, **compile}
+        loop = compile.pop("loop", None)
+        config = require_module("transformers").CompileConfig(**compile)
+        self.options["compile_config"] = config
+        if loop is None:
             compile_on_any_device(config)
-            self.options = {"compile_config": config}
+            self.options["cache_implementation"] = "static"
+        else:
+            self.generate = functools.partial(generate, model)
+            self.options |= loop | {"streamer": _Discard() if loop.get("streamer") else None}
 
     def step(self, **extras: Any) -> Tensor:
         prompt = self.tokens[:, : self.length]
-        return self.model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            do_sample=False,
-            max_new_tokens=self.new_tokens,
-            eos_token_id=None,
-            cache_implementation="static",
-            **self.options,
-            **extras,
+        return self.generate(
+            prompt, attention_mask=torch.ones_like(prompt), **self.options | extras
         )
+
+    def tokens_made(self) -> int:
+        return self.batch * self.new_tokens
 
     def outputs(self) -> list[Tensor]:
         """Every contender is led along the same tokens, so that a near tie cannot part them."""
@@ -186,9 +212,10 @@ class Generate(Workload):
 
         def lead(tokens: Tensor, scores: Tensor) -> Tensor:
             seen.append(_sample(scores))
-            return torch.zeros_like(scores).scatter(1, self.tokens[:, tokens.shape[1], None], 1.0)
+            chosen = self.tokens[:, tokens.shape[1], None]
+            return torch.full_like(scores, -math.inf).scatter(1, chosen, 0.0)
 
-        self.step(logits_processor=[lead])
+        self.step(logits_processor=[lead], eos_token_id=None, min_new_tokens=None)
         return [torch.stack(seen)]
 
 

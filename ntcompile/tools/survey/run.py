@@ -19,12 +19,13 @@ import torch
 
 from ntcompile._compat.tools import has_experts
 from ntcompile.dependencies import require_module
-from ntcompile.errors import UsageError
+from ntcompile.errors import BugWarning, FallbackWarning, UsageError
+from ntcompile.generation import generate
 from ntcompile.report import Report
 from ntcompile.tables import format_table
 from ntcompile.tools.survey.tiny import VOCABULARY, candidates
 
-AGREES, DISAGREES, FAILS = "agrees", "DISAGREES", "FAILS"
+AGREES, HANDED_OVER, DISAGREES, FAILS = "agrees", "handed over", "DISAGREES", "FAILS"
 _COLUMNS = ("attention", "rms_norm", "rope", "silu_mul", "gelu_mul")
 # In float32, rounding is far below this share of the largest logit, and a mistake is far above.
 _TOLERANCE = 1e-4
@@ -75,9 +76,31 @@ def _compare(family: str, model: Any, inputs: dict[str, Any], expected: Any) -> 
     return Row(family, ours, dict(report.fused), list(declined), detail)
 
 
+def _compare_texts(family: str, model: Any, inputs: dict[str, Any]) -> Row:
+    """Greedy tokens, past any window, after padding on the left."""
+    given = {name: inputs[name].flip(1) for name in ("input_ids", "attention_mask")}
+    given |= {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+    try:
+        expected = copy.deepcopy(model).generate(**given)
+    except Exception as failure:  # Each family fails in its own way.
+        return Row(family, "does not generate in eager", detail=_summary(failure))
+    torch.compiler.reset()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            agrees = torch.equal(generate(model, **given), expected)
+        except Exception as failure:
+            return Row(family, FAILS, detail=_summary(failure))
+    ours = [str(w.message) for w in caught if w.category in (BugWarning, FallbackWarning)]
+    reasons = [message.partition("because ")[2] or message for message in ours]
+    return Row(
+        family, DISAGREES if not agrees else HANDED_OVER if ours else AGREES, declined=reasons
+    )
+
+
 @torch.no_grad()
-def check_family(family: str, device: str) -> Row:
-    """One forward pass in float32, on a batch whose first row is padded."""
+def check_family(family: str, device: str, generates: bool = False) -> Row:
+    """One forward pass or a short text in float32, on a batch whose first row is padded."""
     torch.manual_seed(0)
     tokens = torch.randint(3, VOCABULARY, (2, 16), device=device)
     visible = (torch.arange(16, device=device) < torch.tensor([[12], [16]], device=device)).long()
@@ -86,12 +109,14 @@ def check_family(family: str, device: str) -> Row:
     for build in candidates(family):
         try:
             model = build().to(device, torch.float32)
-            if has_experts(model):  # The default traces only in bfloat16.
+            if has_experts(model) and not generates:  # The default traces only in bfloat16.
                 model.set_experts_implementation("batched_mm")
             expected = copy.deepcopy(model)(**inputs).logits
         except Exception as failure:  # Each family rejects sizes in its own way.
             detail = _summary(failure)
             continue
+        if expected.isfinite().all() and generates:
+            return _compare_texts(family, model, inputs)
         if expected.isfinite().all():
             return _compare(family, model, inputs, expected)
     return Row(family, "no tiny model runs in eager", detail=detail)
@@ -117,7 +142,13 @@ def as_table(rows: Sequence[Row]) -> str:
     return format_table(("family", *_COLUMNS, "result", "declined"), cells)
 
 
-def survey(families: Sequence[str], device: str, jobs: int, destination: Path | None) -> int:
+def survey(
+    families: Sequence[str],
+    device: str,
+    jobs: int,
+    destination: Path | None,
+    generates: bool = False,
+) -> int:
     """The exit code is 1 if a family fails or disagrees where Inductor does not."""
     auto = require_module("transformers", extra="models").models.auto.modeling_auto
     known = sorted(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -126,7 +157,9 @@ def survey(families: Sequence[str], device: str, jobs: int, destination: Path | 
     families, rows = families or known, []
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(jobs, len(families)), context, _start_worker) as pool:
-        for row in pool.map(functools.partial(check_family, device=device), families):
+        for row in pool.map(
+            functools.partial(check_family, device=device, generates=generates), families
+        ):
             rows.append(row)
             progress = f"{len(rows)} of {len(families)}: {row.family} {row.verdict} ({row.detail})"
             print(progress, file=sys.stderr, flush=True)
