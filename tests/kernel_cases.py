@@ -164,6 +164,7 @@ _GEMMS = {
     "gated": {"gate": (Clamp(None, 1.0), Activate("silu", 1.7)), "bias": True, "offset": 1.0},
     "residual": {"residual": True, "bias": True},
     "strided": {"layout": "every_second"},
+    "transposed": {"layout": "transposed", "columns": (104, 24), "offset": 0.0},
     "rounded": {"stored": torch.float32},
 }
 

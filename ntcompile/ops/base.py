@@ -59,13 +59,8 @@ class Op(Generic[T]):
 
     def map(self, function: Callable[[Tensor], Any]) -> Any:
         """This call with `function` applied to each of its tensors."""
-
-        def apply(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [apply(item) for item in value]
-            return function(value) if isinstance(value, Tensor) else value
-
-        return type(self)(**{name: apply(value) for name, value in self.arguments().items()})
+        arguments = self.arguments().items()
+        return type(self)(**{name: _map_tensors(value, function) for name, value in arguments})
 
     def run(self, **options: Any) -> list[Tensor]:
         outputs = self.overload(*self.arguments().values(), **options)
@@ -80,6 +75,12 @@ class Op(Generic[T]):
     def pack(cls, outputs: list[Tensor]) -> Tensor | list[Tensor]:
         """The outputs in the form that the schema declares."""
         return outputs[0] if cls.returns == "Tensor" else outputs
+
+
+def _map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_map_tensors(item, function) for item in value]
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def operator(name: str) -> Callable[[OpClass], OpClass]:

@@ -36,6 +36,8 @@ class Reference:
             *program.decorators, *program.body, *program.inputs.values()
         )
         self.eps = torch.finfo(torch.bfloat16 if is_mixed else getattr(torch, program.dtype)).eps
+        # Then nothing tells which of eager's numbers were NaN because of a hidden key.
+        self.hides_nans = {"poison", "nan_to_num"} <= names_in(*program.before, *program.body)
         self.eager = self._run()
 
     def _run(self, **replacements):
@@ -65,7 +67,7 @@ class Reference:
 
     def fault(self, label, actual, may_skip_keys):
         """What is wrong with these values, or None."""
-        if torch.equal(actual, self.eager[label]):
+        if torch.equal(actual, self.eager[label]) or (may_skip_keys and self.hides_nans):
             return None
         actual, eager, exact = (
             t.detach().double() for t in (actual, self.eager[label], self.exact[label])

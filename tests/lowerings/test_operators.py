@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from kernel_cases import CASES
@@ -17,6 +19,8 @@ from ntcompile.ops import (
     UserKernel,
 )
 from ntcompile.ops.gemm import Projection
+from ntcompile.runtime import Library
+from ntcompile.runtime.plan import placeholder
 
 ONE_OF_EACH = [
     "rms_norm-residual",
@@ -81,3 +85,12 @@ def test_offsets_past_int32(build):
 def test_mismatched_sizes_are_an_error():
     with pytest.raises(ValueError, match="b has 9 for k, not 8"):
         MatmulNnz(a=randn(4, 8), b=randn(9, 4)).run()
+
+
+def test_a_call_keeps_no_tensor_until_the_next_collection():
+    x = randn(4, 64)
+    alive, call = weakref.ref(x), RmsNorm(x=x, eps=1e-6, dtype=x.dtype, order=[0, 1])
+    run = Library("a test").load(call.map(placeholder))
+    run([x])
+    del x, call
+    assert alive() is None

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from kernel_cases import CASES, attention
+from kernel_cases import CASES, attention, matmul_nnz
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -160,6 +160,20 @@ def test_tf32_keeps_our_kernel_first():
     call = attention(FP32, 200)
     assert library_reason(call, gpu=H100) is not None
     assert library_reason(call, gpu=dataclasses.replace(H100, tf32=True)) is None
+
+
+@pytest.mark.parametrize(
+    ("sizes", "reason"),
+    [
+        ((2048, 2048, 2048), None),
+        ((512, 512, 512), None),
+        ((600, 3000, 5000), "long sum"),
+        ((1000, 1000, 1000), "32 bytes"),
+    ],
+)
+def test_cublas_ranks_first_where_our_product_with_counts_is_slower(sizes, reason):
+    found = library_reason(matmul_nnz(BF16, sizes), gpu=H100)
+    assert found is None if reason is None else reason in found
 
 
 def test_sizes_that_depend_on_data_have_no_reason():

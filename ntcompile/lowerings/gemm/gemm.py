@@ -13,8 +13,11 @@ from ntcompile.ops import Gemm
 from ntcompile.ops.gemm import MAX_ROWS
 from ntcompile.runtime import LOWERINGS, Candidates, DeviceInfo, Library, Steps, lowers
 
-# A program reads whole rows of a weight. Longer ones want a split, which cuBLAS has.
-_MAX_WIDTH = 1 << 16
+# A program reads whole rows of a weight, where cuBLAS would split long ones. Measured on an H100:
+# the elements of a row that one program gets through in a microsecond, by the most rows of x,
+_ROW_RATES = {1: 4200, 16: 1300, MAX_ROWS: 700}
+# and the microseconds that cuBLAS takes more to start, and its bytes in each further one.
+_CUBLAS_START, _CUBLAS_RATE = 3.0, 2.7e6
 
 
 def _prologue_apart(gpu: DeviceInfo, call: Gemm[Tensor]) -> tuple[Steps, Gemm[Tensor]]:
@@ -27,22 +30,22 @@ def _prologue_apart(gpu: DeviceInfo, call: Gemm[Tensor]) -> tuple[Steps, Gemm[Te
     return steps, replace(call, x=results[0], prologue=None)
 
 
-def _why_cublas(gpu: DeviceInfo, call: Gemm[Tensor]) -> str | None:
+def _why_cublas(call: Gemm[Tensor]) -> str | None:
     m, width = call.x.shape
     if m > MAX_ROWS:
         return f"cuBLAS is faster for more than {MAX_ROWS} rows"
     if m > 1 and call.compute_dtype == torch.float32:
         return "cuBLAS is faster for several rows in float32"
-    if width > _MAX_WIDTH:
-        return f"cuBLAS is faster for rows longer than {_MAX_WIDTH}"
-    if any(weight.operands[0].stride(1) > 1 for weight in call.weights) and width > 1:
-        return "cuBLAS is faster for a weight that is not laid out as nn.Linear's"
+    rate = next(rate for rows, rate in _ROW_RATES.items() if m <= rows)
+    sizes = [weight.operands[0].nbytes for weight in call.weights]
+    if width / rate > _CUBLAS_START * len(sizes) + sum(sizes) / _CUBLAS_RATE:
+        return "cuBLAS is faster for a weight of few, long rows"
     return None
 
 
 @lowers(Gemm)
 def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candidates:
-    m, reason = len(call.x), _why_cublas(gpu, call)
+    m, reason = len(call.x), _why_cublas(call)
     first, rest = _prologue_apart(gpu, call)
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a product of many rows whose sizes are odd", None)

@@ -18,6 +18,8 @@ from ntcompile.runtime import Candidates, DeviceInfo, TorchCall, has_aligned_row
 # The time of a tile of 256 rows, in tiles of 128.
 _TALL_COST = 1.75
 _LARGE_MATMUL = 1 << 26
+_SHORT_SUM = 1024
+_BUSY = 0.85
 
 
 def _tile(gpu: DeviceInfo, m: int, n: int) -> tuple[int, int]:
@@ -77,7 +79,12 @@ def _persistent_configs(
 
 
 def _why_cublas(gpu: DeviceInfo, call: MatmulNnz[Tensor], y: Tensor) -> str | None:
-    if y.numel() * call.a.shape[1] < _LARGE_MATMUL:
+    depth, waves = call.a.shape[1], _waves(gpu, y, 128)
+    # Over a long sum the counts save little, and cuBLAS has more ways to share it out.
+    fills_the_gpu = waves > 1 and y.numel() >= _BUSY * waves * gpu.num_sms * 128 * 128
+    if depth > _SHORT_SUM and not fills_the_gpu:
+        return "cuBLAS is faster for a long sum whose tiles do not fill the GPU"
+    if y.numel() * depth < _LARGE_MATMUL:
         return None
     if call.a.itemsize == 4 and not gpu.tf32:
         return "cuBLAS is faster for a large product in full float32"

@@ -48,6 +48,11 @@ def _is_gated(call: Gemm[Tensor]) -> bool:
     return len(call.weights) > len(call.projections)
 
 
+def _is_transposed(call: Gemm[Tensor]) -> bool:
+    stored = call.weights[0].operands[0]
+    return stored.stride(0) < stored.stride(1)
+
+
 def _one_row(call: Gemm[Tensor], itemsize: int, resident: bool) -> dict[str, Any]:
     width, run = call.x.shape[1], _WARP_BYTES // itemsize
     gated, normed = _is_gated(call), call.prologue is not None
@@ -68,12 +73,27 @@ def _one_row(call: Gemm[Tensor], itemsize: int, resident: bool) -> dict[str, Any
     return {"block_n": block_n, "chunks": chunks, "block_k": run, "num_warps": num_warps}
 
 
+def _one_row_across(gpu: DeviceInfo, n: int, itemsize: int) -> dict[str, Any]:
+    """For a weight that is stored as (K, N): the widest tile that leaves most SMs a program."""
+    block_n = power_of_two(
+        n * 4 // (3 * gpu.num_sms) // 2 + 1, least=32 // itemsize, most=128 // itemsize
+    )
+    return {
+        "block_n": block_n,
+        "chunks": 1,
+        "block_k": (32 << 10) // itemsize // block_n,
+        "num_warps": 8,
+    }
+
+
 def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) -> dict[str, Any]:
     (m, width), gated = call.x.shape, _is_gated(call)
     if n >= 64 * gpu.num_sms:
         block_n, chunks, block_k, num_stages = 64, 1, 128, 4 if gated else 3
     else:
         block_n, chunks, block_k, num_stages = 16, 4, 64, 6 if width > 4096 else 4
+        if _is_transposed(call) and n >= 24 * gpu.num_sms:  # Whole sectors of a row of the weight.
+            block_n, num_stages = 32, 4
     line = block_n * (2 if gated else 1) * itemsize + power_of_two(m, MIN_DOT) * call.x.itemsize
     num_stages = max(min(num_stages, gpu.shared_memory // (line * chunks * block_k)), 1)
     return {"block_n": block_n, "chunks": chunks, "block_k": block_k, "num_stages": num_stages}
@@ -87,6 +107,8 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     if gpu.interpreted:
         block_k = power_of_two(width // 2, least=MIN_DOT, most=128)
         tiles = {"block_n": power_of_two(n, MIN_DOT, 2048), "chunks": 2, "block_k": block_k}
+    elif m == 1 and _is_transposed(call):
+        tiles = _one_row_across(gpu, n, itemsize)
     elif m == 1:
         tiles = _one_row(call, itemsize, resident)
     else:

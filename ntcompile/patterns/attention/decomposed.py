@@ -202,6 +202,7 @@ def match(weights: Node) -> Match | None:
     assert isinstance(left, Node) and isinstance(right, Node) and isinstance(values, Node)
     *stacks, rows, head_size = shape(left)
     require(not known(queries == 0), "a tensor is empty")
+    require(not known(rows < queries), "its scores are broadcast over the queries")
     group = rows // queries
     kv_heads = heads // group
     regular = known(group * queries == rows) and known(batch * kv_heads == math.prod(stacks))
