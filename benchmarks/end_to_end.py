@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from selection import run
-from shapes import LARGE, MEDIUM, SMALL, WINDOWED, Model
+from shapes import GPT2, LARGE, MEDIUM, SMALL, WINDOWED, Model
 
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import Contender, inductor, ntops
@@ -58,6 +58,19 @@ def _liger() -> Iterator[Contender]:
             yield Contender(name, {}, functools.partial(_apply_liger, fused_loss=fused_loss))
 
 
+def _other_decode_steps(contenders: list[Contender]) -> Iterator[Case]:
+    shallow = Model(MEDIUM, layers=8)
+    yield Case("step, batch 2, 1B/8", shallow, Decode(2), GRAPHS[1:])
+    yield Case("step, batch 2 after 4, 1B/8", shallow, Decode(2, earlier_batch=4), GRAPHS[1:])
+    yield Case(
+        "step, five tokens, 1B/8", shallow, Decode(new_tokens=5, checked_steps=40), contenders
+    )
+    yield Case(
+        "step, LoRA, 1B/8", Model(MEDIUM, layers=8, lora=16), Decode(checked_steps=40), contenders
+    )
+    yield Case("step, GPT-2/12", Model(GPT2, layers=12), Decode(checked_steps=40), contenders)
+
+
 def cases() -> Iterator[Case]:
     for name in (SMALL, MEDIUM, LARGE):
         yield Case(f"decode, batch 1, {name}", Model(name), Decode(), [*TUNED, *GRAPHS])
@@ -66,6 +79,7 @@ def cases() -> Iterator[Case]:
     tuned = [*TUNED[:2], *GRAPHS]
     for batch in (2, 4, 8, 32):
         yield Case(f"decode, batch {batch}, {MEDIUM}", Model(MEDIUM), Decode(batch), tuned)
+    yield from _other_decode_steps(tuned[:1] + tuned[2:])
     long = Decode(filled=16384 - 256, slots=16384)
     yield Case(f"decode, long context, {MEDIUM}", Model(MEDIUM), long, tuned)
     yield Case(f"decode, default mode, {MEDIUM}", Model(MEDIUM), Decode(), DEFAULT_MODE)

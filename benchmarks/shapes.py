@@ -24,9 +24,13 @@ _SHAPES = {
     "Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, True),
     "Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128256, False),
     "Gemma-3-1B": ("gemma3_text", 1152, 6912, 26, 4, 1, 262144, True),
+    "GPT-2-large": ("gpt2", 1280, 5120, 36, 20, 20, 50257, True),
 }
-SMALL, MEDIUM, LARGE, WINDOWED = _SHAPES
-_OTHER_FIELDS = {WINDOWED: {"head_dim": 256, "sliding_window": 512}}
+SMALL, MEDIUM, LARGE, WINDOWED, GPT2 = _SHAPES
+_OTHER_FIELDS = {
+    WINDOWED: {"head_dim": 256, "sliding_window": 512},
+    GPT2: {"max_position_embeddings": 2048},
+}
 
 
 def config_of(name: str, **changes: Any) -> Any:
@@ -42,9 +46,23 @@ class Model:
 
     name: str
     attention: str = "sdpa"
+    layers: int | None = None
+    # The rank of unmerged adapters on every Linear.
+    lora: int | None = None
 
     def __call__(self) -> Any:
-        return random_model(config_of(self.name), "cuda", torch.bfloat16, self.attention)
+        changes = {"num_hidden_layers": self.layers} if self.layers else {}
+        model = random_model(
+            config_of(self.name, **changes), "cuda", torch.bfloat16, self.attention
+        )
+        if self.lora is None:
+            return model
+        import peft
+
+        adapters = peft.LoraConfig(
+            r=self.lora, target_modules="all-linear", init_lora_weights=False
+        )
+        return peft.inject_adapter_in_model(adapters, model).eval()
 
 
 def _causal_sdpa(_: Any, query: Any, key: Any, value: Any, *__: Any, **options: Any) -> Any:

@@ -113,7 +113,7 @@ def check(function, *inputs, fused=None, declined=None, gone=(), inductor=False,
         assert backend.report.fused == Counter(fused), backend.reasons
     if declined is not None:
         assert declined in backend.reasons
-    assert not [name for name in gone if backend.calls[name]]
+    assert not [name for name in gone if backend.calls[name]], backend.reasons
     return backend
 
 

@@ -7,7 +7,7 @@ import torch
 from numerics import DEVICE, randn
 
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
-from ntcompile.lowerings.gemm.prologues import RmsNormed
+from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed
 from ntcompile.lowerings.gemm.weights import Dense, Rounded
 from ntcompile.ops import (
     Attention,
@@ -16,13 +16,15 @@ from ntcompile.ops import (
     CachedAttention,
     GatedActivation,
     Gemm,
+    LayerNorm,
     MatmulNnz,
     RmsNorm,
     RmsNormDynamicEps,
     Rope,
+    SandwichNorm,
 )
 from ntcompile.ops.attention.attention import Attending
-from ntcompile.ops.gemm import Projection
+from ntcompile.ops.gemm import LowRank, Projection
 
 CASES = {}
 
@@ -88,6 +90,20 @@ def rms_norm(
 def rms_norm_dynamic_eps(dtype):
     eps = torch.tensor([0.3], device=DEVICE)
     return RmsNormDynamicEps(**rms_norm(dtype).arguments(), dynamic_eps=eps)
+
+
+@cases(plain={}, residual={"residual": True}, bare={"weighted": False})
+def layer_norm(dtype, **options):
+    call = rms_norm(dtype, **options)
+    call.x += 3
+    bias = None if call.weight is None else randn(len(call.weight), dtype=dtype)
+    return LayerNorm(**call.arguments(), bias=bias)
+
+
+@cases(plain={})
+def sandwich_norm(dtype):
+    first = {"first_weight": randn(96, dtype=dtype), "first_eps": 0.1, "first_offset": 1.0}
+    return SandwichNorm(**rms_norm(dtype, residual=True).arguments(), **first, first_dtype=dtype)
 
 
 @cases(
@@ -166,13 +182,18 @@ _GEMMS = {
     "strided": {"layout": "every_second"},
     "transposed": {"layout": "transposed", "columns": (104, 24), "offset": 0.0},
     "rounded": {"stored": torch.float32},
+    "layer_norm": {"offset": 0.0, "norm": LayerNormed, "bias": True, "layout": "transposed"},
+    "sandwich": {"offset": 1.0, "norm": SandwichNormed, "columns": (96, 33)},
+    "adapted": {"rank": 12, "gate": (Activate("gelu"),)},
 }
 
 
-@cases(**{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 5, 32, 70)})
+@cases(
+    **{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 2, 5, 32, 70)}
+)
 def gemm(
     dtype, rows, columns=(100,), bias=False, residual=False, layout=None, gate=(), offset=None,
-    stored=None,
+    stored=None, norm=RmsNormed, rank=0,
 ):  # fmt: skip
     width = 1096
 
@@ -181,14 +202,23 @@ def gemm(
         weight = (
             Dense(matrix) if matrix.dtype == dtype else Rounded(matrix, dtype == torch.bfloat16)
         )
-        return Projection(weight, (Add(randn(n, dtype=dtype)),) if bias else ())
+        adapter = LowRank(randn(rows, rank), randn(n, rank, scale=0.2), 0.5)
+        return Projection(
+            weight, (Add(randn(n, dtype=dtype)),) * bias + (Add(adapter),) * bool(rank)
+        )
 
     first, *others = map(projection, columns)
     if gate:
         first = first.then(Multiply(projection(columns[0]).then(*gate)))
     if residual:
         first = first.then(Multiply(0.5), Add(randn(rows, columns[0], dtype=dtype)))
-    norm = RmsNormed(weight=randn(width, dtype=dtype), eps=1e-3, offset=offset, dtype=dtype)
+    further = {
+        RmsNormed: {},
+        LayerNormed: {"bias": randn(width, dtype=dtype)},
+        SandwichNormed: {"residual": randn(rows, width, dtype=dtype), "first_eps": 0.1}
+        | {"first_weight": randn(width, dtype=dtype), "first_dtype": dtype},
+    }[norm]
+    norm = norm(weight=randn(width, dtype=dtype), eps=1e-3, offset=offset, dtype=dtype, **further)
     return Gemm(
         x=laid_out(layout, rows, width, dtype=dtype),
         prologue=None if offset is None else norm,
@@ -307,12 +337,18 @@ def attention_backward(dtype, queries=130, **options):
     half_tables={"table": 40},
     interleaved={"table": 40, "interleaved": True},
     normed={"table": 80, "normed": True, "norm_offset": 1.0},
-    from_the_end={"position": -3},
+    from_the_end={"position": [[-3]]},
+    partial={"table": 32, "rotated": 32},
+    by_row={"position": [[200], [141]], "table": 80},
+    rolling={"position": None, "rolls": True, "table": 40},
+    several={"tokens": 5, "consecutive": True, "table": 80, "normed": True},
+    several_by_row={"tokens": 2, "position": [[200, 7], [141, 142]]},
+    chunk={"tokens": 66, "consecutive": True, "table": 8, "rotated": 16, "interleaved": True},
 )
-def cached_attention(dtype, table=None, normed=False, position=200, **options):
-    call = attention(dtype, queries=1, size=80, mask="bool")
+def cached_attention(dtype, tokens=1, table=None, normed=False, position=((200,),), **options):
+    call = attention(dtype, queries=tokens, size=80, mask="bool")
     if table:
-        options |= {name: randn(2, 1, 1, table, dtype=dtype) for name in ("cos", "sin")}
+        options |= {name: randn(2, 1, tokens, table, dtype=dtype) for name in ("cos", "sin")}
     if normed:
         options |= {
             name: randn(80, dtype=dtype, scale=0.3) for name in ("query_weight", "key_weight")
@@ -320,8 +356,8 @@ def cached_attention(dtype, table=None, normed=False, position=200, **options):
         options |= {"query_eps": 0.1, "key_eps": 1e-5}
     return CachedAttention(
         **call.arguments(),
-        new_key=randn(2, 2, 1, 80, dtype=dtype),
-        new_value=randn(2, 2, 1, 80, dtype=dtype),
-        position=torch.tensor(position, device=DEVICE),
+        new_key=randn(2, 2, tokens, 80, dtype=dtype),
+        new_value=randn(2, 2, tokens, 80, dtype=dtype),
+        position=position and torch.tensor(position, device=DEVICE),
         **options,
     )

@@ -1,4 +1,4 @@
-"""total = x + residual; rms_norm(total)  ->  one launch that gives both"""
+"""total = x + residual; norm(total)  ->  one launch that gives both"""
 
 from __future__ import annotations
 
@@ -9,18 +9,17 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import as_op, aten, calls, is_tensor, operands, outputs_of, shape, value
+from ntcompile.fx.nodes import aten, calls, is_tensor, operands, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import same_strides
-from ntcompile.ops import RmsNorm
+from ntcompile.fx.views import first_input, same_strides
+from ntcompile.ops import OPS, LayerNorm, RmsNorm
 
 
-def match(node: Node) -> Match | None:
-    norm: Any = as_op(node, RmsNorm)
-    total, normed = norm.x, outputs_of(node)[0]
-    parts = operands(total) if calls(total, aten.add.Tensor) else []
-    if not parts or not all(map(is_tensor, parts)):
+def with_sum(node: Node, call: RmsNorm[Node]) -> Match | None:
+    """`call` in the place of the norm `node`, and of the sum that it normalises."""
+    total, normed = first_input(node), outputs_of(node)[0]
+    if not all(map(is_tensor, parts := operands(total))):
         return None
     require(all(equal(shape(part), shape(total)) for part in parts), "the residual is broadcast")
     require_supported(map(value, (total, *parts)))
@@ -29,17 +28,25 @@ def match(node: Node) -> Match | None:
     same_block = total.meta.get("ac_graph_id") == node.meta.get("ac_graph_id")
     require(same_block, "the sum is in another checkpointed block")
     # The sum may be used before the norm, so the op goes where the sum was.
-    late: Any = late_inputs([norm.weight], total)
+    late: Any = late_inputs([call.weight, getattr(call, "bias", None)], total)
     require(late is not None, "the norm's weight is not ready when the sum is")
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(total, like=node)
         edit.hoist(late)
-        outputs = edit.op(dataclasses.replace(norm, x=parts[0], residual=parts[1]))
+        outputs = edit.op(call)
         edit.substitute(total, outputs[1])
         edit.replace(normed, outputs[0])
 
     return Match(root=node, rewrite=rewrite)
 
 
-RULES = [Rule("residual_norm", Stage.FUSION, (RmsNorm.overload,), match)]
+def match(node: Node) -> Match | None:
+    norm: Any = OPS[node.target].from_arguments(node.args)
+    parts = operands(norm.x) if calls(norm.x, aten.add.Tensor) else []
+    return (
+        with_sum(node, dataclasses.replace(norm, x=parts[0], residual=parts[1])) if parts else None
+    )
+
+
+RULES = [Rule("residual_norm", Stage.FUSION, (RmsNorm.overload, LayerNorm.overload), match)]

@@ -73,11 +73,18 @@ def scalar(node: Any, depth: int = _MAX_DEPTH) -> Any:
     if value(node).ndim and not calls(node, aten.expand):
         return None
     if node.op == "get_attr":
-        with outside_tracing():
-            return as_sympy(operator.attrgetter(str(node.target))(node.graph.owning_module).item())
+        return stored_number(node)
     if is_cast(node) or is_identity(node) or calls(node, aten.expand):
         return as_stored(scalar(first_input(node), depth - 1), dtype(node))
     return _computed(node, depth - 1) if value(node).is_floating_point() else None
+
+
+def stored_number(constant: Node) -> Any:
+    """The one element of a tensor that the graph holds."""
+    with outside_tracing():
+        return as_sympy(
+            operator.attrgetter(str(constant.target))(constant.graph.owning_module).item()
+        )
 
 
 def _computed(node: Node, depth: int) -> Any:

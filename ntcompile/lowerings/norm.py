@@ -23,8 +23,11 @@ from ntcompile.lowerings.arranging import (
 )
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
-from ntcompile.ops import RmsNorm, RmsNormDynamicEps
+from ntcompile.ops import LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
+from ntcompile.ops.norm import MAX_WHOLE_ROW
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
+
+_PARAMETERS = ("weight", "bias", "first_weight")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,21 +36,24 @@ class RmsNormConfig(Config):
     block_n: int
     one_chunk: bool
     offset: float
+    first_offset: float = 0.0
+    centred: bool = False
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         return {"block_m": (1, 2, 4, 8, 16, 32), "num_warps": (1, 2, 4, 8, 16)}
 
 
 def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
-    weight, eps = tensors.pop("weight", None), tensors.pop("dynamic_eps", None)
+    rows = {name: tensors.pop(name) for name in _PARAMETERS if name in tensors}
+    eps = tensors.pop("dynamic_eps", None)
     arranged = {
         name: looped(tiled(tensor.flatten(0, tensor.ndim - 1), config.block_m, config.block_n), 1)
         for name, tensor in tensors.items()
     }
-    if weight is not None:
-        tiles = tiled(weight, 1, config.block_n)
+    for name, row in rows.items():
+        tiles = tiled(row, 1, config.block_n)
         chunks = tiles if config.one_chunk else looped(tiles, 1)
-        arranged["weight"] = broadcast(chunks, arranged["x"].shape)
+        arranged[name] = broadcast(chunks, arranged["x"].shape)
     return arranged if eps is None else arranged | {"dynamic_eps": as_pointer(eps)}
 
 
@@ -60,14 +66,26 @@ def _summed(x: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool) -> T
     return f32(summed)
 
 
-def application(config, output, total, x, residual, weight, eps, dynamic_eps) -> None:
+def application(
+    config, output, total, x, residual, weight, bias, first_weight, eps, first_eps, dynamic_eps
+) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
     width = x.source.shape[-1]
     epsilon = eps if dynamic_eps is None else ntl.load(dynamic_eps.source.data_ptr())
     if config.one_chunk:
-        values = _summed(x, residual, total, 0, True)
-        output[0] = rms_norm(values, width, epsilon, weight, config.offset)
+        if first_eps is None:
+            values = _summed(x, residual, total, 0, True)
+        else:
+            first = rms_norm(f32(x[0]), width, first_eps, first_weight, config.first_offset)
+            summed = rounded(first + f32(residual[0]), total)
+            total[0] = summed
+            values = f32(summed)
+        if config.centred:
+            inside = ntl.arange(0, config.block_n)[None, :] < width
+            values = ntl.where(inside, values - ntl.sum(values, 1)[:, None] / width, 0.0)
+        normed = rms_norm(values, width, epsilon, weight, config.offset)
+        output[0] = normed if bias is None else normed + f32(bias)
     else:  # The row does not fit in registers, so it is read twice.
         squares = ntl.zeros((config.block_m, config.block_n), ntl.float32)
         for chunk in range(x.shape[0]):
@@ -85,22 +103,34 @@ KERNEL = Kernel(
     arrangement,
     application,
     **dict.fromkeys(("output", "total", "x", "residual"), "*rows WIDTH"),
-    weight="_ WIDTH",
+    **dict.fromkeys(_PARAMETERS, "_ WIDTH"),
     dynamic_eps="_",
 )
 
 
 @lowers(RmsNorm)
 @lowers(RmsNormDynamicEps)
+@lowers(LayerNorm)
+@lowers(SandwichNorm)
 def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Candidates:
     width = call.x.shape[-1]
+    if width > MAX_WHOLE_ROW and isinstance(call, (LayerNorm, SandwichNorm)):
+        return
     total = None if call.residual is None else outputs[1]
     output, total, x, residual = as_rows([outputs[0], total, call.x, call.residual], call.order)
-    block_n = power_of_two(width) if width <= 16384 else 4096
+    block_n = power_of_two(width) if width <= MAX_WHOLE_ROW else 4096
     tile = row_tile(gpu, x.numel() // width, block_n)
-    config = RmsNormConfig(**tile, block_n=block_n, one_chunk=width <= block_n, offset=call.offset)
-    weight = None if call.weight is None else call.weight[None]
-    operands = {"output": output, "total": total, "x": x, "residual": residual, "weight": weight}
-    if isinstance(call, RmsNormDynamicEps):
-        operands["dynamic_eps"] = call.dynamic_eps
-    yield [KERNEL(gpu.tuned(config), **operands, eps=call.eps)]
+    config = RmsNormConfig(
+        **tile,
+        block_n=block_n,
+        one_chunk=width <= block_n,
+        offset=call.offset,
+        first_offset=getattr(call, "first_offset", 0.0),
+        centred=isinstance(call, LayerNorm),
+    )
+    operands = {"output": output, "total": total, "x": x, "residual": residual}
+    operands |= {name: getattr(call, name, None) for name in ("eps", "first_eps", "dynamic_eps")}
+    for name in _PARAMETERS:
+        if (row := getattr(call, name, None)) is not None:
+            operands[name] = row[None]
+    yield [KERNEL(gpu.tuned(config), **operands)]

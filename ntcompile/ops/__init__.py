@@ -7,7 +7,7 @@ from ntcompile.ops.attention.masking import BlockMask
 from ntcompile.ops.base import OPS, Op
 from ntcompile.ops.gemm import Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
-from ntcompile.ops.norm import RmsNorm, RmsNormDynamicEps
+from ntcompile.ops.norm import LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
 from ntcompile.ops.rope import Rope
 from ntcompile.ops.user_kernel import UserKernel
 
@@ -19,11 +19,13 @@ __all__ = [
     "CachedAttention",
     "GatedActivation",
     "Gemm",
+    "LayerNorm",
     "MatmulNnz",
     "Op",
     "RmsNorm",
     "RmsNormDynamicEps",
     "Rope",
+    "SandwichNorm",
     "Sdpa",
     "UserKernel",
 ]

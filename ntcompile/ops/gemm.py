@@ -17,23 +17,30 @@ from ntcompile.ops.parts import CompositeOp, Part, map_operands
 # What the kernel for few rows takes.
 MAX_ROWS = 32
 MAX_PROJECTIONS = 4
+MAX_RANK = 128
 
 
 class Prologue(Part[T]):
-    """A function of each row of x. Its operands are as wide as x, and it rounds to `dtype`."""
-
-    dtype: torch.dtype
+    """A function of each row of x. An operand is one row, or has the shape of x."""
 
     def as_op(self, x: Tensor) -> Op[Tensor]:
-        """The same function as an op of its own, which is also its reference."""
+        """The same as an op of its own. Any output after its first is one of the product's."""
         raise NotImplementedError
 
-    def apply(self, values: Any, step: Any) -> Any:
-        """Kernel: what the weights multiply, given one step's float32 tile of a sole row."""
+    def writing_to(self, outputs: list[Tensor]) -> Prologue[Any]:
+        """This part with those further outputs among its operands."""
+        return self
+
+    def statistics(self, config: Any, x: Any) -> tuple[Any, Any]:
+        """Kernel: two numbers that need a pass over a row before its product begins."""
+        return 0.0, 0.0
+
+    def apply(self, values: Any, step: Any, statistics: Any) -> tuple[Any, Any]:
+        """Kernel: what the weights multiply, given one step's float32 tile, and terms to sum."""
         raise NotImplementedError
 
-    def factor(self, squares: Any, width: int) -> Any:
-        """Kernel: a number that scales the products, given a tile of sums of the row's squares."""
+    def factor(self, config: Any, terms: Any) -> Any:
+        """Kernel: a number that scales the row's products, given a tile of the summed terms."""
         raise NotImplementedError
 
 
@@ -55,7 +62,7 @@ class Weight(Part[T]):
 class Epilogue(Part[T]):
     """An elementwise step on a product. Its operands broadcast to the product's shape.
 
-    One operand of a projection's epilogue may be another `Projection` of x, as a gate is.
+    In a projection, an operand may be a `LowRank`, and one may be another `Projection` of x.
     """
 
     def reference(self, values: Tensor) -> Tensor:
@@ -70,6 +77,18 @@ def reference_of(epilogue: tuple[Epilogue[Tensor], ...], values: Tensor) -> Tens
     for part in epilogue:
         values = part.reference(values)
     return values
+
+
+@dataclass(frozen=True)
+class LowRank(Part[T]):
+    """`left @ right.T * scale`, computed where it is used."""
+
+    left: T
+    right: T
+    scale: float
+
+    def reference(self: LowRank[Tensor]) -> Tensor:
+        return widen(self.left) @ widen(self.right).T * self.scale
 
 
 @dataclass(frozen=True)
@@ -91,17 +110,20 @@ class Projection(Part[T]):
 
     def reference(self: Projection[Tensor], x: Tensor) -> Tensor:
         def value(operand: Any) -> Tensor:
+            if isinstance(operand, LowRank):
+                return operand.reference()
             return operand.reference(x) if isinstance(operand, Projection) else operand
 
         product = x @ self.weight.reference().to(x.dtype).T
-        return reference_of(map_operands(self.epilogue, value, Projection), product)
+        return reference_of(map_operands(self.epilogue, value, (Projection, LowRank)), product)
 
 
 @operator("gemm")
 @dataclass(kw_only=True)
 class Gemm(CompositeOp[T]):
-    """One output for each projection of `prologue(x)`.
+    """One output of `dtype` for each projection of `prologue(x)`, then the prologue's own.
 
+    `dot_dtype` is the one in which eager multiplies, if that is not `dtype`.
     `preload_weights` promises that no kernel that may still be running writes to the weights.
     """
 
@@ -109,6 +131,7 @@ class Gemm(CompositeOp[T]):
     prologue: Prologue[T] | None = None
     projections: tuple[Projection[T], ...]
     dtype: torch.dtype
+    dot_dtype: torch.dtype | None = None
     preload_weights: bool = False
 
     @property
@@ -116,14 +139,17 @@ class Gemm(CompositeOp[T]):
         return [p.weight for outer in self.projections for p in (outer, outer.inner) if p]
 
     @property
-    def compute_dtype(self: Gemm[Tensor]) -> torch.dtype:
-        """The dtype in which eager multiplies."""
-        return self.x.dtype if self.prologue is None else self.prologue.dtype
+    def compute_dtype(self) -> torch.dtype:
+        return self.dot_dtype or self.dtype
 
     def allocate(self: Gemm[Tensor]) -> list[Tensor]:
         widths = (projection.weight.operands[0].shape[0] for projection in self.projections)
-        return [self.x.new_empty((self.x.shape[0], width), dtype=self.dtype) for width in widths]
+        further = [] if self.prologue is None else self.prologue.as_op(self.x).allocate()[1:]
+        return [
+            *(self.x.new_empty((self.x.shape[0], n), dtype=self.dtype) for n in widths),
+            *further,
+        ]
 
     def reference(self: Gemm[Tensor]) -> list[Tensor]:
-        x = widen(self.x) if self.prologue is None else self.prologue.as_op(self.x).reference()[0]
-        return [projection.reference(x) for projection in self.projections]
+        x, *further = [self.x] if self.prologue is None else self.prologue.as_op(self.x).reference()
+        return [*(projection.reference(widen(x)) for projection in self.projections), *further]

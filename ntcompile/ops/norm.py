@@ -7,6 +7,9 @@ from torch import Tensor
 
 from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
 
+# A program of the norms other than the plain RMSNorm holds whole rows.
+MAX_WHOLE_ROW = 1 << 14
+
 
 def normalise(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
     x = widen(x)
@@ -51,3 +54,42 @@ class RmsNormDynamicEps(RmsNorm[T]):
 
     def reference(self: RmsNormDynamicEps[Tensor]) -> list[Tensor]:
         return RmsNorm.reference(replace(self, eps=self.dynamic_eps))  # type: ignore[arg-type]
+
+
+@operator("layer_norm")
+@dataclass(kw_only=True)
+class LayerNorm(RmsNorm[T]):
+    """The norm of `x - mean(x)`, plus a bias."""
+
+    bias: T | None = None
+
+    def reference(self: LayerNorm[Tensor]) -> list[Tensor]:
+        total = self.x if self.residual is None else self.x + self.residual
+        centred = widen(total) - widen(total).mean(-1, keepdim=True)
+        normed = normalise(centred, self.weight, self.eps, self.offset)
+        normed = normed if self.bias is None else normed + self.bias
+        return [normed] if self.residual is None else [normed, total]
+
+
+@operator("sandwich_norm")
+@dataclass(kw_only=True)
+class SandwichNorm(RmsNorm[T]):
+    """`x` goes through a first RMSNorm, whose result has `first_dtype`, before the sum."""
+
+    first_weight: T | None = None
+    first_eps: float
+    first_offset: float = 0.0
+    first_dtype: torch.dtype
+
+    def allocate(self: SandwichNorm[Tensor]) -> list[Tensor]:
+        assert self.residual is not None
+        dtypes = self.dtype, torch.promote_types(self.first_dtype, self.residual.dtype)
+        return [empty_in_order(self.x, self.x.shape, self.order, dtype) for dtype in dtypes]
+
+    def reference(self: SandwichNorm[Tensor]) -> list[Tensor]:
+        assert self.residual is not None
+        first = normalise(self.x, self.first_weight, self.first_eps, self.first_offset)
+        total = (first + self.residual).to(
+            torch.promote_types(self.first_dtype, self.residual.dtype)
+        )
+        return [normalise(total, self.weight, self.eps, self.offset), total]

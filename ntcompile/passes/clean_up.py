@@ -24,11 +24,17 @@ from ntcompile.fx.sizes import known
 from ntcompile.ops.devices import runs_on
 
 
-def _increment(store: Node) -> tuple[torch.device, int] | None:
-    """The device and the step, if `store` adds a constant to a counter that is a graph input."""
+def _is_count(step: Any) -> bool:
+    return (
+        isinstance(value(step), torch.SymInt) if isinstance(step, Node) else isinstance(step, int)
+    )
+
+
+def _increment(store: Node) -> tuple[torch.device, Any] | None:
+    """The device and the step, if `store` adds a number to a counter that is a graph input."""
     counter, total = argument(store, 0), argument(store, 1)
     pair = operands(total) if calls(total, aten.add.Tensor) else []
-    if not (pair and pair[0] is counter and isinstance(pair[1], int) and len(total.users) == 1):
+    if not (pair and pair[0] is counter and _is_count(pair[1]) and len(total.users) == 1):
         return None
     is_counter = dtype(counter) == torch.int64 and known(value(counter).numel() == 1)
     return (value(counter).device, pair[1]) if is_counter and counter.op == "placeholder" else None

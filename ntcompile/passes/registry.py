@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from ntcompile.fusions import kv_cache, residual_norm, rope_qk
-from ntcompile.fusions.gemm import gated, group, matmul, prologue, residual
+from ntcompile.fusions import residual_norm, rope_qk, sandwich_norm
+from ntcompile.fusions.gemm import epilogue, gated, group, lora, matmul, prologue, residual
+from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up
 from ntcompile.passes.attention import block_mask, gqa, layout, masks, saved_tensors
-from ntcompile.patterns import activation, matmul_nnz, norm, rope
+from ntcompile.patterns import activation, layer_norm, matmul_nnz, norm, rope
 from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
 
 _IN_ORDER = (
     # The larger patterns come first, so that a smaller one takes no node out of them.
-    *(preserve_sdpa, library, decomposed, matmul_nnz, norm, rope, activation),
+    *(preserve_sdpa, library, decomposed, matmul_nnz, layer_norm, norm, rope, activation),
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
-    *(kv_cache, matmul, gated, group, prologue, residual, rope_qk, residual_norm),
+    *(kv_cache, matmul, lora, epilogue, gated, group, sandwich_norm, prologue, residual),
+    *(rope_qk, residual_norm),
     clean_up,
 )
 RULES: list[Rule] = [rule for module in _IN_ORDER for rule in module.RULES]

@@ -131,6 +131,17 @@ def match(special: Node) -> Match | None:
     return None
 
 
+def lone_activation(special: Node) -> tuple[Node, Node, dict[str, Any]] | None:
+    """The result, the argument and the kind of an activation that gates nothing."""
+    if (curve := _curve(special)) is None:
+        return None
+    for root in reversed(follow_single_user(curve, is_product)[1:]):
+        for x, others, fields in _readings(root, special, curve):
+            if not others and equal(shape(x), shape(root)):
+                return root, x, fields
+    return None
+
+
 def _feeds_a_product(activation: Node) -> bool:
     following = users(activation)
     return len(following) > 1 and any(calls(user, aten.mul) for user in following)

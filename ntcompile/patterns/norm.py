@@ -39,7 +39,7 @@ from ntcompile.fx.views import first_input, is_conversion, is_reshape, memory_or
 from ntcompile.ops import RmsNorm, RmsNormDynamicEps
 
 
-def _exponent(node: Node) -> float | None:
+def exponent(node: Node) -> float | None:
     if calls(node, aten.pow):
         return constant(argument(node, 1))
     return -0.5 if calls(node, aten.rsqrt) else 0.5
@@ -53,7 +53,7 @@ def _squared(node: Node) -> Node | None:
     return None
 
 
-def _mean_square(node: Any) -> Node | None:
+def mean_square(node: Any) -> Node | None:
     """The x of `mean(x ** 2, -1)`."""
     factor, reduced = scaled(node)
     reduction = uncast(reduced)
@@ -78,7 +78,7 @@ def _split_eps(total: Node) -> tuple[Node, float | Node] | None:
     if calls(inner := uncast(total), aten.add) and readings[0][0] is total:
         sides = itertools.permutations(filter(is_tensor, operands(inner)), 2)
         readings += [(rest, eps) for rest, eps in sides if known(value(eps).numel() == 1)]
-    return next(((x, eps) for rest, eps in readings if (x := _mean_square(rest))), None)
+    return next(((x, eps) for rest, eps in readings if (x := mean_square(rest))), None)
 
 
 def _on_device_of(edit: Editor, x: Node, number: Node) -> Node:
@@ -87,7 +87,7 @@ def _on_device_of(edit: Editor, x: Node, number: Node) -> Node:
     return edit.call(aten.mul.Tensor, one, edit.cast(edit.reshape(number, []), torch.float32))
 
 
-def _is_weight(node: Node, x: Node) -> bool:
+def is_weight(node: Node, x: Node) -> bool:
     *leading, width = shape(node) or [None]
     spans = width is not None and known(width == shape(x)[-1])
     return spans and len(leading) < value(x).ndim and all(known(size == 1) for size in leading)
@@ -101,7 +101,7 @@ def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float | Nod
             continue
         weight, offset = shifted(rest.above[0]) if rest.above else (None, 0.0)
         weight = weight and widened(weight)
-        if equal(shape(root), shape(x)) and (weight is None or _is_weight(weight, x)):
+        if equal(shape(root), shape(x)) and (weight is None or is_weight(weight, x)):
             break
     else:
         return None
@@ -129,7 +129,7 @@ def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float | Nod
 
 
 def match(root_mean: Node) -> Match | None:
-    if _exponent(root_mean) not in (0.5, -0.5) or not isinstance(first_input(root_mean), Node):
+    if exponent(root_mean) not in (0.5, -0.5) or not isinstance(first_input(root_mean), Node):
         return None
     if (split := _split_eps(first_input(root_mean))) is None:
         return None
@@ -143,7 +143,7 @@ def match(root_mean: Node) -> Match | None:
     reason = Decline("its factor is also used elsewhere" if shared else "it scales another tensor")
     for root in reversed(chain[1:]):  # The longest match that holds.
         try:
-            if found := _match_at(root, x, column, _exponent(root_mean) == 0.5, eps):
+            if found := _match_at(root, x, column, exponent(root_mean) == 0.5, eps):
                 return found
         except Decline as decline:
             reason = decline

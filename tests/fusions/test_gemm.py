@@ -1,10 +1,12 @@
 """Products of few rows, the neighbours that they take in, and the reasons where they do not."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from compiled import Compiled, assert_same_function, check
-from numerics import randn
+from numerics import DEVICE, randn
 from spellings import RMS_NORMS
 
 import ntcompile
@@ -128,3 +130,79 @@ def test_each_fusion_has_a_switch(fusion):
     inputs = randn(2, 32, **BF16), *weights(*MLP_SHAPES)
     compiled = check(mlp, *inputs, declined="ntops.disable", options={"ntops.disable": [fusion]})
     assert not compiled.report.fusions[fusion]
+
+
+def launches(compiled):
+    """Operators other than views."""
+    return {o.name: o.calls for o in compiled.report.coverage if o.runner != "view"}
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        F.gelu,
+        lambda y: 0.5 * y * (1 + torch.tanh((2 / math.pi) ** 0.5 * (y + 0.044715 * y**3))),
+        lambda y: F.relu(y).square(),
+    ],
+    ids=["gelu", "gelu_by_hand", "squared_relu"],
+)
+def test_a_gpt2_mlp_with_a_scaled_residual_is_two_launches(activation, rows):
+    def block(x, w, b, up, up_bias, down):
+        hidden = activation(F.layer_norm(x, (32,), w, b) @ up + up_bias)
+        return x + torch.addmm(b, hidden[:, 0], down)[:, None] * 0.22
+
+    inputs = randn(rows, 1, 32, **BF16), *weights((32,), (32,), (32, 48), (48,), (48, 32))
+    assert launches(check(block, *inputs, fused={"layer_norm": 1})) == {"ntcompile.gemm": 2}
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 40])
+def test_a_norm_after_a_product(rows):
+    def block(x, w, first, second):
+        total = x + norm(F.linear(x, first), w)
+        return F.linear(norm(total, w + 1), second), total * 2
+
+    inputs = randn(rows, 32, **BF16), *weights((32,), (32, 32), (48, 32))
+    compiled = check(block, *inputs, fused={"rms_norm": 2})
+    assert (
+        compiled.report.fusions["sandwich_norm"] == 1 and not compiled.calls["ntcompile.rms_norm"]
+    )
+    assert compiled.calls["ntcompile.sandwich_norm"] == (rows == 40)
+
+
+def test_parallel_branches_share_their_launches():
+    def block(x, w, q, up, out, down):
+        normed = norm(x, w)
+        return F.linear(F.linear(normed, q), out) + F.linear(F.gelu(F.linear(normed, up)), down) + x
+
+    inputs = randn(1, 32, **BF16), *weights((32,), (48, 32), (48, 32), (32, 48), (32, 48))
+    assert launches(check(block, *inputs)) == {"ntcompile.gemm": 3}
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_adapters_ride_along(dtype, rows):
+    def block(x, w, gate, up, down, *adapters):
+        def linear(x, weight, a, b):
+            update = F.linear(F.linear(x.to(a.dtype), a), b) * 2.0
+            return (F.linear(x, weight) + update).to(x.dtype)
+
+        normed = norm(x, w)
+        hidden = F.silu(linear(normed, gate, *adapters[:2])) * linear(normed, up, *adapters[2:4])
+        return x + linear(hidden, down, *adapters[4:])
+
+    adapters = [a.to(dtype) for a in weights(*[(4, 32), (48, 4)] * 2, (4, 48), (32, 4))]
+    compiled = check(block, randn(rows, 32, **BF16), *weights(*MLP_SHAPES), *adapters)
+    assert compiled.report.fusions["linear_lora"] == 3 and launches(compiled) == {
+        "ntcompile.gemm": 4
+    }
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_autocast_needs_no_casts(rows):
+    @torch.autocast(DEVICE, torch.bfloat16)
+    def block(x, w, up, down):
+        return x + F.linear(F.relu(F.linear(norm(x, w), up)), down)
+
+    inputs = randn(rows, 32), randn(32), randn(48, 32, scale=0.2), randn(32, 48, scale=0.2)
+    assert launches(check(block, *inputs)) == {"ntcompile.gemm": 2}

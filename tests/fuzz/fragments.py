@@ -11,8 +11,22 @@ from fuzz.program import Program, Writer
 SDPA = "F.scaled_dot_product_attention"
 
 
+def _layer_normed(w, x, weight, bias, eps):
+    if w.chance(0.5):
+        return w.let(f"F.layer_norm({x}, {weight}.shape, {w.pick(weight, None)}, {bias}, {eps})")
+    y = w.let(x, f"{x}.to(WIDE)")
+    centred = w.let(f"{y} - {y}.mean(-1, keepdim=True)")
+    variance = w.let(f"{y}.var(-1, False, True)", f"{centred}.pow(2).mean(-1, keepdim=True)")
+    y = w.let(
+        f"{centred} * torch.rsqrt({variance} + {eps})", f"{centred} / ({variance} + {eps}).sqrt()"
+    )
+    return w.let(f"({y} * {weight}{f' + {bias}' * bool(bias)}).to(DTYPE)")
+
+
 def _normed(w, x, width):
     eps, weight = w.pick(1e-3, 1e-6), w.tensor("w", width)
+    if w.chance(0.2):
+        return _layer_normed(w, x, weight, w.tensor("bias", width) if w.chance(0.7) else None, eps)
     if w.chance(0.15):
         return w.let(f"F.rms_norm({x}, {weight}.shape, {w.pick(weight, None)}, {eps})")
     y = w.let(x, f"{x}.to(WIDE)")
@@ -40,6 +54,7 @@ def norm(w):
     shape = w.pick("B, S, D", "B, S, H, E")
     x = w.operand("x", shape)
     if w.chance(0.4):
+        x = _normed(w, x, shape[-1]) if w.chance(0.3) else x
         x = w.let(f"{x} + {w.tensor('r', shape)}")
         w.program.outputs += [x] * w.chance(0.7)
     return _normed(w, x, shape[-1])
@@ -282,21 +297,40 @@ def _linear(w, x, width, depth):
         weight = w.let(f"{weight}.to(DTYPE)")
     elif w.chance(0.3):  # A static input may be preloaded, and keeps its sizes when others change.
         w.program.before.append(f"torch._dynamo.mark_static_address({weight})")
-    return w.let(
-        f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T" + f" + {bias}" * bool(bias)
-    )
+    y = w.let(f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T" + f" + {bias}" * bool(bias))
+    if w.chance(0.12):
+        down, up = w.tensor("a", f"4, {depth}", scale=0.2), w.tensor("b", f"{width}, 4")
+        for name in (down, up):
+            w.program.inputs[name] += ".to(WIDE)"
+            w.scope[name] = w.scope[name].float()
+        y = w.let(f"({y} + F.linear(F.linear({x}.to(WIDE), {down}), {up}) * 0.5).to(DTYPE)")
+    return y
 
 
 def _projected(w, x, residual, depth):
     y = _linear(w, x, "D", depth)
+    if w.chance(0.25):
+        y = w.let(f"{y} * 0.22", f"{y} / 3.0", f"{w.tensor('scale', 'D')} * {y}")
     return w.let(y, f"{residual} + {y}", f"{y} + {residual}")
 
 
 def mlp(w):
     x = w.operand("x", "B, S, D")
+    if w.chance(0.15):
+        x = w.let(f"{_normed(w, x, 'D')} + {w.tensor('r', 'B, S, D')}")
     normed = _normed(w, x, "D") if w.chance(0.5) else x
-    if w.chance(0.25):
+    if w.chance(0.2):
         return _projected(w, normed, x, "D")
+    if w.chance(0.3):
+        y = _linear(w, normed, "48", "D")
+        y = w.let(
+            f"F.gelu({y})",
+            f"F.gelu({y}, approximate='tanh')",
+            f"F.silu({y})",
+            f"{y}.relu()",
+            f"{y}.relu() ** 2",
+        )
+        return _projected(w, y, x, "48")
     if w.chance(0.3):
         parts = w.let(f"{_linear(w, normed, '96', 'D')}.chunk(2, -1)")
         g, u = w.let(f"{parts}[0]"), w.let(f"{parts}[1]")
@@ -306,6 +340,11 @@ def mlp(w):
 
 
 def _position(w):
+    if w.scope["S"] > 1:
+        first = w.input("first", "torch.tensor(min(T - S, 2), device=DEVICE)")
+        return w.let(
+            f"arange({w.size('S')}) + {first}", f"(arange({w.size('S')}) + {first}).flip(0)"
+        )
     if w.chance(0.5):
         return w.input("at", "torch.tensor([(T // 2 + call) % T], device=DEVICE)")
     ids = w.input("ids", "torch.tensor([[T // 2]], device=DEVICE)")
@@ -315,8 +354,34 @@ def _position(w):
     return w.let(f"{ids}.flatten()", f"{ids}.view(1)")
 
 
+def _cached(w, k, v, at, heads):
+    """The keys and the values, after their caches have been written."""
+    layout = w.pick("own", "own", "own", "tokens_first", "pool", "larger")
+    if layout == "pool":
+        pool = w.tensor("pool", f"2, B, {heads}, T, E")
+        caches = [w.let(f"{pool}[{index}]") for index in (0, 1)]
+    elif layout == "tokens_first":
+        caches = [w.let(f"{w.tensor('cache', f'B, T, {heads}, E')}.transpose(1, 2)") for _ in "kv"]
+    else:
+        shape = f"{'B + 1' if layout == 'larger' else 'B'}, {heads}, T, E"
+        caches = [w.let(f"{w.tensor('cache', shape)}[:{k}.shape[0]]") for _ in "kv"]
+    writes = [
+        "{0}.index_copy_(2, {1}, {2})",
+        "{0}[:, :, {1}] = {2}",
+        "{0}.transpose(1, 2)[:, {1}] = {2}.transpose(1, 2)",
+        "{0}.scatter_(2, {1}[:, None].expand_as({2}), {2})",
+        "{0}[arange(len({2}))[:, None], :, {1} - arange(len({2}))[:, None]] = {2}.transpose(1, 2)",
+    ]
+    if w.scope["S"] == 1:
+        writes.append("{0}.copy_(torch.cat([{0}[:, :, 1:], {2}], 2))")
+        writes.append("{0}.copy_({0}.roll(-1, 2).index_copy_(2, {1}, {2}))")
+    write = w.pick(*writes[:2], *writes)
+    for cache, new in zip(caches, (k, v)):
+        w.do(write.format(cache, at, new))
+    return caches
+
+
 def cached_attention(w):
-    """Only for S = 1."""
     grouped = w.chance(0.5)
     heads = "H // 2" if grouped else "H"
     if w.chance(0.25):
@@ -332,13 +397,8 @@ def cached_attention(w):
         q, k = _normed(w, q, "E"), _normed(w, k, "E")
     if w.chance(0.4):
         q, k = map(_rotation(w, w.pick("S", "B, 1, S")), (q, k))
-    at, caches = _position(w), []
-    write = w.pick("{0}.index_copy_(2, {1}, {2})", "{0}[:, :, {1}] = {2}")
-    view = w.pick("{0}", "{0}", "{0}[:{1}.shape[0]]")
-    for stem, new in (("keys", k), ("values", v)):
-        caches.append(w.tensor(stem, f"B, {heads}, T, E"))
-        w.do(write.format(caches[-1], at, new))
-    keys, values = (w.let(view.format(cache, q)) for cache in caches)
+    at = _position(w)
+    keys, values = _cached(w, k, v, at, heads)
     visible = w.let(f"arange({keys}.shape[2]) <= {at}[:, None]") if w.chance(0.75) else None
     return _attend(w, q, keys, values, grouped, visible)
 
@@ -358,8 +418,8 @@ FRAGMENTS = {
     rope: (2, 0.5),
     gate: (1.5, 0.5),
     counts: (1.2, 0),
-    mlp: (0.5, 4),
-    cached_attention: (0, 5),
+    mlp: (0.7, 4),
+    cached_attention: (0.8, 5),
     users_pattern: (0.6, 0.2),
 }
 
@@ -370,7 +430,7 @@ def write(random):
     queries = 1 if decode else random.choice([8, 8, 5])
     keys = random.choice([8, 8, 8, 8, 11, 11, 70] if queries > 1 else [8, 8, 11, 150])
     sizes = {
-        "B": random.choice([1, 1, 2]),
+        "B": random.choice([1, 1, 2, 3] if decode else [1, 1, 2]),
         "S": queries,
         "T": keys,
         "H": 2,

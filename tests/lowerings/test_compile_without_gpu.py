@@ -11,13 +11,14 @@ CALLS = [
     "rope-interleaved:float32",
     "matmul_nnz-relu:float32",
     "matmul_nnz-large_linear:bfloat16",
-    "gemm-qkv_1:bfloat16",
-    "gemm-gated_32:float16",
+    "gemm-sandwich_2:bfloat16",
+    "gemm-adapted_32:float16",
     "gemm-gated_70:bfloat16",
     "block_mask-minimum:float32",
     "attention-window_130:bfloat16",
     "attention_backward-bool:bfloat16",
-    "cached_attention-normed:bfloat16",
+    "cached_attention-rolling:bfloat16",
+    "cached_attention-several:bfloat16",
 ]
 PORTABLE = {
     "rms_norm",
@@ -33,6 +34,8 @@ PORTABLE = {
     "attention_key_grad",
     "decode_attention",
     "attention_merge",
+    "append_tokens",
+    "roll_cache",
 }
 PERSISTENT = {90, 120}
 FEATURES = {

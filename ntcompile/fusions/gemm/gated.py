@@ -25,7 +25,7 @@ from ntcompile.fx.views import (
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
 from ntcompile.ops import GatedActivation, Gemm
 from ntcompile.ops.base import strides_in_order
-from ntcompile.ops.gemm import Projection
+from ntcompile.ops.gemm import LowRank, Projection
 from ntcompile.ops.parts import map_operands
 
 
@@ -39,12 +39,14 @@ class _Columns(NamedTuple):
         """The projection that makes only these columns."""
         part, width = self.part, shape(self.product)[1]
 
-        def take(dim: int, operand: Node) -> Node:
+        def take(dim: int, operand: Any) -> Any:
+            if isinstance(operand, LowRank):
+                return dataclasses.replace(operand, right=take(0, operand.right))
             if len(range(width)[part]) == width or not equal(shape(operand)[dim:][:1], [width]):
                 return operand
             return edit.call(aten.slice.Tensor, operand, dim, part.start, part.stop, part.step)
 
-        epilogue = map_operands(projection.epilogue, functools.partial(take, -1))
+        epilogue = map_operands(projection.epilogue, functools.partial(take, -1), LowRank)
         return Projection(projection.weight.map(functools.partial(take, 0)), epilogue)
 
 
@@ -96,6 +98,7 @@ def match(node: Node) -> Match | None:
         return None
     gemms: list[Any] = [producer(half.product, Gemm) for half in halves]
     require(same_rows(gemms[0].x, gemms[1].x), "the two products have different inputs")
+    require(gemms[0].dot_dtype == gemms[1].dot_dtype, "the two products differ in dtype")
     require(not any(call.projections[0].inner for call in gemms), "a product is gated already")
     is_private = all(_ends_in(half.product, lambda user: user is node) for half in halves)
     require(is_private, "a product is also used elsewhere")

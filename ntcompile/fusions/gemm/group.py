@@ -9,11 +9,22 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import as_op, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.nodes import as_op, outputs_of, value
+from ntcompile.fx.rule import Decline, Match, Rule, Stage
 from ntcompile.fx.views import is_reshape, readers, same_rows, skip_while
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import MAX_PROJECTIONS
+from ntcompile.ops.gemm import MAX_PROJECTIONS, LowRank
+from ntcompile.ops.parts import map_operands
+
+
+def _types(call: Gemm[Node]) -> tuple[Any, ...]:
+    return call.prologue, call.dtype, call.dot_dtype
+
+
+def _has_adapter(node: Node) -> bool:
+    found: list[Any] = []
+    map_operands(as_op(node, Gemm), found.append, LowRank)
+    return any(isinstance(operand, LowRank) for operand in found)
 
 
 def match(node: Node) -> Match | None:
@@ -25,14 +36,22 @@ def match(node: Node) -> Match | None:
             return False
         # A gated projection streams two weights, and so wants other tiles.
         is_gated = any(p.inner for p in (*group.projections, *call.projections))
-        return not is_gated and (group.prologue, group.dtype) == (call.prologue, call.dtype)
+        return not is_gated and _types(group) == _types(call)
 
-    first = max(filter(is_sibling, readers(skip_while(call.x, is_reshape))), default=None)
-    group: Any = as_op(first, Gemm)
-    if first is None or len(group.projections) == MAX_PROJECTIONS:
+    siblings = filter(is_sibling, readers(skip_while(call.x, is_reshape)))
+    open_ones = [other for other in siblings if len(value(other)) < MAX_PROJECTIONS]
+    if not open_ones:
         return None
-    late: Any = late_inputs(call.projections[0].operands, first)
-    require(late is not None, "its operands are not ready when the first product of its input runs")
+    # An adapter's first product must stay ahead of the products that it feeds.
+    open_ones.sort(key=lambda other: (_has_adapter(other) == _has_adapter(node), other))
+    for first in reversed(open_ones):
+        if (late := late_inputs(call.projections[0].operands, first)) is not None:
+            break
+    else:
+        if _has_adapter(node):
+            return None
+        raise Decline("its operands are not ready when the first product of its input runs")
+    group: Any = as_op(first, Gemm)
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(first)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, aten, dtype, is_training, shape, value
+from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
 from ntcompile.fx.sizes import hint, known, static
-from ntcompile.fx.views import first_input, is_cast, is_view, same_strides, walk_while
+from ntcompile.fx.views import (
+    first_input,
+    is_cast,
+    is_reshape,
+    is_view,
+    same_strides,
+    skip_while,
+    walk_while,
+)
 from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.lowerings.gemm.weights import Dense, Rounded
 from ntcompile.ops import Gemm
@@ -34,6 +43,16 @@ def _weight(edit: Editor, chain: list[Node]) -> Weight[Node]:
     if dtype(chain[0]) in (dtype(matrix), torch.float32):
         return Dense(matrix)
     return Rounded(matrix, dtype(chain[0]) == torch.bfloat16)
+
+
+def _before_a_cast(edit: Editor, x: Node) -> Node:
+    """The kernel casts x itself, where that would be a launch of its own."""
+    cast = skip_while(x, is_reshape)
+    source = skip_while(first_input(cast), is_reshape) if is_cast(cast) else x
+    is_stored = source.op == "placeholder" or calls(source, operator.getitem)
+    if not (is_stored and dtype(source) in FLOATS):
+        return x
+    return edit.reshape(source, edit.find_sizes(shape(x)))
 
 
 def _require_a_stored_weight(chain: list[Node]) -> None:
@@ -67,7 +86,9 @@ def match(matmul: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         projection: Any = Projection(_weight(edit, chain), tuple(map(Add, bias)))
-        edit.replace(matmul, *edit.op(Gemm(x=x, projections=(projection,), dtype=dtype(matmul))))
+        types = dict.fromkeys(("dtype", "dot_dtype"), dtype(matmul))
+        call = Gemm(x=_before_a_cast(edit, x), projections=(projection,), **types)  # type: ignore[arg-type]
+        edit.replace(matmul, *edit.op(call))
 
     return Match(root=matmul, rewrite=rewrite)
 

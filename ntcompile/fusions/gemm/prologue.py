@@ -1,7 +1,8 @@
-"""rms_norm(x) @ weight.T  ->  the norm as the product's prologue"""
+"""norm(x) @ weight.T  ->  the norm as the product's prologue"""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch.fx import Node
@@ -11,8 +12,10 @@ from ntcompile.fx.nodes import as_op, calls, outputs_of, shape
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_reshape, readers, skip_while
-from ntcompile.lowerings.gemm.prologues import RmsNormed
-from ntcompile.ops import Gemm, RmsNorm
+from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed
+from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, SandwichNorm
+
+_PROLOGUES = {RmsNorm: RmsNormed, LayerNorm: LayerNormed, SandwichNorm: SandwichNormed}
 
 
 def _reads_only_as_x(call: Gemm[Any] | None, normed: Node) -> bool:
@@ -23,26 +26,40 @@ def _reads_only_as_x(call: Gemm[Any] | None, normed: Node) -> bool:
 
 
 def match(node: Node) -> Match | None:
-    norm: Any = as_op(node, RmsNorm)
-    normed = outputs_of(node)[0]
-    products = readers(normed)
+    norm: Any = OPS[node.target].from_arguments(node.args)
+    outputs = outputs_of(node)
+    products = readers(outputs[0]) if 0 in outputs else []
     if not any(calls(product, Gemm.overload) for product in products):
         return None
     gemms: list[Any] = [as_op(product, Gemm) for product in products]
-    require(
-        all(_reads_only_as_x(call, normed) for call in gemms), "the norm is also used elsewhere"
-    )
+    is_private = all(_reads_only_as_x(call, outputs[0]) for call in gemms)
+    require(is_private, "the norm is also used elsewhere")
     whole_rows = all(known(shape(call.x)[1] == shape(norm.x)[-1]) for call in gemms)
     require(whole_rows, "the norm is over a part of each row")
+    if norm.residual is not None:
+        require(len(gemms) == 1, "several launches would each compute the sum before the norm")
+        later = all(user > products[0] for user in outputs[1].users) if 1 in outputs else True
+        require(later, "the sum before the norm is used before the product")
 
     def rewrite(edit: Editor) -> None:
-        prologue = RmsNormed(weight=norm.weight, eps=norm.eps, offset=norm.offset, dtype=norm.dtype)
+        kind = _PROLOGUES[type(norm)]
+        names = (field.name for field in dataclasses.fields(kind))
+        fields = {name: getattr(norm, name) for name in names if hasattr(norm, name)}
         for product, call in zip(products, gemms):
             here = edit.at(product)
-            x = here.reshape(norm.x, here.find_sizes(shape(call.x)))
-            edit.update(product, x=x, prologue=prologue)
+            sizes = here.find_sizes(shape(call.x))
+            x = here.reshape(norm.x, sizes)
+            if norm.residual is None:
+                edit.update(product, x=x, prologue=kind(**fields))
+                continue
+            prologue = kind(**fields | {"residual": here.reshape(norm.residual, sizes)})
+            *results, total = here.op(dataclasses.replace(call, x=x, prologue=prologue))
+            for index, old in outputs_of(product).items():
+                here.replace(old, results[index])
+            if 1 in outputs:
+                here.replace(outputs[1], total)
 
     return Match(root=node, rewrite=rewrite)
 
 
-RULES = [Rule("linear_norm", Stage.FUSION, (RmsNorm.overload,), match)]
+RULES = [Rule("linear_norm", Stage.FUSION, tuple(op.overload for op in _PROLOGUES), match)]

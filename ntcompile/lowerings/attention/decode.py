@@ -17,7 +17,15 @@ from ntcompile.lowerings.attention.config import (
     AttentionConfig,
 )
 from ntcompile.lowerings.attention.grid import HEADS
-from ntcompile.lowerings.attention.new_token import prepare, slot_of, table_row, write
+from ntcompile.lowerings.attention.new_token import (
+    SHAPES,
+    NewTokenConfig,
+    assert_inside,
+    prepare,
+    slot_of,
+    table_row,
+    write,
+)
 from ntcompile.lowerings.attention.softmax import accumulate, start
 from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
@@ -29,15 +37,11 @@ from ntcompile.runtime import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeConfig(AttentionConfig):
+class DecodeConfig(AttentionConfig, NewTokenConfig):
     programs_per_sm: int
     # The bytes of a key and of a value, if they are fetched while the previous kernel runs.
     key_prefetch: int = 0
     value_prefetch: int = 0
-    head_size: int
-    table_size: int = 0
-    interleaved: bool = False
-    norm_offset: float = 0.0
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         schedule = {"num_warps": (2, 4, 8), "num_stages": (1, 2, 3, 4)}
@@ -110,16 +114,16 @@ def application(
         block_mask, batch, 0, query.source.shape[3], config.block_n, length, lower, upper, True
     )
     if new_key is not None:
-        slot = slot_of(position, length)
+        slot = slot_of(config, position, batch, 0, length)
         values = new_value
-        cosines = None if cos is None else table_row(config, cos, batch)
-        sines = None if sin is None else table_row(config, sin, batch)
+        cosines = table_row(config, cos, batch, 0)
+        sines = table_row(config, sin, batch, 0)
         keys_to_write = prepare(config, new_key, 1, key_weight, key_eps, cosines, sines)
         prepared = prepare(config, queries, config.block_m, query_weight, query_eps, cosines, sines)
         queries = rounded(prepared, key)
         # Each program of a head writes the same bits before it reads, so none waits for another.
-        write(key, slot, keys_to_write, config.key_size)
-        write(value, slot, values, config.value_size)
+        write(key, batch, split_max.offsets(1), slot, keys_to_write, config.key_size)
+        write(value, batch, split_max.offsets(1), slot, values, config.value_size)
         ntl.debug_barrier()
 
     rows = query.offsets(3)
@@ -136,9 +140,7 @@ def application(
     split_sum = row_sum
     split_acc = acc
     if new_key is not None:
-        ntl.device_assert(
-            (slot >= 0) & (slot < length), "index out of bounds: the KV cache is full"
-        )
+        assert_inside(position, slot, length)
 
 
 KERNEL = Kernel(
@@ -154,7 +156,5 @@ KERNEL = Kernel(
     block_mask="batch lines _ entries",
     new_key="batch kv_heads _ K",
     new_value="batch kv_heads _ V",
-    position="_",
-    **dict.fromkeys(("query_weight", "key_weight"), "_ K"),
-    **dict.fromkeys(("cos", "sin"), "batch TABLE"),
+    **SHAPES,
 )

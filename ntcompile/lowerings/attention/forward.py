@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ntcompile.lowerings.attention.append import append
 from ntcompile.lowerings.attention.library import by_sdpa, why_faster
 from ntcompile.lowerings.attention.prefill import lower_many_queries
+from ntcompile.lowerings.attention.roll import roll
 from ntcompile.lowerings.attention.split_kv import lower_few_queries
-from ntcompile.ops import Attention, Sdpa
+from ntcompile.ops import Attention, CachedAttention, Sdpa
 from ntcompile.ops.attention.masking import TILE
-from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, lowers
+from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, Library, lowers
 
 
 @lowers(Attention)
@@ -20,3 +22,19 @@ def lower(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Ca
     kernels = lower_few_queries if call.query.shape[2] < TILE else lower_many_queries
     yield from kernels(gpu, call, outputs)
     yield by_sdpa(call, LAST_RESORT)
+
+
+@lowers(CachedAttention)
+def lower_cached(
+    gpu: DeviceInfo, call: CachedAttention[Tensor], outputs: list[Tensor]
+) -> Candidates:
+    first = [roll(gpu, call)] if call.rolls else []
+    if call.query.shape[2] == 1:
+        yield from ([*first, *steps] for steps in lower_few_queries(gpu, call, outputs))  # type: ignore[misc]
+        return
+    launch, query = append(gpu, call)
+    for way in lower(gpu, call.attention(query), outputs):
+        if not isinstance(way, Library):
+            yield [*first, launch, *way]
+        elif (attend := way.function) is not None:
+            yield Library(way.reason, lambda call, attend=attend: attend(call.write()))  # type: ignore[misc]

@@ -1,7 +1,8 @@
-"""What decode attention does to a new token first: norm, rotation and the cache write."""
+"""What an attention does to its new tokens first: norm, rotation and the cache write."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import ninetoothed.language as ntl
@@ -9,37 +10,60 @@ from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, f32, rms_norm
 from ntcompile.ops import Attention, CachedAttention
-from ntcompile.runtime import Operands
+from ntcompile.runtime import Config, Operands
+
+SHAPES = {
+    "position": "batch queries",
+    **dict.fromkeys(("query_weight", "key_weight"), "_ K"),
+    **dict.fromkeys(("cos", "sin"), "batch queries TABLE"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewTokenConfig(Config):
+    head_size: int
+    # How many elements of a head are rotated, and how many entries a table has for them.
+    rotated: int = 0
+    table_size: int = 0
+    interleaved: bool = False
+    norm_offset: float = 0.0
+    consecutive: bool = False
 
 
 def new_token_arguments(call: Attention[Tensor]) -> tuple[Operands, dict[str, Any]]:
     """The operands and the config fields of the step before the attention."""
+    batch, _, tokens, head_size = call.query.shape
+    fields: dict[str, Any] = {"head_size": head_size}
     if not isinstance(call, CachedAttention):
-        return {}, {}
+        return {}, fields
     operands = {
         name: getattr(call, name) for name in ("new_key", "new_value", "query_eps", "key_eps")
     }
-    operands["position"] = call.position.view(1)
+    if call.position is not None:
+        operands["position"] = call.position.expand(batch, tokens)
     for name in ("query_weight", "key_weight"):
         if (weight := getattr(call, name)) is not None:
             operands[name] = weight[None]
-    fields = {"norm_offset": call.norm_offset, "interleaved": call.interleaved}
+    fields |= {"norm_offset": call.norm_offset, "consecutive": call.consecutive and tokens > 1}
     if call.cos is not None and call.sin is not None:
         for name, table in (("cos", call.cos), ("sin", call.sin)):
-            operands[name] = table.expand(call.query.shape[0], 1, 1, -1)[:, 0, 0]
-        fields["table_size"] = call.cos.shape[-1]
+            operands[name] = table.expand(batch, 1, tokens, -1)[:, 0]
+        fields |= {"table_size": call.cos.shape[-1], "interleaved": call.interleaved}
+        fields["rotated"] = call.rotated or head_size
     return operands, fields
 
 
-def table_row(config: Any, table: Tile, batch: Tile) -> Tile:
+def table_row(config: Any, table: Tile, batch: Tile, token: Tile) -> Tile:
     """The entry of a RoPE table for each element of a head."""
+    if table is None:
+        return None
     elements = ntl.arange(0, config.key_size)
     entries = elements
-    if config.table_size != config.head_size:
+    if config.table_size != config.rotated:
         entries = elements // 2 if config.interleaved else elements % config.table_size
-    row = table.source.data_ptr() + batch * table.source.stride(0)
-    inside = elements < config.head_size
-    return f32(ntl.load(row + entries * table.source.stride(1), mask=inside, other=0))[None, :]
+    row = table.source.data_ptr() + batch * table.source.stride(0) + token * table.source.stride(1)
+    inside = elements < config.rotated
+    return f32(ntl.load(row + entries * table.source.stride(2), mask=inside, other=0))[None, :]
 
 
 def prepare(
@@ -55,21 +79,37 @@ def prepare(
         leads = elements % 2 == 0
         partners = elements ^ 1
     else:
-        leads = elements < config.head_size // 2
-        partners = (elements + config.head_size // 2) % config.head_size
+        leads = elements < config.rotated // 2
+        partners = (elements + config.rotated // 2) % config.rotated
     others = ntl.gather(values, ntl.broadcast_to(partners, (rows, config.key_size)), 1)
-    return values * cos + ntl.where(leads, -others, others) * sin
+    turned = values * cos + ntl.where(leads, -others, others) * sin
+    if config.rotated == config.key_size:
+        return turned
+    return ntl.where(elements < config.rotated, turned, values)
 
 
-def slot_of(position: Tile, length: Tile) -> Tile:
-    index = ntl.load(position.source.data_ptr())
+def slot_of(config: Any, position: Tile, batch: Tile, token: Tile, length: Tile) -> Tile:
+    if position is None:
+        return length - 1
+    row = position.source.data_ptr() + batch * position.source.stride(0)
+    index = ntl.load(row + token * position.source.stride(1))
+    if config.consecutive:
+        index += token
     return ntl.where(index < 0, index + length, index)
 
 
-def write(cache: Tile, slot: Tile, row: Tile, size: int) -> None:
+def write(cache: Tile, batch: Tile, heads: Tile, slot: Tile, rows: Tile, size: int) -> None:
+    """`heads` is one head, or a column of them."""
     elements = ntl.arange(0, size)[None, :]
-    head = cache[0].offsets(0) * cache.source.stride(0)
-    head += cache[0].offsets(1) * cache.source.stride(1)
-    offsets = head + slot * cache.source.stride(2) + elements * cache.source.stride(3)
+    start = batch * cache.source.stride(0) + heads * cache.source.stride(1)
+    offsets = start + slot * cache.source.stride(2) + elements * cache.source.stride(3)
     inside = (slot >= 0) & (slot < cache.source.shape[2]) & (elements < cache.source.shape[3])
-    ntl.store(cache.source.data_ptr() + offsets, row, mask=inside)
+    ntl.store(
+        cache.source.data_ptr() + offsets, rows, mask=inside & (heads < cache.source.shape[1])
+    )
+
+
+def assert_inside(position: Tile, slot: Tile, length: Tile) -> None:
+    if position is not None:
+        inside = (slot >= 0) & (slot < length)
+        ntl.device_assert(inside, "index out of bounds: the KV cache is full")

@@ -17,15 +17,14 @@ from ntcompile.lowerings.attention.decode import KERNEL, DecodeConfig
 from ntcompile.lowerings.attention.grid import attending_operands
 from ntcompile.lowerings.attention.merge import merge
 from ntcompile.lowerings.attention.new_token import new_token_arguments
-from ntcompile.ops import Attention, CachedAttention
+from ntcompile.ops import Attention
 from ntcompile.ops.attention.masking import TILE
-from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, has_aligned_rows, lowers
+from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, has_aligned_rows
 
 _MAX_SPLITS = 64
 _LONG_CACHE = 8192
 
 
-@lowers(CachedAttention)
 def lower_few_queries(
     gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
 ) -> Candidates:
@@ -44,7 +43,6 @@ def lower_few_queries(
         **fields,
         block_m=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
         block_n=tile,
-        head_size=head_size,
         unscaled=stays_unscaled(call),
         num_stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
         programs_per_sm=4 if keys >= _LONG_CACHE else 2,

@@ -9,18 +9,25 @@ import torch
 from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, f32
-from ntcompile.ops.gemm import Epilogue, Projection
+from ntcompile.ops.gemm import Epilogue, LowRank, Projection
 from ntcompile.ops.parts import map_operands
 from ntcompile.runtime import Symbol
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class Load:
-    """An epilogue's operand, and the variable that its part reads."""
+    """An epilogue's operand, and the variable that its part reads.
+
+    For a `LowRank`, the operand is its right factor.
+    """
 
     operand: Symbol
     variable: Symbol
     has_rows: bool
+    left: Symbol | None = None
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,25 +56,32 @@ class Binding:
         width: int,
         shape: str = "m n",
         transposed: bool = False,
+        rows: slice = _ALL,
     ) -> BoundEpilogue:
-        """Each operand becomes a matrix of `width` columns, with one row or with all of them."""
-        rows, columns = shape.split()
+        """Each operand becomes a matrix of `width` columns, with one row or with all of `rows`."""
+        height, columns = shape.split()
         loads: list[Load] = []
         inner: dict[str, Any] = {}
 
         def bind(operand: Any) -> Symbol:
             if isinstance(operand, Projection):
-                inner["inner_parts"] = map_operands(operand.epilogue, bind)
+                inner["inner_parts"] = map_operands(operand.epilogue, bind, LowRank)
                 return inner.setdefault("inner", Symbol(f"inner{len(self.tensors)}"))
+            if isinstance(operand, LowRank):
+                left = self.operand(operand.left[rows], f"{height} _", "left")
+                right = self.operand(operand.right, f"{columns} _", "right")
+                loads.append(Load(right, Symbol(f"{right.name}_values"), True, left, operand.scale))
+                return loads[-1].variable
             matrix = torch.atleast_2d(operand).expand(-1, width)
-            dims = [rows if (has_rows := len(matrix) != 1) else "_", columns]
+            matrix = matrix if len(matrix) == 1 else matrix[rows]
+            dims = [height if (has_rows := len(matrix) != 1) else "_", columns]
             if transposed:
                 matrix, dims = matrix.T, dims[::-1]
             symbol = self.operand(matrix, " ".join(dims), "operand")
             loads.append(Load(symbol, Symbol(f"{symbol.name}_values"), has_rows))
             return loads[-1].variable
 
-        parts = map_operands(epilogue, bind, Projection)
+        parts = map_operands(epilogue, bind, (Projection, LowRank))
         return BoundEpilogue(parts, tuple(loads), **inner)
 
 

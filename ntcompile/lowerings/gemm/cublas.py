@@ -17,7 +17,7 @@ from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output, store_
 from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Gemm, MatmulNnz
-from ntcompile.ops.gemm import Epilogue, Projection, Weight
+from ntcompile.ops.gemm import Epilogue, LowRank, Projection, Weight
 from ntcompile.ops.parts import map_operands
 from ntcompile.runtime import DeviceInfo, Kernel, Steps, TorchCall
 
@@ -51,6 +51,10 @@ def _mm(output: Tensor, a: Tensor, b: Tensor) -> None:
 
 def _addmm(output: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> None:
     torch.addmm(bias, a, b, out=output)
+
+
+def _scaled_mm(scale: float, output: Tensor, a: Tensor, b: Tensor) -> None:
+    output.addmm_(a.to(b.dtype), b, beta=0, alpha=scale)
 
 
 def _multiply(
@@ -109,8 +113,24 @@ def _finish_projection(
 
 def gemm_steps(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor], reason: str) -> Steps:
     """`call` has no prologue."""
-    pairs = zip(outputs, call.projections)
-    return [step for y, p in pairs for step in _finish_projection(gpu, y, call.x, p, reason)]
+    steps: Steps = []
+    x = call.x
+    if x.dtype != call.compute_dtype:
+        x = x.new_empty(x.shape, dtype=call.compute_dtype)
+        steps.append(TorchCall(Tensor.copy_, (x, call.x)))
+
+    def written_out(operand: Any) -> Any:
+        if not isinstance(operand, LowRank):
+            return operand
+        update = operand.right.new_empty((len(operand.left), len(operand.right)))
+        multiply = functools.partial(_scaled_mm, operand.scale)
+        steps.append(TorchCall(multiply, (update, operand.left, operand.right.T)))
+        return update
+
+    for y, projection in zip(outputs, call.projections):
+        projection = map_operands(projection, written_out, LowRank)
+        steps += _finish_projection(gpu, y, x, projection, reason)
+    return steps
 
 
 def counted_steps(call: MatmulNnz[Tensor], outputs: dict[str, Any], reason: str) -> Steps:

@@ -60,3 +60,12 @@ class Clamp(Epilogue[Any]):
 
     def apply(self, values: Tile) -> Tile:
         return clamped(values, self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Square(Epilogue[Any]):
+    def reference(self, values: Tensor) -> Tensor:
+        return values.square()
+
+    def apply(self, values: Tile) -> Tile:
+        return values * values

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.gemm import cublas, skinny
+from ntcompile.lowerings.gemm import cublas, skinny, skinny_tiles
 from ntcompile.lowerings.gemm.skinny_tiles import choose_config
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm import MAX_ROWS
@@ -15,17 +15,20 @@ from ntcompile.runtime import LOWERINGS, Candidates, DeviceInfo, Library, Steps,
 
 # A program reads whole rows of a weight, where cuBLAS would split long ones. Measured on an H100:
 # the elements of a row that one program gets through in a microsecond, by the most rows of x,
-_ROW_RATES = {1: 4200, 16: 1300, MAX_ROWS: 700}
+_ROW_RATES = {1: 4200, 2: 3000, 16: 1300, MAX_ROWS: 700}
 # and the microseconds that cuBLAS takes more to start, and its bytes in each further one.
 _CUBLAS_START, _CUBLAS_RATE = 3.0, 2.7e6
+_SMALL_WEIGHT_BYTES = 1 << 20
 
 
-def _prologue_apart(gpu: DeviceInfo, call: Gemm[Tensor]) -> tuple[Steps, Gemm[Tensor]]:
+def _prologue_apart(
+    gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]
+) -> tuple[Steps, Gemm[Tensor]]:
     """The prologue as a launch of its own, and the call that is left."""
     if call.prologue is None:
         return [], call
     op = call.prologue.as_op(call.x)
-    results = op.allocate()
+    results = [op.allocate()[0], *outputs[len(call.projections) :]]
     steps = next(way for way in LOWERINGS[type(op)](gpu, op, results) if isinstance(way, list))
     return steps, replace(call, x=results[0], prologue=None)
 
@@ -34,10 +37,11 @@ def _why_cublas(call: Gemm[Tensor]) -> str | None:
     m, width = call.x.shape
     if m > MAX_ROWS:
         return f"cuBLAS is faster for more than {MAX_ROWS} rows"
-    if m > 1 and call.compute_dtype == torch.float32:
+    sizes = [weight.operands[0].nbytes for weight in call.weights]
+    is_large = max(sizes) > _SMALL_WEIGHT_BYTES
+    if m > skinny_tiles.MAX_UNROLLED_ROWS and call.compute_dtype == torch.float32 and is_large:
         return "cuBLAS is faster for several rows in float32"
     rate = next(rate for rows, rate in _ROW_RATES.items() if m <= rows)
-    sizes = [weight.operands[0].nbytes for weight in call.weights]
     if width / rate > _CUBLAS_START * len(sizes) + sum(sizes) / _CUBLAS_RATE:
         return "cuBLAS is faster for a weight of few, long rows"
     return None
@@ -46,12 +50,12 @@ def _why_cublas(call: Gemm[Tensor]) -> str | None:
 @lowers(Gemm)
 def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candidates:
     m, reason = len(call.x), _why_cublas(call)
-    first, rest = _prologue_apart(gpu, call)
+    first, rest = _prologue_apart(gpu, call, outputs)
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a product of many rows whose sizes are odd", None)
     if reason is not None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, reason)
-    if m == 1:
+    if m <= skinny_tiles.MAX_UNROLLED_ROWS:
         yield [skinny.launch(choose_config(gpu, call), call, outputs)]
     elif m <= MAX_ROWS:  # A prologue in every program would cost more than its share of the weight.
         yield [*first, skinny.launch(choose_config(gpu, rest), rest, outputs)]

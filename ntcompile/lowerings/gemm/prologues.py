@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, apply_norm_weight, inverse_rms
-from ntcompile.ops import RmsNorm
+from ntcompile.lowerings.arithmetic import Tile, apply_norm_weight, f32, inverse_rms, rounded
+from ntcompile.ops import LayerNorm, RmsNorm, SandwichNorm
 from ntcompile.ops.gemm import Prologue
+
+
+def _weighted(values: Tile, weight: Tile, step: Tile, offset: float) -> Tile:
+    return apply_norm_weight(values, None if weight is None else weight[step], offset)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RmsNormed(Prologue[Any]):
+    """Its factor is one number, so it can follow the product, and x is read once."""
+
     weight: Any = None
     eps: float
     offset: float = 0.0
@@ -23,9 +30,72 @@ class RmsNormed(Prologue[Any]):
     def as_op(self, x: Tensor) -> RmsNorm[Tensor]:
         return RmsNorm(x=x, **vars(self), order=[0, 1])
 
-    def apply(self, values: Tile, step: Tile) -> Tile:
-        weight = None if self.weight is None else self.weight[step]
-        return apply_norm_weight(values, weight, self.offset)
+    def apply(self, values: Tile, step: Tile, statistics: Tile) -> tuple[Tile, Tile]:
+        return _weighted(values, self.weight, step, self.offset), values * values
 
-    def factor(self, squares: Tile, width: int) -> Tile:
-        return inverse_rms(squares, width, self.eps, True)
+    def factor(self, config: Any, terms: Tile) -> Tile:
+        return inverse_rms(terms, config.width, self.eps, True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNormed(RmsNormed):
+    bias: Any = None
+
+    def as_op(self, x: Tensor) -> LayerNorm[Tensor]:
+        return LayerNorm(x=x, **vars(self), order=[0, 1])
+
+    def statistics(self, config: Any, x: Tile) -> tuple[Tile, Tile]:
+        sums = ntl.zeros((config.chunks, config.block_k), ntl.float32)
+        for step in range(config.steps):
+            sums += f32(x[step])
+        mean = ntl.sum(sums) / config.width
+        places = ntl.arange(0, config.chunks)[:, None] * config.block_k
+        places += ntl.arange(0, config.block_k)[None, :]
+        squares = ntl.zeros((config.chunks, config.block_k), ntl.float32)
+        for step in range(config.steps):
+            inside = places < config.width - step * config.chunks * config.block_k
+            centred = ntl.where(inside, f32(x[step]) - mean, 0.0)
+            squares += centred * centred
+        return mean, inverse_rms(squares, config.width, self.eps, True)
+
+    def apply(self, values: Tile, step: Tile, statistics: Tile) -> tuple[Tile, Tile]:
+        mean, scale = statistics
+        normed = _weighted((values - mean) * scale, self.weight, step, self.offset)
+        return normed if self.bias is None else normed + f32(self.bias[step]), 0.0
+
+    def factor(self, config: Any, terms: Tile) -> Tile:
+        return 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandwichNormed(RmsNormed):
+    """The norm of `residual + norm(x)`. That sum is the product's last output."""
+
+    residual: Any
+    first_weight: Any = None
+    first_eps: float
+    first_offset: float = 0.0
+    first_dtype: torch.dtype
+    total: Any = None
+
+    def as_op(self, x: Tensor) -> SandwichNorm[Tensor]:
+        fields = {name: field for name, field in vars(self).items() if name != "total"}
+        return SandwichNorm(x=x, **fields, order=[0, 1])
+
+    def writing_to(self, outputs: list[Tensor]) -> SandwichNormed:
+        return replace(self, total=outputs[0])
+
+    def statistics(self, config: Any, x: Tile) -> tuple[Tile, Tile]:
+        squares = ntl.zeros((config.chunks, config.block_k), ntl.float32)
+        for step in range(config.steps):
+            values = f32(x[step])
+            squares += values * values
+        return 0.0, inverse_rms(squares, config.width, self.first_eps, True)
+
+    def apply(self, values: Tile, step: Tile, statistics: Tile) -> tuple[Tile, Tile]:
+        _, scale = statistics
+        branch = _weighted(values * scale, self.first_weight, step, self.first_offset)
+        total = rounded(branch + f32(self.residual[step]), self.total)
+        if ntl.program_id(0) == 0:
+            self.total[step] = total
+        return _weighted(f32(total), self.weight, step, self.offset), f32(total) * f32(total)

@@ -1,45 +1,34 @@
 """Products for few rows. A program owns a few rows of one weight, and streams them once.
 
 A tile holds `chunks` neighbouring runs of `block_k` elements from each of `block_n` rows of the
-weight. One row of x multiplies it element by element, and each warp keeps to its own outputs. More
-rows use the tensor cores, and each warp keeps to its own chunk. Results are computed transposed.
+weight. The fewest rows of x each multiply it element by element, and each warp keeps to its own
+outputs. More rows use the tensor cores, and each warp keeps to its own chunk. Results are computed
+transposed.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
 import ninetoothed.language as ntl
-import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, dot, f32, rounded
-from ntcompile.lowerings.arranging import Arranged, after, evict_first, looped, tiled
-from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
+from ntcompile.lowerings.arithmetic import Tile, dot, f32
+from ntcompile.lowerings.arranging import (
+    MIN_DOT,
+    Arranged,
+    after,
+    evict_first,
+    looped,
+    power_of_two,
+    tiled,
+)
+from ntcompile.lowerings.gemm.binding import apply_epilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.gemm.streams import Stream, bind_streams
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import Projection, Weight
-from ntcompile.runtime import Kernel, Launch, Operands, Symbol
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A projection, and the programs from `start` to `end` that compute it."""
-
-    start: int
-    end: int
-    output: Symbol
-    weight: Weight[Symbol]
-    inner_weight: Weight[Symbol] | None
-    epilogue: BoundEpilogue
-    following: Stream | None
-
-    def __iter__(self) -> Iterator[Stream]:
-        return itertools.chain([self], self.following or ())
+from ntcompile.runtime import Kernel, Launch, Operands
 
 
 def _in_chunks(config: SkinnyConfig, matrix: Arranged, rows: int, is_weight: bool) -> Arranged:
@@ -53,38 +42,46 @@ def _in_chunks(config: SkinnyConfig, matrix: Arranged, rows: int, is_weight: boo
     return looped(tiles, 1).squeeze((1, 2, 3))
 
 
+def _arrange_stream(config: SkinnyConfig, stream: Stream, tensors: Operands) -> Operands:
+    own, shared = {}, {}
+    for rows in stream.rows:
+        own[rows.output.name] = tiled(tensors[rows.output.name], config.block_n, config.block_m)
+        for load in rows.epilogue.loads:
+            name, width = load.operand.name, config.block_m if load.has_rows else 1
+            if load.left is not None:
+                width = power_of_two(tensors[name].shape[1], least=MIN_DOT)
+                left = tiled(tensors[load.left.name], config.block_m, width).squeeze(1)
+                shared[load.left.name] = left[:1].expand((stream.end,))
+            own[name] = tiled(tensors[name], config.block_n, width)
+    own = {name: tiles.squeeze(1) for name, tiles in own.items()}
+    for weight in filter(None, (stream.weight, stream.inner_weight)):
+        for name in (operand.name for operand in weight.operands):
+            own[name] = _in_chunks(config, evict_first(tensors[name]), config.block_n, True)
+    return shared | {k: after(v, stream.start) if stream.start else v for k, v in own.items()}
+
+
 def arrangement(config: SkinnyConfig, tensors: Operands) -> Operands:
     """The grid is the first projection's column tiles, then the second's, and so on."""
     arranged: Operands = {}
     for stream in config.streams:
-        heights = {load.operand.name: load.has_rows for load in stream.epilogue.loads}
-        own = {
-            name: tiled(tensors[name], config.block_n, config.block_m if has_rows else 1).squeeze(1)
-            for name, has_rows in (heights | {stream.output.name: True}).items()
-        }
-        for weight in filter(None, (stream.weight, stream.inner_weight)):
-            for name in (operand.name for operand in weight.operands):
-                own[name] = _in_chunks(config, evict_first(tensors[name]), config.block_n, True)
-        arranged |= {k: after(v, stream.start) if stream.start else v for k, v in own.items()}
+        arranged |= _arrange_stream(config, stream, tensors)
     for name in tensors.keys() - arranged.keys():  # Every program reads x and the prologue's.
         tiles = _in_chunks(config, tensors[name], config.block_m, False)
         arranged[name] = tiles[:1].expand((stream.end,))
     return arranged
 
 
-def _add_step(
-    config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_tile: Tile, x: Tile,
-    acc: Tile, inner_acc: Tile, squares: Tile,
-) -> tuple[Tile, Tile, Tile]:  # fmt: skip
-    values = f32(x[step])
-    if config.prologue is not None:
-        squares += values * values
-        values = config.prologue.apply(values, step)
-    acc += ntl.sum(f32(stream.weight.decode(tile, step)) * values[None, :, :], 1)
-    if inner_tile is not None:
-        inner = f32(stream.inner_weight.decode(inner_tile, step))
-        inner_acc += ntl.sum(inner * values[None, :, :], 1)
-    return acc, inner_acc, squares
+def _add_step(stream: Any, step: Tile, tile: Tile, inner_tile: Tile) -> None:
+    weights = f32(stream.weight.decode(tile, step))
+    inner = None if inner_tile is None else f32(stream.inner_weight.decode(inner_tile, step))
+    for row in stream.rows:
+        values = f32(row.x[step])
+        if row.prologue is not None:
+            values, terms = row.prologue.apply(values, step, row.statistics)
+            row.terms = row.terms + terms
+        row.acc = row.acc + ntl.sum(weights * values[None, :, :], 1)
+        if inner is not None:
+            row.inner_acc = row.inner_acc + ntl.sum(inner * values[None, :, :], 1)
 
 
 def _load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
@@ -92,105 +89,111 @@ def _load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
     return tile, None if stream.inner_weight is None else stream.inner_weight.load(step)
 
 
-def _times_one_row(
-    config: SkinnyConfig, stream: Any, tile: Tile, inner_tile: Tile, x: Tile
-) -> tuple[Tile, Tile]:
-    """`tile` and `inner_tile` are the weights' first tiles. Each step loads those of the next."""
-    acc = ntl.zeros((config.block_n, config.block_k), ntl.float32)
-    inner_acc = acc
-    squares = ntl.zeros((config.chunks, config.block_k), ntl.float32)
+def _load_operands(config: SkinnyConfig, rows: Any) -> None:
+    """Before the sums, so that the epilogue does not wait for them."""
+    for load in rows.epilogue.loads:
+        if load.left is None:
+            load.variable = f32(load.operand)
+        elif config.block_m == 1:
+            load.variable = ntl.sum(f32(load.operand) * f32(load.left), 1)[:, None] * load.scale
+        else:
+            load.variable = (
+                dot(f32(load.operand), ntl.trans(f32(load.left)), None, False) * load.scale
+            )
+
+
+def _project_each_row(config: SkinnyConfig, stream: Any) -> None:
+    """Each step loads the weights' tiles for the next, and the first are loaded before the wait."""
+    pdl_launch_dependents(config)
+    tile, inner_tile = _load_tiles(stream, 0)
+    pdl_wait(config)
+    for row in stream.rows:
+        _load_operands(config, row)
+    if stream.has_operands:
+        ntl.debug_barrier()  # Or the assembler moves their loads down to their use.
+
+    for row in stream.rows:
+        row.acc = ntl.zeros((config.block_n, config.block_k), ntl.float32)
+        row.inner_acc = row.acc
+        if row.prologue is not None:
+            row.terms = ntl.zeros((config.chunks, config.block_k), ntl.float32)
+            row.statistics = row.prologue.statistics(config, row.x)
     for step in ntl.range(0, config.steps - 1, loop_unroll_factor=config.unroll):
         next_tile, next_inner_tile = _load_tiles(stream, step + 1)
-        acc, inner_acc, squares = _add_step(
-            config, stream, step, tile, inner_tile, x, acc, inner_acc, squares
-        )
+        _add_step(stream, step, tile, inner_tile)
         tile = next_tile
         if inner_tile is not None:
             inner_tile = next_inner_tile
-    acc, inner_acc, squares = _add_step(
-        config, stream, config.steps - 1, tile, inner_tile, x, acc, inner_acc, squares
-    )
-    factor = 1.0 if config.prologue is None else config.prologue.factor(squares, config.width)
-    return ntl.sum(acc, 1)[:, None] * factor, ntl.sum(inner_acc, 1)[:, None] * factor
+    _add_step(stream, config.steps - 1, tile, inner_tile)
+
+    for row in stream.rows:
+        factor = 1.0 if row.prologue is None else row.prologue.factor(config, row.terms)
+        inner = ntl.sum(row.inner_acc, 1)[:, None] * factor
+        row.output = apply_epilogue(row.epilogue, ntl.sum(row.acc, 1)[:, None] * factor, inner)
 
 
-def _add_dot(config: SkinnyConfig, weight: Any, step: Tile, rows: Tile, x: Tile, acc: Tile) -> Tile:
-    return dot(rounded(weight.decode(weight.load(step), step), x), rows, acc, config.tf32)
+def _for_dot(config: SkinnyConfig, tile: Tile) -> Tile:
+    if config.dot_dtype == "torch.float32":
+        return f32(tile)
+    return ntl.cast(tile, ntl.bfloat16 if config.dot_dtype == "torch.bfloat16" else ntl.float16)
 
 
-def _times_rows(config: SkinnyConfig, stream: Any, x: Tile) -> tuple[Tile, Tile]:
+def _add_dot(config: SkinnyConfig, weight: Any, step: Tile, x: Tile, acc: Tile) -> Tile:
+    return dot(_for_dot(config, weight.decode(weight.load(step), step)), x, acc, config.tf32)
+
+
+def _prefetch(config: SkinnyConfig, stream: Any, weight: Any) -> None:
+    if weight is not None:
+        first = (ntl.program_id(0) - stream.start) * config.block_n
+        stride = weight.matrix.source.stride(0)
+        count = ntl.minimum(weight.matrix.source.shape[0] - first, config.block_n)
+        prefetch_rows(
+            config, weight.matrix.source.data_ptr() + first * stride, stride, count, config.prefetch
+        )
+
+
+def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
+    if config.prefetch:
+        _prefetch(config, stream, stream.weight)
+        _prefetch(config, stream, stream.inner_weight)
+    pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
+    pdl_launch_dependents(config)
+    _load_operands(config, rows)
     if config.chunks == 1:
         acc = ntl.zeros((config.block_n, config.block_m), ntl.float32)
     else:
         acc = ntl.zeros((config.chunks, config.block_n, config.block_m), ntl.float32)
     inner_acc = acc
     for step in range(config.steps):
-        rows = ntl.trans(x[step]) if config.chunks == 1 else ntl.trans(x[step], 0, 2, 1)
-        acc = _add_dot(config, stream.weight, step, rows, x, acc)
+        x = _for_dot(config, rows.x[step])
+        x = ntl.trans(x) if config.chunks == 1 else ntl.trans(x, 0, 2, 1)
+        acc = _add_dot(config, stream.weight, step, x, acc)
         if stream.inner_weight is not None:
-            inner_acc = _add_dot(config, stream.inner_weight, step, rows, x, inner_acc)
+            inner_acc = _add_dot(config, stream.inner_weight, step, x, inner_acc)
     if config.chunks == 1:
-        return acc, inner_acc
-    return ntl.sum(acc, 0), ntl.sum(inner_acc, 0)
-
-
-def _project(config: SkinnyConfig, stream: Any, x: Tile) -> None:
-    if config.block_m == 1:
-        pdl_launch_dependents(config)
-        tile, inner_tile = _load_tiles(stream, 0)
-        pdl_wait(config)
-    else:  # Programs that waited for longer would hold shared memory that running ones need.
-        pdl_wait(config)
-        pdl_launch_dependents(config)
-
-    load_operands(stream.epilogue)  # First, so that the epilogue does not wait for them.
-    if config.block_m == 1:
-        if stream.epilogue.loads:
-            ntl.debug_barrier()  # Or the assembler moves them down to their use.
-        result, inner = _times_one_row(config, stream, tile, inner_tile, x)
+        rows.output = apply_epilogue(rows.epilogue, acc, inner_acc)
     else:
-        result, inner = _times_rows(config, stream, x)
-    stream.output = apply_epilogue(stream.epilogue, result, inner)
+        rows.output = apply_epilogue(rows.epilogue, ntl.sum(acc, 0), ntl.sum(inner_acc, 0))
 
 
-def _project_own(config: SkinnyConfig, stream: Any, x: Tile) -> None:
+def _project(config: SkinnyConfig, stream: Any) -> None:
+    """Run the stream that this program belongs to: `stream`, or one of those that follow it."""
     if stream.following is None or ntl.program_id(0) < stream.end:
-        _project(config, stream, x)
+        if config.block_m == 1:
+            _project_each_row(config, stream)
+        else:
+            for rows in stream.rows:
+                _project_rows(config, stream, rows)
     else:
-        _project_own(config, stream.following, x)
+        _project(config, stream.following)
 
 
-def application(config, x) -> None:
-    _project_own(config, config.streams, x)
+def application(config) -> None:
+    _project(config, config.streams)
 
 
-KERNEL = Kernel("gemm", arrangement, application, x="m K")
+KERNEL = Kernel("gemm", arrangement, application)
 
 
 def launch(config: SkinnyConfig, call: Gemm[Tensor], outputs: list[Tensor]) -> Launch:
-    binding = Binding()
-
-    def stream(start: int, pairs: list[tuple[Projection[Tensor], Tensor]]) -> Stream:
-        (projection, output), *rest = pairs
-        columns, width = f"N{len(rest)}", output.shape[1]
-
-        def bind(operand: Tensor) -> Symbol:
-            is_packed = operand.shape[1] < config.width and not config.width % operand.shape[1]
-            return binding.operand(operand, f"{columns} {'_' if is_packed else 'K'}", "weight")
-
-        end = start + triton.cdiv(width, config.block_n)
-        return Stream(
-            start,
-            end,
-            binding.operand(output.T, f"{columns} m", "output"),
-            projection.weight.map(bind),
-            None if projection.inner is None else projection.inner.weight.map(bind),
-            binding.epilogue(projection.epilogue, width, f"m {columns}", transposed=True),
-            stream(end, rest) if rest else None,
-        )
-
-    streams = stream(0, list(zip(call.projections, outputs)))
-    prologue = call.prologue and call.prologue.map(
-        lambda operand: binding.operand(operand[None], "_ K", "prologue")
-    )
-    return KERNEL(replace(config, streams=streams, prologue=prologue), binding.tensors, x=call.x)
+    return KERNEL(*bind_streams(config, call, outputs))

@@ -10,11 +10,15 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
+from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import Gemm
-from ntcompile.runtime import Config, DeviceInfo
+from ntcompile.runtime import Config, DeviceInfo, has_aligned_rows
 
 # The bytes of weights that one SM can hold in registers while it waits for its input.
 _RESIDENT_BYTES = 150 << 10
+# Up to this many rows of x each multiply the weight element by element.
+MAX_UNROLLED_ROWS = 2
+PDL_ALL, PREFETCH = False, 0
 # The bytes that one warp reads with one load.
 _WARP_BYTES = 512
 
@@ -28,8 +32,10 @@ class SkinnyConfig(Config):
     unroll: int = 1
     width: int
     tf32: bool
+    dot_dtype: str
+    # The bytes of each row of a weight that are fetched into L2 while the previous kernel runs.
+    prefetch: int = 0
     # The call's parts, bound to the launch's operands.
-    prologue: Any = None
     streams: Any = None
 
     @property
@@ -101,24 +107,31 @@ def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) ->
 
 def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     m, width = call.x.shape
+    each_row = m <= MAX_UNROLLED_ROWS
     stored = [weight.operands[0] for weight in call.weights]
     n, itemsize = sum(map(len, stored)), stored[0].itemsize
     resident = sum(matrix.nbytes for matrix in stored) <= _RESIDENT_BYTES * gpu.num_sms
     if gpu.interpreted:
         block_k = power_of_two(width // 2, least=MIN_DOT, most=128)
         tiles = {"block_n": power_of_two(n, MIN_DOT, 2048), "chunks": 2, "block_k": block_k}
-    elif m == 1 and _is_transposed(call):
+    elif each_row and _is_transposed(call):
         tiles = _one_row_across(gpu, n, itemsize)
-    elif m == 1:
+    elif each_row:
         tiles = _one_row(call, itemsize, resident)
     else:
         tiles = _several_rows(gpu, call, itemsize, n)
     # Programs that start early land unevenly on the SMs, which a long product cannot afford.
-    tiles.setdefault("pdl", gpu.has_pdl and call.preload_weights and (m == 1 or resident))
+    tiles.setdefault(
+        "pdl", gpu.has_pdl and call.preload_weights and (each_row or resident or PDL_ALL)
+    )
+    is_dense = all(isinstance(w, Dense) and has_aligned_rows(w.matrix) for w in call.weights)
+    if tiles["pdl"] and not each_row and is_dense:
+        tiles["prefetch"] = min(width * itemsize, PREFETCH // n // 16 * 16)
     config = SkinnyConfig(
-        block_m=1 if m == 1 else power_of_two(m, least=8),
+        block_m=1 if each_row else power_of_two(m, least=8),
         **tiles,  # type: ignore[arg-type]
         width=width,
+        dot_dtype=str(call.compute_dtype),
         tf32=gpu.tf32 and call.compute_dtype == torch.float32,
     )
     return gpu.tuned(config)

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+import torch
 from torch import Tensor
 
 from ntcompile.ops.attention.attention import Attention
@@ -13,10 +14,13 @@ from ntcompile.ops.rope import rotate
 @operator("cached_attention")
 @dataclass(kw_only=True)
 class CachedAttention(Attention[T]):
-    """One decode step: write a token to the caches `key` and `value`, then attend to them.
+    """Write a new token for each query to the caches `key` and `value`, then attend to them.
 
-    `query` and `new_key` are first RMS-normalised, if they have an eps, and then rotated, if
-    there are tables (`[batch or 1, 1, 1, size or size / 2]`). `position` holds one index.
+    `query` and `new_key` are first RMS-normalised, if they have an eps. If there are tables, the
+    first `rotated` elements of each head, or all, are then rotated. The tables broadcast to
+    `[batch, 1, tokens, width or width / 2]`, and `position` to `[batch, tokens]`. If `consecutive`,
+    each token's place among the new ones is added to its position. No position is the last slot.
+    If the cache `rolls`, it first moves down by one slot.
     """
 
     mutates = ("key", "value")
@@ -24,7 +28,7 @@ class CachedAttention(Attention[T]):
 
     new_key: T
     new_value: T
-    position: T
+    position: T | None
     query_eps: float | None = None
     query_weight: T | None = None
     key_eps: float | None = None
@@ -33,18 +37,37 @@ class CachedAttention(Attention[T]):
     cos: T | None = None
     sin: T | None = None
     interleaved: bool = False
+    rotated: int | None = None
+    consecutive: bool = False
+    rolls: bool = False
+
+    def attention(self, query: T) -> Attention[T]:
+        """The attention that follows the writes."""
+        given = {field.name: getattr(self, field.name) for field in fields(Attention)}
+        return Attention(**given | {"query": query})
+
+    def _prepared(
+        self: CachedAttention[Tensor], x: Tensor, weight: Tensor | None, eps: float | None
+    ) -> Tensor:
+        if eps is not None:
+            x = normalise(x, weight, eps, self.norm_offset)
+        if self.cos is not None and self.sin is not None:
+            width, pairs = self.rotated or x.shape[-1], (self.interleaved, self.interleaved)
+            x = torch.cat([rotate(x[..., :width], self.cos, self.sin, *pairs), x[..., width:]], -1)
+        return x.to(self.key.dtype)
+
+    def write(self: CachedAttention[Tensor]) -> Attention[Tensor]:
+        """Make the writes in plain PyTorch."""
+        batch, _, tokens, _ = self.query.shape
+        rows = torch.arange(batch, device=self.key.device)[:, None]
+        first = rows * 0 - 1 if self.position is None else self.position
+        slots = first + torch.arange(tokens, device=self.key.device) * self.consecutive
+        new_key = self._prepared(self.new_key, self.key_weight, self.key_eps)
+        for cache, new in ((self.key, new_key), (self.value, self.new_value)):
+            if self.rolls:
+                cache.copy_(cache.roll(-1, 2))
+            cache[rows, :, slots] = new.transpose(1, 2)
+        return self.attention(self._prepared(self.query, self.query_weight, self.query_eps))
 
     def reference(self: CachedAttention[Tensor]) -> list[Tensor]:
-        def prepare(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
-            if eps is not None:
-                x = normalise(x, weight, eps, self.norm_offset)
-            if self.cos is not None and self.sin is not None:
-                x = rotate(x, self.cos, self.sin, self.interleaved, self.interleaved)
-            return x.to(self.key.dtype)
-
-        position = self.position.reshape(1)
-        self.key[:, :, position] = prepare(self.new_key, self.key_weight, self.key_eps)
-        self.value[:, :, position] = self.new_value
-        prepared = CachedAttention(**self.arguments())
-        prepared.query = prepare(self.query, self.query_weight, self.query_eps)
-        return Attention.reference(prepared)
+        return self.write().reference()

@@ -91,11 +91,21 @@ class Decode(Workload):
     # The size of a static cache, or None for one that grows.
     slots: int | None = 2048
     checked_steps: int = 200
+    new_tokens: int = 1
+    # A batch size that the compiled model has served before, which makes the batch symbolic.
+    earlier_batch: int | None = None
 
     def setup(self, model: Any, compile: Compile) -> None:
         super().setup(model, compile)
+        if self.earlier_batch is not None:
+            earlier = dataclasses.replace(self, batch=self.earlier_batch, earlier_batch=None)
+            earlier.setup(model, None)
+            earlier.call = self.call
+            earlier.rewind()
+            earlier.step()
         self.prompt = _tokens(model, self.batch, self.filled)
-        self.tokens = _tokens(model, max(self.checked_steps, self.max_steps + 1), self.batch, 1)
+        steps = max(self.checked_steps, self.max_steps + 1)
+        self.tokens = _tokens(model, steps, self.batch, self.new_tokens)
         self.cache: Any = None
 
     def rewind(self) -> None:

@@ -1,0 +1,96 @@
+"""activation((x @ weight.T + bias) * scale), in any order  ->  the product's epilogue"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fusions.gemm.products import Product
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_same_precision, require_supported
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import first_input, same_values, widened
+from ntcompile.lowerings.gemm.epilogues import Activate, Add, Multiply, Square
+from ntcompile.patterns.activation import lone_activation
+
+_CURVES = (aten.sigmoid, aten.exp, aten.erf, aten.tanh)
+
+
+def _activation(root: Node, x: Node, part: Any) -> Match | None:
+    if (product := Product.of(x)) is None:
+        return None
+    found = Match(root=root, inputs=[x], rewrite=lambda edit: product.extend(edit, root, part))
+    require(product.feeds_only({root, *found.interior()}), "the product is also used elsewhere")
+    require_supported([value(root)])
+    require_same_precision(found)
+    return found
+
+
+def _is_one_row(operand: Any, result: Node, product: Product) -> bool:
+    width = shape(product.output)[1:]
+    if not (is_tensor(operand) and equal(shape(operand)[-1:], width)):
+        return False
+    # Another product of one row is a residual or a gate, which has a rule of its own.
+    is_parameter = widened(operand).op == "placeholder" and value(operand).ndim == 1
+    return (
+        equal(shape(result)[-1:], width)
+        and is_parameter
+        and known(value(operand).numel() == width[0])
+    )
+
+
+def _affine(node: Node) -> Match | None:
+    pairs = list(itertools.permutations(operands(node), 2))
+    for result, operand in pairs[:1] if calls(node, aten.div) else pairs:
+        product = Product.of(result)
+        # With many rows Inductor may fuse the step into another, and we would launch a kernel.
+        if product and product.has_few_rows and product.feeds_only([node]):
+            number = constant(operand)
+            if (
+                number is not None
+                and math.isfinite(number)
+                and (number or not calls(node, aten.div))
+            ):
+                break
+            if not calls(node, aten.div) and _is_one_row(operand, result, product):
+                require_supported(map(value, (product.output, operand)))
+                break
+    else:
+        return None
+    if not equal(shape(node), shape(result)):
+        return None
+    require_supported([value(node)])
+
+    def rewrite(edit: Editor) -> None:
+        given = (
+            widened(operand) if number is None else 1 / number if calls(node, aten.div) else number
+        )
+        product.extend(edit, node, Add(given) if calls(node, aten.add) else Multiply(given))
+
+    return Match(root=node, rewrite=rewrite)
+
+
+def match(node: Node) -> Match | None:
+    if calls(node, *_CURVES):
+        found = lone_activation(node)
+        return found and _activation(found[0], found[1], Activate(**found[2]))
+    if calls(node, aten.relu):
+        return _activation(node, first_input(node), Activate("relu"))
+    is_square = calls(node, aten.pow) and constant(argument(node, 1)) == 2
+    if is_square or (calls(node, aten.mul) and operands(node) and same_values(*operands(node))):
+        product = Product.of(first_input(node))
+        return (
+            _activation(node, first_input(node), Square())
+            if product and product.feeds_only([node])
+            else None
+        )
+    return None if calls(node, aten.pow) else _affine(node)
+
+
+_ANCHORS = (*_CURVES, aten.relu, aten.pow, aten.mul, aten.div, aten.add)
+RULES = [Rule("linear_epilogue", Stage.FUSION, _ANCHORS, match)]

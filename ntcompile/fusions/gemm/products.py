@@ -1,0 +1,62 @@
+"""Find the product that a tensor is, and give that product a longer epilogue."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, producer, shape, users, value
+from ntcompile.fx.sizes import hint
+from ntcompile.fx.views import first_input, is_reshape, is_widening, walk_while, with_rounding
+from ntcompile.ops import Gemm
+from ntcompile.ops.gemm import MAX_ROWS, Epilogue
+
+
+class Product(NamedTuple):
+    """`chain` leads from a tensor to the first output of `call`, through reshapes and widenings."""
+
+    call: Gemm[Node]
+    chain: list[Node]
+
+    @classmethod
+    def of(cls, tensor: Any) -> Product | None:
+        if not is_tensor(tensor):
+            return None
+        chain = list(walk_while(tensor, lambda node: is_reshape(node) or is_widening(node)))
+        call = producer(chain[-1], Gemm)
+        return None if call is None else cls(call, chain)
+
+    @property
+    def output(self) -> Node:
+        return self.chain[-1]
+
+    @property
+    def is_alone(self) -> bool:
+        return len(value(first_input(self.output))) == 1
+
+    @property
+    def has_few_rows(self) -> bool:
+        return (hint(shape(self.output)[0]) or 0) <= MAX_ROWS
+
+    def feeds_only(self, readers: Collection[Node]) -> bool:
+        """Whether nothing but `readers` needs it, in any shape or dtype."""
+        pending = [self.output]
+        for node in pending:
+            for user in users(node):
+                if user not in readers and not (is_reshape(user) or is_widening(user)):
+                    return False
+                pending += [] if user in readers else [user]
+        return True
+
+    def extend(self, edit: Editor, result: Node, *epilogue: Epilogue[Node]) -> None:
+        """Put the product with this further epilogue in the place of `result`."""
+        rounded = with_rounding(result)
+        result = rounded if dtype(rounded) in FLOATS else result
+        projections = (self.call.projections[0].then(*epilogue),)
+        call = dataclasses.replace(self.call, projections=projections, dtype=dtype(result))
+        edit = edit.at(result, like=self.output)
+        edit.replace(result, *edit.op(call))

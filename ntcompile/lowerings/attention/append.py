@@ -1,0 +1,107 @@
+"""Prepare several new tokens and write them to the cache, in one launch before their attention."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+from torch import Tensor
+
+from ntcompile.lowerings.arranging import as_pointer, broadcast, power_of_two, tiled
+from ntcompile.lowerings.attention.new_token import (
+    SHAPES,
+    NewTokenConfig,
+    assert_inside,
+    new_token_arguments,
+    prepare,
+    slot_of,
+    table_row,
+    write,
+)
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.ops import CachedAttention
+from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands
+
+_ELEMENTS_PER_WARP = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppendConfig(NewTokenConfig):
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+
+def arrangement(config: AppendConfig, tensors: Operands) -> Operands:
+    """A program holds all heads of one token."""
+    tiles = {
+        **dict.fromkeys(("prepared", "query"), (config.heads, config.key_size)),
+        "new_key": (config.kv_heads, config.key_size),
+        "new_value": (config.kv_heads, config.value_size),
+    }
+    arranged = {}
+    for name, tensor in tensors.items():
+        if name in tiles:
+            arranged[name] = tiled(tensor, *tiles[name]).squeeze((2, 3))
+        elif name.endswith("weight"):
+            arranged[name] = broadcast(tiled(tensor, 1, config.key_size), arranged["new_key"].shape)
+        else:
+            arranged[name] = as_pointer(tensor)
+    return arranged
+
+
+def application(
+    config, new_key, new_value, prepared, query, key, value, position,
+    query_weight, key_weight, cos, sin, query_eps, key_eps,
+) -> None:  # fmt: skip
+    pdl_launch_dependents(config)
+    pdl_wait(config)
+    batch = new_key.offsets(0)
+    token = new_key.offsets(1)
+    slot = slot_of(config, position, batch, token, key.source.shape[2])
+    cosines = table_row(config, cos, batch, token)
+    sines = table_row(config, sin, batch, token)
+    heads = ntl.arange(0, config.kv_heads)[:, None]
+    keys = prepare(config, new_key, config.kv_heads, key_weight, key_eps, cosines, sines)
+    values = new_value
+    write(key, batch, heads, slot, keys, config.key_size)
+    write(value, batch, heads, slot, values, config.value_size)
+    if query is not None:
+        prepared = prepare(config, query, config.heads, query_weight, query_eps, cosines, sines)
+    assert_inside(position, slot, key.source.shape[2])
+
+
+KERNEL = Kernel(
+    "append_tokens",
+    arrangement,
+    application,
+    new_key="batch queries KV_HEADS K",
+    new_value="batch queries KV_HEADS V",
+    **dict.fromkeys(("prepared", "query"), "batch queries HEADS K"),
+    key="batch KV_HEADS keys K",
+    value="batch KV_HEADS keys V",
+    **SHAPES,
+)
+
+
+def append(gpu: DeviceInfo, call: CachedAttention[Tensor]) -> tuple[Launch, Tensor]:
+    """The launch, and the queries to attend with."""
+    operands, fields = new_token_arguments(call)
+    batch, heads, tokens, size = call.query.shape
+    query = call.query
+    if call.cos is not None or call.query_eps is not None:
+        query = query.new_empty((batch, tokens, heads, size)).transpose(1, 2)
+        operands |= {"query": call.query, "prepared": query}
+    for name in operands.keys() & {"prepared", "query", "new_key", "new_value"}:
+        operands[name] = operands[name].transpose(1, 2)
+    config = AppendConfig(
+        **fields,
+        heads=power_of_two(heads),
+        kv_heads=power_of_two(call.key.shape[1]),
+        key_size=power_of_two(size),
+        value_size=power_of_two(call.value.shape[3]),
+        num_warps=power_of_two(heads * size // _ELEMENTS_PER_WARP, most=16),
+        pdl=gpu.has_pdl and batch * tokens <= gpu.num_sms,
+    )
+    return KERNEL(config, **operands, key=call.key, value=call.value), query

@@ -1,0 +1,109 @@
+"""A product's parts, bound to the operands and the variables of the kernel for few rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue
+from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
+from ntcompile.ops import Gemm
+from ntcompile.ops.gemm import Projection, Prologue, Weight
+from ntcompile.runtime import Symbol
+
+_VARIABLES = ("acc", "inner_acc", "terms", "statistics")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One row of x, or all of them for the tensor cores, on their way through one projection."""
+
+    x: Symbol
+    prologue: Prologue[Symbol] | None
+    epilogue: BoundEpilogue
+    output: Symbol
+    acc: Symbol
+    inner_acc: Symbol
+    terms: Symbol
+    statistics: Symbol
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A projection, and the programs from `start` to `end` that compute it."""
+
+    start: int
+    end: int
+    weight: Weight[Symbol]
+    inner_weight: Weight[Symbol] | None
+    rows: tuple[Rows, ...]
+    following: Stream | None
+
+    def __iter__(self) -> Iterator[Stream]:
+        return itertools.chain([self], self.following or ())
+
+    @property
+    def has_operands(self) -> bool:
+        return bool(self.rows[0].epilogue.loads)
+
+
+class _Binder(Binding):
+    def __init__(self, config: SkinnyConfig, call: Gemm[Tensor], further: list[Tensor]) -> None:
+        super().__init__()
+        self.config, count = config, len(call.x)
+        self.parts = (
+            [slice(i, i + 1) for i in range(count)] if config.block_m == 1 else [slice(None)]
+        )
+        self.m = "_" if config.block_m == 1 else "m"
+        self.xs = [self.operand(call.x[part], f"{self.m} K", "x") for part in self.parts]
+        prologue = call.prologue and call.prologue.writing_to(further)
+        self.prologues = [prologue and self._prologue(prologue, part) for part in self.parts]
+
+    def _prologue(self, prologue: Prologue[Tensor], part: slice) -> Any:
+        def bind(operand: Tensor) -> Symbol:
+            return self.operand(
+                operand[None] if operand.ndim == 1 else operand[part], "_ K", "prologue"
+            )
+
+        return prologue.map(bind)
+
+    def _weight(self, weight: Weight[Tensor], columns: str) -> Any:
+        def bind(operand: Tensor) -> Symbol:
+            width = self.config.width
+            is_packed = operand.shape[1] < width and not width % operand.shape[1]
+            return self.operand(operand, f"{columns} {'_' if is_packed else 'K'}", "weight")
+
+        return weight.map(bind)
+
+    def stream(self, start: int, pairs: list[tuple[Projection[Tensor], Tensor]]) -> Stream:
+        (projection, output), *rest = pairs
+        columns, width, rows = f"N{len(rest)}", output.shape[1], []
+        for part, x, prologue in zip(self.parts, self.xs, self.prologues):
+            shape = f"{self.m} {columns}"
+            epilogue = self.epilogue(projection.epilogue, width, shape, transposed=True, rows=part)
+            stored = self.operand(output[part].T, f"{columns} {self.m}", "output")
+            variables = (Symbol(f"{stored.name}_{name}") for name in _VARIABLES)
+            rows.append(Rows(x, prologue, epilogue, stored, *variables))
+        end, inner = start + triton.cdiv(width, self.config.block_n), projection.inner
+        return Stream(
+            start,
+            end,
+            self._weight(projection.weight, columns),
+            None if inner is None else self._weight(inner.weight, columns),
+            tuple(rows),
+            self.stream(end, rest) if rest else None,
+        )
+
+
+def bind_streams(
+    config: SkinnyConfig, call: Gemm[Tensor], outputs: list[Tensor]
+) -> tuple[SkinnyConfig, dict[Symbol, Tensor]]:
+    """The first operand is x, which every program reads, and so sets the grid."""
+    binder = _Binder(config, call, outputs[len(call.projections) :])
+    streams = binder.stream(0, list(zip(call.projections, outputs)))
+    return replace(config, streams=streams), binder.tensors

@@ -1,0 +1,69 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import check, wide
+from numerics import randn
+
+ONE = {"layer_norm": 1}
+
+
+def by_hand(x, w, b, variance=lambda x, centred: centred.pow(2).mean(-1, keepdim=True), dim=-1):
+    centred = wide(x) - wide(x).mean(dim, keepdim=True)
+    return (w * (centred / torch.sqrt(variance(wide(x), centred) + 1e-5)) + b).to(x.dtype)
+
+
+SPELLINGS = {
+    "functional": lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+    "bare": lambda x, w, b: F.layer_norm(x, w.shape),
+    "no_bias": lambda x, w, b: F.layer_norm(x, w.shape, w + 1),
+    "by_hand": by_hand,
+    "var": lambda *inputs: by_hand(*inputs, lambda x, _: x.var(-1, unbiased=False, keepdim=True)),
+}
+
+
+def inputs(dtype=torch.float32, shape=(2, 40, 40)):
+    return randn(*shape, dtype=dtype) + 2, *(randn(shape[-1], dtype=dtype) for _ in range(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings(spelling, dtype):
+    check(
+        SPELLINGS[spelling],
+        *inputs(dtype),
+        fused=ONE,
+        gone=["aten.var_mean", "aten.mean", "aten.sub"],
+    )
+
+
+def test_a_residual_and_dynamic_sizes():
+    def block(x, w, b):
+        return (total := x + x.sin()), SPELLINGS["functional"](total, w, b)
+
+    assert check(block, *inputs(), fused=ONE, dynamic=True).report.fusions == {"residual_norm": 1}
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda *given: by_hand(*given, lambda x, _: x.var(-1, keepdim=True)), "unbiased"),
+        (lambda x, w, b: F.layer_norm(x, x.shape[1:]), "last dimension"),
+        (
+            lambda *given: by_hand(*given, lambda x, _: x.var(-1, False, True), dim=1),
+            "another tensor",
+        ),
+        (
+            lambda *given: by_hand(*given, lambda x, _: x.sin().var(-1, False, True)),
+            "another tensor",
+        ),
+        (lambda x, w, b: torch.native_layer_norm(x, w.shape, w, b, 1e-5)[:2], "used elsewhere"),
+    ],
+    ids=["unbiased", "two_dimensions", "other_mean", "other_variance", "mean_returned"],
+)
+def test_look_alikes(function, reason):
+    check(function, *inputs(), fused={}, declined=reason)
+
+
+def test_training_is_left_to_inductor():
+    x, w, b = inputs()
+    check(SPELLINGS["functional"], x.requires_grad_(), w, b, fused={}, declined="gradients are on")
