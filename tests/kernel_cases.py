@@ -250,6 +250,7 @@ def make_mask(kind, queries, keys, dtype):
     minimum={"kind": "min"},
     bias={"kind": "bias"},
     one_query={"queries": 1},
+    few_queries={"queries": 5, "kind": "min"},
 )
 def block_mask(dtype, kind="bool", queries=200, **options):
     return BlockMask(mask=make_mask(kind, queries, 330, dtype), **options)

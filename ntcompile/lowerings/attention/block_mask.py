@@ -130,11 +130,11 @@ def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> Ca
     queries, keys = mask.shape[2:]
     down, across = triton.cdiv(queries, TILE), triton.cdiv(keys, TILE)
     kinds = mask.new_empty((*mask.shape[:2], down, across), dtype=torch.int8)
-    rows = 1 if queries == 1 else TILE
+    rows = power_of_two(queries, most=TILE)
     additive = mask.is_floating_point()
     classify = ClassifyConfig(
         block_m=rows,
-        blocks=64 if rows == 1 else 4,
+        blocks=64 if rows == 1 else 4 * TILE // max(rows, 8),
         additive=additive,
         finite=additive or call.fill is not None,
         num_warps=8,

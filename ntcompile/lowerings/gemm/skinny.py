@@ -26,7 +26,7 @@ from ntcompile.lowerings.arranging import (
 from ntcompile.lowerings.gemm.binding import apply_epilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import Stream, bind_streams
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Gemm
 from ntcompile.runtime import Kernel, Launch, Operands
 
@@ -142,20 +142,7 @@ def _add_dot(config: SkinnyConfig, weight: Any, step: Tile, x: Tile, acc: Tile) 
     return dot(_for_dot(config, weight.decode(weight.load(step), step)), x, acc, config.tf32)
 
 
-def _prefetch(config: SkinnyConfig, stream: Any, weight: Any) -> None:
-    if weight is not None:
-        first = (ntl.program_id(0) - stream.start) * config.block_n
-        stride = weight.matrix.source.stride(0)
-        count = ntl.minimum(weight.matrix.source.shape[0] - first, config.block_n)
-        prefetch_rows(
-            config, weight.matrix.source.data_ptr() + first * stride, stride, count, config.prefetch
-        )
-
-
 def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
-    if config.prefetch:
-        _prefetch(config, stream, stream.weight)
-        _prefetch(config, stream, stream.inner_weight)
     pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
     pdl_launch_dependents(config)
     _load_operands(config, rows)

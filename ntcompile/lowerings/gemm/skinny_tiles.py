@@ -10,15 +10,13 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
-from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import Gemm
-from ntcompile.runtime import Config, DeviceInfo, has_aligned_rows
+from ntcompile.runtime import Config, DeviceInfo
 
 # The bytes of weights that one SM can hold in registers while it waits for its input.
 _RESIDENT_BYTES = 150 << 10
-# Up to this many rows of x each multiply the weight element by element.
-MAX_UNROLLED_ROWS = 2
-PDL_ALL, PREFETCH = False, 0
+# Two rows take the path for one, but not over weights so large that its arithmetic would show.
+_TWO_ROW_BYTES = 100 << 20
 # The bytes that one warp reads with one load.
 _WARP_BYTES = 512
 
@@ -33,8 +31,6 @@ class SkinnyConfig(Config):
     width: int
     tf32: bool
     dot_dtype: str
-    # The bytes of each row of a weight that are fetched into L2 while the previous kernel runs.
-    prefetch: int = 0
     # The call's parts, bound to the launch's operands.
     streams: Any = None
 
@@ -105,9 +101,15 @@ def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) ->
     return {"block_n": block_n, "chunks": chunks, "block_k": block_k, "num_stages": num_stages}
 
 
+def takes_each_row(call: Gemm[Tensor]) -> bool:
+    """Whether each row multiplies the weights element by element, with its prologue inside."""
+    size = sum(weight.operands[0].nbytes for weight in call.weights)
+    return len(call.x) == 1 or (len(call.x) == 2 and size <= _TWO_ROW_BYTES)
+
+
 def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     m, width = call.x.shape
-    each_row = m <= MAX_UNROLLED_ROWS
+    each_row = takes_each_row(call)
     stored = [weight.operands[0] for weight in call.weights]
     n, itemsize = sum(map(len, stored)), stored[0].itemsize
     resident = sum(matrix.nbytes for matrix in stored) <= _RESIDENT_BYTES * gpu.num_sms
@@ -118,15 +120,11 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
         tiles = _one_row_across(gpu, n, itemsize)
     elif each_row:
         tiles = _one_row(call, itemsize, resident)
+        tiles["block_n"] = min(tiles["block_n"] * m, 32)
     else:
         tiles = _several_rows(gpu, call, itemsize, n)
     # Programs that start early land unevenly on the SMs, which a long product cannot afford.
-    tiles.setdefault(
-        "pdl", gpu.has_pdl and call.preload_weights and (each_row or resident or PDL_ALL)
-    )
-    is_dense = all(isinstance(w, Dense) and has_aligned_rows(w.matrix) for w in call.weights)
-    if tiles["pdl"] and not each_row and is_dense:
-        tiles["prefetch"] = min(width * itemsize, PREFETCH // n // 16 * 16)
+    tiles.setdefault("pdl", gpu.has_pdl and call.preload_weights and (each_row or resident))
     config = SkinnyConfig(
         block_m=1 if each_row else power_of_two(m, least=8),
         **tiles,  # type: ignore[arg-type]
