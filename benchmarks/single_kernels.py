@@ -84,6 +84,10 @@ def rms_norm(x: Tensor, weight: Tensor) -> list[Tensor]:
     return [weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)]
 
 
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    return [F.layer_norm(x, weight.shape, weight, bias)]
+
+
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     first, second = x.chunk(2, -1)
     return [x * cos + torch.cat([-second, first], -1) * sin]
@@ -159,6 +163,7 @@ def cases() -> Iterator[Case]:
     rows, table = (8192, 4096), (8192, 1, 128)
     for function, shapes in (
         (rms_norm, [rows, rows[1:]]),
+        (layer_norm, [(32768, 768), (768,), (768,)]),
         (rope, [(8192, 32, 128), table, table]),
         (silu_mul, [rows, rows]),
     ):
@@ -166,7 +171,7 @@ def cases() -> Iterator[Case]:
 
     uncounted = calling("ntops, no count", uncounted_product, ours=True)
     for m, n, k in ((4096, 16384, 4096), (2048, 8192, 2048), (600, 3000, 5000)):
-        contenders = [*PEERS, OURS, TUNED, uncounted]
+        contenders = [*PEERS, OURS, TUNED, uncounted, ntops("ntops, not forced")]
         yield case(f"matmul_nnz, {m} x {n} x {k}", counted_product, [(m, k), (k, n)], contenders)
 
     libraries = [

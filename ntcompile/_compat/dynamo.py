@@ -25,6 +25,8 @@ from torch.fx import GraphModule, Node
 # A backend is named through Dynamo alone.
 register_backend = torch._dynamo.register_backend
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+# Tells the tracer that a condition on sizes holds.
+check = torch._check
 
 COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 _copies = itertools.count()

@@ -33,13 +33,17 @@ __all__ = [
     "OpOverload",
     "OperatorBase",
     "PlainAOTInput",
+    "as_constant",
     "auto_functionalized_v2",
+    "called_namespace",
+    "expression_of",
     "faking",
     "has_declared_range",
     "is_erased",
     "is_transformed",
     "parameter_names",
     "saved_for_backward",
+    "shape_env_of",
 ]
 
 
@@ -55,6 +59,26 @@ def faking(example: Any) -> Iterator[None]:
     mode: Any = example.fake_mode if isinstance(example, FakeTensor) else detect_fake_mode(example)
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
         yield
+
+
+def expression_of(number: Any) -> Any:
+    """A symbolic number or condition in sympy."""
+    return number.node.expr
+
+
+def shape_env_of(number: Any) -> Any:
+    return number.node.shape_env
+
+
+def as_constant(size: torch.SymInt) -> int | None:
+    return size.node.maybe_as_int()
+
+
+def called_namespace(target: Any) -> str | None:
+    """That of an operator or of a packet of them, which has no public name for it."""
+    return getattr(target, "_qualified_op_name", "").partition("::")[0] or getattr(
+        target, "namespace", None
+    )
 
 
 def parameter_names(target: Any) -> list[str]:

@@ -24,11 +24,16 @@ __all__ = [
     "outside_tracing",
     "size_hint",
     "trace_structured",
+    "zero_all",
 ]
 
 # The public forms of these two cost more than a launch. A build without CUDA has neither.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+# Many tensors in one launch.
+zero_all = torch._foreach_zero_
 
 
 def is_profiling() -> bool:

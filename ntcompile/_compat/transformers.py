@@ -25,6 +25,10 @@ def supports_a_static_cache(model: Any) -> bool:
     return model._can_compile_fullgraph and (quantizer is None or quantizer.is_compileable)
 
 
+def attention_of(model: Any) -> str:
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
 def updates_its_own_inputs(model: Any) -> bool:
     """Whether the model has its own way to go from one step's arguments to the next's."""
     name = "_update_model_kwargs_for_generation"

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.fx import Node
 
+from ntcompile._compat.fx import expression_of
 from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
 from ntcompile.fx.views import first_input, is_cast, is_identity
@@ -49,7 +50,7 @@ _PLAIN_FUNCTIONS = {
 def as_sympy(number: Any) -> Any:
     if not isinstance(number, _SYMBOLIC):
         return sympy.sympify(float(number) if isinstance(number, bool) else number)
-    return number.node.expr.replace(
+    return expression_of(number).replace(
         lambda part: type(part).__name__ in _PLAIN_FUNCTIONS,
         lambda part: _PLAIN_FUNCTIONS[type(part).__name__](*part.args),
     )

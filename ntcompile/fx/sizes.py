@@ -9,7 +9,14 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ntcompile._compat.fx import FloorDiv, Mod, has_declared_range
+from ntcompile._compat.fx import (
+    FloorDiv,
+    Mod,
+    as_constant,
+    expression_of,
+    has_declared_range,
+    shape_env_of,
+)
 from ntcompile._compat.torch import size_hint as hint
 
 __all__ = ["assume_even_if_halved", "equal", "hint", "known", "static", "unify"]
@@ -22,7 +29,7 @@ def known(condition: Any) -> bool:
     if not isinstance(condition, torch.SymBool):
         return False
     # PyTorch records that a size is even, but does not conclude that its halves are equal.
-    expression, shape_env = condition.node.expr, condition.node.shape_env
+    expression, shape_env = expression_of(condition), shape_env_of(condition)
     doubled = {
         symbol: 2 * sympy.Dummy(integer=True, positive=True)
         for symbol in expression.free_symbols
@@ -36,9 +43,9 @@ def assume_even_if_halved(sizes: Iterable[Any]) -> None:
     for size in sizes:
         if not isinstance(size, torch.SymInt) or has_declared_range(size):
             continue
-        halved = size.node.expr.atoms(FloorDiv)
+        halved = expression_of(size).atoms(FloorDiv)
         for symbol in {symbol for half in halved for symbol in half.free_symbols}:
-            shape_env = size.node.shape_env
+            shape_env = shape_env_of(size)
             if shape_env.backed_var_to_val.get(symbol, 1) % 2 == 0:
                 shape_env.evaluate_expr(sympy.Eq(Mod(symbol, 2), 0))
 
@@ -60,4 +67,4 @@ def unify(left: Sequence[Any], right: Sequence[Any]) -> bool:
 
 def static(size: Any) -> int | None:
     """The size, if it is the same for every input."""
-    return size if isinstance(size, int) else size.node.maybe_as_int()
+    return size if isinstance(size, int) else as_constant(size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ntcompile._compat.dynamo import maybe_mark_dynamic
+from ntcompile._compat.torch import zero_all
 
 _LEAST_CAPACITY = 256
 _CAPACITY_STEP = 4096
@@ -61,7 +62,7 @@ class Buffers:
         """Each of `kv` ends at `cached_length`. Under a sliding window it may begin late."""
         count = tokens.shape[1]
         # A hidden slot is still multiplied by zero, and may hold a NaN from an earlier request.
-        torch._foreach_zero_([self.tokens, *self.kv])
+        zero_all([self.tokens, *self.kv])
         self.tokens[:, :count] = tokens
         self.visible.fill_(True)
         if visible is not None:

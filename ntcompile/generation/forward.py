@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import StaticLayer
 
+from ntcompile._compat.dynamo import check
 from ntcompile._compat.transformers import CACHE, cache_parameter
 from ntcompile.generation.handover import require, unknown_inputs
 
@@ -86,8 +87,8 @@ def forward(model: Any, interface: Interface, buffers: Any, offsets: Tensor) -> 
         (buffers.positions, 1),
         *((t, 2) for t in buffers.kv),
     ):
-        torch._check(tensor.shape[0] == batch)
-        torch._check(tensor.shape[dim] == capacity)
+        check(tensor.shape[0] == batch)
+        check(tensor.shape[dim] == capacity)
     length, slots = buffers.length, buffers.length + offsets
     pairs = zip(buffers.kv[::2], buffers.kv[1::2])
     inputs = {

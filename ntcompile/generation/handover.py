@@ -65,7 +65,7 @@ def _require_model(model: Any) -> None:
     require(not model.config.is_encoder_decoder, "the model has an encoder")
     require(compat.supports_a_static_cache(model), "the model does not support a static cache")
     require(not compat.updates_its_own_inputs(model), "the model prepares each step in its own way")
-    attention = model.config.get_text_config(decoder=True)._attn_implementation
+    attention = compat.attention_of(model)
     require(attention in ("sdpa", "eager"), f"the model's attention is {attention}")
     is_checkpointed = model.training and model.is_gradient_checkpointing
     require(not is_checkpointed, "the model is training with gradient checkpointing")

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from ntcompile._compat.fx import called_namespace
+
 _MAX_GRAPHS = 256
 # PyTorch's own operators do not wait for the host, but for those that read a value back.
-_PLAIN_NAMESPACES = ("aten", "prims", "ntcompile", "torchao")
+_PLAIN_NAMESPACES = (None, "aten", "prims", "ntcompile", "torchao")
 
 
 def can_be_recorded(module: GraphModule) -> bool:
     """Whether one of Dynamo's graphs runs without waiting for the host."""
     for node in module.graph.nodes:
-        name = getattr(node.target, "_qualified_op_name", None)
-        namespace = name.partition("::")[0] if name else getattr(node.target, "namespace", "aten")
-        if namespace not in _PLAIN_NAMESPACES or node.meta.get("unbacked_bindings"):
+        is_plain = called_namespace(node.target) in _PLAIN_NAMESPACES
+        if not is_plain or node.meta.get("unbacked_bindings"):
             return False
         # Elsewhere it loops over the groups on the host.
         if "grouped_mm" in str(node.target) and torch.cuda.get_device_capability()[0] not in (

@@ -139,6 +139,12 @@ class Gemm(CompositeOp[T]):
         return [p.weight for outer in self.projections for p in (outer, outer.inner) if p]
 
     @property
+    def has_adapter(self) -> bool:
+        found: list[Any] = []
+        map_operands(self.projections, found.append, LowRank)
+        return any(isinstance(operand, LowRank) for operand in found)
+
+    @property
     def compute_dtype(self) -> torch.dtype:
         return self.dot_dtype or self.dtype
 

@@ -36,14 +36,22 @@ def _stores_in_place(node: Node) -> bool:
     return calls(written, operator.getitem) and calls(written.args[0], auto_functionalized_v2)  # type: ignore[union-attr]
 
 
+def _target(node: Node) -> Any:
+    return node.args[0] if calls(node, auto_functionalized_v2) else node.target
+
+
+def runner_of(node: Node, force: bool) -> str | None:
+    """None for a node that is no operator of the forward."""
+    computes = is_tensor(node) or isinstance(value(node), (list, tuple))
+    is_operator = isinstance(_target(node), OperatorBase) and computes and not is_backward(node)
+    return _runner(node, _target(node), force) if is_operator else None
+
+
 def count_operators(graph: Graph, force: bool) -> Counter[tuple[str, str]]:
     """The forward's calls, by operator and by who runs it."""
-    counts: Counter[tuple[str, str]] = Counter()
-    for node in graph.nodes:
-        target = node.args[0] if calls(node, auto_functionalized_v2) else node.target
-        computes = is_tensor(node) or isinstance(value(node), (list, tuple))
-        if isinstance(target, OperatorBase) and computes and not is_backward(node):
-            counts[
-                str(getattr(target, "overloadpacket", target)), _runner(node, target, force)
-            ] += 1
-    return counts
+    runners = ((_target(node), runner_of(node, force)) for node in graph.nodes)
+    return Counter(
+        (str(getattr(target, "overloadpacket", target)), runner)
+        for target, runner in runners
+        if runner
+    )

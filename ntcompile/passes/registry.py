@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ntcompile.fusions import residual_norm, rope_qk, sandwich_norm
+from ntcompile.fusions import centred_norm, residual_norm, rope_qk, sandwich_norm
 from ntcompile.fusions.gemm import epilogue, gated, group, lora, matmul, prologue, residual
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
@@ -16,7 +16,18 @@ _IN_ORDER = (
     *(preserve_sdpa, library, decomposed, matmul_nnz, layer_norm, norm, rope, activation),
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
-    *(kv_cache, matmul, lora, epilogue, gated, group, sandwich_norm, prologue, residual),
+    *(
+        centred_norm,
+        kv_cache,
+        matmul,
+        lora,
+        epilogue,
+        gated,
+        group,
+        sandwich_norm,
+        prologue,
+        residual,
+    ),
     *(rope_qk, residual_norm),
     clean_up,
 )

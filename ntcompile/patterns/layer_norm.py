@@ -50,6 +50,8 @@ from ntcompile.ops import LayerNorm
 from ntcompile.ops.norm import MAX_WHOLE_ROW
 from ntcompile.patterns.norm import exponent, is_weight, mean_square
 
+_VARIANCES = (aten.var, aten.var_mean)
+
 
 def _reduction(node: Any) -> tuple[Any, int]:
     """The operator behind a column of statistics, and which of its results that is."""
@@ -57,7 +59,7 @@ def _reduction(node: Any) -> tuple[Any, int]:
     return (first_input(node), argument(node, 1)) if calls(node, operator.getitem) else (node, 0)
 
 
-def _uncentred(node: Any) -> Node | None:
+def uncentred(node: Any) -> Node | None:
     """The x of `x - mean(x, -1)`."""
     pair = terms(node) if isinstance(node, Node) else []
     if [sign for sign, _ in pair] != [1, -1] or not all(is_tensor(term) for _, term in pair):
@@ -74,7 +76,7 @@ def _uncentred(node: Any) -> Node | None:
 
 def _variance_of(node: Any) -> Node | None:
     variance, index = _reduction(node)
-    if calls(variance, aten.var, aten.var_mean) and index == 0:
+    if calls(variance, *_VARIANCES) and index == 0:
         x = widened(first_input(variance))
         require(
             reduced_dims(variance) == [value(x).ndim - 1], "it is not over the last dimension alone"
@@ -82,7 +84,7 @@ def _variance_of(node: Any) -> Node | None:
         require(variance.kwargs.get("correction") == 0, "its variance is the unbiased one")
         return x
     try:
-        return _uncentred(mean_square(node))
+        return uncentred(mean_square(node))
     except Decline:  # The rule for RMSNorm gives that reason.
         return None
 
@@ -103,7 +105,7 @@ def _match_at(scaled: Node, x: Node, factor: Node, divides: bool, eps: float) ->
         rest = product.without(factor, below=divides)
         if not rest or rest.below or len(rest.above) > 2 or not close(rest.coefficient, 1):
             continue
-        others = [node for node in rest.above if not same_values(_uncentred(node), x)]
+        others = [node for node in rest.above if not same_values(uncentred(node), x)]
         weight, offset = shifted(others[0]) if others else (None, 0.0)
         if len(others) == len(rest.above) - 1 and (weight is None or is_weight(weight, x)):
             break
@@ -156,7 +158,11 @@ def match(root_variance: Node) -> Match | None:
     for scaled in reversed(follow_single_user(column, is_product)[1:]):  # The longest that holds.
         try:
             if found := _match_at(scaled, x, column, power == 0.5, eps):
-                return found
+                # Without a bias, a mean square is an RMSNorm, whose centring a fusion takes in.
+                is_rms_norm = found.inputs[2] is None and not calls(
+                    _reduction(variance)[0], *_VARIANCES
+                )
+                return None if is_rms_norm else found
         except Decline as decline:
             reason = decline
     raise reason

@@ -24,8 +24,8 @@ COUNTS = {
     "deepseek_v3": counts(9, silu_mul=3),
     "gpt_oss": counts(5, silu_mul=2),
     "cohere": counts(3, silu_mul=2),
-    "gpt_neox": counts(0),
-    "gpt2": counts(0, rope=0),
+    "gpt_neox": counts(0, layer_norm=5),
+    "gpt2": counts(0, rope=0, layer_norm=5),
 }
 _EXPERTS = ("mixtral", "deepseek_v3", "gpt_oss")
 

@@ -28,7 +28,9 @@ def check_model(model, *calls, fused, dynamic=None, pick=lambda output: output):
 @pytest.mark.parametrize(("flash", "dynamic"), [(True, False), (False, False), (False, True)])
 def test_gpt2_like(flash, dynamic):
     model = randomised(gpt2_like(flash), torch.bfloat16)
-    check_model(model, {"input": tokens(2, 20)}, fused={"attention": 2}, dynamic=dynamic)
+    check_model(
+        model, {"input": tokens(2, 20)}, fused={"attention": 2, "layer_norm": 4}, dynamic=dynamic
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -56,12 +58,12 @@ ENCODERS = {
     "vit": (
         {"image_size": 16, "patch_size": 4},
         lambda: {"pixel_values": randn(2, 3, 16, 16, dtype=torch.bfloat16)},
-        {"attention": 2},
+        {"attention": 2, "layer_norm": 5},
     ),
     "bert": (
         {},
         lambda: {"input_ids": tokens(2, 12), "attention_mask": _padding()},
-        {"attention": 2},
+        {"attention": 2, "layer_norm": 5},
     ),
     "whisper": (
         _WHISPER,
@@ -69,7 +71,7 @@ ENCODERS = {
             "input_features": randn(2, 8, 32, dtype=torch.bfloat16),
             "decoder_input_ids": tokens(2, 5),
         },
-        {"attention": 4},
+        {"attention": 4, "layer_norm": 9},
     ),
     "t5": (
         {"d_kv": 16, "d_ff": 96, "num_decoder_layers": 1},

@@ -67,3 +67,14 @@ def test_look_alikes(function, reason):
 def test_training_is_left_to_inductor():
     x, w, b = inputs()
     check(SPELLINGS["functional"], x.requires_grad_(), w, b, fused={}, declined="gradients are on")
+
+
+def test_a_centred_rms_norm_is_one_launch():
+    def without_bias(x, w):
+        centred = x - x.mean(-1, keepdim=True)
+        return w * centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + 1e-5)
+
+    compiled = check(
+        lambda x, w, b: without_bias(x, w), *inputs(), fused={"rms_norm": 1}, gone=["aten.mean"]
+    )
+    assert compiled.report.fusions == {"centred_norm": 1}

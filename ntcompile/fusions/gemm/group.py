@@ -13,8 +13,7 @@ from ntcompile.fx.nodes import as_op, outputs_of, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage
 from ntcompile.fx.views import is_reshape, readers, same_rows, skip_while
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import MAX_PROJECTIONS, LowRank
-from ntcompile.ops.parts import map_operands
+from ntcompile.ops.gemm import MAX_PROJECTIONS
 
 
 def _types(call: Gemm[Node]) -> tuple[Any, ...]:
@@ -22,9 +21,8 @@ def _types(call: Gemm[Node]) -> tuple[Any, ...]:
 
 
 def _has_adapter(node: Node) -> bool:
-    found: list[Any] = []
-    map_operands(as_op(node, Gemm), found.append, LowRank)
-    return any(isinstance(operand, LowRank) for operand in found)
+    call: Any = as_op(node, Gemm)
+    return call.has_adapter
 
 
 def match(node: Node) -> Match | None:

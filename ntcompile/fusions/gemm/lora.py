@@ -28,7 +28,7 @@ from ntcompile.ops.gemm import MAX_RANK, LowRank
 def _is_adapter(adapter: Product, base: Product) -> bool:
     (projection,), rank = adapter.call.projections, shape(adapter.call.x)[1]
     is_bare = isinstance(projection.weight, Dense) and not projection.epilogue
-    is_narrow = known(rank <= MAX_RANK) and known(rank < shape(base.call.x)[1])
+    is_narrow = known(rank <= MAX_RANK) and known(4 * rank <= shape(base.call.x)[1])
     return is_bare and is_narrow and equal(shape(adapter.output), shape(base.output))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.lowerings.gemm import cublas, skinny
-from ntcompile.lowerings.gemm.skinny_tiles import choose_config, takes_each_row
+from ntcompile.lowerings.gemm.skinny_tiles import MAX_SEPARATE_ROWS, choose_config
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm import MAX_ROWS
 from ntcompile.runtime import LOWERINGS, Candidates, DeviceInfo, Library, Steps, lowers
@@ -39,7 +39,7 @@ def _why_cublas(call: Gemm[Tensor]) -> str | None:
         return f"cuBLAS is faster for more than {MAX_ROWS} rows"
     sizes = [weight.operands[0].nbytes for weight in call.weights]
     is_large = max(sizes) > _SMALL_WEIGHT_BYTES
-    if not takes_each_row(call) and call.compute_dtype == torch.float32 and is_large:
+    if m > MAX_SEPARATE_ROWS and call.compute_dtype == torch.float32 and is_large:
         return "cuBLAS is faster for several rows in float32"
     rate = next(rate for rows, rate in _ROW_RATES.items() if m <= rows)
     if width / rate > _CUBLAS_START * len(sizes) + sum(sizes) / _CUBLAS_RATE:
@@ -55,7 +55,7 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
         yield Library("Inductor pads a product of many rows whose sizes are odd", None)
     if reason is not None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, reason)
-    if takes_each_row(call):
+    if m <= MAX_SEPARATE_ROWS:
         yield [skinny.launch(choose_config(gpu, call), call, outputs)]
     elif m <= MAX_ROWS:  # A prologue in every program would cost more than its share of the weight.
         yield [*first, skinny.launch(choose_config(gpu, rest), rest, outputs)]

@@ -15,8 +15,8 @@ from ntcompile.runtime import Config, DeviceInfo
 
 # The bytes of weights that one SM can hold in registers while it waits for its input.
 _RESIDENT_BYTES = 150 << 10
-# Two rows take the path for one, but not over weights so large that its arithmetic would show.
-_TWO_ROW_BYTES = 100 << 20
+# Up to this many rows each multiply the weights element by element, with their prologue inside.
+MAX_SEPARATE_ROWS = 2
 # The bytes that one warp reads with one load.
 _WARP_BYTES = 512
 
@@ -101,15 +101,9 @@ def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) ->
     return {"block_n": block_n, "chunks": chunks, "block_k": block_k, "num_stages": num_stages}
 
 
-def takes_each_row(call: Gemm[Tensor]) -> bool:
-    """Whether each row multiplies the weights element by element, with its prologue inside."""
-    size = sum(weight.operands[0].nbytes for weight in call.weights)
-    return len(call.x) == 1 or (len(call.x) == 2 and size <= _TWO_ROW_BYTES)
-
-
 def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     m, width = call.x.shape
-    each_row = takes_each_row(call)
+    each_row = m <= MAX_SEPARATE_ROWS
     stored = [weight.operands[0] for weight in call.weights]
     n, itemsize = sum(map(len, stored)), stored[0].itemsize
     resident = sum(matrix.nbytes for matrix in stored) <= _RESIDENT_BYTES * gpu.num_sms
@@ -120,7 +114,9 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
         tiles = _one_row_across(gpu, n, itemsize)
     elif each_row:
         tiles = _one_row(call, itemsize, resident)
-        tiles["block_n"] = min(tiles["block_n"] * m, 32)
+        # Wider tiles share out what each program does once: a second row, or an adapter.
+        is_busy = m > 1 or (_is_gated(call) and call.has_adapter)
+        tiles["block_n"] = min(tiles["block_n"] * (1 + is_busy), 32)
     else:
         tiles = _several_rows(gpu, call, itemsize, n)
     # Programs that start early land unevenly on the SMs, which a long product cannot afford.

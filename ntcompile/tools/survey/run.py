@@ -26,7 +26,7 @@ from ntcompile.tables import format_table
 from ntcompile.tools.survey.tiny import VOCABULARY, candidates
 
 AGREES, HANDED_OVER, DISAGREES, FAILS = "agrees", "handed over", "DISAGREES", "FAILS"
-_COLUMNS = ("attention", "rms_norm", "rope", "silu_mul", "gelu_mul")
+_COLUMNS = ("attention", "rms_norm", "layer_norm", "rope", "silu_mul", "gelu_mul")
 # In float32, rounding is far below this share of the largest logit, and a mistake is far above.
 _TOLERANCE = 1e-4
 
@@ -38,6 +38,7 @@ class Row:
     fused: dict[str, int] = dataclasses.field(default_factory=dict)
     declined: list[str] = dataclasses.field(default_factory=list)
     detail: str = ""
+    launches: float | None = None
 
 
 def _summary(error: Exception) -> str:
@@ -52,6 +53,7 @@ def _compiled_logits(model: Any, inputs: dict[str, Any], backend: Any) -> Any:
 
 def _compare(family: str, model: Any, inputs: dict[str, Any], expected: Any) -> Row:
     from ntcompile.backend import compile_graph
+    from ntcompile.tools.survey.launches import launches_per_layer
 
     report = Report()
 
@@ -73,7 +75,8 @@ def _compare(family: str, model: Any, inputs: dict[str, Any], expected: Any) -> 
     if ours != AGREES and verdict("inductor")[0] == ours:
         ours = f"{ours.lower()} under Inductor too"
     declined = dict.fromkeys(f"{miss.pattern}: {miss.reason}" for miss in report.declined)
-    return Row(family, ours, dict(report.fused), list(declined), detail)
+    launches = launches_per_layer(model, inputs["input_ids"])
+    return Row(family, ours, dict(report.fused), list(declined), detail, launches)
 
 
 def _compare_texts(family: str, model: Any, inputs: dict[str, Any]) -> Row:
@@ -134,12 +137,13 @@ def as_table(rows: Sequence[Row]) -> str:
         (
             row.family,
             *(row.fused.get(n, "") for n in _COLUMNS),
+            "" if row.launches is None else f"{row.launches:g}",
             row.verdict,
             "; ".join(row.declined),
         )
         for row in rows
     )
-    return format_table(("family", *_COLUMNS, "result", "declined"), cells)
+    return format_table(("family", *_COLUMNS, "launches", "result", "declined"), cells)
 
 
 def survey(
