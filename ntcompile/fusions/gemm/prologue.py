@@ -15,7 +15,11 @@ from ntcompile.fx.views import is_reshape, readers, skip_while
 from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed
 from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, SandwichNorm
 
-_PROLOGUES = {RmsNorm: RmsNormed, LayerNorm: LayerNormed, SandwichNorm: SandwichNormed}
+_PROLOGUES: dict[Any, Any] = {
+    RmsNorm: RmsNormed,
+    LayerNorm: LayerNormed,
+    SandwichNorm: SandwichNormed,
+}
 
 
 def _reads_only_as_x(call: Gemm[Any] | None, normed: Node) -> bool:

@@ -80,11 +80,11 @@ def _unrotated(heads: Heads) -> tuple[Heads, Rope[Node]] | None:
         return None
     if rope := producer(made.node, Rope):
         return Heads(rope.inputs[0], made.arrange), rope
-    parts = first_input(made.node) if calls(made.node, aten.cat) else ()
+    parts = first_input(made.node) if calls(made.node, aten.cat) else []
     if len(parts) != 2 or argument(made.node, 1, "dim", 0) not in (-1, value(made.node).ndim - 1):
         return None
     rope = producer(parts[0], Rope) if len(users(parts[0])) == 1 else None
-    whole = rope and _whole_head(rope.inputs[0], parts[1])
+    whole = None if rope is None else _whole_head(rope.inputs[0], parts[1])
     if rope is None or whole is None:
         return None
     return Heads(whole, made.arrange, uses=min(len(users(whole)), 2)), rope
@@ -111,7 +111,10 @@ def _rotation(edit: Editor, query: Heads, key: Heads) -> tuple[Heads, Heads, dic
     is_partial = not equal(shape(rope.inputs[0])[-1:], shape(unrotated_query.node)[-1:])
     if is_partial and None in widths:
         return None
-    fields = {"interleaved": rope.interleaved_in, "rotated": widths.pop() if is_partial else None}
+    fields: dict[str, Any] = {
+        "interleaved": rope.interleaved_in,
+        "rotated": widths.pop() if is_partial else None,
+    }
     for name in ("cos", "sin"):
         tables = getattr(rope, name), getattr(other, name)
         ours, theirs = (
@@ -129,7 +132,8 @@ def _rotation(edit: Editor, query: Heads, key: Heads) -> tuple[Heads, Heads, dic
 
 def take_in(edit: Editor, query: Heads, key: Heads) -> dict[str, Any]:
     """The op's fields from the queries and the new keys on, with all that it can take in."""
-    compute_dtype, fields = dtype(query.node), {}
+    compute_dtype = dtype(query.node)
+    fields: dict[str, Any] = {}
     if rotation := _rotation(edit, query, key):
         query, key, fields = rotation
     for name, operand, heads in (("query", "query", query), ("key", "new_key", key)):

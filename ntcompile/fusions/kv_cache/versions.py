@@ -50,7 +50,7 @@ def updated_tensor(node: Node) -> Node | None:
     """What `node` is a changed copy of, if it may be a write to a cache or a shift of one."""
     if calls(node, aten.index_put, aten.scatter.src, aten.index):
         return first_input(node)
-    parts = first_input(node) if calls(node, aten.cat) else ()
+    parts = first_input(node) if calls(node, aten.cat) else []
     return first_input(parts[0]) if len(parts) == 2 and calls(parts[0], aten.slice) else None
 
 

@@ -62,7 +62,9 @@ class _Binder(Binding):
         self.m = "_" if config.block_m == 1 else "m"
         self.xs = [self.operand(call.x[part], f"{self.m} K", "x") for part in self.parts]
         prologue = call.prologue and call.prologue.writing_to(further)
-        self.prologues = [prologue and self._prologue(prologue, part) for part in self.parts]
+        self.prologues: list[Any] = [
+            prologue and self._prologue(prologue, part) for part in self.parts
+        ]
 
     def _prologue(self, prologue: Prologue[Tensor], part: slice) -> Any:
         def bind(operand: Tensor) -> Symbol:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ class CachedAttention(Attention[T]):
 
     def attention(self, query: T) -> Attention[T]:
         """The attention that follows the writes."""
-        given = {field.name: getattr(self, field.name) for field in fields(Attention)}
+        given: Any = {field.name: getattr(self, field.name) for field in fields(Attention)}
         return Attention(**given | {"query": query})
 
     def _prepared(
