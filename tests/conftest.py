@@ -28,3 +28,9 @@ def fresh_state(request):
     torch.manual_seed(0)
     if not request.node.get_closest_marker("keeps_graphs"):
         torch._dynamo.reset()
+    yield
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:  # This worker would take over every waiting test, and fail it.
+            os._exit(1)

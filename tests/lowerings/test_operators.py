@@ -28,7 +28,7 @@ ONE_OF_EACH = [
     "gate-transposed",
     "rope-halves",
     "matmul_nnz-relu_squared",
-    "linear-qkv_5",
+    "gemm-qkv_5",
     "block_mask-one_query",
     "attention-bool_3",
     "attention_backward-one_query",

@@ -11,6 +11,7 @@ from spellings import ATTENTIONS, RMS_NORMS, SILU_GATES
 from torch._higher_order_ops.foreach_map import foreach_map
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ntcompile.errors import BugWarning
 from ntcompile.fx.editing import Editor
@@ -106,7 +107,8 @@ def test_a_declared_range_stays_whole():
     for size in (16, 272):
         x = randn(1, 2, 8, size)
         torch._dynamo.mark_dynamic(x, 3, min=8, max=512)
-        with warnings.catch_warnings():
+        # On a GPU, SDPA's own choice of a kernel guards on the head size under any backend.
+        with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
             warnings.filterwarnings("ignore", "no kernel of ntcompile")
             torch.testing.assert_close(
                 compiled(x), ATTENTIONS["sdpa"](x, x, x), atol=1e-4, rtol=1e-4

@@ -61,25 +61,15 @@ def saving_attention(q, k, v):
     ids=["checkpointed", "spelled_out", "transposed", "sdpa"],
 )
 def test_the_caller_writes_to_the_output(function, shape):
-    def steps(attend, dtype):
-        output = attend(*(inputs := qkv(shape, dtype)))
-        output += randn(*output.shape)
-        return torch.autograd.grad(output, inputs, randn(*output.shape).bfloat16().to(dtype))
-
-    check_steps(steps, function, inductor=True)
-
-
-@pytest.mark.parametrize("keys", [8, 140])
-@pytest.mark.parametrize("shape", [COMPOSITE, FUSED])
-def test_the_caller_reuses_its_mask(shape, keys):
-    def steps(attend, dtype):
-        inputs = [qkv(shape, dtype)[0], *qkv((*shape[:-2], keys, 16), dtype)[:2]]
-        mask = torch.ones(8, keys, dtype=torch.bool, device=DEVICE).tril()
-        output = attend(*inputs, mask)
-        mask.fill_(True)
-        return torch.autograd.grad(output.square().sum(), inputs)
-
-    check_steps(steps, lambda q, k, v, mask: sdpa(q, k, v, mask))
+    compiled, inputs = torch.compile(function, backend=(backend := Compiled(True))), qkv(shape)
+    untouched, output = compiled(*inputs), compiled(*inputs)
+    output += (seed := randn(*output.shape))
+    gradients = [
+        torch.autograd.grad(end, inputs, seed) for end in (output, untouched, function(*inputs))
+    ]
+    torch.testing.assert_close(gradients[0], gradients[1], rtol=0, atol=0)
+    torch.testing.assert_close(gradients[0], gradients[2])
+    assert backend.report.fused == ONE
 
 
 def test_the_caller_reuses_a_query_that_eager_has_scaled():

@@ -62,7 +62,7 @@ def test_the_fast_path_is_named_and_can_be_turned_off():
         assert_within_promise(torch.compile(layer, backend=backend)(x), layer(x), exact)
     finally:
         torch.backends.mha.set_fastpath_enabled(True)
-    assert backend.report.fused == {"attention": 1}
+    assert backend.report.fused == {"attention": 1, "layer_norm": 2}
 
 
 @pytest.mark.parametrize(

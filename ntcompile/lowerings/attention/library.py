@@ -5,8 +5,6 @@ benchmarks/single_kernels.py has a case for each class.
 
 from __future__ import annotations
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -40,7 +38,8 @@ def _is_sdpa(call: Attention[Tensor]) -> bool:
         return False
     if call.empty_is_nan:  # SDPA gives zeros to a query that sees nothing.
         return call.mask is None and _is_causal(call) is not None
-    return call.mask is None or call.mask.dtype in (torch.bool, call.query.dtype)
+    # Under a float mask, SDPA's kernels differ on a row that is all `finfo.min`.
+    return call.mask is None or call.mask.dtype == torch.bool
 
 
 def _is_causal(call: Attention[Tensor]) -> bool | None:
@@ -61,21 +60,24 @@ def _mask(call: Attention[Tensor], with_band: bool) -> Tensor | None:
         return None if mask is None else mask.expand(-1, -1, *sizes)
     lower, upper = call.band(*sizes)
     band = call.query.new_ones(sizes, dtype=torch.bool).triu_(lower).tril_(upper)
-    if mask is None:
-        return band
-    return mask & band if mask.dtype == torch.bool else torch.where(band, mask, -math.inf)
+    return band if mask is None else mask & band
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """SDPA's kernels fault on a tensor that starts between two vector loads."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def _sdpa(call: Attention[Tensor]) -> list[Tensor]:
     causal = _is_causal(call)
     mask = _mask(call, with_band=causal is None)
-    key, value = call.key, call.value
+    query, key, value = map(_aligned, (call.query, call.key, call.value))
     group = call.query.shape[1] // key.shape[1]
     # The fused kernel for these calls takes no grouped heads.
     if group > 1 and (mask is not None or key.dtype == torch.float32):
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     grouped = key.shape[1] != call.query.shape[1]
     output = F.scaled_dot_product_attention(
-        call.query, key, value, mask, is_causal=bool(causal), scale=call.scale, enable_gqa=grouped
+        query, key, value, mask, is_causal=bool(causal), scale=call.scale, enable_gqa=grouped
     )
     return [output]

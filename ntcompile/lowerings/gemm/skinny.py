@@ -139,7 +139,12 @@ def _for_dot(config: SkinnyConfig, tile: Tile) -> Tile:
 
 
 def _add_dot(config: SkinnyConfig, weight: Any, step: Tile, x: Tile, acc: Tile) -> Tile:
-    return dot(_for_dot(config, weight.decode(weight.load(step), step)), x, acc, config.tf32)
+    weights = _for_dot(config, weight.decode(weight.load(step), step))
+    # One long float32 chain has several times the error of cuBLAS, and Triton would fold a sum
+    # back into the dot.
+    if config.dot_dtype == "torch.float32" and not config.tf32:
+        return acc - dot(-weights, x, None, False)
+    return dot(weights, x, acc, config.tf32)
 
 
 def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
