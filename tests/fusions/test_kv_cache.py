@@ -140,6 +140,19 @@ def test_one_graph_for_any_batch_and_any_count_of_tokens():
     assert backend.compiles == 2 and backend.report.fusions == {"cache_write": 2}
 
 
+def test_a_chunk_that_crosses_a_tile_is_no_new_graph():
+    def chunk(q, k, v, keys, values, visible):
+        at = torch.arange(q.shape[2], device=q.device)
+        keys[:, :, at], values[:, :, at] = k, v
+        return F.scaled_dot_product_attention(q, keys, values, visible)
+
+    compiled = torch.compile(chunk, backend=(backend := Compiled(inductor=True)), dynamic=True)
+    for tokens in (5, 70):
+        tensors = [randn(1, 2, count, 16) for count in (tokens, tokens, tokens, 90, 90)]
+        assert_same_function(compiled, chunk, *tensors, randn(tokens, 90) > -1)
+    assert backend.compiles == 1 and backend.report.fusions == {"cache_write": 1}
+
+
 def write_reversed_rows(cache, at, new):
     cache[rows(new).flip(0)[:, None], :, at] = new.transpose(1, 2)
 

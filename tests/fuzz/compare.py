@@ -138,7 +138,11 @@ def _judge(program, reference, codegen):
         plain = _run(program, reference, _inductor(codegen, pattern_matcher=False))
         excused = {key for key in excused if "values" not in key[0] or key in plain.differences}
     if any(kind.startswith("raises") for kind, _ in excused):
-        excused |= {key for key in ours.differences if key[0].startswith("raises")}
+        # Whether AOTAutograd notices a second derivative depends on what the graph saves.
+        is_unsupported = any("double backward" in detail for detail in peer.differences.values())
+        excused |= {
+            key for key in ours.differences if is_unsupported or key[0].startswith("raises")
+        }
     elif ours.graphs > peer.graphs:
         ours.differences["more graphs", ""] = f"{ours.graphs}, and Inductor has {peer.graphs}"
 

@@ -75,9 +75,9 @@ def test_a_model_that_cannot_be_served_is_handed_over(family, changes, reason):
 
 def test_compile_once_serve_and_free(reports, caplog):
     on_gpu, draw = DEVICE == "cuda", random.Random(0)
-    model, longest = tiny_model("llama", num_hidden_layers=1), 4000 if on_gpu else 40
-    sizes = [(8, longest), (1, 10)]
-    sizes += [(draw.randint(1, 8), draw.randint(10, longest)) for _ in range(198 if on_gpu else 1)]
+    model, longest = tiny_model("llama", num_hidden_layers=1), 4000
+    sizes = [(8, 20), (1, 10), (1, 70)]
+    sizes += [(draw.randint(1, 8), draw.randint(10, longest)) for _ in range(197 * on_gpu)]
     counters.clear()
     used = []
     for batch, length in sizes:
@@ -87,7 +87,7 @@ def test_compile_once_serve_and_free(reports, caplog):
             assert torch.equal(ours, model.generate(**given))
         used.append(torch.cuda.memory_allocated() if on_gpu else 0)
     assert counters["stats"]["unique_graphs"] == len(reports) == 4
-    assert max(used) - used[9 if on_gpu else 0] < 64 << 20
+    assert max(used[len(used) // 2 :]) - max(used[: len(used) // 2]) < 16 << 20
     assert (
         sum(r.levelno == logging.WARNING and "compiling" in r.message for r in caplog.records) == 4
     )

@@ -25,6 +25,8 @@ from ntcompile.runtime.plan import placeholder
 ONE_OF_EACH = [
     "rms_norm-residual",
     "rms_norm_dynamic_eps-plain",
+    "layer_norm-residual",
+    "sandwich_norm-plain",
     "gate-transposed",
     "rope-halves",
     "matmul_nnz-relu_squared",

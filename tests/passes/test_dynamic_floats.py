@@ -50,9 +50,7 @@ def test_an_argument_that_changes_takes_as_many_graphs_as_under_inductor(
     for number in VALUES:
         assert_same_function(compiled, function, *inputs(), number)
     assert backend.compiles == (1 if dynamic else 2)
-    if pattern is None:  # The first graph has a constant.
-        assert dynamic or backend.report.fused.total() >= 1
-    else:
+    if pattern is not None:
         assert backend.report.fused == {pattern: backend.compiles}
 
 

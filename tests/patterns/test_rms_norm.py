@@ -78,7 +78,6 @@ def test_float32_weight_widens_the_result():
         (lambda x, y: x * torch.rsqrt((x * y).abs().mean(-1, True) + 1e-3), None),
         (lambda x, y: x / (x.pow(2).mean(-1, True).sqrt() + 1e-1), "another tensor"),
         (lambda x, y: F.normalize(x, dim=-1), None),
-        (lambda x, y: F.layer_norm(x, (8,)), None),
     ],
 )
 def test_look_alike(function, reason):

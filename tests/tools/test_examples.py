@@ -20,7 +20,7 @@ def test_generate(tmp_path):
 
 def test_custom_pattern():
     printed, _ = run(EXAMPLES / "custom_pattern.py")
-    assert re.search(r"squared_relu_gate +1", printed) and "agrees with eager" in printed
+    assert re.search(r"squared_relu_gate +\| 1", printed) and "agrees with eager" in printed
 
 
 def test_column_sparsity():

@@ -37,6 +37,9 @@ _STATISTICS = ("maxes", "log_sums", "deltas")
 class BackwardConfig(AttentionConfig):
     largest_block: int
     masks_gradients: bool
+    # Take the mean again from the very gradients that it is subtracted from. Where one weight is
+    # near one they then cancel as in eager, which shows in full float32.
+    refines_delta: bool
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_block)
@@ -78,14 +81,23 @@ def query_application(
     upstream = output_grad
     row_max = ntl.expand_dims(maxes, 1)
     log_sum = ntl.expand_dims(log_sums, 1)
-    # The softmax subtracts each row's mean weight gradient, which is this dot product.
-    delta = ntl.sum(f32(output) * f32(upstream), 1)
-    deltas = delta
-
     rows = query.offsets(3)
     blocks = blocks_of_tile(
         query, rows, config.block_m, key, config.block_n, mask, block_mask, lower, upper
     )
+    # The softmax subtracts each row's mean weight gradient, which is this dot product.
+    delta = ntl.sum(f32(output) * f32(upstream), 1)
+    if config.refines_delta:
+        estimate = delta
+        for block, _keys, scores, _partial in sweep(
+            config, blocks, config.block_n, queries, rows, key, mask, block_mask,
+            scale, None, fill, lower, upper,
+        ):  # fmt: skip
+            excess = dot(upstream, ntl.trans(value[block]), None, False) - estimate[:, None]
+            terms = ntl.where(scores == -INFINITY, 0.0, _weights(scores, row_max, log_sum) * excess)
+            delta += ntl.sum(terms, 1)
+    deltas = delta
+
     acc = ntl.zeros((config.block_m, config.key_size), ntl.float32)
     for block, keys, scores, partial in sweep(
         config, blocks, config.block_n, queries, rows, key, mask, block_mask,
@@ -178,6 +190,7 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         "num_stages": 3 if call.key.itemsize == 2 and fields["key_size"] <= 64 else 2,
         "num_warps": 8 if fields["key_size"] + fields["value_size"] > 256 else 4,
         "masks_gradients": call.masks_gradients,
+        "refines_delta": call.key.itemsize == 4 and not fields["tf32"],
         "largest_block": 128 if call.mask is None else TILE,
     }
     for_queries = common | {"query_grad": query_grad, "output": by_group(call, call.output)}

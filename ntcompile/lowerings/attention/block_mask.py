@@ -140,6 +140,7 @@ def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> Ca
         num_warps=8,
     )
     lines = kinds.permute(0, 3, 1, 2) if call.by_keys else kinds.permute(0, 2, 1, 3)
+    lines = lines.expand(-1, outputs[0].shape[1], -1, -1)
     listing = ListConfig(blocks=power_of_two(lines.shape[3], least=128))
     yield [
         CLASSIFY_KERNEL(classify, kinds=kinds, mask=mask, **masking_operands(call, queries, keys)),

@@ -42,7 +42,9 @@ def attention_fields(gpu: DeviceInfo, call: Any) -> dict[str, Any]:
 
 def stays_unscaled(call: Attention[Tensor]) -> bool:
     selects = call.mask is None or (call.mask.dtype == torch.bool and call.fill is None)
-    return selects and call.softcap is None and call.softmax_scale() > 0
+    # Its shift is rounded once more than the backward's, which float32 would show.
+    is_narrow = call.query.itemsize == 2 or not call.keep_statistics
+    return selects and is_narrow and call.softcap is None and call.softmax_scale() > 0
 
 
 def fitting_tile(gpu: DeviceInfo, call: Attending[Tensor], most: int, resident: int) -> int:

@@ -63,7 +63,7 @@ class BlockMask(Masked[T]):
     The output is `[batch, query tiles, 2, 1 + key tiles]`: for each row of tiles, a list of the
     `FULL` ones, which leave every score as it is, and a list of the `PARTIAL` ones. A list is its
     length, then its indices, then zeros. Tiles that no head can see are in neither. `by_keys`
-    lists the query tiles of each column instead.
+    lists the query tiles of each column instead. A sole row of tiles is given twice.
     """
 
     mask: T
@@ -73,6 +73,7 @@ class BlockMask(Masked[T]):
         rows, columns = ((size + TILE - 1) // TILE for size in self.mask.shape[2:])
         if self.by_keys:
             rows, columns = columns, rows
+        rows = torch.sym_max(rows, 2)  # PyTorch would guard on whether a symbolic count is one.
         return [self.mask.new_empty((self.mask.shape[0], rows, 2, 1 + columns), dtype=torch.int32)]
 
     def reference(self: BlockMask[Tensor]) -> list[Tensor]:
@@ -87,4 +88,5 @@ class BlockMask(Masked[T]):
         full = per_tile(bias == 0) == bias.shape[1] * TILE * TILE
         listed = torch.stack([full, ~full & (per_tile(~hidden) > 0)], 2)
         flags, indices = listed.int().sort(descending=True, stable=True)
-        return [torch.cat([flags.sum(-1, keepdim=True), indices * flags], -1)]
+        lists = torch.cat([flags.sum(-1, keepdim=True), indices * flags], -1)
+        return [lists.expand(-1, max(lists.shape[1], 2), -1, -1).contiguous()]

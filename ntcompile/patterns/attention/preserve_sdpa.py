@@ -14,9 +14,9 @@ from torch.fx import Node, map_arg
 
 from ntcompile._compat.fx import FakeTensor, is_transformed
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, as_op, aten, outputs_of, value
+from ntcompile.fx.nodes import argument, as_op, aten, is_tensor, outputs_of, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
-from ntcompile.fx.sizes import unify
+from ntcompile.fx.sizes import static, unify
 from ntcompile.fx.views import is_dense, memory_order
 from ntcompile.ops import Attention, Sdpa
 from ntcompile.patterns.attention.eager_sdpa import EagerSdpa, observe
@@ -45,6 +45,14 @@ def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool
     require_supported([result, query, key, values, *(m for m in masks if m.dtype != torch.bool)])
     require_supported([result, *masks], floats=False)
     require_heads(query, key, values, grouped)
+    if static(values.shape[-1]) is None:  # AOTAutograd then makes sizes that it cannot guard on.
+        inputs = [value(n) for n in node.graph.find_nodes(op="placeholder") if is_tensor(n)]
+        sharers = sum(
+            x.untyped_storage() is values.untyped_storage()
+            for x in inputs
+            if x.layout == torch.strided
+        )
+        require(sharers < 2, "its heads have a dynamic size, in inputs that share memory")
     for mask in masks:
         require(not (mask.requires_grad and result.requires_grad), "its mask needs a gradient")
         require(mask.ndim <= query.ndim, "its mask has more dimensions than its query")
