@@ -37,8 +37,8 @@ _STATISTICS = ("maxes", "log_sums", "deltas")
 class BackwardConfig(AttentionConfig):
     largest_block: int
     masks_gradients: bool
-    # Take the mean again from the very gradients that it is subtracted from. Where one weight is
-    # near one they then cancel as in eager, which shows in full float32.
+    # Take each row's sums again, from the very weights and gradients that they are used with. Where
+    # one weight is near one their roundings then cancel as in eager, which shows in full float32.
     refines_delta: bool
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
@@ -89,13 +89,16 @@ def query_application(
     delta = ntl.sum(f32(output) * f32(upstream), 1)
     if config.refines_delta:
         estimate = delta
+        total = ntl.zeros((config.block_m,), ntl.float32)
         for block, _keys, scores, _partial in sweep(
             config, blocks, config.block_n, queries, rows, key, mask, block_mask,
             scale, None, fill, lower, upper,
         ):  # fmt: skip
             excess = dot(upstream, ntl.trans(value[block]), None, False) - estimate[:, None]
-            terms = ntl.where(scores == -INFINITY, 0.0, _weights(scores, row_max, log_sum) * excess)
-            delta += ntl.sum(terms, 1)
+            weights = _weights(scores, row_max, log_sum)
+            delta += ntl.sum(ntl.where(scores == -INFINITY, 0.0, weights * excess), 1)
+            total += ntl.sum(weights, 1)
+        log_sum += ntl.log2(ntl.where(total > 0, total, 1.0))[:, None]
     deltas = delta
 
     acc = ntl.zeros((config.block_m, config.key_size), ntl.float32)
