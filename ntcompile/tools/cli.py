@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--dtypes", choices=_DTYPES, nargs="+", default=["bfloat16"])
     command.add_argument("--head-sizes", type=_positive, nargs="+", default=[64], metavar="N")
     command.add_argument("--tiles", type=int, choices=(16, 32, 64, 128), nargs="+", default=[64])
-    command.add_argument("--arch", type=_positive, help="as in 90; by default, the current card's")
+    command.add_argument("--arch", type=_positive, help="as in 90; by default, the current GPU's")
     command.add_argument("--jobs", type=_positive, default=os.cpu_count())
     command.set_defaults(run=_build)
 
