@@ -53,7 +53,7 @@ class Replay(Workload):
         self.graph: Any = None
 
     def begin_turn(self) -> None:
-        if not self.memory_bound:  # Or the card is still throttled by the contender before.
+        if not self.memory_bound:  # Or the GPU is still throttled by the contender before.
             time.sleep(0.06)
 
     def step(self) -> None:

@@ -23,6 +23,8 @@ class Settings:
 
     samples: bool
     penalty: float = 1.0
+    # How many tokens at the start of the prompt, or of each of its rows, are not penalised.
+    unpenalised: int | Tensor = 0
     min_length: int = 0
     banned_until_then: Tensor | None = None
     temperature: float = 1.0
@@ -44,13 +46,17 @@ _PROCESSORS = (
 )
 
 
-def read_settings(processors: list[Any], samples: bool) -> Settings | None:
+def read_settings(processors: list[Any], samples: bool, prompt_length: int) -> Settings | None:
     """None if the processors ask for more, or for another order."""
     remaining, settings = iter(_PROCESSORS), Settings(samples)
     for processor in processors:
         fields = vars(processor) if type(processor) in remaining else None
-        if fields is None or fields.get("prompt_ignore_length"):
+        if fields is None:
             return None
+        if (ignored := fields.get("prompt_ignore_length")) is not None:
+            if torch.as_tensor(ignored).max() > prompt_length:
+                return None
+            settings.unpenalised = ignored
         if (fields.get("filter_value", -math.inf), fields.get("min_tokens_to_keep", 1)) != (
             -math.inf,
             1,
@@ -75,7 +81,8 @@ class Chooser:
         def flags(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.bool, device=device)
 
-        self.seen, self.finished = flags(batch, vocabulary), flags(batch, 1)
+        # One more column takes the prompt's tokens that do not count.
+        self.seen, self.finished = flags(batch, vocabulary + 1), flags(batch, 1)
         self.banned, self.is_end = flags(vocabulary), flags(vocabulary)
         self.pad = torch.zeros(1, dtype=torch.int64, device=device)
         self.numbers = torch.zeros(4, device=device)
@@ -100,9 +107,15 @@ class Chooser:
             numbers = settings.penalty, settings.temperature, top_p, settings.min_p
             self.numbers.copy_(torch.tensor(numbers), non_blocking=True)
         if settings.penalty != 1:
-            self.seen.zero_().scatter_(1, prompt.to(self.seen.device, torch.int64), True)
+            self._mark_seen(prompt.to(self.seen.device, torch.int64), settings.unpenalised)
         if settings.banned_until_then is not None:
             self._mark(self.banned, settings.banned_until_then.tolist())
+
+    def _mark_seen(self, prompt: Tensor, unpenalised: int | Tensor) -> None:
+        starts = torch.as_tensor(unpenalised, device=prompt.device).view(-1, 1)
+        counts = torch.arange(prompt.shape[1], device=prompt.device) >= starts
+        spare = self.seen.shape[1] - 1
+        self.seen.zero_().scatter_(1, prompt.clamp(max=spare).where(counts, spare), True)
 
     @staticmethod
     def _mark(flags: Tensor, tokens: list[int]) -> None:
@@ -134,7 +147,11 @@ class Chooser:
         scores, penalty = logits, self.numbers[0]
         if settings.penalty != 1:
             scores = scores.float()
-            scores = (scores * penalty).where(scores < 0, scores / penalty).where(self.seen, scores)
+            scores = (
+                (scores * penalty)
+                .where(scores < 0, scores / penalty)
+                .where(self.seen[:, :-1], scores)
+            )
         if settings.banned_until_then is not None:
             scores = scores.masked_fill_(self.banned, -math.inf)
         token = self._sample(scores, settings) if settings.samples else scores.argmax(-1, True)
@@ -145,7 +162,7 @@ class Chooser:
             token = self.pad.where(self.finished, token)
             self.finished |= self.is_end[token.clamp(0, len(self.is_end) - 1)]
         if self.settings is not None and self.settings.penalty != 1:
-            self.seen.scatter_(1, token, True)
+            self.seen.scatter_(1, token.clamp(0, len(self.is_end)), True)
         buffers.tokens.index_copy_(1, buffers.length[None], token)
 
     def _sample(self, scores: Tensor, settings: Settings) -> Tensor:

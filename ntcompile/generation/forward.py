@@ -38,9 +38,11 @@ def probe(model: Any) -> Interface:
         expected = {"input_ids": ids[:, start:end], "attention_mask": given["attention_mask"]}
         if "position_ids" in parameters:
             given["position_ids"], expected["position_ids"] = ids[:, :end], ids[:, start:end]
-        inputs = model.prepare_inputs_for_generation(
-            ids[:, :end], next_sequence_length=end - start, is_first_iteration=not start, **given
-        )
+        given |= {"next_sequence_length": end - start, "is_first_iteration": not start}
+        try:
+            inputs = model.prepare_inputs_for_generation(ids[:, :end], **given)
+        except (TypeError, KeyError, AttributeError):  # It wants arguments that only it knows.
+            inputs = {}
         is_usual = not unknown_inputs(inputs, "input_ids", name) and all(
             isinstance(inputs.get(key), Tensor) and torch.equal(inputs[key], tensor)
             for key, tensor in expected.items()

@@ -94,7 +94,11 @@ def _run_in_step(sequences: Sequences, watcher: _Watcher, kept: dict[str, Any]) 
 def run(model: Any, request: Request, streamer: Any, owns_cache: bool) -> Any:
     require_servable(model, request)
     config, watcher = request.config, _Watcher(request, streamer)
-    settings = None if request.keeps_scores else read_settings(request.processors, config.do_sample)
+    settings = (
+        None
+        if request.keeps_scores
+        else read_settings(request.processors, config.do_sample, request.prompt.shape[1])
+    )
     # As in transformers, a row that has ended goes on if there is no end token.
     pads = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
     wanted = ("scores", "logits") if config.return_dict_in_generate else ()

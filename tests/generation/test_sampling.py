@@ -18,6 +18,7 @@ DRAWS, VOCABULARY = 20_000, 200
     ("processors", "ties"),
     [
         ([], False),
+        ([transformers.RepetitionPenaltyLogitsProcessor(3.0, prompt_ignore_length=1)], False),
         ([WARM, TOP_K], False),
         ([TOP_K], True),
         ([TOP_P], False),
@@ -43,7 +44,7 @@ def test_distribution(processors, ties):
     expected = transformers.LogitsProcessorList(processors)(prompt, logits).softmax(-1)[0]
 
     chooser = Chooser(DRAWS, VOCABULARY, torch.device(DEVICE))
-    chooser.begin(read_settings(processors, samples=True), prompt.expand(DRAWS, -1), set(), None)
+    chooser.begin(read_settings(processors, True, 3), prompt.expand(DRAWS, -1), set(), None)
     buffers = Buffers([logits.new_zeros(DRAWS, 1, 1)], DRAWS, 1)
     chooser.choose(logits.repeat(DRAWS, 1), buffers)
     shares = buffers.tokens.flatten().bincount(minlength=VOCABULARY) / DRAWS
@@ -63,4 +64,4 @@ def test_distribution(processors, ties):
     ],
 )
 def test_other_processors_are_left_to_the_host(processors):
-    assert read_settings(processors, samples=True) is None
+    assert read_settings(processors, True, 3) is None

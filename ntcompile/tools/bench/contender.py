@@ -121,7 +121,7 @@ class Runner:
         recorded = profile.profiler.kineto_results.events()
         events = [event for event in recorded if event.device_type().name == "CUDA"]
         launches = Counter(event.name()[:80] for event in events)
-        if not launches:  # On a crowded card the profiler may see nothing, which is not a count.
+        if not launches:  # On a crowded GPU the profiler may see nothing, which is not a count.
             return {}
         return {
             "launches": round(launches.total() / self.workload.repeats),
@@ -130,7 +130,7 @@ class Runner:
         }
 
     def take_turn(self) -> float:
-        """The milliseconds of one run. A turn is short, because long ones throttle the card."""
+        """The milliseconds of one run. A turn is short, because long ones throttle the GPU."""
         self.workload.begin_turn()
         if self.workload.max_steps > 1:
             self.workload.step()
