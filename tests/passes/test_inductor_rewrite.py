@@ -58,8 +58,6 @@ def run(function, extras, trained):
     [
         (lambda q, k, v: (q @ k.mT / 3).softmax(-2) @ v, [], False),
         (lambda q, k, v: (q @ k.permute(0, 2, 1, 3) / 3).softmax(-1) @ v, [], False),
-        (lambda q, k, v, b: (q @ k.mT / 1.5 + b).softmax(-1) @ v, [bias], False),
-        (lambda q, k, v, b: dropout((q @ k.mT / 1.5 + b).softmax(-1)) @ v, [bias], True),
         (
             lambda q, k, v, b, t: (q @ k.mT / t + b).softmax(-1) @ v,
             [bias, lambda: torch.tensor(0.7, device=DEVICE)],
@@ -67,10 +65,20 @@ def run(function, extras, trained):
         ),
         (lambda q, k, v, mask: padded(q, k, v, mask, fill=-1.0), [counts], False),
     ],
-    ids=["axis", "keys_permuted", "scale", "scale_and_dropout", "tensor_scale", "finite_fill"],
+    ids=["axis", "keys_permuted", "tensor_scale", "finite_fill"],
 )
 def test_a_look_alike_keeps_its_value(function, extras, trained):
     assert not run(function, extras, trained)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_scale_beside_a_bias_keeps_its_value(trained):
+    def attend(q, k, v, b):
+        weights = (q @ k.mT / 1.5 + b).softmax(-1)
+        return (dropout(weights) if trained else weights) @ v
+
+    # `run` compares the values: some releases rewrite this rightly, and the others must not try.
+    run(attend, [bias], trained)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from compiled import Compiled, check
 from numerics import DEVICE, assert_within_promise, randn
 from spellings import ATTENTIONS
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -17,8 +18,14 @@ from torch.utils.checkpoint import (
 
 ONE = {"attention": 1}
 sdpa = F.scaled_dot_product_attention
-# Only PyTorch's composite SDPA takes three dimensions, and it saves none of its arguments.
 COMPOSITE, FUSED = (2, 8, 16), (1, 2, 8, 16)
+
+
+@pytest.fixture
+def composite_sdpa():
+    """Unlike the fused kernels, it does not save its output, and has a second derivative."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 def qkv(shape, dtype=torch.float32):
@@ -60,6 +67,7 @@ def saving_attention(q, k, v):
     ],
     ids=["checkpointed", "spelled_out", "transposed", "sdpa"],
 )
+@pytest.mark.usefixtures("composite_sdpa")
 def test_the_caller_writes_to_the_output(function, shape):
     compiled, inputs = torch.compile(function, backend=(backend := Compiled(True))), qkv(shape)
     untouched, output = compiled(*inputs), compiled(*inputs)
@@ -87,6 +95,7 @@ def test_what_eager_saves_is_not_copied():
     assert not compiled.calls["aten.maximum"] and not compiled.calls["aten.clone"]
 
 
+@pytest.mark.usefixtures("composite_sdpa")
 def test_the_program_writes_to_the_output():
     def residual(q, k, v):
         output = sdpa(q, k, v)
@@ -107,6 +116,7 @@ def test_gradients_have_eagers_strides(shape, grouped):
 
 
 @torch._dynamo.config.patch(trace_autograd_ops=True)
+@pytest.mark.usefixtures("composite_sdpa")
 def test_second_derivatives():
     def penalty(q, k, v):
         output = sdpa(q, k, v, is_causal=True)
