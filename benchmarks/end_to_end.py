@@ -15,6 +15,7 @@ from shapes import GPT2, LARGE, MEDIUM, SMALL, WINDOWED, Model
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import Contender, inductor, ntops
 from ntcompile.tools.bench.workloads import Decode, Generate, Prefill, Train
+from ntcompile.tools.quantize import FORMATS
 
 GRAPHS = [inductor(mode="reduce-overhead"), ntops(mode="reduce-overhead")]
 DEFAULT_MODE = [inductor(), ntops()]
@@ -71,6 +72,20 @@ def _other_decode_steps(contenders: list[Contender]) -> Iterator[Case]:
     yield Case("step, GPT-2/12", Model(GPT2, layers=12), Decode(checked_steps=40), contenders)
 
 
+def _quantized(contenders: list[Contender]) -> Iterator[Case]:
+    one, sixteen = Decode(checked_steps=40), Decode(16, checked_steps=40)
+    for name in FORMATS:
+        model = Model(LARGE, layers=8, quantized=name)
+        yield Case(f"quantized, batch 1, {name}, 8B/8", model, one, contenders)
+        yield Case(f"quantized, prefill, {name}, 8B/8", model, Prefill(), GRAPHS)
+    for name in (None, "fp8", "int4-tiled"):
+        model = Model(LARGE, layers=8, quantized=name)
+        yield Case(f"quantized, batch 16, {name or 'bf16'}, 8B/8", model, sixteen, GRAPHS[1:])
+    for name in ("fp8", "int4-tiled"):
+        model = Model(LARGE, quantized=name)
+        yield Case(f"quantized, generate, {name}, {LARGE}", model, Generate(), IN_OUR_LOOP[1:])
+
+
 def cases() -> Iterator[Case]:
     for name in (SMALL, MEDIUM, LARGE):
         yield Case(f"decode, batch 1, {name}", Model(name), Decode(), [*TUNED, *GRAPHS])
@@ -80,6 +95,7 @@ def cases() -> Iterator[Case]:
     for batch in (2, 4, 8, 32):
         yield Case(f"decode, batch {batch}, {MEDIUM}", Model(MEDIUM), Decode(batch), tuned)
     yield from _other_decode_steps(tuned[:1] + tuned[2:])
+    yield from _quantized(tuned[:1] + tuned[2:])
     long = Decode(filled=16384 - 256, slots=16384)
     yield Case(f"decode, long context, {MEDIUM}", Model(MEDIUM), long, tuned)
     yield Case(f"decode, default mode, {MEDIUM}", Model(MEDIUM), Decode(), DEFAULT_MODE)

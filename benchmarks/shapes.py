@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from ntcompile.tools.models import random_model
+from ntcompile.tools.quantize import quantize
 
 _FIELDS = (
     "hidden_size",
@@ -49,12 +50,15 @@ class Model:
     layers: int | None = None
     # The rank of unmerged adapters on every Linear.
     lora: int | None = None
+    quantized: str | None = None
 
     def __call__(self) -> Any:
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
         model = random_model(
             config_of(self.name, **changes), "cuda", torch.bfloat16, self.attention
         )
+        if self.quantized is not None:
+            quantize(model, self.quantized)
         if self.lora is None:
             return model
         import peft

@@ -34,3 +34,10 @@ def fresh_state(request):
             torch.cuda.synchronize()
         except RuntimeError:  # This worker would take over every waiting test, and fail it.
             os._exit(1)
+
+
+@pytest.fixture(scope="session")
+def tile_packing():
+    from tile_packing import register
+
+    return register()

@@ -6,14 +6,17 @@ import math
 import torch
 from numerics import DEVICE, randn
 
+from ntcompile.lowerings.gemm.codes import Float8, Integers, TilePacked
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
 from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed
+from ntcompile.lowerings.gemm.scales import Rescaled
 from ntcompile.lowerings.gemm.weights import Dense, Rounded
 from ntcompile.ops import (
     Attention,
     AttentionBackward,
     BlockMask,
     CachedAttention,
+    Dequantize,
     GatedActivation,
     Gemm,
     LayerNorm,
@@ -186,22 +189,71 @@ _GEMMS = {
     "sandwich": {"offset": 1.0, "norm": SandwichNormed, "columns": (96, 33)},
     "adapted": {"rank": 12, "gate": (Activate("gelu"),)},
 }
+_CODED = {
+    "int8": {"columns": (96, 33), "bias": True, "offset": 0.0},
+    "fp8_blocks": {"residual": True},
+    "nibbles": {"gate": (Activate("silu"),), "offset": 1.0, "norm": LayerNormed},
+    "halves": {"rank": 12},
+    "words_across": {},
+    "tile_packed": {"columns": (104, 24), "offset": 0.0, "norm": SandwichNormed},
+}
+
+
+def random_words(*shape, dtype=torch.uint8):
+    shape = (*shape[:-1], shape[-1] * dtype.itemsize)
+    return torch.randint(256, shape, dtype=torch.uint8, device=DEVICE).view(dtype)
+
+
+def quantised(kind, n, k, dtype):
+    """A weight of that format, with elements of about `k ** -0.5`."""
+
+    def scaled(codes, size, block_n, block_k, operation="mul"):
+        shape = [math.ceil(s / (block or s)) for s, block in ((n, block_n), (k, block_k))]
+        return Rescaled(codes, operation, randn(*shape, dtype=dtype, scale=size), block_n, block_k)
+
+    unit = k**-0.5
+    if kind == "int8":
+        codes = Integers(random_words(n, k, dtype=torch.int8), signed=True)
+        return scaled(codes, unit / 74, 1, 0)
+    if kind == "fp8_blocks":
+        return scaled(Float8(randn(n, k, scale=50).to(torch.float8_e4m3fn)), unit / 50, 48, 128)
+    if kind == "nibbles":
+        zeros = random_words(n, k // 96) % 16
+        codes = Rescaled(Integers(random_words(n, k // 2), 4, False, (4, 0)), "sub", zeros, 1, 96)
+        return scaled(codes, unit / 6, 1, 96)
+    if kind == "halves":
+        return Rescaled(Integers(random_words(n, k // 2), 4, True, (0, 4), k // 2), "div", 5 / unit)
+    if kind == "words_across":
+        words = random_words(k // 8, n, dtype=torch.int32).T
+        divisors = (randn(k // 32, n, dtype=dtype).abs() + 1).T * (3 / unit)
+        return Rescaled(Integers(words, 4, True, tuple(range(0, 32, 4))), "div", divisors, 1, 32)
+    codes = TilePacked(random_words(n // 8, k // 128, 32, 4, dtype=torch.int32))
+    return scaled(scaled(Rescaled(codes, "sub", 8.0), unit / 5, 1, 64), unit, 1, 64, "add")
+
+
+@cases(**{kind: {"kind": kind} for kind in _CODED})
+def dequantize(dtype, kind):
+    return Dequantize(weight=quantised(kind, 104, 1152, dtype), dtype=dtype)
 
 
 @cases(
-    **{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 2, 5, 32, 70)}
+    **{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 2, 5, 32, 70)},
+    **{f"{n}_{r}": {**o, "rows": r, "codes": n} for n, o in _CODED.items() for r in (1, 2, 5)},
+    nibbles_70={**_CODED["nibbles"], "rows": 70, "codes": "nibbles"},
 )
 def gemm(
     dtype, rows, columns=(100,), bias=False, residual=False, layout=None, gate=(), offset=None,
-    stored=None, norm=RmsNormed, rank=0,
+    stored=None, norm=RmsNormed, rank=0, codes=None,
 ):  # fmt: skip
-    width = 1096
+    width = 1152 if codes else 1096
 
     def projection(n):
         matrix = laid_out(layout, n, width, dtype=stored or dtype, scale=width**-0.5)
         weight = (
             Dense(matrix) if matrix.dtype == dtype else Rounded(matrix, dtype == torch.bfloat16)
         )
+        if codes:
+            weight = quantised(codes, n, width, dtype)
         adapter = LowRank(randn(rows, rank), randn(n, rank, scale=0.2), 0.5)
         return Projection(
             weight, (Add(randn(n, dtype=dtype)),) * bias + (Add(adapter),) * bool(rank)

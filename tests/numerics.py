@@ -19,6 +19,8 @@ def in_float64(value):
 def assert_within_promise(actual, eager, exact):
     """At most twice eager's error against float64, plus one rounding of the output."""
     assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype)
+    if actual.itemsize == 1:  # No rounding is allowed in 8 bits.
+        actual, eager = actual.view(torch.uint8), eager.view(torch.uint8)
     if not actual.is_floating_point():
         assert torch.equal(actual, eager)
         return

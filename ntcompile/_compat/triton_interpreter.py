@@ -54,7 +54,7 @@ def _patch_tensor(tensor: Any, scope: Any, _original: Any = interpreter._patch_l
 
 
 def _value(value: Any, type: str) -> Any:
-    if isinstance(value, torch.Tensor) and value.dtype == torch.bool:
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.bool, torch.float8_e4m3fn):
         return value.view(torch.uint8)
     if type == "i64":  # Left alone, an integer gets the narrowest type that holds it.
         return tl.tensor(TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)

@@ -5,7 +5,7 @@ from ntcompile.ops.attention.attention import Attention, AttentionBackward, Sdpa
 from ntcompile.ops.attention.cached import CachedAttention
 from ntcompile.ops.attention.masking import BlockMask
 from ntcompile.ops.base import OPS, Op
-from ntcompile.ops.gemm import Gemm
+from ntcompile.ops.gemm import Dequantize, Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
 from ntcompile.ops.norm import LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
 from ntcompile.ops.rope import Rope
@@ -17,6 +17,7 @@ __all__ = [
     "AttentionBackward",
     "BlockMask",
     "CachedAttention",
+    "Dequantize",
     "GatedActivation",
     "Gemm",
     "LayerNorm",

@@ -5,6 +5,7 @@ A part has a `reference` in PyTorch, and beside it the methods that a kernel inl
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,18 +46,38 @@ class Prologue(Part[T]):
 
 
 class Weight(Part[T]):
-    """A way to store an (N, K) matrix. Each operand has N rows, and a width that divides K."""
+    """A way to store an (N, K) matrix, or a stack of them. The first operand is the largest.
+
+    A row of an operand serves one row of the matrix, a block of them, or all.
+    """
+
+    @property
+    def shape(self: Any) -> tuple[int, ...]:
+        return tuple(self.operands[0].shape)
+
+    @property
+    def row_block(self) -> int:
+        """The matrix can be cut between blocks of this many rows."""
+        return 1
 
     def reference(self) -> Tensor:
         raise NotImplementedError
+
+    def bound(self, bind: Callable[..., Any], config: Any) -> Weight[Any]:
+        """This part as a kernel reads it. `bind` turns a view of an operand into its name."""
+        return self.map(bind)
 
     def load(self, step: Any) -> Any:
         """Kernel: one step's tile as it is stored. This may run while earlier kernels do."""
         raise NotImplementedError
 
-    def decode(self, tile: Any, step: Any) -> Any:
+    def decode(self, tile: Any, step: Any, config: Any) -> Any:
         """Kernel: the values of a tile from `load`. Its last dimension runs along K."""
         raise NotImplementedError
+
+    def in_stored_order(self, values: Any, config: Any) -> Any:
+        """Kernel: a tile like the decoded one, with the columns of each load side by side."""
+        return values
 
 
 class Epilogue(Part[T]):
@@ -118,6 +139,21 @@ class Projection(Part[T]):
         return reference_of(map_operands(self.epilogue, value, (Projection, LowRank)), product)
 
 
+@operator("dequantize")
+@dataclass(kw_only=True)
+class Dequantize(CompositeOp[T]):
+    """The matrix that a weight stands for. A product of few rows reads the weight instead."""
+
+    weight: Weight[T]
+    dtype: torch.dtype
+
+    def allocate(self: Dequantize[Tensor]) -> list[Tensor]:
+        return [self.operands[0].new_empty(self.weight.shape, dtype=self.dtype)]
+
+    def reference(self: Dequantize[Tensor]) -> list[Tensor]:
+        return [self.weight.reference()]
+
+
 @operator("gemm")
 @dataclass(kw_only=True)
 class Gemm(CompositeOp[T]):
@@ -149,7 +185,7 @@ class Gemm(CompositeOp[T]):
         return self.dot_dtype or self.dtype
 
     def allocate(self: Gemm[Tensor]) -> list[Tensor]:
-        widths = (projection.weight.operands[0].shape[0] for projection in self.projections)
+        widths = (projection.weight.shape[0] for projection in self.projections)
         further = [] if self.prologue is None else self.prologue.as_op(self.x).allocate()[1:]
         return [
             *(self.x.new_empty((self.x.shape[0], n), dtype=self.dtype) for n in widths),

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 from ntcompile.fusions import centred_norm, residual_norm, rope_qk, sandwich_norm
-from ntcompile.fusions.gemm import epilogue, gated, group, lora, matmul, prologue, residual
+from ntcompile.fusions.gemm import epilogue, gated, group, lora, matmul, prologue, residual, scaled
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up
 from ntcompile.passes.attention import block_mask, gqa, layout, masks, saved_tensors
 from ntcompile.patterns import activation, layer_norm, matmul_nnz, norm, rope
 from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
+from ntcompile.patterns.dequantize import rule as dequantize
 
 _IN_ORDER = (
     # The larger patterns come first, so that a smaller one takes no node out of them.
-    *(preserve_sdpa, library, decomposed, matmul_nnz, layer_norm, norm, rope, activation),
+    *(
+        preserve_sdpa,
+        library,
+        decomposed,
+        matmul_nnz,
+        dequantize,
+        layer_norm,
+        norm,
+        rope,
+        activation,
+    ),
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
     *(
         centred_norm,
         kv_cache,
         matmul,
+        scaled,
         lora,
         epilogue,
         gated,

@@ -15,6 +15,9 @@ _INT32_LIMIT = 2**31
 
 TRITON_DTYPES = {
     torch.bool: "u8",
+    torch.uint8: "u8",
+    # Its bits, since Triton refuses the type on a GPU that has no instructions for it.
+    torch.float8_e4m3fn: "u8",
     torch.int8: "i8",
     torch.int32: "i32",
     torch.int64: "i64",

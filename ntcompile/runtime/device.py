@@ -30,6 +30,10 @@ class DeviceInfo:
         return self.arch == 0
 
     @property
+    def has_fp8(self) -> bool:
+        return self.arch >= 89
+
+    @property
     def has_pdl(self) -> bool:
         """Programmatic dependent launch."""
         return self.arch >= 90

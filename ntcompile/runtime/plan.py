@@ -34,6 +34,11 @@ def placeholder(tensor: Tensor) -> Tensor:
     return meta_tensor(tensor.shape, tensor.stride(), tensor.dtype, offset)
 
 
+def _start(tensor: Tensor) -> int:
+    """In bytes, since a view may have another dtype than its buffer."""
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
 class Plan:
     """The steps of one candidate. Its buffers are the inputs, then the outputs, then scratch.
 
@@ -63,11 +68,11 @@ class Plan:
         return next(filter(None, reasons), None)
 
     def locate(self, view: Tensor) -> tuple[int, int]:
-        """The buffer that `view` lies in, and how many elements past that buffer's start."""
+        """The buffer that `view` lies in, and how many bytes past that buffer's start."""
         storage = view.untyped_storage()
         for index, buffer in enumerate(self.buffers):
             if buffer.untyped_storage() is storage:
-                return index, int(view.storage_offset() - buffer.storage_offset())
+                return index, _start(view) - _start(buffer)
         self.buffers.append(view.new_empty(0).set_(storage))
         return self.locate(view)
 
@@ -98,8 +103,8 @@ class Plan:
         index, offset = self.locate(view)
         if view is self.buffers[index]:
             return operator.itemgetter(index)
-        layout = view.shape, view.stride()
-        return lambda real: real[index].as_strided(*layout, real[index].storage_offset() + offset)
+        layout, skip = (view.shape, view.stride()), offset // view.itemsize
+        return lambda real: real[index].as_strided(*layout, real[index].storage_offset() + skip)
 
     def _action(
         self, step: Launch | TorchCall, device: torch.device
@@ -122,11 +127,10 @@ class Plan:
 
         launch = launcher(compile_for(self.gpu, variant, step.config, named), device.index)
         template = [argument.value for argument in arguments]
-        addresses = [(slot, i, offset * template[slot].itemsize) for slot, i, offset in pointers]
 
         def action(buffers: list[Tensor]) -> None:
             values = template.copy()
-            for slot, index, offset in addresses:
+            for slot, index, offset in pointers:
                 values[slot] = buffers[index].data_ptr() + offset
             launch(programs, values)
 
@@ -142,9 +146,10 @@ def _interpreted_action(
     def action(buffers: list[Tensor]) -> None:
         values = arguments.copy()
         for slot, index, offset in pointers:
-            buffer = buffers[index].detach()
-            start = buffer.as_strided((0,), (1,), buffer.storage_offset() + offset)
-            view = start.as_strided(values[slot].value.shape, values[slot].value.stride())
+            buffer, like = buffers[index], values[slot].value
+            start = (_start(buffer) + offset) // like.itemsize
+            view = buffer.new_empty(0, dtype=like.dtype)
+            view.set_(buffer.untyped_storage(), start, like.shape, like.stride())
             values[slot] = values[slot]._replace(value=view)
         interpret(function, programs, [(argument.value, argument.type) for argument in values])
 

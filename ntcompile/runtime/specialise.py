@@ -407,6 +407,10 @@ class _Scope(ast.NodeTransformer):
         self.generic_visit(node)
         return self.evaluate(node) if _all_constant(node.left, node.right) else node
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        return self.evaluate(node) if _all_constant(node.value, node.slice) else node
+
     @staticmethod
     def evaluate(node: ast.expr) -> ast.Constant:
         expression = ast.fix_missing_locations(ast.Expression(node))

@@ -47,7 +47,9 @@ def _reference(call: Any) -> list[Tensor]:
 def _coarsest_eps(call: Op[Tensor], tensors: list[Tensor]) -> float:
     tensors = tensors.copy()
     call.map(tensors.append)
-    eps = max((torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point()), default=0.0)
+    # fp8 operands are read exactly.
+    rounded = (t.dtype for t in tensors if t.is_floating_point() and t.itemsize > 1)
+    eps = max((torch.finfo(dtype).eps for dtype in rounded), default=0.0)
     uses_tf32 = tensors[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return max(eps, _TF32_EPS) if uses_tf32 else eps
 

@@ -20,6 +20,7 @@ from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import inductor, ntops
 from ntcompile.tools.bench.workloads import Decode, Generate, Prefill, Workload
 from ntcompile.tools.models import blame_the_model, load_config, load_model
+from ntcompile.tools.quantize import FORMATS, quantize
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -46,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("model", help="a hub name, a folder, or a config.json for random weights")
     model.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     model.add_argument("--attention", choices=("sdpa", "eager"), help="the model's implementation")
+    model.add_argument("--quantize", choices=FORMATS, help="round the layers' weights first")
     model.add_argument("--batch", type=_positive, default=1)
     model.add_argument("--length", type=_positive, help="the prompt's tokens")
 
@@ -98,6 +100,8 @@ def _working_model(arguments: argparse.Namespace, device: str, trial: Workload) 
     """The model, after one step in eager: what fails there is no fault of a compiler."""
     dtype = getattr(torch, arguments.dtype)
     model = load_model(arguments.model, device, dtype, arguments.attention)
+    if arguments.quantize:
+        quantize(model, arguments.quantize)
     with blame_the_model(f"{arguments.model} does not run in eager", model.config):
         trial = copy.copy(trial)
         trial.setup(model, None)

@@ -287,8 +287,56 @@ def attention(w):
     return w.let(out, f"{out}.transpose(1, 2).flatten(2)") if leading == "B, H, " else out
 
 
+def _codes(w, shape, depth):
+    """Codes of about unit size, as a tensor of `shape` with a last dimension of `depth`."""
+
+    def stored(count, dtype):
+        seed = w.random.randrange(1000)
+        name = w.input("codes", f"words({seed}, {shape}, {depth} // {count}, dtype=torch.{dtype})")
+        w.program.before.append(f"torch._dynamo.mark_static_address({name})")
+        return name
+
+    kind = w.pick("bytes", "bytes", "nibbles", "nibbles", "nibbles", "words", "fp8")
+    if kind == "fp8":  # Without the top of the range, where the NaNs are.
+        name = stored(1, "uint8")
+        w.program.inputs[name] = f"({w.program.inputs[name]} & 191).view(torch.float8_e4m3fn)"
+        w.scope[name] = eval(w.program.inputs[name], w.scope)
+        return w.let(f"{name}.to(DTYPE)")
+    if kind == "bytes":
+        return w.let(f"{stored(1, w.pick('int8', 'uint8'))}.to(DTYPE) / 128")
+    if kind == "words":
+        by = w.pick("arange(8) * 4", "28 - 4 * arange(8)", "arange(8) * 3")
+        codes = w.let(f"({stored(8, 'int32')}[..., None] >> {by} & 15).flatten(-2)")
+    else:
+        q = stored(2, w.pick("uint8", "uint8", "int8"))
+        low, high = w.let(f"{q} & 15", f"{q} % 16"), w.let(f"{q} >> 4", f"{q} >> 4 & 15")
+        pair = w.pick(f"[{low}, {high}]", f"[{high}, {low}]")
+        codes = w.let(f"torch.stack({pair}, -1).flatten(-2)", f"torch.cat({pair}, -1)")
+    centred = w.pick(
+        "{}.to(DTYPE) - 8", "({}.int() - 8).to(DTYPE)", "(({}.to(torch.int8) ^ 8) - 8).to(DTYPE)"
+    )
+    return w.let(f"({centred.format(codes)}) / 8")
+
+
+def _dequantised(w, shape, depth):
+    weight, size = _codes(w, shape, depth), w.pick(8, 8, 4, None)
+    steps = w.pick(["*"], ["*"], ["-", "*"], ["*", "+"])
+    for sign in steps:
+        operand = w.tensor("s", f"{shape}, {f'{depth} // {size}' if size else '1'}", scale=0.2)
+        if size is None:
+            weight = w.let(f"{weight} {sign} {operand}")
+        else:
+            weight = w.let(
+                f"{weight} {sign} {operand}.repeat_interleave({size}, -1)",
+                f"({weight}.unflatten(-1, (-1, {size})) {sign} {operand}[..., None]).flatten(-2)",
+            )
+    return weight
+
+
 def _linear(w, x, width, depth):
     bias = w.tensor("bias", width) if w.chance(0.3) else None
+    if w.chance(0.15):
+        return w.let(f"F.linear({x}, {_dequantised(w, width, depth)}, {bias})")
     if w.chance(0.1):
         return w.let(f"{x} @ {w.tensor('w', f'{depth}, {width}', scale=0.2)}")
     weight = w.tensor("w", f"{width}, {depth}", scale=0.2)

@@ -24,6 +24,15 @@ def integers(seed, *shape):
     return values.to(DEVICE, DTYPE)
 
 
+def words(seed, *shape, dtype=torch.uint8):
+    """Any bits."""
+    shape, generator = (
+        (*shape[:-1], shape[-1] * dtype.itemsize),
+        torch.Generator().manual_seed(seed),
+    )
+    return torch.randint(256, shape, generator=generator).to(DEVICE, torch.uint8).view(dtype)
+
+
 def arange(n):
     return torch.arange(n, device=DEVICE)
 

@@ -19,15 +19,22 @@ class TwoCodesInAByte(Weight):
     codes: Any
     scale: float
 
+    @property
+    def shape(self):
+        return len(self.codes), 2 * self.codes.shape[1]
+
     def reference(self):
         return (
             torch.stack([self.codes & 15, self.codes >> 4 & 15], -1).flatten(1) - 8
         ) * self.scale
 
+    def bound(self, bind, config):
+        return dataclasses.replace(self, codes=bind(self.codes, columns=2))
+
     def load(self, step):
         return self.codes[step]
 
-    def decode(self, tile, step):
+    def decode(self, tile, step, config):
         return ntl.cast(ntl.interleave(tile & 15, tile >> 4 & 15) - 8, ntl.float32) * self.scale
 
 

@@ -16,6 +16,7 @@ BAD_CONFIGS = {
     "rope": {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}},
     "heads": {"num_key_value_heads": 3},
     "width": {"hidden_size": "wide"},
+    "gpt2": {"model_type": "gpt2"},
     "gptj": {"model_type": "gptj", "rotary_dim": 8},
 }
 BAD_WEIGHTS = {
@@ -39,9 +40,17 @@ def test_explain(config, workload, tmp_path, capsys):
     assert json.loads(report.read_text())["fused"] == fused
 
 
+def test_explain_a_quantised_model(config, capsys):
+    assert (
+        main(["explain", config, "--workload=decode", "--length=8", "--quantize=fp8-dynamic"]) == 0
+    )
+    printed = capsys.readouterr().out
+    assert "ntcompile.gemm" in printed and "_scaled_mm" not in printed
+
+
 def test_bench(config, tmp_path):
     results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
-    options = ("--workload=decode", f"--json={results}", f"--chart={chart}")
+    options = ("--workload=decode", "--quantize=int4", f"--json={results}", f"--chart={chart}")
     printed, progress = run("-m", "ntcompile", "bench", config, "--length=8", *options)
     rows = json.loads(results.read_text())["results"]
     assert [row["contender"] for row in rows] == ["eager", "inductor", "ntops"]
@@ -74,6 +83,8 @@ def test_survey():
         (["explain", "{folder}/pointer"], "`git lfs pull`: model.safetensors"),
         (["explain", "{folder}/damaged"], "cannot load"),
         (["explain", "{folder}"], "To use random weights"),
+        (["explain", "{folder}/gpt2.json", "--quantize=int8"], "no nn.Linear layer to quantize"),
+        (["explain", "{config}", "--quantize=int4-tiled"], "int4-tiled"),
         (["survey", "llamas"], "no causal LM family llamas"),
         (["build", "{folder}/out", "--arch=75"], "architecture is one of"),
         (["build", "{folder}/out", "--head-sizes=300"], "at most 256"),

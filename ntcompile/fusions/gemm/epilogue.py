@@ -10,11 +10,28 @@ from torch.fx import Node
 
 from ntcompile.fusions.gemm.products import Product
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, value
+from ntcompile.fx.nodes import (
+    FLOATS,
+    argument,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    operands,
+    shape,
+    value,
+)
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_same_precision, require_supported
 from ntcompile.fx.scalars import constant
-from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, same_values, widened
+from ntcompile.fx.sizes import equal
+from ntcompile.fx.views import (
+    first_input,
+    is_conversion,
+    is_reshape,
+    is_widening,
+    same_values,
+    skip_while,
+)
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Multiply, Square
 from ntcompile.patterns.activation import lone_activation
 
@@ -31,17 +48,26 @@ def _activation(root: Node, x: Node, part: Any) -> Match | None:
     return found
 
 
+def _stored(operand: Node, product: Product) -> Node:
+    """A kernel reads a scale as it is stored, and skips its rounding to the product's type."""
+
+    def is_skipped(node: Node) -> bool:
+        rounds = is_conversion(node) and dtype(first_input(node)) in FLOATS
+        is_rounding = rounds and dtype(node) == dtype(product.output)
+        return is_reshape(node) or is_widening(node) or is_rounding
+
+    return skip_while(operand, is_skipped)
+
+
 def _is_one_row(operand: Any, result: Node, product: Product) -> bool:
     width = shape(product.output)[1:]
-    if not (is_tensor(operand) and equal(shape(operand)[-1:], width)):
-        return False
     # Another product of one row is a residual or a gate, which has a rule of its own.
-    is_parameter = widened(operand).op == "placeholder" and value(operand).ndim == 1
-    return (
-        equal(shape(result)[-1:], width)
-        and is_parameter
-        and known(value(operand).numel() == width[0])
-    )
+    if not (is_tensor(operand) and _stored(operand, product).op == "placeholder"):
+        return False
+    if value(operand).ndim == 0:  # One on the CPU is a number that changes from call to call.
+        return value(operand).device == value(result).device and dtype(operand) in FLOATS
+    is_row = equal(shape(operand), width) and equal(shape(result)[-1:], width)
+    return is_row or equal(shape(operand), [1])
 
 
 def _affine(node: Node) -> Match | None:
@@ -67,9 +93,11 @@ def _affine(node: Node) -> Match | None:
     require_supported([value(node)])
 
     def rewrite(edit: Editor) -> None:
-        given = (
-            widened(operand) if number is None else 1 / number if calls(node, aten.div) else number
-        )
+        if number is None:
+            row = edit.find_sizes([value(operand).numel()])
+            given: Any = edit.reshape(_stored(operand, product), row)
+        else:
+            given = 1 / number if calls(node, aten.div) else number
         product.extend(edit, node, Add(given) if calls(node, aten.add) else Multiply(given))
 
     return Match(root=node, rewrite=rewrite)

@@ -46,8 +46,18 @@ class _Columns(NamedTuple):
                 return operand
             return edit.call(aten.slice.Tensor, operand, dim, part.start, part.stop, part.step)
 
+        def take_blocks(operand: Node) -> Node:
+            if (block := width // shape(operand)[0]) in (1, width):
+                return take(0, operand)
+            return edit.call(aten.slice.Tensor, operand, 0, part.start // block, part.stop // block)
+
+        block = projection.weight.row_block
+        is_whole = len(range(width)[part]) == width
+        is_between = part.step == 1 and not any(n % block for n in (part.start, part.stop, width))
+        require(block == 1 or is_whole or is_between, "gate and up share blocks of the weight")
+        weight = projection.weight if is_whole else projection.weight.map(take_blocks)
         epilogue = map_operands(projection.epilogue, functools.partial(take, -1), LowRank)
-        return Projection(projection.weight.map(functools.partial(take, 0)), epilogue)
+        return Projection(weight, epilogue)
 
 
 def _ends_in(node: Node, last: Callable[[Node], bool]) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, shape, value
+from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, producer, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
 from ntcompile.fx.sizes import hint, known, static
 from ntcompile.fx.views import (
@@ -23,7 +23,7 @@ from ntcompile.fx.views import (
 )
 from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.lowerings.gemm.weights import Dense, Rounded
-from ntcompile.ops import Gemm
+from ntcompile.ops import Dequantize, Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm import MAX_ROWS, Projection, Weight
 
@@ -38,7 +38,15 @@ def _stored(edit: Editor, chain: list[Node]) -> Node:
     return stored
 
 
+def _quantised(chain: list[Node]) -> Weight[Node] | None:
+    """The weight that the pattern `dequantize` has put before this product."""
+    call = producer(chain[-1], Dequantize)
+    return None if call is None else call.weight
+
+
 def _weight(edit: Editor, chain: list[Node]) -> Weight[Node]:
+    if (weight := _quantised(chain)) is not None:
+        return weight
     matrix = edit.permute(_stored(edit, chain), (1, 0))
     if dtype(chain[0]) in (dtype(matrix), torch.float32):
         return Dense(matrix)
@@ -75,11 +83,12 @@ def match(matmul: Node) -> Match | None:
     if known(rows > MAX_ROWS) or not known(rows > 0) or not runs_on(value(x).device):
         return None
     chain = list(walk_while(transposed, lambda node: is_view(node) or is_cast(node)))
-    could_be_taken = chain[-1].op in ("placeholder", "get_attr") and not is_training(matmul.graph)
-    if not could_be_taken and (hint(rows) or 0) > MAX_ROWS:
+    is_stored = chain[-1].op in ("placeholder", "get_attr") or _quantised(chain)
+    if (not is_stored or is_training(matmul.graph)) and (hint(rows) or 0) > MAX_ROWS:
         return None
     require_no_gradients(matmul)
-    _require_a_stored_weight(chain)
+    if not _quantised(chain):
+        _require_a_stored_weight(chain)
     require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
     require_supported(map(value, matmul.all_input_nodes))
     require(dtype(x) == dtype(matmul), "the product has another type than its operands")

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import f32
 from ntcompile.lowerings.arranging import power_of_two
+from ntcompile.lowerings.gemm import dequantize
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output, store_tile
 from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Gemm, MatmulNnz
-from ntcompile.ops.gemm import Epilogue, LowRank, Projection, Weight
+from ntcompile.ops.gemm import Epilogue, LowRank, Projection
 from ntcompile.ops.parts import map_operands
 from ntcompile.runtime import DeviceInfo, Kernel, Steps, TorchCall
 
@@ -67,21 +68,19 @@ def _multiply(
     return TorchCall(_mm, (output, a, b), reason), epilogue
 
 
-def _write_out(weight: Weight[Tensor], matrix: Tensor, *operands: Tensor) -> None:
-    remaining = iter(operands)
-    matrix.copy_(weight.map(lambda _: next(remaining)).reference())
-
-
 def _project(
-    output: Tensor, x: Tensor, projection: Projection[Tensor], reason: str
+    gpu: DeviceInfo, output: Tensor, x: Tensor, projection: Projection[Tensor], reason: str
 ) -> tuple[Steps, Epilogues]:
     steps: Steps = []
     weight = projection.weight
     if type(weight) is Dense and weight.matrix.dtype == x.dtype:
         matrix = weight.matrix
+    elif isinstance(weight, Dense):
+        matrix = torch.empty_like(weight.matrix, dtype=x.dtype)
+        steps.append(TorchCall(Tensor.copy_, (matrix, weight.matrix)))
     else:
-        matrix = x.new_empty((output.shape[1], x.shape[1]))
-        steps.append(TorchCall(functools.partial(_write_out, weight), (matrix, *weight.operands)))
+        matrix = x.new_empty(weight.shape)
+        steps.append(dequantize.launch(gpu, weight, matrix))
     product, epilogue = _multiply(output, x, matrix.T, projection.epilogue, reason)
     return [*steps, product], epilogue
 
@@ -90,11 +89,11 @@ def _finish_projection(
     gpu: DeviceInfo, y: Tensor, x: Tensor, projection: Projection[Tensor], reason: str
 ) -> Steps:
     product = y if y.dtype == x.dtype else x.new_empty(y.shape)
-    steps, epilogue = _project(product, x, projection, reason)
+    steps, epilogue = _project(gpu, product, x, projection, reason)
     inner_product = None
     if (inner := projection.inner) is not None:
         inner_product = x.new_empty(y.shape)
-        inner_steps, left = _project(inner_product, x, inner, reason)
+        inner_steps, left = _project(gpu, inner_product, x, inner, reason)
         steps += inner_steps
         rest = Projection(inner.weight, left)
         epilogue = map_operands(epilogue, lambda v: rest if v is inner else v, Projection)

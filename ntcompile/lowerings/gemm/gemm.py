@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.gemm import cublas, skinny
 from ntcompile.lowerings.gemm.skinny_tiles import MAX_SEPARATE_ROWS, choose_config
+from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm import MAX_ROWS
 from ntcompile.runtime import LOWERINGS, Candidates, DeviceInfo, Library, Steps, lowers
@@ -41,6 +42,8 @@ def _why_cublas(call: Gemm[Tensor]) -> str | None:
     is_large = max(sizes) > _SMALL_WEIGHT_BYTES
     if m > MAX_SEPARATE_ROWS and call.compute_dtype == torch.float32 and is_large:
         return "cuBLAS is faster for several rows in float32"
+    if not all(isinstance(weight, Dense) for weight in call.weights):
+        return None  # cuBLAS would need the weight written out.
     rate = next(rate for rows, rate in _ROW_RATES.items() if m <= rows)
     if width / rate > _CUBLAS_START * len(sizes) + sum(sizes) / _CUBLAS_RATE:
         return "cuBLAS is faster for a weight of few, long rows"

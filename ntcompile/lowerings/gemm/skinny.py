@@ -18,7 +18,6 @@ from ntcompile.lowerings.arranging import (
     MIN_DOT,
     Arranged,
     after,
-    evict_first,
     looped,
     power_of_two,
     tiled,
@@ -31,8 +30,9 @@ from ntcompile.ops import Gemm
 from ntcompile.runtime import Kernel, Launch, Operands
 
 
-def _in_chunks(config: SkinnyConfig, matrix: Arranged, rows: int, is_weight: bool) -> Arranged:
-    block_k = config.block_k * matrix.shape[1] // config.width  # Packed weights are narrower.
+def _in_chunks(
+    config: SkinnyConfig, matrix: Arranged, rows: int, block_k: int, is_weight: bool
+) -> Arranged:
     if config.block_m > 1 and config.chunks == 1:  # wgmma takes only matrices.
         return looped(tiled(matrix, rows, block_k), 1).squeeze(1)
     runs = matrix.tile((rows, block_k)).ravel()
@@ -55,8 +55,9 @@ def _arrange_stream(config: SkinnyConfig, stream: Stream, tensors: Operands) -> 
             own[name] = tiled(tensors[name], config.block_n, width)
     own = {name: tiles.squeeze(1) for name, tiles in own.items()}
     for weight in filter(None, (stream.weight, stream.inner_weight)):
-        for name in (operand.name for operand in weight.operands):
-            own[name] = _in_chunks(config, evict_first(tensors[name]), config.block_n, True)
+        for matrix in weight.operands:
+            tile = config.block_n, config.block_k // matrix.columns
+            own[matrix.name] = _in_chunks(config, matrix.arranged(tensors), *tile, True)
     return shared | {k: after(v, stream.start) if stream.start else v for k, v in own.items()}
 
 
@@ -66,22 +67,37 @@ def arrangement(config: SkinnyConfig, tensors: Operands) -> Operands:
     for stream in config.streams:
         arranged |= _arrange_stream(config, stream, tensors)
     for name in tensors.keys() - arranged.keys():  # Every program reads x and the prologue's.
-        tiles = _in_chunks(config, tensors[name], config.block_m, False)
+        tiles = _in_chunks(config, tensors[name], config.block_m, config.block_k, False)
         arranged[name] = tiles[:1].expand((stream.end,))
     return arranged
 
 
-def _add_step(stream: Any, step: Tile, tile: Tile, inner_tile: Tile) -> None:
-    weights = f32(stream.weight.decode(tile, step))
-    inner = None if inner_tile is None else f32(stream.inner_weight.decode(inner_tile, step))
+def _partial_sums(config: SkinnyConfig, weight: Any, products: Tile) -> Tile:
+    """Sum what each thread holds of a row, which needs no other thread."""
+    if config.fold == 1:
+        return ntl.sum(products, 1)
+    in_order = weight.in_stored_order(products, config)
+    return ntl.sum(ntl.reshape(in_order, (config.block_n, config.partial_sums, config.fold)), 2)
+
+
+def _add_step(config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_tile: Tile) -> None:
+    weights = f32(stream.weight.decode(tile, step, config))
+    inner = None
+    if inner_tile is not None:
+        inner = f32(stream.inner_weight.decode(inner_tile, step, config))
     for row in stream.rows:
         values = f32(row.x[step])
         if row.prologue is not None:
             values, terms = row.prologue.apply(values, step, row.statistics)
             row.terms = row.terms + terms
-        row.acc = row.acc + ntl.sum(weights * values[None, :, :], 1)
+        values = values[None, :, :]
+        if config.fold > 1 and row.prologue is not None and config.overhangs:
+            # Past the last column a norm may give any value, and so may a code of zero.
+            values = ntl.where(config.columns(step) < config.width, values, 0.0)
+        row.acc = row.acc + _partial_sums(config, stream.weight, weights * values)
         if inner is not None:
-            row.inner_acc = row.inner_acc + ntl.sum(inner * values[None, :, :], 1)
+            sums = _partial_sums(config, stream.inner_weight, inner * values)
+            row.inner_acc = row.inner_acc + sums
 
 
 def _load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
@@ -113,18 +129,18 @@ def _project_each_row(config: SkinnyConfig, stream: Any) -> None:
         ntl.debug_barrier()  # Or the assembler moves their loads down to their use.
 
     for row in stream.rows:
-        row.acc = ntl.zeros((config.block_n, config.block_k), ntl.float32)
+        row.acc = ntl.zeros((config.block_n, config.partial_sums), ntl.float32)
         row.inner_acc = row.acc
         if row.prologue is not None:
             row.terms = ntl.zeros((config.chunks, config.block_k), ntl.float32)
             row.statistics = row.prologue.statistics(config, row.x)
     for step in ntl.range(0, config.steps - 1, loop_unroll_factor=config.unroll):
         next_tile, next_inner_tile = _load_tiles(stream, step + 1)
-        _add_step(stream, step, tile, inner_tile)
+        _add_step(config, stream, step, tile, inner_tile)
         tile = next_tile
         if inner_tile is not None:
             inner_tile = next_inner_tile
-    _add_step(stream, config.steps - 1, tile, inner_tile)
+    _add_step(config, stream, config.steps - 1, tile, inner_tile)
 
     for row in stream.rows:
         factor = 1.0 if row.prologue is None else row.prologue.factor(config, row.terms)
@@ -139,7 +155,7 @@ def _for_dot(config: SkinnyConfig, tile: Tile) -> Tile:
 
 
 def _add_dot(config: SkinnyConfig, weight: Any, step: Tile, x: Tile, acc: Tile) -> Tile:
-    weights = _for_dot(config, weight.decode(weight.load(step), step))
+    weights = _for_dot(config, weight.decode(weight.load(step), step, config))
     # One long float32 chain has several times the error of cuBLAS, and Triton would fold a sum
     # back into the dot.
     if config.dot_dtype == "torch.float32" and not config.tf32:

@@ -5,13 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import ninetoothed.language as ntl
 import torch
 import triton
 from torch import Tensor
 
+from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
+from ntcompile.lowerings.gemm.codes import Quantised
+from ntcompile.lowerings.gemm.weight_tiles import WeightConfig
 from ntcompile.ops import Gemm
-from ntcompile.runtime import Config, DeviceInfo
+from ntcompile.ops.gemm import Weight
+from ntcompile.runtime import DeviceInfo
 
 # The bytes of weights that one SM can hold in registers while it waits for its input.
 _RESIDENT_BYTES = 150 << 10
@@ -22,21 +27,35 @@ _WARP_BYTES = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class SkinnyConfig(Config):
+class SkinnyConfig(WeightConfig):
     block_m: int
-    block_n: int
-    block_k: int
-    chunks: int
+    # For one row of x, the neighbouring columns that are summed at each step. One sums the chunks.
+    fold: int = 1
     unroll: int = 1
-    width: int
     tf32: bool
-    dot_dtype: str
     # The call's parts, bound to the launch's operands.
     streams: Any = None
 
     @property
-    def steps(self) -> int:
-        return triton.cdiv(self.width, self.chunks * self.block_k)
+    def partial_sums(self) -> int:
+        return self.block_k if self.fold == 1 else self.chunks * self.block_k // self.fold
+
+    @property
+    def overhangs(self) -> bool:
+        return self.width % (self.chunks * self.block_k) > 0
+
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        if self.block_m == 1:
+            return self.block_n, self.chunks, self.block_k
+        return (self.chunks,) * (self.chunks > 1) + (self.block_n, self.block_k)
+
+    def columns(self, step: Tile) -> Tile:
+        starts = (step * self.chunks + ntl.arange(0, self.chunks)) * self.block_k
+        columns = starts[:, None] + ntl.arange(0, self.block_k)[None, :]
+        if self.block_m == 1:
+            return columns[None, :, :]
+        return columns if self.chunks == 1 else columns[:, None, :]
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         if self.block_m == 1:
@@ -50,8 +69,8 @@ def _is_gated(call: Gemm[Tensor]) -> bool:
     return len(call.weights) > len(call.projections)
 
 
-def _is_transposed(call: Gemm[Tensor]) -> bool:
-    stored = call.weights[0].operands[0]
+def _is_transposed(weight: Weight[Tensor]) -> bool:
+    stored = weight.operands[0]
     return stored.stride(0) < stored.stride(1)
 
 
@@ -88,14 +107,30 @@ def _one_row_across(gpu: DeviceInfo, n: int, itemsize: int) -> dict[str, Any]:
     }
 
 
+def _one_row_of_codes(call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
+    """Each thread has several rows of the weight, which share the work on its columns of x."""
+    width, per_load = call.x.shape[1], weight.columns_per_load
+    if _is_transposed(weight):
+        per_word = weight.shape[1] // weight.operands[0].shape[1]
+        block_n, block_k, fold = 32 // weight.operands[0].itemsize, 256 * per_word, max(per_word, 2)
+    else:
+        is_busy = len(call.x) > 1 or _is_gated(call)
+        block_n, block_k, fold = 4 if is_busy else 8, 64 * per_load, per_load
+    block_k = power_of_two(width, max(weight.min_block_k, fold), block_k)
+    return {"block_n": block_n, "chunks": 1, "block_k": block_k, "fold": fold}
+
+
 def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) -> dict[str, Any]:
     (m, width), gated = call.x.shape, _is_gated(call)
     if n >= 64 * gpu.num_sms:
         block_n, chunks, block_k, num_stages = 64, 1, 128, 4 if gated else 3
     else:
         block_n, chunks, block_k, num_stages = 16, 4, 64, 6 if width > 4096 else 4
-        if _is_transposed(call) and n >= 24 * gpu.num_sms:  # Whole sectors of a row of the weight.
+        # Whole sectors of a row of the weight.
+        if _is_transposed(call.weights[0]) and n >= 24 * gpu.num_sms:
             block_n, num_stages = 32, 4
+    if any(isinstance(weight, Quantised) for weight in call.weights):
+        block_k, itemsize = 128, 1
     line = block_n * (2 if gated else 1) * itemsize + power_of_two(m, MIN_DOT) * call.x.itemsize
     num_stages = max(min(num_stages, gpu.shared_memory // (line * chunks * block_k)), 1)
     return {"block_n": block_n, "chunks": chunks, "block_k": block_k, "num_stages": num_stages}
@@ -105,12 +140,18 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     m, width = call.x.shape
     each_row = m <= MAX_SEPARATE_ROWS
     stored = [weight.operands[0] for weight in call.weights]
-    n, itemsize = sum(map(len, stored)), stored[0].itemsize
+    n, itemsize = sum(weight.shape[0] for weight in call.weights), stored[0].itemsize
+    quantised = [weight for weight in call.weights if isinstance(weight, Quantised)]
     resident = sum(matrix.nbytes for matrix in stored) <= _RESIDENT_BYTES * gpu.num_sms
-    if gpu.interpreted:
-        block_k = power_of_two(width // 2, least=MIN_DOT, most=128)
+    if each_row and quantised:
+        tiles = _one_row_of_codes(call, max(quantised, key=lambda weight: weight.min_block_k))
+        if gpu.interpreted:
+            tiles["block_n"] = power_of_two(n, most=256)
+    elif gpu.interpreted:
+        least = max([MIN_DOT, *(weight.min_block_k for weight in quantised)])
+        block_k = power_of_two(width // 2, least, most=128)
         tiles = {"block_n": power_of_two(n, MIN_DOT, 2048), "chunks": 2, "block_k": block_k}
-    elif each_row and _is_transposed(call):
+    elif each_row and _is_transposed(call.weights[0]):
         tiles = _one_row_across(gpu, n, itemsize)
     elif each_row:
         tiles = _one_row(call, itemsize, resident)
@@ -126,6 +167,7 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
         **tiles,  # type: ignore[arg-type]
         width=width,
         dot_dtype=str(call.compute_dtype),
+        has_fp8=gpu.has_fp8,
         tf32=gpu.tf32 and call.compute_dtype == torch.float32,
     )
     return gpu.tuned(config)

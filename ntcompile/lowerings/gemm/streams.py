@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
+from ntcompile.lowerings.gemm.weight_tiles import Matrix, bind_weight
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm import Projection, Prologue, Weight
 from ntcompile.runtime import Symbol
@@ -39,8 +40,8 @@ class Stream:
 
     start: int
     end: int
-    weight: Weight[Symbol]
-    inner_weight: Weight[Symbol] | None
+    weight: Weight[Matrix]
+    inner_weight: Weight[Matrix] | None
     rows: tuple[Rows, ...]
     following: Stream | None
 
@@ -74,14 +75,6 @@ class _Binder(Binding):
 
         return prologue.map(bind)
 
-    def _weight(self, weight: Weight[Tensor], columns: str) -> Any:
-        def bind(operand: Tensor) -> Symbol:
-            width = self.config.width
-            is_packed = operand.shape[1] < width and not width % operand.shape[1]
-            return self.operand(operand, f"{columns} {'_' if is_packed else 'K'}", "weight")
-
-        return weight.map(bind)
-
     def stream(self, start: int, pairs: list[tuple[Projection[Tensor], Tensor]]) -> Stream:
         (projection, output), *rest = pairs
         columns, width, rows = f"N{len(rest)}", output.shape[1], []
@@ -95,8 +88,8 @@ class _Binder(Binding):
         return Stream(
             start,
             end,
-            self._weight(projection.weight, columns),
-            None if inner is None else self._weight(inner.weight, columns),
+            bind_weight(self, self.config, projection.weight),
+            None if inner is None else bind_weight(self, self.config, inner.weight),
             tuple(rows),
             self.stream(end, rest) if rest else None,
         )

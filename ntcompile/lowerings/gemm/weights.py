@@ -1,4 +1,4 @@
-"""The formats of a product's weights."""
+"""Weights that are stored in floating point."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Dense(Weight[Any]):
     def load(self, step: Tile) -> Tile:
         return self.matrix[step]
 
-    def decode(self, tile: Tile, step: Tile) -> Tile:
+    def decode(self, tile: Tile, step: Tile, config: Any) -> Tile:
         return tile
 
 
@@ -38,7 +38,7 @@ class Rounded(Dense):
     def reference(self) -> Tensor:
         return self.matrix.to(torch.bfloat16 if self.to_bfloat16 else torch.float16)
 
-    def decode(self, tile: Tile, step: Tile) -> Tile:
+    def decode(self, tile: Tile, step: Tile, config: Any) -> Tile:
         return ntl.cast(
             ntl.cast(tile, ntl.float32), ntl.bfloat16 if self.to_bfloat16 else ntl.float16
         )

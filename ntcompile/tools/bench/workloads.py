@@ -138,7 +138,8 @@ class Decode(Workload):
         """The weights, less an embedding table that is only looked up."""
         table = self.model.get_input_embeddings().weight
         looked_up = 0 if table is self.model.get_output_embeddings().weight else table.nbytes
-        return sum(weight.nbytes for weight in self.model.parameters()) - looked_up
+        stored = self.model.state_dict(keep_vars=True).values()  # Codes may be buffers.
+        return sum({id(weight): weight.nbytes for weight in stored}.values()) - looked_up
 
 
 @dataclasses.dataclass

@@ -1,0 +1,112 @@
+"""The scales, zero points and offsets of a quantised weight."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ninetoothed.language as ntl
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile, f32
+from ntcompile.lowerings.gemm.codes import Bind, Quantised
+from ntcompile.ops.base import widen
+
+
+def _apply(operation: str, left: Any, right: Any) -> Any:
+    if operation == "add":
+        return left + right
+    if operation == "sub":
+        return left - right
+    return left * right if operation == "mul" else left / right
+
+
+@dataclass(frozen=True)
+class Rescaled(Quantised):
+    """`codes` and `operand` under `operation`, which is "add", "sub", "mul" or "div".
+
+    The operand is a number, or has an element for each block of `block_n` rows and `block_k`
+    columns. Its dimensions of size one broadcast, and their block is zero.
+    """
+
+    codes: Quantised
+    operation: str
+    operand: Any
+    block_n: int = 0
+    block_k: int = 0
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.operand, float)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def row_block(self) -> int:
+        return math.lcm(self.codes.row_block, self.block_n or 1)
+
+    @property
+    def min_block_k(self) -> int:
+        return self.codes.min_block_k
+
+    @property
+    def columns_per_load(self) -> int:
+        return self.codes.columns_per_load
+
+    @property
+    def group(self) -> int:
+        return math.gcd(self.codes.group, self.block_k)
+
+    def _repeated(self, run: int) -> Tensor:
+        """A view with dimensions that multiply to at least (N, K / run)."""
+        *stack, n, k = self.shape
+        rows, columns = self.operand.shape[-2:]
+        repeats = triton.cdiv(self.block_k or k, run)
+        return self.operand[..., None, :, None].expand(
+            *stack, rows, self.block_n or n, columns, repeats
+        )
+
+    def reference(self) -> Tensor:
+        operand = self.operand
+        if not self.is_number:
+            n, k = self.shape[-2:]
+            operand = widen(self._repeated(1).flatten(-2).flatten(-3, -2)[..., :n, :k])
+        return _apply(self.operation, self.codes.reference(), operand)
+
+    def bound_in_runs(self, bind: Bind, run: int) -> Rescaled:
+        codes, operand = self.codes.bound_in_runs(bind, run), self.operand
+        if not self.is_number:
+            layout = {"row_dims": 2, "column_dims": 2, "columns": run, "is_streamed": False}
+            operand = bind(self._repeated(run), **layout, padding=int(self.operation == "div"))
+        return replace(self, codes=codes, operand=operand, block_k=run)
+
+    def load(self, step: Tile) -> Tile:
+        if self.is_number:
+            return self.codes.load(step)
+        # Triton gives their product the layout of the later load, and moves the other's elements.
+        stored = self.operand[step]
+        return stored, self.codes.load(step)
+
+    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
+        if self.is_number:
+            codes, operand = tile, self.operand
+        else:
+            stored, codes = tile
+            operand = ntl.reshape(f32(stored), (config.tile_rows, config.block_k // run, 1))
+        if config.dot_dtype == "torch.float32":  # Folding would round where the formula is exact.
+            weights = self.codes.affine(codes, step, config, run, 1.0, -0.0)
+            return _apply(self.operation, weights, operand) * a + b
+        if self.operation == "mul" or self.operation == "div":
+            return self.codes.affine(
+                codes, step, config, run, _apply(self.operation, a, operand), b
+            )
+        return self.codes.affine(
+            codes, step, config, run, a, _apply(self.operation, b, a * operand)
+        )
+
+    def in_stored_order(self, values: Tile, config: Any) -> Tile:
+        return self.codes.in_stored_order(values, config)

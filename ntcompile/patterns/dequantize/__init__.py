@@ -1,0 +1,1 @@
+"""Weights that the graph computes from codes of 4 or 8 bits."""

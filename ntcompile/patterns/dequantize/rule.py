@@ -1,0 +1,109 @@
+"""x @ dequantised(codes).T, where x may have few rows  ->  x @ ntcompile::dequantize(...).T
+
+The fusion `linear` then takes that weight into the product, and nothing is written out.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.fx import Node
+
+from ntcompile._compat.torch import outside_tracing
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.layouts import static_shape
+from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.sizes import known, static
+from ntcompile.fx.views import first_input
+from ntcompile.lowerings.gemm.codes import Integers, Quantised, TilePacked
+from ntcompile.lowerings.gemm.scales import Rescaled
+from ntcompile.ops import Dequantize
+from ntcompile.ops.devices import runs_on
+from ntcompile.ops.gemm import MAX_ROWS
+from ntcompile.patterns.dequantize.formula import is_made_of_codes, read_weight
+
+
+def _product(matmul: Node, operands: Callable[[Editor], tuple[Node, Quantised]]) -> Match | None:
+    rows = shape(matmul)[0]
+    if known(rows > MAX_ROWS) or not known(rows > 0) or not runs_on(value(matmul).device):
+        return None
+    require_no_gradients(matmul)
+    require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
+    require_supported([value(matmul)])
+
+    def rewrite(edit: Editor) -> None:
+        x, weight = operands(edit)
+        matrix = edit.permute(edit.op(Dequantize(weight=weight, dtype=dtype(x)))[0], (1, 0))
+        if calls(matmul, aten.addmm):
+            edit.replace(matmul, edit.call(aten.addmm.default, first_input(matmul), x, matrix))
+        else:
+            edit.replace(matmul, edit.call(aten.mm.default, x, matrix))
+
+    return Match(root=matmul, inputs=matmul.all_input_nodes, rewrite=rewrite)
+
+
+def match_formula(matmul: Node) -> Match | None:
+    *_, x, transposed = matmul.args
+    assert isinstance(x, Node) and isinstance(transposed, Node)
+    if not value(transposed).is_floating_point() or not is_made_of_codes(transposed):
+        return None
+    return _product(matmul, lambda edit: (x, read_weight(edit, transposed, transposed=True)))
+
+
+def match_int8(matmul: Node) -> Match | None:
+    def operands(edit: Editor) -> tuple[Node, Quantised]:
+        codes, scales = argument(matmul, 1), argument(matmul, 2)
+        scales = edit.reshape(scales, [static_shape(codes)[0], 1])
+        return first_input(matmul), Rescaled(Integers(codes, signed=True), "mul", scales, 1, 0)
+
+    return _product(matmul, operands)
+
+
+@functools.cache
+def _packs_as_we_read(device: torch.device, depth: int) -> bool:
+    """The layout is PyTorch's own affair, and another release may change it."""
+    with outside_tracing():
+        codes = torch.randint(16, (16, 256), generator=torch.Generator("cpu"), device="cpu")
+        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(device, torch.uint8)
+        words = aten._convert_weight_to_int4pack(pairs, 2 * depth).cpu()
+        return torch.equal(TilePacked(words, depth=depth).reference(), codes.float())
+
+
+def _unpadded(x: Node, multiple: int) -> Node:
+    """torchao pads x with zeros to the width of its padded weight."""
+    if calls(x, aten.constant_pad_nd) and argument(x, 2, "value", 0) == 0:
+        before, after, *others = argument(x, 1)
+        width = static(shape(first_input(x))[1])
+        if before == 0 and not any(others) and width and width % multiple == 0 and after >= 0:
+            return first_input(x)
+    return x
+
+
+def match_int4(matmul: Node) -> Match | None:
+    def operands(edit: Editor) -> tuple[Node, Quantised]:
+        x, words, group, pairs = (argument(matmul, index) for index in range(4))
+        _, tiles, lanes, depth = static_shape(words)
+        is_known = lanes == 32 and _packs_as_we_read(value(words).device, depth)
+        require(is_known, "this PyTorch packs 4-bit weights in a layout that is new to us")
+        require(isinstance(group, int), "the weight's sizes are dynamic")
+        x = _unpadded(x, 32 * depth)
+        width = static(shape(x)[1]) or 32 * depth * tiles
+        words = edit.call(aten.slice.Tensor, words, 1, 0, width // (32 * depth))
+        by_row = edit.permute(pairs, (2, 1, 0))
+        weight = Rescaled(TilePacked(words, depth=depth), "sub", 8.0)
+        for index, operation in enumerate(("mul", "add")):
+            operand = edit.call(aten.select.int, by_row, 0, index)
+            weight = Rescaled(weight, operation, operand, 1, group)
+        return x, weight
+
+    return _product(matmul, operands)
+
+
+RULES = [
+    Rule("dequantize", Stage.PATTERN, (aten.mm.default, aten.addmm.default), match_formula),
+    Rule("dequantize", Stage.PATTERN, (aten._weight_int8pack_mm.default,), match_int8),
+    Rule("dequantize", Stage.PATTERN, (aten._weight_int4pack_mm.default,), match_int4),
+]
