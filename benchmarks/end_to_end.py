@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from selection import run
-from shapes import GPT2, LARGE, MEDIUM, SMALL, WINDOWED, Model
+from shapes import A3B, GPT2, GPT_OSS, LARGE, MEDIUM, MIXTRAL, SMALL, WINDOWED, Model
 
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import Contender, inductor, ntops
@@ -86,6 +86,20 @@ def _quantized(contenders: list[Contender]) -> Iterator[Case]:
         yield Case(f"quantized, generate, {name}, {LARGE}", model, Generate(), IN_OUR_LOOP[1:])
 
 
+def _experts(contenders: list[Contender]) -> Iterator[Case]:
+    """Each in the spelling that suits Inductor: the gather, until it copies too many weights."""
+    for batch in (1, 8, 32, 128):
+        for spelling in ("batched_mm", "grouped_mm") if batch <= 8 else ("grouped_mm",):
+            model, step = Model(A3B, layers=8, experts=spelling), Decode(batch, checked_steps=20)
+            yield Case(f"experts, batch {batch}, {spelling}, A3B/8", model, step, contenders)
+    yield Case("experts, prefill, A3B/8", Model(A3B, layers=8), Prefill(), GRAPHS)
+    for name, attention in ((MIXTRAL, "sdpa"), (GPT_OSS, "eager")):
+        model = Model(name, attention, layers=4, experts="batched_mm")
+        step = Decode(filled=64, checked_steps=20)
+        yield Case(f"experts, batch 1, {name}/4", model, step, contenders)
+        yield Case(f"experts, prefill, {name}/4", Model(name, attention, 4), Prefill(), GRAPHS)
+
+
 def cases() -> Iterator[Case]:
     for name in (SMALL, MEDIUM, LARGE):
         yield Case(f"decode, batch 1, {name}", Model(name), Decode(), [*TUNED, *GRAPHS])
@@ -96,6 +110,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"decode, batch {batch}, {MEDIUM}", Model(MEDIUM), Decode(batch), tuned)
     yield from _other_decode_steps(tuned[:1] + tuned[2:])
     yield from _quantized(tuned[:1] + tuned[2:])
+    yield from _experts(tuned[:1] + tuned[2:])
     long = Decode(filled=16384 - 256, slots=16384)
     yield Case(f"decode, long context, {MEDIUM}", Model(MEDIUM), long, tuned)
     yield Case(f"decode, default mode, {MEDIUM}", Model(MEDIUM), Decode(), DEFAULT_MODE)

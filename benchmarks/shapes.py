@@ -26,11 +26,21 @@ _SHAPES = {
     "Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128256, False),
     "Gemma-3-1B": ("gemma3_text", 1152, 6912, 26, 4, 1, 262144, True),
     "GPT-2-large": ("gpt2", 1280, 5120, 36, 20, 20, 50257, True),
+    "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, False),
+    "Mixtral-8x7B": ("mixtral", 4096, 14336, 32, 32, 8, 32000, False),
+    "gpt-oss-20b": ("gpt_oss", 2880, 2880, 24, 64, 8, 201088, False),
 }
-SMALL, MEDIUM, LARGE, WINDOWED, GPT2 = _SHAPES
+SMALL, MEDIUM, LARGE, WINDOWED, GPT2, A3B, MIXTRAL, GPT_OSS = _SHAPES
 _OTHER_FIELDS = {
     WINDOWED: {"head_dim": 256, "sliding_window": 512},
     GPT2: {"max_position_embeddings": 2048},
+    A3B: {
+        "head_dim": 128,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "norm_topk_prob": True,
+    },
+    GPT_OSS: {"num_local_experts": 32, "max_position_embeddings": 1 << 17},
 }
 
 
@@ -51,12 +61,15 @@ class Model:
     # The rank of unmerged adapters on every Linear.
     lora: int | None = None
     quantized: str | None = None
+    experts: str | None = None
 
     def __call__(self) -> Any:
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
         model = random_model(
             config_of(self.name, **changes), "cuda", torch.bfloat16, self.attention
         )
+        if self.experts is not None:
+            model.set_experts_implementation(self.experts)
         if self.quantized is not None:
             quantize(model, self.quantized)
         if self.lora is None:

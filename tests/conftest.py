@@ -21,6 +21,9 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    is_sampled = not (torch.cuda.is_available() or item.config.getoption("exhaustive"))
+    if item.get_closest_marker("slow") and is_sampled:
+        pytest.skip("slow in the interpreter; --exhaustive runs it")
 
 
 @pytest.fixture(autouse=True)

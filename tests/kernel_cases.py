@@ -17,6 +17,7 @@ from ntcompile.ops import (
     BlockMask,
     CachedAttention,
     Dequantize,
+    Experts,
     GatedActivation,
     Gemm,
     LayerNorm,
@@ -277,6 +278,52 @@ def gemm(
         projections=(first, *others),
         dtype=dtype,
         preload_weights=True,
+    )
+
+
+_EXPERTS = {
+    "gated": {"residual": True},
+    "alternating": {"gate_parity": 0, "layout": "transposed", "bias": True, "bounds": "skip"},
+    "ungated": {"gated": False, "bounds": "wrap", "bias": True},
+    "nibbles": {"codes": "nibbles"},
+}
+
+
+@cases(
+    **{f"{n}_{t}": {**o, "tokens": t} for n, o in _EXPERTS.items() for t in (2, 9)},
+    one_token={"tokens": 1, "residual": True},
+    one_expert_has_all={"tokens": 350, "bounds": "clamp", "spread": 0},
+)
+def experts(
+    dtype, tokens, gated=True, gate_parity=None, layout=None, bias=False, residual=False,
+    bounds="clamp", codes=None, spread=1,
+):  # fmt: skip
+    count, top_k, width, inner = (6, 3, 192, 96) if codes else (6, 3, 264, 40)
+
+    def weight(n, k):
+        if codes:
+            stack = quantised(codes, count * n, k, dtype)
+            return stack.map(lambda operand: operand.unflatten(0, (count, n)))
+        return Dense(laid_out(layout, count, n, k, dtype=dtype, scale=k**-0.5))
+
+    def projection(weight):
+        return Projection(weight, (Add(randn(count, inner, dtype=dtype)),) * bias)
+
+    up = projection(weight(inner if gate_parity is None else 2 * inner, width))
+    gate = projection(weight(inner, width) if gate_parity is None else None)
+    low, high = (-count, count) if bounds == "wrap" else (-1, count + 1)
+    return Experts(
+        x=randn(tokens, width, dtype=dtype),
+        ids=torch.randint(low, high, (tokens, top_k), device=DEVICE) * spread,
+        shares=randn(tokens, top_k),
+        up=up.then(Multiply(gate.then(Activate("silu")))) if gated else up.then(RELU),
+        gate_parity=gate_parity,
+        down=weight(width, inner),
+        down_bias=randn(count, width, dtype=dtype) if bias else None,
+        bounds=bounds,
+        epilogue=(Add(randn(tokens, width, dtype=dtype)),) * residual,
+        dtype=dtype,
+        dot_dtype=dtype,
     )
 
 

@@ -1,27 +1,35 @@
 """Which element of an earlier tensor each element is, through copies as well as views.
 
 Strides cannot say that a scale is repeated for each 128 columns. So an index along a dimension is
-read as digits, and each digit has a stride. All sizes are static.
+read as digits, and each digit has a stride. A symbol in a size stands as a large prime, which no
+other size divides or equals by chance.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, calls, shape, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
 from ntcompile.fx.rule import require
+from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import static
 from ntcompile.fx.views import first_input, is_reshape, is_view
 from ntcompile.ops.base import strides_in_order
+
+# A size of at least this has a symbol in it.
+SYMBOLIC = 2**40
 
 _SCATTERED = "its elements are moved in a way that strides cannot follow"
 
@@ -57,6 +65,35 @@ def static_shape(node: Node) -> tuple[int, ...]:
     return tuple(map(_number, shape(node)))
 
 
+@functools.cache
+def _prime_for(factor: str) -> int:
+    return int(sympy.nextprime(SYMBOLIC + (zlib.crc32(factor.encode()) << 8)))
+
+
+def generic_shape(node: Node) -> tuple[int, ...]:
+    def generic(size: Any) -> int:
+        powers = sympy.Mul.make_args(as_sympy(size)) if static(size) is None else [static(size)]
+        pairs = (sympy.sympify(power).as_base_exp() for power in powers)
+        return math.prod(
+            (int(b) if b.is_number else _prime_for(str(b))) ** int(e) for b, e in pairs
+        )
+
+    return tuple(map(generic, shape(node)))
+
+
+class Gather(NamedTuple):
+    """`stack[ids]`. A layout reads it as if the stack had a matrix for each id."""
+
+    ids: Node
+    digits: Digits
+
+
+def is_gather(node: Any) -> bool:
+    indices = argument(node, 1) if calls(node, aten.index.Tensor) else []
+    is_one = len(indices) == 1 and indices[0] is not None
+    return is_one and dtype(indices[0]) in (torch.int32, torch.int64)
+
+
 def is_move(node: Any) -> bool:
     """Whether each element of `node` is one of its source, in a way that a `Layout` follows."""
     if calls(node, operator.getitem):
@@ -77,6 +114,7 @@ class Layout:
     shape: tuple[int, ...]
     dims: tuple[Digits, ...]
     offset: int = 0
+    gather: Gather | None = None
 
     @classmethod
     def whole(cls, base: Any, sizes: Sequence[int]) -> Layout:
@@ -128,13 +166,15 @@ class Layout:
         (_, stride), *inner = self.dims[dim] or [Digit(1, 0)]
         block = _size(inner)
         require(start % block == 0 and (step == 1 or block == 1), _SCATTERED)
-        outer = Digit(math.ceil(count / block), stride * step)
+        outer = Digit(-(-count // block), stride * step)
         moved = replace(self, offset=self.offset + start // block * stride)
         return moved.with_dim(dim, [outer, *inner] if count > 1 else [], count)
 
     def moved(self, node: Node) -> Layout:
         """The layout of `node`, a move of the tensor that has this one."""
-        sizes = static_shape(node)
+        sizes = generic_shape(node)
+        if is_gather(node):
+            return self._gathered(argument(node, 1)[0]).reshaped(sizes)
         if is_reshape(node):
             return self.reshaped(sizes)
         if calls(node, aten.permute):
@@ -142,9 +182,25 @@ class Layout:
         if calls(node, aten.expand, aten.repeat):
             return self.repeated(sizes)
         dim, start, step = _part_taken(node)
+        _number(shape(moved_from(node))[dim])
         count = sizes[dim] if len(sizes) == len(self.shape) else 1
         start = slice(start, None).indices(self.shape[dim])[0]
         return self.sliced(dim, start, count, step).reshaped(sizes)
+
+    def _gathered(self, ids: Node) -> Layout:
+        require(self.gather is None and len(self.whole_digits(0)) < 2, _SCATTERED)
+        count, stride = math.prod(generic_shape(ids)), self.dims[0][0].stride if self.dims[0] else 0
+        gather = Gather(ids, self.dims[0])
+        return replace(self.with_dim(0, [Digit(count, stride)]), gather=gather)
+
+    def as_stack(self) -> Layout:
+        """The stack that was gathered from, given a layout with a matrix for each id."""
+        if self.gather is None:
+            require(not any(stride for _, stride in self.dims[0]), "an operand is not the experts'")
+            return self.with_dim(0, [])
+        stack = replace(self.with_dim(0, self.gather.digits), gather=None)
+        require(stack._gathered(self.gather.ids).dims[0] == self.dims[0], _SCATTERED)
+        return stack
 
     def indices(self, dim: int) -> torch.Tensor:
         """What each place along `dim` adds to an element's index in `base`."""
@@ -164,6 +220,7 @@ class Layout:
 
     def view(self, edit: Editor) -> Node:
         """The same elements as a view of `base`."""
+        require(self.gather is None, "its values are looked up in a table")
         require(all(len(d) < 2 and all(s for _, s in d) for d in self.dims), _SCATTERED)
         strides = {dim: digits[0].stride for dim, digits in enumerate(self.dims) if digits}
         order = sorted(strides, key=strides.__getitem__, reverse=True)

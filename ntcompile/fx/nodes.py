@@ -25,6 +25,20 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
 
+class _Named:
+    """Equals the operator of this name, which need not exist."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __eq__(self, target: object) -> bool:
+        return isinstance(target, OpOverload) and str(target) == self.name
+
+
+# transformers defines it when it is imported, which may be never.
+GROUPED_MM_FALLBACK = _Named("transformers.grouped_mm_fallback.default")
+
+
 def value(node: Node) -> Any:
     """The node's fake tensor, or its symbolic number."""
     # Dynamo's graphs have the second.
@@ -74,7 +88,7 @@ def is_pure(node: Node) -> bool:
     target = node.target
     return (
         isinstance(target, OpOverload)
-        and target.namespace in ("aten", "prims")
+        and (target.namespace in ("aten", "prims") or target == GROUPED_MM_FALLBACK)
         and torch.Tag.nondeterministic_seeded not in target.tags
         and not node.is_impure()
     )

@@ -2,6 +2,17 @@
 
 from ntcompile.lowerings import activation, norm, rope
 from ntcompile.lowerings.attention import backward, block_mask, forward
+from ntcompile.lowerings.experts import experts
 from ntcompile.lowerings.gemm import gemm, matmul_nnz
 
-__all__ = ["activation", "backward", "block_mask", "forward", "gemm", "matmul_nnz", "norm", "rope"]
+__all__ = [
+    "activation",
+    "backward",
+    "block_mask",
+    "experts",
+    "forward",
+    "gemm",
+    "matmul_nnz",
+    "norm",
+    "rope",
+]

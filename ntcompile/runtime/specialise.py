@@ -141,7 +141,9 @@ class _Scope(ast.NodeTransformer):
             argument = value if isinstance(value, ast.expr) else _constant(value)
             # A generator copies a variable, since the loop over it may change that.
             atoms = ast.Constant if self.loop_body else (ast.Name, ast.Constant)
-            is_atom = isinstance(argument, atoms) and name not in self.assigned
+            # A tuple stays one, so that it can index an operand along several dimensions.
+            items = argument.elts if isinstance(argument, ast.Tuple) else [argument]
+            is_atom = all(isinstance(item, atoms) for item in items) and name not in self.assigned
             # An operand stays itself, so that the helper can index it or store to it.
             if is_atom or self.is_operand(argument) or _is_switch(argument):
                 self.bound[name] = argument

@@ -387,6 +387,43 @@ def mlp(w):
     return _projected(w, _gated(w, g, u), x, "48")
 
 
+def experts(w):
+    x, quantised = w.let(f"{w.operand('x', 'B, S, D')}.flatten(0, 1)"), w.chance(0.2)
+    ids = w.input("ids", f"integers({w.random.randrange(1000)}, B * S, 2).long() + 1")
+    ids, shares = w.let(ids, f"{ids}.clamp(0, 3)"), w.tensor("shares", "B * S, 2")
+
+    def project(rows, width, depth):
+        """`rows` is (tokens, 1 or 2, depth)."""
+        if quantised:
+            stack = _dequantised(w, f"4, {width}", depth)
+        elif w.chance(0.3):
+            stack = w.let(f"{w.tensor('w', f'4, {depth}, {width}', scale=0.2)}.mT")
+        else:
+            stack = w.tensor("w", f"4, {width}, {depth}", scale=0.2)
+        y = w.let(
+            f"({stack}[{ids}] @ {rows}[..., None])[..., 0]",
+            f"({rows}[:, :, None] @ {stack}[{ids}].mT).squeeze(2)",
+            f"torch.einsum('tai,taoi->tao', {rows}, {stack}[{ids}])",
+        )
+        return w.let(f"{y} + {w.tensor('bias', f'4, {width}')}[{ids}]") if w.chance(0.3) else y
+
+    rows = w.let(f"{x}[:, None]")
+    if w.chance(0.25):
+        y = project(rows, "16", "D")
+        hidden = w.let(f"F.gelu({y})", f"{y}.relu() ** 2", f"F.silu({y})")
+    elif w.chance(0.6):
+        both = project(rows, "32", "D")
+        parts = w.pick(("[..., :16]", "[..., 16:]"), ("[..., ::2]", "[..., 1::2]"))
+        hidden = _gated(w, *(w.let(both + part) for part in w.pick(parts, parts[::-1])))
+    else:
+        hidden = _gated(w, project(rows, "16", "D"), project(rows, "16", "D"))
+    y = project(hidden, "D", "16")
+    total = w.let(
+        f"({y} * {shares}[..., None]).sum(1)", f"torch.einsum('tai,ta->ti', {y}, {shares})"
+    )
+    return w.let(total, f"{x} + {total}")
+
+
 def _position(w):
     if w.scope["S"] > 1:
         first = w.input("first", "torch.tensor(min(T - S, 2), device=DEVICE)")
@@ -468,6 +505,7 @@ FRAGMENTS = {
     counts: (1.2, 0),
     mlp: (0.7, 4),
     cached_attention: (0.8, 5),
+    experts: (0.5, 1.5),
     users_pattern: (0.6, 0.2),
 }
 

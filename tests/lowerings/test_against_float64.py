@@ -16,13 +16,15 @@ def results(call, method, **options):
 
 
 def pytest_generate_tests(metafunc):
-    """The interpreter is slow at attention, so there its cases take the dtypes in turn."""
+    """The interpreter is slow at products, so there their cases take the dtypes in turn."""
     everything = DEVICE == "cuda" or metafunc.config.getoption("exhaustive")
     settings = [
         (case, dtype)
         for index, case in enumerate(CASES)
         for dtype in DTYPES
-        if everything or not case.startswith("attention") or dtype == DTYPES[index % len(DTYPES)]
+        if everything
+        or not any(word in case for word in ("attention", "gemm", "matmul", "experts"))
+        or dtype == DTYPES[(index + index // len(DTYPES)) % len(DTYPES)]
     ]
     metafunc.parametrize(("case", "dtype"), settings, ids=str)
 

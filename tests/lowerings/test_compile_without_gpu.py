@@ -14,6 +14,11 @@ CALLS = [
     "gemm-sandwich_2:bfloat16",
     "gemm-adapted_32:float16",
     "gemm-gated_70:bfloat16",
+    "gemm-fp8_blocks_1:bfloat16",
+    "gemm-tile_packed_5:bfloat16",
+    "dequantize-nibbles:float16",
+    "experts-one_token:bfloat16",
+    "experts-alternating_9:bfloat16",
     "block_mask-minimum:float32",
     "attention-window_130:bfloat16",
     "attention_backward-bool:bfloat16",
@@ -27,6 +32,12 @@ PORTABLE = {
     "matmul_nnz",
     "gemm",
     "gemm_epilogue",
+    "dequantize",
+    "experts_up",
+    "experts_down",
+    "group_by_expert",
+    "grouped_matmul",
+    "combine_experts",
     "classify_block_mask",
     "list_block_mask",
     "attention",
@@ -37,6 +48,7 @@ PORTABLE = {
     "append_tokens",
     "roll_cache",
 }
+STREAMING = {"gemm", "dequantize", "experts_up", "experts_down"}
 PERSISTENT = {90, 120}
 FEATURES = {
     90: {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"},
@@ -75,7 +87,7 @@ def test_every_kernel_compiles_and_fits(archs, calls):
         assert names == PORTABLE | ({"matmul_nnz_persistent"} if arch in PERSISTENT else set())
         assert features & {*FEATURES[90], ".f64"} == FEATURES.get(arch, set())
         streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
-        assert streaming == {"ntops_gemm"}
+        assert {name.removeprefix("ntops_") for name in streaming} == STREAMING
 
 
 def test_tiles_that_overflow_give_way_to_smaller_ones():

@@ -16,13 +16,13 @@ def counts(norms, rope=4, attention=2, **gates):
 
 
 COUNTS = {
-    **dict.fromkeys(("llama", "qwen2", "mistral", "phi3", "mixtral"), counts(5, silu_mul=2)),
+    **dict.fromkeys(("llama", "qwen2", "mistral", "phi3"), counts(5, silu_mul=2)),
+    **dict.fromkeys(("mixtral", "gpt_oss"), counts(5, silu_mul=2, experts=2)),
     **dict.fromkeys(("qwen3", "olmo2"), counts(9, silu_mul=2)),
     "gemma": counts(5, gelu_mul=2),
     "gemma2": counts(9, gelu_mul=2),
     "gemma3_text": counts(13, gelu_mul=2),
-    "deepseek_v3": counts(9, silu_mul=3),
-    "gpt_oss": counts(5, silu_mul=2),
+    "deepseek_v3": counts(9, silu_mul=3, experts=1),
     "cohere": counts(3, silu_mul=2),
     "gpt_neox": counts(0, layer_norm=5),
     "gpt2": counts(0, rope=0, layer_norm=5),
@@ -50,7 +50,10 @@ def pytest_generate_tests(metafunc):
     for index, family in enumerate(COUNTS):
         own = [(family, *s) for s in settings if has_sdpa(family) or "eager" in s]
         # The sample has each family once. The step is coprime to the number of settings.
-        cases += own if metafunc.config.getoption("exhaustive") else [own[7 * index % len(own)]]
+        sampled = own[7 * index % len(own)]
+        if index % 4 != 1:  # Tracing with symbols takes four times as long.
+            sampled = (*sampled[:-1], "static")
+        cases += own if metafunc.config.getoption("exhaustive") else [sampled]
     metafunc.parametrize(("family", "phase", "attention", "dtype", "shapes"), cases)
 
 

@@ -33,7 +33,7 @@ def test_gpt2_like(flash, dynamic):
     )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_llama_like_in_prefill_then_decode(dynamic):
     calls = {"tokens": tokens(2, 20)}, {"tokens": tokens(2, 1), "start": 20}
     twice = {pattern: 2 * count for pattern, count in LLAMA.items()}

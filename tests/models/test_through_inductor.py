@@ -26,7 +26,9 @@ def decode(model, call, prompt, steps, cache=None):
     return torch.cat([call(token, past_key_values=cache).logits.clone() for token in following])
 
 
-@pytest.mark.parametrize(("family", "batch"), [("llama", 1), ("qwen3", 3)])
+@pytest.mark.parametrize(
+    ("family", "batch"), [("llama", 1), pytest.param("qwen3", 3, marks=pytest.mark.slow)]
+)
 @torch.no_grad()
 def test_decode_is_accurate_repeatable_and_follows_the_weights(family, batch):
     model, prompt = tiny_model(family, dtype=BF16), tokens(batch, 30 + STEPS)
@@ -83,7 +85,10 @@ def test_generate_with_a_compile_config():
     assert len(codes) == 1 and len(re.findall(r"ntcompile[._]cached_attention\S*\(", codes[0])) == 2
 
 
-@pytest.mark.parametrize(("attention", "checkpointing"), [("eager", False), ("sdpa", True)])
+@pytest.mark.parametrize(
+    ("attention", "checkpointing"),
+    [pytest.param("eager", False, marks=pytest.mark.slow), ("sdpa", True)],
+)
 # Or Dynamo leaves the checkpointed layers of newer transformers to eager, under any backend.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_training_gradients(attention, checkpointing):

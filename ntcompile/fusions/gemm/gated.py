@@ -22,7 +22,7 @@ from ntcompile.fx.views import (
     same_strides,
     skip_while,
 )
-from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
+from ntcompile.lowerings.gemm.epilogues import gated
 from ntcompile.ops import GatedActivation, Gemm
 from ntcompile.ops.base import strides_in_order
 from ntcompile.ops.gemm import LowRank, Projection
@@ -89,18 +89,6 @@ def _columns(tensor: Node) -> _Columns | None:
     return _Columns(geometry.base, slice(start, last + 1, step)) if fits else None
 
 
-def _gated(
-    op: GatedActivation[Node], gate: Projection[Node], up: Projection[Node]
-) -> Projection[Node]:
-    if op.gate_max is not None:
-        gate = gate.then(Clamp(None, op.gate_max))
-    if (op.up_min, op.up_max) != (None, None):
-        up = up.then(Clamp(op.up_min, op.up_max))
-    if op.up_shift:
-        up = up.then(Add(op.up_shift))
-    return up.then(Multiply(gate.then(Activate(op.activation, op.slope))))
-
-
 def match(node: Node) -> Match | None:
     op: Any = as_op(node, GatedActivation)
     halves = [half for tensor in (op.gate, op.up) if (half := _columns(tensor))]
@@ -115,7 +103,7 @@ def match(node: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         gate, up = (half.of(edit, call.projections[0]) for half, call in zip(halves, gemms))
-        call = dataclasses.replace(gemms[0], projections=(_gated(op, gate, up),), dtype=op.dtype)
+        call = dataclasses.replace(gemms[0], projections=(gated(op, gate, up),), dtype=op.dtype)
         edit.replace(outputs_of(node)[0], *edit.op(call))
 
     return Match(root=node, rewrite=rewrite)

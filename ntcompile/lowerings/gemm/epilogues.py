@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, activated, clamped
-from ntcompile.ops.activation import activate
-from ntcompile.ops.gemm import Epilogue
+from ntcompile.ops.activation import GatedActivation, activate
+from ntcompile.ops.gemm import Epilogue, Projection
 
 
 @dataclass(frozen=True)
@@ -69,3 +69,14 @@ class Square(Epilogue[Any]):
 
     def apply(self, values: Tile) -> Tile:
         return values * values
+
+
+def gated(op: GatedActivation[Any], gate: Projection[Any], up: Projection[Any]) -> Projection[Any]:
+    """One projection for `op` of two."""
+    if op.gate_max is not None:
+        gate = gate.then(Clamp(None, op.gate_max))
+    if (op.up_min, op.up_max) != (None, None):
+        up = up.then(Clamp(op.up_min, op.up_max))
+    if op.up_shift:
+        up = up.then(Add(op.up_shift))
+    return up.then(Multiply(gate.then(Activate(op.activation, op.slope))))

@@ -25,6 +25,7 @@ from ntcompile.lowerings.arranging import (
 from ntcompile.lowerings.gemm.binding import apply_epilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import Stream, bind_streams
+from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot, partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Gemm
 from ntcompile.runtime import Kernel, Launch, Operands
@@ -72,14 +73,6 @@ def arrangement(config: SkinnyConfig, tensors: Operands) -> Operands:
     return arranged
 
 
-def _partial_sums(config: SkinnyConfig, weight: Any, products: Tile) -> Tile:
-    """Sum what each thread holds of a row, which needs no other thread."""
-    if config.fold == 1:
-        return ntl.sum(products, 1)
-    in_order = weight.in_stored_order(products, config)
-    return ntl.sum(ntl.reshape(in_order, (config.block_n, config.partial_sums, config.fold)), 2)
-
-
 def _add_step(config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_tile: Tile) -> None:
     weights = f32(stream.weight.decode(tile, step, config))
     inner = None
@@ -91,12 +84,11 @@ def _add_step(config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_t
             values, terms = row.prologue.apply(values, step, row.statistics)
             row.terms = row.terms + terms
         values = values[None, :, :]
-        if config.fold > 1 and row.prologue is not None and config.overhangs:
-            # Past the last column a norm may give any value, and so may a code of zero.
+        if config.masks_x and config.width % (config.chunks * config.block_k):
             values = ntl.where(config.columns(step) < config.width, values, 0.0)
-        row.acc = row.acc + _partial_sums(config, stream.weight, weights * values)
+        row.acc = row.acc + partial_sums(config, stream.weight, weights * values)
         if inner is not None:
-            sums = _partial_sums(config, stream.inner_weight, inner * values)
+            sums = partial_sums(config, stream.inner_weight, inner * values)
             row.inner_acc = row.inner_acc + sums
 
 
@@ -129,7 +121,7 @@ def _project_each_row(config: SkinnyConfig, stream: Any) -> None:
         ntl.debug_barrier()  # Or the assembler moves their loads down to their use.
 
     for row in stream.rows:
-        row.acc = ntl.zeros((config.block_n, config.partial_sums), ntl.float32)
+        row.acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
         row.inner_acc = row.acc
         if row.prologue is not None:
             row.terms = ntl.zeros((config.chunks, config.block_k), ntl.float32)
@@ -148,21 +140,6 @@ def _project_each_row(config: SkinnyConfig, stream: Any) -> None:
         row.output = apply_epilogue(row.epilogue, ntl.sum(row.acc, 1)[:, None] * factor, inner)
 
 
-def _for_dot(config: SkinnyConfig, tile: Tile) -> Tile:
-    if config.dot_dtype == "torch.float32":
-        return f32(tile)
-    return ntl.cast(tile, ntl.bfloat16 if config.dot_dtype == "torch.bfloat16" else ntl.float16)
-
-
-def _add_dot(config: SkinnyConfig, weight: Any, step: Tile, x: Tile, acc: Tile) -> Tile:
-    weights = _for_dot(config, weight.decode(weight.load(step), step, config))
-    # One long float32 chain has several times the error of cuBLAS, and Triton would fold a sum
-    # back into the dot.
-    if config.dot_dtype == "torch.float32" and not config.tf32:
-        return acc - dot(-weights, x, None, False)
-    return dot(weights, x, acc, config.tf32)
-
-
 def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
     pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
     pdl_launch_dependents(config)
@@ -173,11 +150,11 @@ def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
         acc = ntl.zeros((config.chunks, config.block_n, config.block_m), ntl.float32)
     inner_acc = acc
     for step in range(config.steps):
-        x = _for_dot(config, rows.x[step])
+        x = for_dot(config, rows.x[step])
         x = ntl.trans(x) if config.chunks == 1 else ntl.trans(x, 0, 2, 1)
-        acc = _add_dot(config, stream.weight, step, x, acc)
+        acc = add_dot(config, stream.weight, step, step, x, acc)
         if stream.inner_weight is not None:
-            inner_acc = _add_dot(config, stream.inner_weight, step, x, inner_acc)
+            inner_acc = add_dot(config, stream.inner_weight, step, step, x, inner_acc)
     if config.chunks == 1:
         rows.output = apply_epilogue(rows.epilogue, acc, inner_acc)
     else:

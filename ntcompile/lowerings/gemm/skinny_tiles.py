@@ -29,20 +29,11 @@ _WARP_BYTES = 512
 @dataclass(frozen=True, kw_only=True)
 class SkinnyConfig(WeightConfig):
     block_m: int
-    # For one row of x, the neighbouring columns that are summed at each step. One sums the chunks.
-    fold: int = 1
     unroll: int = 1
-    tf32: bool
+    # Past the last column a norm may give any value, and so may a code of zero.
+    masks_x: bool = False
     # The call's parts, bound to the launch's operands.
     streams: Any = None
-
-    @property
-    def partial_sums(self) -> int:
-        return self.block_k if self.fold == 1 else self.chunks * self.block_k // self.fold
-
-    @property
-    def overhangs(self) -> bool:
-        return self.width % (self.chunks * self.block_k) > 0
 
     @property
     def tile_shape(self) -> tuple[int, ...]:
@@ -112,12 +103,13 @@ def _one_row_of_codes(call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
     width, per_load = call.x.shape[1], weight.columns_per_load
     if _is_transposed(weight):
         per_word = weight.shape[1] // weight.operands[0].shape[1]
-        block_n, block_k, fold = 32 // weight.operands[0].itemsize, 256 * per_word, max(per_word, 2)
+        block_n, block_k, fold = 32 // weight.operands[0].itemsize, 128 * per_word, per_word
     else:
         is_busy = len(call.x) > 1 or _is_gated(call)
         block_n, block_k, fold = 4 if is_busy else 8, 64 * per_load, per_load
     block_k = power_of_two(width, max(weight.min_block_k, fold), block_k)
-    return {"block_n": block_n, "chunks": 1, "block_k": block_k, "fold": fold}
+    tiles = {"block_n": block_n, "chunks": 1, "block_k": block_k, "fold": fold}
+    return tiles | {"masks_x": call.prologue is not None}
 
 
 def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""How a kernel cuts a weight's operands into tiles, whatever their format."""
+"""How a kernel cuts a weight into tiles and multiplies by them, whatever its format."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile
+from ntcompile.lowerings.arithmetic import Tile, dot, f32
 from ntcompile.lowerings.arranging import Arranged, evict_first
 from ntcompile.lowerings.gemm.binding import Binding
 from ntcompile.ops.gemm import Weight
@@ -25,7 +25,14 @@ class WeightConfig(Config):
     width: int
     # The dtype in which the graph multiplies.
     dot_dtype: str
+    tf32: bool = False
     has_fp8: bool = False
+    # For one row of x, the neighbouring columns that are summed at each step. One sums the chunks.
+    fold: int = 1
+
+    @property
+    def num_sums(self) -> int:
+        return self.block_k if self.fold == 1 else self.chunks * self.block_k // self.fold
 
     @property
     def steps(self) -> int:
@@ -56,10 +63,10 @@ class Matrix(Symbol):
     # What a load gives past the end.
     padding: int = 0
 
-    def arranged(self, tensors: Operands) -> Arranged:
+    def arranged(self, tensors: Operands, is_read_once: bool = True) -> Arranged:
         matrix = tensors[self.name]
         matrix.other = self.padding
-        if self.is_streamed:
+        if self.is_streamed and is_read_once:
             matrix = evict_first(matrix)
         if self.column_dims > 1:
             matrix = matrix.flatten(matrix.ndim - self.column_dims)
@@ -76,3 +83,29 @@ def bind_weight(binding: Binding, config: WeightConfig, weight: Weight[Tensor]) 
         return matrix
 
     return weight.bound(bind, config)
+
+
+def partial_sums(config: WeightConfig, weight: Weight[Matrix], products: Tile) -> Tile:
+    """Sum what each thread holds of a row, which needs no other thread."""
+    if config.fold == 1:
+        return ntl.sum(products, 1)
+    in_order = weight.in_stored_order(products, config)
+    return ntl.sum(ntl.reshape(in_order, (config.block_n, config.num_sums, config.fold)), 2)
+
+
+def for_dot(config: WeightConfig, tile: Tile) -> Tile:
+    if config.dot_dtype == "torch.float32":
+        return f32(tile)
+    return ntl.cast(tile, ntl.bfloat16 if config.dot_dtype == "torch.bfloat16" else ntl.float16)
+
+
+def add_dot(
+    config: WeightConfig, weight: Weight[Matrix], index: Tile, step: Tile, x: Tile, acc: Tile
+) -> Tile:
+    """`index` is the step, or for a stack of weights, the matrix and the step."""
+    weights = for_dot(config, weight.decode(weight.load(index), step, config))
+    # One long float32 chain has several times the error of cuBLAS, and Triton would fold a sum
+    # back into the dot.
+    if config.dot_dtype == "torch.float32" and not config.tf32:
+        return acc - dot(-weights, x, None, False)
+    return dot(weights, x, acc, config.tf32)

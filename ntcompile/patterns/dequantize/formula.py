@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.layouts import Layout, is_move, moved_from, static_shape
+from ntcompile.fx.layouts import Layout, generic_shape, is_gather, is_move, moved_from, static_shape
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, value
 from ntcompile.fx.rule import require, require_supported
 from ntcompile.fx.scalars import constant
@@ -19,11 +19,14 @@ from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import first_input, is_cast, is_view, skip_while
 from ntcompile.lowerings.gemm.codes import Float8, Quantised
 from ntcompile.lowerings.gemm.scales import Rescaled
+from ntcompile.lowerings.gemm.weights import Dense
+from ntcompile.ops.gemm import Weight
 from ntcompile.patterns.dequantize.unpacking import (
     WORD_DTYPES,
     Codes,
     as_weight,
     is_stored,
+    moves_weights,
     read_codes,
 )
 
@@ -33,20 +36,24 @@ _MIN_GROUP = 8
 _MAX_SEARCHED = 64
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     operation: str
     operand: float | Layout
 
 
 class Formula(NamedTuple):
-    """A `Layout` for codes is one of stored fp8."""
+    """A `Layout` for codes is one of stored floats."""
 
     codes: Codes | Layout
-    steps: tuple[_Step, ...] = ()
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.codes if isinstance(self.codes, Layout) else self.codes.words).shape
 
     def map(self, move: Callable[[Layout], Layout]) -> Formula:
         codes = move(self.codes) if isinstance(self.codes, Layout) else self.codes.map(move)
-        steps = (s if isinstance(s[1], float) else _Step(s[0], move(s[1])) for s in self.steps)
+        steps = (s if isinstance(s[1], float) else Step(s[0], move(s[1])) for s in self.steps)
         return Formula(codes, tuple(steps))
 
 
@@ -67,31 +74,31 @@ def is_made_of_codes(weight: Node) -> bool:
     return False
 
 
-def _is_as_fine(rounding: torch.dtype, product: torch.dtype) -> bool:
+def is_as_fine(rounding: torch.dtype, product: torch.dtype) -> bool:
     """Whether to skip that rounding changes less than the product's own rounding does."""
     return rounding in FLOATS and torch.finfo(rounding).eps <= torch.finfo(product).eps
 
 
 def _source(node: Node) -> Node:
-    while is_move(node) or is_cast(node):
+    while is_move(node) or is_cast(node) or is_gather(node):
         node = moved_from(node)
     return node
 
 
-def _operand(node: Node, product: torch.dtype) -> Layout:
+def operand_layout(node: Node, product: torch.dtype) -> Layout:
     """Where a scale or a zero point lies. What the graph computes of it, Inductor still does."""
-    if is_move(node):
-        return _operand(moved_from(node), product).moved(node)
+    if is_move(node) or is_gather(node):
+        return operand_layout(moved_from(node), product).moved(node)
     if is_cast(node) and (source := dtype(first_input(node))) in (*FLOATS, *WORD_DTYPES):
         widens = source in WORD_DTYPES and dtype(node) in (torch.int32, torch.int64)
-        if widens or _is_as_fine(dtype(node), product):
-            return _operand(first_input(node), product)
+        if widens or is_as_fine(dtype(node), product):
+            return operand_layout(first_input(node), product)
     is_readable = dtype(node) in (*FLOATS, *WORD_DTYPES, torch.int64)
     require(is_readable, f"a scale or a zero point is {dtype(node)}")
-    return Layout.whole(node, static_shape(node))
+    return Layout.whole(node, generic_shape(node))
 
 
-def _step(node: Node, product: torch.dtype) -> tuple[Node, _Step] | None:
+def _step(node: Node, product: torch.dtype) -> tuple[Node, Step] | None:
     """The operand that holds the codes, and what `node` does to it."""
     operation = _OPERATIONS.get(getattr(node.target, "overloadpacket", None))
     if operation is None or not (pair := operands(node)):
@@ -102,33 +109,33 @@ def _step(node: Node, product: torch.dtype) -> tuple[Node, _Step] | None:
     is_float = value(node).is_floating_point()
     if (number := constant(other)) is not None:
         is_plain = is_float and math.isfinite(number) and (number or operation != "div")
-        return (data, _Step(operation, number)) if is_plain else None
+        return (data, Step(operation, number)) if is_plain else None
     require(is_tensor(other), "a scale changes from call to call")
     if not is_float:
         if operation == "mul" or _source(other) is _source(data):
             return None
         wraps = f"its zero point is applied in {dtype(node)}, where the result may wrap around"
         require(dtype(node).itemsize >= 4, wraps)
-    return data, _Step(operation, _operand(other, product).repeated(static_shape(node)))
+    return data, Step(operation, operand_layout(other, product).repeated(generic_shape(node)))
 
 
 def _read(node: Node, product: torch.dtype) -> Formula:
-    if is_move(node):
+    if moves_weights(node):
         return _read(moved_from(node), product).map(lambda layout: layout.moved(node))
     if value(node).is_floating_point() and is_stored(node):
-        require(dtype(node) == _FLOAT8, f"its codes are stored as {dtype(node)}")
+        require(dtype(node) in (_FLOAT8, *FLOATS), f"its codes are stored as {dtype(node)}")
         return Formula(Layout.whole(node, static_shape(node)))
     if value(node).is_floating_point():
-        require(_is_as_fine(dtype(node), product), f"it rounds to {dtype(node)} part of the way")
+        require(is_as_fine(dtype(node), product), f"it rounds to {dtype(node)} part of the way")
         if is_cast(node):
             return _read(first_input(node), product)
     if (found := _step(node, product)) is None:
         return Formula(read_codes(node))
-    data = _read(found[0], product).map(lambda layout: layout.repeated(static_shape(node)))
+    data = _read(found[0], product).map(lambda layout: layout.repeated(generic_shape(node)))
     return Formula(data.codes, (*data.steps, found[1]))
 
 
-def _rescaled(codes: Quantised, step: _Step, edit: Editor) -> Rescaled:
+def _rescaled(codes: Quantised, step: Step, edit: Editor) -> Rescaled:
     if isinstance(layout := step.operand, float):
         return Rescaled(codes, *step)
     blocks = []
@@ -138,25 +145,30 @@ def _rescaled(codes: Quantised, step: _Step, edit: Editor) -> Rescaled:
         blocks.append(repeats if layout.shape[dim] > 1 else 0)
     group = f"a scale or a zero point changes every {blocks[1]} elements along the sum"
     require(blocks[1] % _MIN_GROUP == 0, group)
-    for dim in range(len(layout.shape) - 2):
-        layout = layout.without_repeats(dim)[0] if len(layout.dims[dim]) == 1 else layout
+    if len(layout.shape) > 2:
+        layout = layout.without_repeats(0)[0]
     return Rescaled(codes, step.operation, layout.view(edit), *blocks)
 
 
-def read_weight(edit: Editor, node: Node, transposed: bool) -> Quantised:
-    """The weight that `node` is, made of views that `edit` adds. Or a `Decline`."""
+def read_formula(node: Node) -> Formula:
     with outside_tracing():
-        formula = _read(node, dtype(node))
-        if transposed:
-            *stack, k, n = range(value(node).ndim)
-            formula = formula.map(lambda layout: layout.permuted((*stack, n, k)))
-        if isinstance(formula.codes, Layout):
-            weight: Any = Float8(formula.codes.view(edit))
-        else:
+        return _read(node, dtype(node))
+
+
+def build_weight(edit: Editor, formula: Formula) -> Weight[Node]:
+    """The last two dimensions of the formula are N and K. `edit` adds views of its operands."""
+    weight: Any
+    if isinstance(formula.codes, Codes):
+        with outside_tracing():
             weight = as_weight(formula.codes, edit)
+    elif dtype(formula.codes.base) == _FLOAT8:
+        weight = Float8(formula.codes.view(edit))
+    else:
+        require(not formula.steps, "the weight is computed in the graph")
+        weight = Dense(formula.codes.view(edit))
     for step in formula.steps:
         weight = _rescaled(weight, step, edit)
     is_in_place = is_stored(skip_while(weight.operands[0], is_view))
-    require(is_in_place, "its codes would have to be copied into order")
+    require(is_in_place, "the weight would have to be copied into order")
     require_supported(map(value, weight.operands), floats=False)
     return weight

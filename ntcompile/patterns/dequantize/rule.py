@@ -15,7 +15,15 @@ from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import static_shape
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.rule import (
+    Decline,
+    Match,
+    Rule,
+    Stage,
+    require,
+    require_no_gradients,
+    require_supported,
+)
 from ntcompile.fx.sizes import known, static
 from ntcompile.fx.views import first_input
 from ntcompile.lowerings.gemm.codes import Integers, Quantised, TilePacked
@@ -23,7 +31,7 @@ from ntcompile.lowerings.gemm.scales import Rescaled
 from ntcompile.ops import Dequantize
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm import MAX_ROWS
-from ntcompile.patterns.dequantize.formula import is_made_of_codes, read_weight
+from ntcompile.patterns.dequantize.formula import build_weight, is_made_of_codes, read_formula
 
 
 def _product(matmul: Node, operands: Callable[[Editor], tuple[Node, Quantised]]) -> Match | None:
@@ -32,6 +40,7 @@ def _product(matmul: Node, operands: Callable[[Editor], tuple[Node, Quantised]])
         return None
     require_no_gradients(matmul)
     require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
+    require_supported(map(value, matmul.all_input_nodes), floats=False)
     require_supported([value(matmul)])
 
     def rewrite(edit: Editor) -> None:
@@ -50,7 +59,15 @@ def match_formula(matmul: Node) -> Match | None:
     assert isinstance(x, Node) and isinstance(transposed, Node)
     if not value(transposed).is_floating_point() or not is_made_of_codes(transposed):
         return None
-    return _product(matmul, lambda edit: (x, read_weight(edit, transposed, transposed=True)))
+
+    def operands(edit: Editor) -> tuple[Node, Quantised]:
+        static_shape(transposed)
+        weight = build_weight(edit, read_formula(transposed).map(lambda m: m.permuted((1, 0))))
+        if not isinstance(weight, Quantised):
+            raise Decline("its codes are not the weight's")
+        return x, weight
+
+    return _product(matmul, operands)
 
 
 def match_int8(matmul: Node) -> Match | None:

@@ -7,6 +7,7 @@ results are compared with those of each possible field.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,15 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.layouts import Digit, Layout, is_move, moved_from, static_shape
+from ntcompile.fx.layouts import (
+    Digit,
+    Layout,
+    generic_shape,
+    is_gather,
+    is_move,
+    moved_from,
+    static_shape,
+)
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_pure, is_tensor, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import first_input, is_cast
@@ -86,18 +95,18 @@ def _read(node: Node, seen: dict[Node, Any]) -> Any:
 
 def _read_anew(node: Node, seen: dict[Node, Any]) -> Codes | _Constants:
     require(is_tensor(node), "the weight's sizes are dynamic")
-    sizes = static_shape(node)
-    if is_move(node):
+    sizes = generic_shape(node)
+    if moves_weights(node):
         return _read(moved_from(node), seen).map(lambda layout: layout.moved(node))
     one_field = Layout.whole(None, ()).repeated(sizes)
     if calls(node, aten.full):
         filling = torch.full((1, 1), argument(node, 1), dtype=dtype(node), device="cpu")
         return _Constants(one_field, filling)
-    if value(node).numel() <= _MAX_CONSTANTS and node.op != "placeholder" and _is_literal(node):
+    if math.prod(sizes) <= _MAX_CONSTANTS and node.op != "placeholder" and _is_literal(node):
         return _Constants(Layout.whole(None, sizes), _evaluated(node).reshape(1, -1))
     if is_stored(node):
         require(dtype(node) in WORD_DTYPES, f"its codes are stored as {dtype(node)}")
-        return Codes(Layout.whole(node, sizes), one_field, _samples(dtype(node)))
+        return Codes(Layout.whole(node, static_shape(node)), one_field, _samples(dtype(node)))
     if calls(node, aten.cat):
         parts = [_read(part, seen) for part in first_input(node)]
         return _joined(parts, argument(node, 1, "dim", 0), dtype(node), interleaved=False)
@@ -108,6 +117,11 @@ def _read_anew(node: Node, seen: dict[Node, Any]) -> Codes | _Constants:
     require(is_known, f"its codes pass through {getattr(node.target, 'overloadpacket', 'a call')}")
     inputs = {each: _read(each, seen) for each in node.all_input_nodes}
     return _computed(node, {k: v.map(lambda l: l.repeated(sizes)) for k, v in inputs.items()})  # noqa: E741
+
+
+def moves_weights(node: Node) -> bool:
+    """A gather of less than matrices is a lookup in a table."""
+    return is_move(node) or (is_gather(node) and value(first_input(node)).ndim > 2)
 
 
 def is_stored(node: Node) -> bool:
@@ -156,7 +170,7 @@ def _assigned(last: Node, seen: dict[Node, Any]) -> Codes:
     """`codes[:, 0::2] = low; codes[:, 1::2] = high`, or the same with halves"""
     dim, node = argument(last, 2, "dim", 0), last
     parts: dict[range, Codes] = {}
-    size = static_shape(last)[dim]
+    size = generic_shape(last)[dim]
     while sum(map(len, parts)) < size:
         require(calls(node, aten.slice_scatter) and argument(node, 2, "dim", 0) == dim, _UNLIKE)
         bounds = argument(node, 3, "start"), argument(node, 4, "end"), argument(node, 5, "step")
@@ -165,7 +179,7 @@ def _assigned(last: Node, seen: dict[Node, Any]) -> Codes:
         codes = _read(argument(part, 1) if calls(part, aten.copy) else part, seen)
         places = range(size)[slice(*bounds)]
         require(places and places not in parts, _UNLIKE)
-        parts[places] = codes.map(lambda layout, part=part: layout.repeated(static_shape(part)))
+        parts[places] = codes.map(lambda layout, part=part: layout.repeated(generic_shape(part)))
         node = first_input(node)
     count, order = len(parts), sorted(parts, key=lambda places: places.start)
     interleaved = order == [range(start, size, count) for start in range(count)]

@@ -26,7 +26,7 @@ from ntcompile.tables import format_table
 from ntcompile.tools.survey.tiny import VOCABULARY, candidates
 
 AGREES, HANDED_OVER, DISAGREES, FAILS = "agrees", "handed over", "DISAGREES", "FAILS"
-_COLUMNS = ("attention", "rms_norm", "layer_norm", "rope", "silu_mul", "gelu_mul")
+_COLUMNS = ("attention", "rms_norm", "layer_norm", "rope", "silu_mul", "gelu_mul", "experts")
 # In float32, rounding is far below this share of the largest logit, and a mistake is far above.
 _TOLERANCE = 1e-4
 

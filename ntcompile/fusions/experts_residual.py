@@ -1,0 +1,45 @@
+"""experts(x) + residual  ->  the sum as the experts' epilogue"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, producer, shape, users, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.sizes import equal
+from ntcompile.fx.views import is_reshape, is_widening, walk_while, widened
+from ntcompile.lowerings.gemm.epilogues import Add
+from ntcompile.ops import Experts
+
+
+def _take_in(total: Node, call: Experts[Node], chain: list[Node], other: Node) -> Match:
+    result = chain[0]
+    is_private = all(len(users(node)) == 1 for node in chain) and other is not result
+    require(is_private, "the experts' result is also used elsewhere")
+    require(all(equal(shape(n), shape(total)) for n in (result, other)), "the sum broadcasts")
+    require_supported(map(value, (total, result, other)))
+
+    def rewrite(edit: Editor) -> None:
+        residual = edit.reshape(widened(other), edit.find_sizes(shape(chain[-1])))
+        longer: Any = dataclasses.replace(
+            call, epilogue=(*call.epilogue, Add(residual)), dtype=dtype(total)
+        )
+        edit.replace(total, *edit.op(longer))
+
+    return Match(root=total, rewrite=rewrite)
+
+
+def match(total: Node) -> Match | None:
+    for result, other in itertools.permutations(filter(is_tensor, operands(total)), 2):
+        chain = list(walk_while(result, lambda node: is_reshape(node) or is_widening(node)))
+        if call := producer(chain[-1], Experts):
+            return _take_in(total, call, chain, other)
+    return None
+
+
+RULES = [Rule("experts_residual", Stage.FUSION, (aten.add.Tensor,), match)]

@@ -1,0 +1,209 @@
+"""Experts for many tokens. A product's tile gathers the rows of one expert, and scatters them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ninetoothed.language as ntl
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile, f32, rounded
+from ntcompile.lowerings.arranging import (
+    MIN_DOT,
+    as_pointer,
+    broadcast,
+    looped,
+    power_of_two,
+    tiled,
+)
+from ntcompile.lowerings.experts import grouping
+from ntcompile.lowerings.experts.stacks import (
+    StackConfig,
+    arrange_stacks,
+    bind_stacks,
+    expert_of,
+    finish,
+)
+from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
+from ntcompile.lowerings.gemm.codes import Quantised
+from ntcompile.lowerings.gemm.epilogues import Add
+from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
+from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot
+from ntcompile.lowerings.row_tiles import row_tile
+from ntcompile.ops import Experts
+from ntcompile.ops.gemm import Projection
+from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands, Steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedConfig(StackConfig):
+    block_m: int
+    # Neighbouring programs share the wider of the two operands, which L2 could not keep for long.
+    shares_weights: bool
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        schedule = {"num_warps": (4, 8), "num_stages": (2, 3, 4, 5)}
+        return {"block_n": (32, 64, 128, 256), "block_k": (32, 64, 128), **schedule}
+
+
+def arrange_product(config: GroupedConfig, tensors: Operands) -> Operands:
+    width = tensors["output"].shape[1]
+    columns = triton.cdiv(width, config.outputs)
+    arranged = {
+        "experts": tiled(tensors["experts"], 1).unsqueeze(1).expand((-1, columns)),
+        "pairs": tiled(tensors["pairs"], config.block_m),
+    }
+    grid = arranged["experts"].shape
+    arranged |= arrange_stacks(config, tensors, width)
+    arranged = {name: broadcast(tiles, grid) for name, tiles in arranged.items()}
+    if config.shares_weights:
+        arranged = {name: tiles.permute((1, 0)) for name, tiles in arranged.items()}
+    return arranged | {name: as_pointer(tensors[name]) for name in ("x", "output")}
+
+
+def _addresses(matrix: Tile, rows: Tile, columns: Tile) -> Tile:
+    offsets = rows * matrix.source.stride(0) + columns * matrix.source.stride(1)
+    return matrix.source.data_ptr() + offsets
+
+
+def apply_product(config, experts, pairs, x, output) -> None:
+    """The weights are the left operand, which wgmma wants to have at least 64 rows."""
+    expert = ntl.sum(experts)
+    if expert >= 0:
+        chosen = pairs
+        rows = (ntl.maximum(chosen, 0) // config.sharers)[None, :]
+        acc = ntl.zeros((config.block_n, config.block_m), ntl.float32)
+        inner_acc = acc
+        for step in range(config.steps):
+            along_k = (step * config.block_k + ntl.arange(0, config.block_k))[:, None]
+            if config.width % config.block_k:
+                values = ntl.load(_addresses(x, rows, along_k), along_k < config.width, 0.0)
+            else:
+                values = ntl.load(_addresses(x, rows, along_k))
+            values = for_dot(config, values)
+            acc = add_dot(config, config.weight, (expert, step), step, values, acc)
+            if config.inner_weight is not None:
+                inner = config.inner_weight
+                inner_acc = add_dot(config, inner, (expert, step), step, values, inner_acc)
+        result = finish(config, expert, ntl.trans(acc), ntl.trans(inner_acc))
+
+        if config.shares_weights:
+            tile_n = ntl.program_id(0) // experts.source.shape[0]
+        else:
+            tile_n = ntl.program_id(0) % ntl.cdiv(output.source.shape[1], config.outputs)
+        columns = (tile_n * config.outputs + ntl.arange(0, config.outputs))[None, :]
+        inside = (chosen >= 0)[:, None] & (columns < output.source.shape[1])
+        ntl.store(_addresses(output, chosen[:, None], columns), rounded(result, output), inside)
+
+
+PRODUCT = Kernel(
+    "grouped_matmul",
+    arrange_product,
+    apply_product,
+    experts="tiles",
+    pairs="tiles M",
+    x="rows K",
+    output="pairs N",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineConfig(OutputConfig):
+    num_experts: int
+    bounds: str
+    top_k: int
+
+
+def arrange_sum(config: CombineConfig, tensors: Operands) -> Operands:
+    by_slot = {name: tensors.pop(name) for name in ("results", "ids", "shares")}
+    arranged = arrange_output(config, tensors)
+    for name, stack in by_slot.items():
+        tiles = tiled(stack, config.block_m, config.block_n if name == "results" else 1)
+        arranged[name] = broadcast(looped(tiles, 0).squeeze(0), arranged["y"].shape)
+    return arranged
+
+
+def apply_sum(config, y, results, ids, shares) -> None:
+    """In a fixed order, where atomics in the product would give other bits in each run."""
+    total = ntl.zeros((config.block_m, config.block_n), ntl.float32)
+    for slot in ntl.static_range(config.top_k):
+        _, exists = expert_of(config, ids[slot])
+        total += ntl.where(exists, f32(results[slot]), 0.0) * f32(shares[slot])
+    load_operands(config.epilogue)
+    y = apply_epilogue(config.epilogue, total)
+
+
+SUM = Kernel(
+    "combine_experts",
+    arrange_sum,
+    apply_sum,
+    y="m n",
+    results="TOP m n",
+    **dict.fromkeys(("ids", "shares"), "TOP m _"),
+)
+
+
+def _product(
+    gpu: DeviceInfo,
+    projection: Projection[Tensor],
+    operands: Operands,
+    is_small: bool,
+    **given: Any,
+) -> Launch:
+    weight, block_m = projection.weight, operands["pairs"].shape[1]
+    _, n, width = weight.shape
+    streams = 2 if projection.inner and projection.inner.weight else 1
+    block_n, block_k = (128 if block_m > MIN_DOT else 64), (64 if block_m > MIN_DOT else 128)
+    if is_small or operands["x"].itemsize > 2:
+        block_n, block_k = 64 // streams, 32
+    elif gpu.interpreted:
+        block_n, block_k = power_of_two(n, MIN_DOT, 256), power_of_two(width, MIN_DOT, 256)
+    config = GroupedConfig(
+        block_m=block_m,
+        block_n=block_n,
+        block_k=max(block_k, weight.min_block_k if isinstance(weight, Quantised) else 0),
+        num_warps=8 if streams * block_n * block_m > 128 * 128 else 4,
+        num_stages=2 if is_small else 3 if streams * block_n * block_m >= 128 * 128 else 4,
+        width=width,
+        shares_weights=width <= n,
+        **given,
+    )
+    binding = Binding()
+    config = bind_stacks(binding, gpu.tuned(config), projection, operands["output"].shape[1])
+    return PRODUCT(config, binding.tensors, **operands)
+
+
+def steps(
+    gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool, **shared: Any
+) -> Steps:
+    """`is_small` asks for tiles that fit any GPU."""
+    (tokens, top_k), width = call.ids.shape, output.shape[1]
+    routing = {name: shared[name] for name in ("num_experts", "bounds")}
+    block_m = power_of_two(
+        tokens * top_k // shared["num_experts"], MIN_DOT, 64 if is_small else 128
+    )
+    group = grouping.launch(grouping.GroupingConfig(**routing, block_m=block_m), call.ids)
+    tiles = {name: group.operands[name] for name in ("experts", "pairs")}
+    hidden = output.new_empty((tokens * top_k, call.down.shape[2]), dtype=call.dot_dtype)
+    results = hidden.new_empty((len(hidden), width))
+
+    gate = {"sharers": top_k, "gate_parity": call.gate_parity}
+    up = _product(gpu, call.up, tiles | {"x": call.x, "output": hidden}, is_small, **gate, **shared)
+    projection = Projection(call.down, () if call.down_bias is None else (Add(call.down_bias),))
+    operands = tiles | {"x": hidden, "output": results}
+    down = _product(gpu, projection, operands, is_small, sharers=1, **shared)
+
+    binding, block_n = Binding(), power_of_two(width, least=16, most=512)
+    tile: Any = row_tile(gpu, tokens, block_n) | {"block_n": block_n, "pdl": False}
+    epilogue = binding.epilogue(call.epilogue, width)
+    combine = SUM(
+        CombineConfig(**tile, **routing, top_k=top_k, epilogue=epilogue),
+        binding.tensors,
+        y=output,
+        results=results.view(tokens, top_k, width).transpose(0, 1),
+        ids=call.ids.T[..., None],
+        shares=call.shares.T[..., None],
+    )
+    return [group, up, down, combine]

@@ -1,0 +1,187 @@
+"""Experts for few tokens. A program streams a few rows of the weights that one token chose.
+
+Neighbouring programs take the same rows for different tokens, so L2 serves an expert that two
+tokens share.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ninetoothed.language as ntl
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile, f32
+from ntcompile.lowerings.arranging import Arranged, broadcast, looped, power_of_two, tiled
+from ntcompile.lowerings.experts.stacks import (
+    StackConfig,
+    arrange_stacks,
+    bind_stacks,
+    expert_of,
+    finish,
+)
+from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
+from ntcompile.lowerings.gemm.codes import Quantised
+from ntcompile.lowerings.gemm.epilogues import Add
+from ntcompile.lowerings.gemm.weight_tiles import partial_sums
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.ops import Experts
+from ntcompile.ops.gemm import Projection, Weight
+from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps
+
+_LOAD_BYTES = 16
+# Loads that a thread has in flight. No weight can be fetched before the router has run.
+_MAX_UNROLLED = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpConfig(StackConfig):
+    # Each row of a tile loads x for itself. Sharing would put a barrier between the weights' loads.
+    repeats_x: bool = False
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        tiles = {"block_n": (2, 4, 8, 16, 32), "block_k": (256, 512, 1024, 2048)}
+        return {**tiles, "num_warps": (2, 4, 8)}
+
+    @property
+    def unroll(self) -> int:
+        loads = self.block_n * self.block_k // max(self.fold, 8) // (32 * self.num_warps)
+        return max(_MAX_UNROLLED // max(loads, 1) // (2 if self.inner_weight else 1), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DownConfig(UpConfig):
+    top_k: int
+    # What follows the sum over a token's experts.
+    last: Any = None
+
+
+def _by_rows(config: StackConfig, matrix: Arranged) -> Arranged:
+    return tiled(matrix, 1, config.outputs).permute((1, 0))
+
+
+def _in_steps(config: UpConfig, x: Arranged) -> Arranged:
+    tiles = tiled(x, 1, config.block_k)
+    if config.repeats_x:
+        tiles.dtype = tiles.dtype.expand((config.block_n, -1))
+    return tiles
+
+
+def _with_stacks(config: StackConfig, tensors: Operands, arranged: Operands) -> Operands:
+    """The grid is the output's tiles along N, then its rows."""
+    grid = arranged["output"].shape
+    for name, tiles in arrange_stacks(config, tensors, tensors["output"].shape[1]).items():
+        arranged[name] = tiles.unsqueeze(1)
+    return {name: broadcast(tiles, grid) for name, tiles in arranged.items()}
+
+
+def arrange_up(config: UpConfig, tensors: Operands) -> Operands:
+    """A row of the output is a token and one of its ids."""
+    x = looped(_in_steps(config, tensors["x"].unsqueeze(1)), 2).squeeze(2)
+    arranged = {
+        "output": _by_rows(config, tensors["output"]),
+        "x": x.expand((-1, config.sharers)).flatten(),
+        "ids": tiled(tensors["ids"].flatten(), 1),
+    }
+    return _with_stacks(config, tensors, arranged)
+
+
+def _sums(config: StackConfig, weight: Any, index: Tile, step: Tile, x: Tile) -> Tile:
+    weights = f32(weight.decode(weight.load(index), step, config))
+    return weights * x if config.fold == 1 else partial_sums(config, weight, weights * x)
+
+
+def apply_up(config, output, x, ids) -> None:
+    pdl_launch_dependents(config)
+    pdl_wait(config)
+    expert, _ = expert_of(config, ntl.sum(ids))
+    acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
+    inner_acc = acc
+    for step in ntl.range(0, config.steps, loop_unroll_factor=config.unroll):
+        values = f32(x[step])
+        acc += _sums(config, config.weight, (expert, step), step, values)
+        if config.inner_weight is not None:
+            inner_acc += _sums(config, config.inner_weight, (expert, step), step, values)
+    output = finish(config, expert, ntl.sum(acc, 1)[None, :], ntl.sum(inner_acc, 1)[None, :])
+
+
+def arrange_down(config: DownConfig, tensors: Operands) -> Operands:
+    """A row of the output is a token, and its program visits each of the token's experts."""
+    hidden = _in_steps(config, tensors["hidden"]).tile((1, -1, -1))
+    hidden.dtype = hidden.dtype.squeeze(0)
+    arranged = {"output": _by_rows(config, tensors["output"]), "hidden": hidden.squeeze((1, 2))}
+    for name in ("ids", "shares"):
+        arranged[name] = looped(tiled(tensors[name], 1), 1).squeeze(1)
+    for load in config.last.loads:
+        arranged[load.operand.name] = _by_rows(config, tensors[load.operand.name])
+    return _with_stacks(config, tensors, arranged)
+
+
+def apply_down(config, output, hidden, ids, shares) -> None:
+    pdl_launch_dependents(config)
+    pdl_wait(config)
+    acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
+    biases = ntl.zeros((1, config.block_n), ntl.float32)
+    # One loop with no barrier in it, so that the experts' loads overlap.
+    for index in ntl.range(0, config.top_k * config.steps, loop_unroll_factor=config.unroll):
+        slot, step = index // config.steps, index % config.steps
+        expert, exists = expert_of(config, ntl.sum(ids[slot]))
+        share = f32(ntl.sum(shares[slot]))
+        sums = _sums(config, config.weight, (expert, step), step, f32(hidden[slot, step]))
+        acc += ntl.where(exists, sums, 0.0) * share
+        if config.epilogue.loads:
+            bias = finish(config, expert, 0.0, None)
+            biases += ntl.where(exists & (step == 0), bias * share, 0.0)
+    load_operands(config.last)
+    output = apply_epilogue(config.last, ntl.sum(acc, 1)[None, :] + biases)
+
+
+UP = Kernel("experts_up", arrange_up, apply_up, output="pairs N", x="tokens K", ids="tokens TOP")
+DOWN = Kernel(
+    "experts_down",
+    arrange_down,
+    apply_down,
+    output="tokens N",
+    hidden="tokens TOP K",
+    ids="tokens TOP",
+    shares="tokens TOP",
+)
+
+
+def _tiles(gpu: DeviceInfo, weight: Weight[Tensor]) -> dict[str, Any]:
+    (_, n, width), stored = weight.shape, weight.operands[0]
+    per_load, least = _LOAD_BYTES // stored.itemsize, 16
+    if isinstance(weight, Quantised):
+        per_load, least = weight.columns_per_load, max(weight.min_block_k, weight.columns_per_load)
+    if gpu.interpreted:
+        block_n, block_k = power_of_two(n, 2, 256), 256
+    elif stored.stride(1) < stored.stride(2):  # Stored as (K, N), so a load runs along N.
+        per_load = width // stored.shape[2]
+        block_n, block_k = 64 // stored.itemsize, 128 * per_load
+    else:  # A warp has a row of its own, and the widest run that wastes none of its lanes.
+        runs = (32 * per_load * count for count in (4, 2, 1))
+        block_n, block_k = 4, next((run for run in runs if width % run == 0), 32 * per_load)
+    block_k = max(power_of_two(width, most=block_k), least)
+    repeats_x = not isinstance(weight, Quantised) and per_load > 1
+    tiles = {"block_n": block_n, "block_k": block_k, "fold": per_load, "repeats_x": repeats_x}
+    return tiles | {"width": width}
+
+
+def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, **shared: Any) -> Steps:
+    tokens, top_k = call.ids.shape
+    shared |= {"pdl": gpu.has_pdl, "reads_once": tokens == 1}
+    hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
+
+    tiles, binding = _tiles(gpu, call.up.weight), Binding()
+    up = gpu.tuned(UpConfig(**tiles, **shared, sharers=top_k, gate_parity=call.gate_parity))
+    up = bind_stacks(binding, up, call.up, hidden.shape[2])
+    first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, ids=call.ids)
+
+    tiles, binding = _tiles(gpu, call.down), Binding()
+    down = gpu.tuned(DownConfig(**tiles, **shared, sharers=1, top_k=top_k))
+    bias = () if call.down_bias is None else (Add(call.down_bias),)
+    down = bind_stacks(binding, down, Projection(call.down, bias), output.shape[1])
+    down = replace(down, last=binding.epilogue(call.epilogue, output.shape[1], "tokens N"))
+    operands = {"output": output, "hidden": hidden, "ids": call.ids, "shares": call.shares}
+    return [first, DOWN(down, binding.tensors, **operands)]

@@ -1,0 +1,69 @@
+"""The routed MLP of a mixture of experts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntcompile.ops.base import T, operator, widen
+from ntcompile.ops.gemm import Epilogue, Projection, Weight, reference_of
+from ntcompile.ops.parts import CompositeOp, map_operands
+
+
+@operator("experts")
+@dataclass(kw_only=True)
+class Experts(CompositeOp[T]):
+    """`epilogue(sum(shares[t, j] * down(up(x[t])) for j))`, with the weights of `ids[t, j]`.
+
+    Each operand of `up`, `down` and `down_bias` is a stack, with an entry for each expert or one
+    for all. Where gate and up are alternate rows of one weight, `gate_parity` says which are the
+    gate's. The inner projection then has no weight, and the outer has that one.
+
+    An id past the last expert is an error under `bounds="wrap"`, where a negative one counts from
+    the end. "clamp" takes the nearest expert, and "skip" none.
+    """
+
+    x: T
+    ids: T
+    shares: T
+    up: Projection[T]
+    gate_parity: int | None = None
+    down: Weight[T]
+    down_bias: T | None = None
+    bounds: str
+    epilogue: tuple[Epilogue[T], ...] = ()
+    dtype: torch.dtype
+    dot_dtype: torch.dtype
+
+    def allocate(self: Experts[Tensor]) -> list[Tensor]:
+        return [self.x.new_empty((self.x.shape[0], self.down.shape[1]), dtype=self.dtype)]
+
+    def _expert(self: Experts[Tensor], index: int, x: Tensor) -> Tensor:
+        def own(stack: Tensor) -> Tensor:
+            return stack[index % len(stack)]
+
+        up: Any = self.up.map(own)
+        if self.gate_parity is None:
+            hidden = up.reference(x)
+        else:
+            both = (x @ up.weight.reference().to(x.dtype).T).unflatten(1, (-1, 2))
+            gate = reference_of(up.inner.epilogue, both[..., self.gate_parity])
+            steps = map_operands(up.epilogue, lambda v: gate if v is up.inner else v, Projection)
+            hidden = reference_of(steps, both[..., 1 - self.gate_parity])
+        result = hidden @ self.down.map(own).reference().to(hidden.dtype).T
+        return result if self.down_bias is None else result + own(self.down_bias)
+
+    def reference(self: Experts[Tensor]) -> list[Tensor]:
+        """Every expert takes every token, so that nothing waits for the GPU."""
+        count, x, ids = self.down.shape[0], widen(self.x), self.ids
+        if self.bounds == "wrap":
+            ids = torch.arange(count, device=ids.device)[ids]
+        elif self.bounds == "clamp":
+            ids = ids.clamp(0, count - 1)
+        results = x.new_zeros((*ids.shape, self.down.shape[1]))
+        for index in range(count):
+            results = torch.where(ids[..., None] == index, self._expert(index, x)[:, None], results)
+        return [reference_of(self.epilogue, (results * self.shares[..., None]).sum(1))]

@@ -1,0 +1,67 @@
+"""Read the tensors around the experts' products, whatever shapes they are given on the way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.layouts import Layout, generic_shape, is_move, moved_from
+from ntcompile.fx.nodes import aten, calls, is_tensor
+from ntcompile.fx.rule import Decline
+from ntcompile.fx.views import is_conversion, is_reshape, is_widening, skip_while
+
+
+def count(node: Node) -> int:
+    return math.prod(generic_shape(node))
+
+
+def flat(node: Any) -> Any:
+    """The node that computed these elements, in this order and before any rounding."""
+    return skip_while(node, lambda node: is_reshape(node) or is_conversion(node))
+
+
+def sources(node: Node) -> Iterator[Layout]:
+    """The layouts of `node` over itself, and over each tensor that it is a move of."""
+    moves: list[Node] = []
+    while True:
+        layout = Layout.whole(node, generic_shape(node))
+        try:
+            for move in reversed(moves):
+                layout = layout.moved(move)
+        except Decline:
+            return
+        yield layout
+        if not (is_move(node) or is_widening(node)):
+            return
+        moves += [node] if is_move(node) else []
+        node = moved_from(node)
+
+
+def repeating(
+    layouts: Iterator[Layout], sizes: tuple[int, ...], repeated: int | None
+) -> Node | None:
+    """The earliest source that, with dimension `repeated` put into it, gives those `sizes`."""
+    own = tuple(1 if dim == repeated else size for dim, size in enumerate(sizes))
+    found = None
+    for layout in layouts:
+        if math.prod(layout.shape) == math.prod(sizes) and count(layout.base) == math.prod(own):
+            wanted = Layout.whole(layout.base, own).repeated(sizes)
+            if layout.reshaped((math.prod(sizes),)) == wanted.reshaped((math.prod(sizes),)):
+                found = layout.base
+    return found
+
+
+def broadcast_sources(operand: Any, result: Node) -> Iterator[Layout]:
+    """`sources` of an operand of an elementwise `result`, in the shape of that."""
+    if is_tensor(operand):
+        yield from (layout.repeated(generic_shape(result)) for layout in sources(operand))
+
+
+def indexed(node: Any) -> tuple[Node, Node] | None:
+    """The tensor and the indices of `tensor[indices]`."""
+    if calls(node, aten.index.Tensor) and len(node.args[1]) == 1:
+        return node.args[0], node.args[1][0]
+    return None

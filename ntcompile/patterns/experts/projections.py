@@ -1,0 +1,169 @@
+"""A product of each pair's row and its expert's matrix, with that expert's scale and bias."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from ntcompile.fx.layouts import Layout, generic_shape, is_gather, moved_from
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
+from ntcompile.fx.rule import Decline, require, require_supported
+from ntcompile.fx.views import first_input
+from ntcompile.patterns.dequantize.formula import (
+    Formula,
+    Step,
+    operand_layout,
+    read_formula,
+)
+from ntcompile.patterns.experts.operands import count, flat, repeating, sources
+from ntcompile.patterns.experts.routing import Sorting, is_grouped_matmul
+
+_MAX_SEARCHED = 32
+
+
+def gather_before(node: Node) -> Node | None:
+    """The nearest gather of matrices that `node` is computed from, with no product between."""
+    pending = [node]
+    for node in pending:
+        if is_gather(node) and value(first_input(node)).ndim > 2:
+            return node
+        if len(pending) < _MAX_SEARCHED and not calls(node, aten.mm, aten.addmm, aten.bmm):
+            pending += [source for source in node.all_input_nodes if source not in pending]
+    return None
+
+
+def is_routed_matmul(node: Any) -> bool:
+    """Whether `node` multiplies single rows by the matrices that ids choose."""
+    if not calls(node, aten.bmm):
+        return is_grouped_matmul(node)
+    return 1 in generic_shape(node)[1:] and any(map(gather_before, node.all_input_nodes))
+
+
+class Stacked(NamedTuple):
+    """`rows @ weight.T + bias`. The weight is (experts, N, K), and the bias (experts, N)."""
+
+    rows: Node
+    weight: Formula
+    bias: Layout | None
+    # Whether its rows are zero for an id past the last expert.
+    is_masked: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    def columns(self, start: int, size: int, step: int) -> Stacked:
+        def cut(layout: Layout) -> Layout:
+            return layout.sliced(1, start, size, step)
+
+        return self._replace(weight=self.weight.map(cut), bias=self.bias and cut(self.bias))
+
+
+@dataclasses.dataclass
+class Reader:
+    """Reads from the end of one layer's experts to their start, and keeps what they must share."""
+
+    pairs: int
+    sorting: Sorting | None
+    # The ids that gather the weights, where nothing is sorted.
+    ids: Node | None = None
+    matmuls: list[Node] = dataclasses.field(default_factory=list)
+    # The ids from which rows are masked.
+    limits: set[Any] = dataclasses.field(default_factory=set)
+
+    def unmasked(self, node: Node) -> tuple[Node, bool]:
+        node = flat(node)
+        inner, limit = self.sorting.unmasked(node) if self.sorting else (node, None)
+        self.limits |= {limit} - {None}
+        return flat(inner), limit is not None
+
+    def _split(self, node: Node, operator: Any) -> tuple[Node, Node | None]:
+        """The product and the operand, if `node` combines the two by `operator`."""
+        for data, operand in itertools.permutations(operands(node) * calls(node, operator), 2):
+            if is_tensor(data) and is_tensor(operand) and _leads_to_a_product(data):
+                return flat(data), operand
+        return node, None
+
+    def _stack(self, layout: Layout, num_experts: int) -> Layout:
+        """For each expert, what `layout` has for each pair."""
+        gather = layout.gather
+        if gather is not None and self.sorting is not None:
+            is_same = self.sorting.chooses_by(gather.ids, num_experts)
+        else:
+            is_same = gather is None or flat(gather.ids) is flat(self.ids)
+        require(is_same, "its operands are chosen by different ids")
+        stack = layout.as_stack()
+        require(stack.shape[0] in (1, num_experts), "its operands differ in their count of experts")
+        return stack.repeated((num_experts, *stack.shape[1:]))
+
+    def _by_column(self, operand: Node, result: Node, experts: int) -> Layout:
+        layout = operand_layout(operand, dtype(self.matmuls[-1])).repeated(generic_shape(result))
+        return self._stack(layout.reshaped((self.pairs, count(result) // self.pairs)), experts)
+
+    def _gathered(self, matmul: Node) -> tuple[Node, Formula]:
+        left, right = argument(matmul, 0), argument(matmul, 1)
+        on_the_left = generic_shape(matmul)[2] == 1 and gather_before(left) is not None
+        rows, stack = (right, left) if on_the_left else (left, right)
+        gather = gather_before(stack)
+        require(gather and 1 in generic_shape(rows)[1:], "a product is not of single rows")
+        self.ids = self.ids or argument(gather, 1)[0]  # type: ignore[arg-type]
+        require(count(self.ids) == self.pairs, "its ids are not one for each routing weight")
+        sizes = self.pairs, count(matmul) // self.pairs, generic_shape(left)[2]
+        experts = generic_shape(moved_from(gather))[0]  # type: ignore[arg-type]
+
+        def by_expert(layout: Layout) -> Layout:
+            by_pair = (layout if on_the_left else layout.permuted((0, 2, 1))).reshaped(sizes)
+            return self._stack(by_pair, experts)
+
+        return rows, read_formula(stack).map(by_expert)
+
+    def _grouped(self, matmul: Node) -> tuple[Node, Formula]:
+        assert self.sorting is not None
+        rows, stack = argument(matmul, 0), argument(matmul, 1)
+        require((value(rows).ndim, value(stack).ndim) == (2, 3), "its groups are not of rows")
+        self.sorting.require_offsets(argument(matmul, 2, "offs"), generic_shape(stack)[0])
+        return rows, read_formula(stack).map(lambda layout: layout.permuted((0, 2, 1)))
+
+    def projection(self, node: Node) -> Stacked:
+        total, is_masked = self.unmasked(node)
+        scaled, bias = self._split(total, aten.add)
+        matmul, scale = self._split(scaled, aten.mul)
+        if not is_routed_matmul(matmul) or is_grouped_matmul(matmul) != bool(self.sorting):
+            raise Decline(f"an expert's product is followed by {name_of(matmul)}")
+        require_supported(map(value, (matmul, argument(matmul, 0))))
+        require(count(matmul) == count(total), "an expert's product is broadcast")
+        self.matmuls.append(matmul)
+        rows, weight = (self._grouped if self.sorting else self._gathered)(matmul)
+        experts = weight.shape[0]
+        if scale is not None:
+            factor = self._by_column(scale, scaled, experts).reshaped((*weight.shape[:2], 1))
+            steps = (*weight.steps, Step("mul", factor.repeated(weight.shape)))
+            weight = Formula(weight.codes, steps)
+        biases = None if bias is None else self._by_column(bias, total, experts)
+        return Stacked(rows, weight, biases, is_masked)
+
+    def tokens(self, projection: Stacked, top_k: int) -> Node:
+        """x, which has a row for each token."""
+        rows, width = projection.rows, projection.shape[2]
+        if self.sorting is not None:
+            x = self.sorting.tokens(self.unmasked(rows)[0], top_k)
+            require(count(x) * top_k == self.pairs * width, "it takes only some of the tokens")
+            return x
+        copies = top_k if count(rows) == self.pairs * width else 1
+        found = repeating(sources(rows), (self.pairs // top_k, copies, width), repeated=1)
+        require(found, "a token's experts have different inputs")
+        return found  # type: ignore[return-value]
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "overloadpacket", node.target))
+
+
+def _leads_to_a_product(node: Node) -> bool:
+    node = flat(node)
+    if calls(node, aten.mul):
+        return any(is_routed_matmul(flat(operand)) for operand in node.all_input_nodes)
+    return is_routed_matmul(node)

@@ -1,0 +1,140 @@
+"""How the pairs of a token and an id meet their experts: by a gather, or by a sort."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ntcompile.fx.nodes import (
+    GROUPED_MM_FALLBACK,
+    argument,
+    aten,
+    calls,
+    dtype,
+    prims,
+    shape,
+    value,
+)
+from ntcompile.fx.rule import Decline, require
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import first_input, is_cast, is_reshape, skip_while
+from ntcompile.patterns.experts.operands import flat, indexed
+
+_UNSORTED = "its tokens are grouped in a way that is new to us"
+
+
+def is_grouped_matmul(node: Any) -> bool:
+    if calls(node, aten._grouped_mm):
+        return not any(node.args[3:]) and not any(node.kwargs.values())
+    return calls(node, GROUPED_MM_FALLBACK)
+
+
+def _limited(ids: Node, clamp: Any, limit: int) -> Node | None:
+    ids = skip_while(ids, is_reshape)
+    return first_input(ids) if calls(ids, clamp) and constant(argument(ids, 1)) == limit else None
+
+
+def unclamped(ids: Node, num_experts: int) -> tuple[Node, str]:
+    """The ids of a gather, and what becomes of those that are out of bounds."""
+    below = _limited(ids, aten.clamp_max, num_experts - 1)
+    inside = below and _limited(below, aten.clamp_min, 0)
+    return (inside, "clamp") if inside and dtype(inside) == dtype(ids) else (ids, "wrap")
+
+
+def _item(node: Any, index: int, *producers: Any) -> Node | None:
+    node = skip_while(node, is_reshape)
+    is_item = calls(node, operator.getitem) and argument(node, 1) == index
+    return first_input(node) if is_item and calls(first_input(node), *producers) else None
+
+
+def _is_iota(node: Node) -> bool:
+    return calls(node, prims.iota) and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+
+
+class Sorting(NamedTuple):
+    """The pairs in the order of their ids, as a grouped product wants them."""
+
+    sort: Node
+
+    @classmethod
+    def undone_by(cls, node: Node) -> tuple[Sorting, Node] | None:
+        """The sorting and the sorted rows, if `node` has those rows back in their places."""
+        sort = None
+        if pair := indexed(node):
+            rows, inverse = pair
+            if again := _item(inverse, 1, aten.sort):
+                sort = _item(first_input(again), 1, aten.sort) if _is_ascending(again) else None
+            elif (scattered := cls.undone_by(inverse)) and _is_iota(scattered[1]):
+                sort = scattered[0].sort
+        elif calls(node, aten.index_put) and len(argument(node, 1)) == 1:
+            rows = argument(node, 2)
+            if not argument(node, 3, "accumulate") and equal(shape(rows), shape(node)):
+                sort = _item(argument(node, 1)[0], 1, aten.sort)
+        is_plain = sort and _is_ascending(sort) and value(first_input(sort)).ndim == 1
+        return (cls(sort), rows) if sort and is_plain else None
+
+    @property
+    def ids(self) -> Node:
+        return first_input(self.sort)
+
+    def is_order(self, node: Any) -> bool:
+        return _item(node, 1, aten.sort) is self.sort
+
+    def is_sorted_ids(self, node: Any) -> bool:
+        if pair := indexed(skip_while(node, is_reshape)):
+            return flat(pair[0]) is flat(self.ids) and self.is_order(pair[1])
+        return _item(node, 0, aten.sort) is self.sort
+
+    def chooses_by(self, node: Node, num_experts: int) -> bool:
+        return self.is_sorted_ids(_limited(node, aten.clamp_max, num_experts - 1) or node)
+
+    def before(self, node: Node) -> Node:
+        """The tensor that `node` has in sorted order."""
+        pair = indexed(flat(node))
+        require(pair and self.is_order(pair[1]), _UNSORTED)
+        return pair[0]  # type: ignore[index]
+
+    def tokens(self, rows: Node, top_k: int) -> Node:
+        """x, if `rows` is its token for each sorted pair."""
+        pair = indexed(flat(rows))
+        if pair is None or not calls(pair[1], aten.div.Tensor_mode, aten.floor_divide):
+            raise Decline(_UNSORTED)
+        x, index = pair
+        require(self.is_order(first_input(index)) and argument(index, 1) == top_k, _UNSORTED)
+        return x
+
+    def require_offsets(self, offsets: Any, num_experts: int) -> None:
+        """They must be the running counts of the ids."""
+        require(calls(offsets, aten.cumsum), _UNSORTED)
+        counts = skip_while(first_input(offsets), _keeps_counts)
+        bins = [argument(counts, index) for index in (1, 2, 3)] if calls(counts, aten.histc) else []
+        require(bins == [num_experts, 0, num_experts - 1], _UNSORTED)
+        ids = skip_while(first_input(counts), _keeps_counts)
+        require(self.is_sorted_ids(ids) or flat(ids) is flat(self.ids), _UNSORTED)
+
+    def unmasked(self, node: Node) -> tuple[Node, Any]:
+        """What `node` is for ids below some number, and that number, if it is zero for others."""
+        if calls(node, aten.where) and constant(argument(node, 1)) == 0:
+            test = skip_while(first_input(node), is_reshape)
+            is_by_row = known(shape(first_input(node))[-1] == 1)
+            if is_by_row and calls(test, aten.ge) and self.is_sorted_ids(first_input(test)):
+                return argument(node, 2), constant(argument(test, 1))
+        return node, None
+
+    def is_in_bounds(self, num_experts: int) -> bool:
+        top_k = _item(self.ids, 1, aten.topk)
+        if top_k is None:
+            return False
+        return known(shape(first_input(top_k))[argument(top_k, 2, "dim", -1)] <= num_experts)
+
+
+def _is_ascending(sort: Node) -> bool:
+    return not argument(sort, 2, "descending")
+
+
+def _keeps_counts(node: Any) -> bool:
+    return is_cast(node) and dtype(node) in (torch.int32, torch.int64, torch.float32)

@@ -1,0 +1,253 @@
+"""sum(share * down[id] @ activation(up[id] @ x) for each of a token's ids)  ->  ntcompile::experts
+
+A rule starts at the last product of the experts, finds the weighted sum after it, and reads back
+from there.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout, generic_shape
+from ntcompile.fx.nodes import (
+    FLOATS,
+    GROUPED_MM_FALLBACK,
+    argument,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    operands,
+    producer,
+    reduced_dims,
+    users,
+    value,
+)
+from ntcompile.fx.rule import (
+    Decline,
+    Match,
+    Rule,
+    Stage,
+    require,
+    require_no_gradients,
+    require_private,
+    require_supported,
+)
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.views import first_input, same_values, uncast, with_rounding
+from ntcompile.lowerings.gemm.epilogues import Activate, Add, Square, gated
+from ntcompile.ops import Experts, GatedActivation
+from ntcompile.ops.gemm import Projection
+from ntcompile.patterns.activation import lone_activation
+from ntcompile.patterns.dequantize.formula import build_weight, is_as_fine
+from ntcompile.patterns.experts.operands import broadcast_sources, count, flat, repeating, sources
+from ntcompile.patterns.experts.projections import Reader, Stacked, is_routed_matmul, name_of
+from ntcompile.patterns.experts.routing import Sorting, unclamped
+
+_CURVES = (aten.sigmoid, aten.exp, aten.erf, aten.tanh)
+_MAX_SEARCHED = 48
+
+# Makes the first projection and says which of its rows are the gate's, if they alternate.
+Build = Callable[[Editor], tuple[Projection[Node], int | None]]
+
+
+class _WeightedSum(NamedTuple):
+    """`results` has (tokens, top_k, width) elements, and `shares` one for each row of them."""
+
+    results: Node
+    shares: Node
+    sizes: tuple[int, int, int]
+    sorting: Sorting | None = None
+
+
+def _summed_products(total: Node) -> _WeightedSum:
+    sizes, dims = generic_shape(first_input(total)), reduced_dims(total)
+    require(len(dims) == 1, "it sums over more than a token's experts")
+    sizes = math.prod(sizes[: dims[0]]), sizes[dims[0]], math.prod(sizes[dims[0] + 1 :])
+    terms = flat(first_input(total))
+    sorting, terms = Sorting.undone_by(terms) or (None, terms)
+    terms = flat(terms)
+    for results, factor in itertools.permutations(operands(terms) * calls(terms, aten.mul), 2):
+        shares = repeating(broadcast_sources(factor, terms), sizes, repeated=2)
+        if shares is not None and count(results) == count(terms):
+            if sorting is not None:
+                return _WeightedSum(results, sorting.before(shares), sizes, sorting)
+            sorting, results = Sorting.undone_by(flat(results)) or (None, results)
+            return _WeightedSum(results, shares, sizes, sorting)
+    raise Decline("the experts' results are not each scaled by a routing weight and summed")
+
+
+def _contracted(total: Node) -> _WeightedSum:
+    """The same sum as an `einsum` writes it."""
+    (tokens, rows, columns), top_k = generic_shape(total), generic_shape(first_input(total))[2]
+    sizes = tokens, top_k, rows * columns
+    factor, results = total.args if rows == 1 else reversed(total.args)
+    layouts = (m if rows == 1 else m.permuted((0, 2, 1)) for m in sources(results))  # type: ignore[arg-type]
+    in_order = repeating(layouts, sizes, repeated=None)
+    require(in_order and 1 in (rows, columns), "the experts' results are not summed by token")
+    return _WeightedSum(in_order, factor, sizes)  # type: ignore[arg-type]
+
+
+def _sum_after(matmul: Node) -> Node | None:
+    """The reduction that this product leads to, unless another of the experts comes first."""
+    pending = users(matmul)
+    for node in pending:
+        if is_routed_matmul(node):
+            return None
+        if calls(node, aten.sum, aten.bmm):
+            return node
+        require(len(pending) < _MAX_SEARCHED, "the experts' results are not summed")
+        pending += [user for user in users(node) if user not in pending]
+    raise Decline("the experts' results are not summed")
+
+
+def _projection(edit: Editor, stacked: Stacked, has_weight: bool = True) -> Projection[Node]:
+    weight: Any = build_weight(edit, stacked.weight) if has_weight else None
+    return Projection(weight, () if stacked.bias is None else (Add(_bias(edit, stacked)),))
+
+
+def _bias(edit: Editor, stacked: Stacked) -> Any:
+    return stacked.bias and stacked.bias.without_repeats(0)[0].view(edit)
+
+
+def _part(reader: Reader, half: Node) -> tuple[Node, Stacked, Digit, int]:
+    """The product that `half` has some columns of, which those are, and the first of them."""
+    *_, layout = sources(half)
+    width = count(layout.base) // reader.pairs
+    by_pair = layout.reshaped((reader.pairs, count(half) // reader.pairs))
+    rows, columns = by_pair.dims
+    is_plain = rows == Layout.whole(None, (reader.pairs, width)).dims[0] and len(columns) == 1
+    require(is_plain and columns[0].stride, "the gate does not take columns of one pair's row")
+    return flat(layout.base), reader.projection(layout.base), columns[0], by_pair.offset
+
+
+def _gated(reader: Reader, op: GatedActivation[Node]) -> tuple[list[Stacked], Build]:
+    (source, gate, gates, gate_start), (other, up, ups, up_start) = (
+        _part(reader, half) for half in (op.gate, op.up)
+    )
+    alternate = Digit(gate.shape[1] // 2, 2)
+    alternates = source is other and gates == ups == alternate and gate_start + up_start == 1
+    parts = [gate.columns(gate_start, *gates), up.columns(up_start, *ups)]
+
+    def build(edit: Editor) -> tuple[Projection[Node], int | None]:
+        first, second = (_projection(edit, part, not alternates) for part in parts)
+        if not alternates:
+            return gated(op, first, second), None
+        both = Projection(build_weight(edit, up.weight), second.epilogue)
+        return gated(op, first, both), gate_start
+
+    return parts, build
+
+
+def _lone_activation(result: Node) -> tuple[Node, tuple[Any, ...]]:
+    if calls(result, aten.relu):
+        return first_input(result), (Activate("relu"),)
+    is_square = calls(result, aten.pow) and constant(argument(result, 1)) == 2
+    if is_square or (
+        calls(result, aten.mul) and operands(result) and same_values(*operands(result))
+    ):
+        x, steps = _lone_activation(flat(first_input(result)))
+        return x, (*steps, Square())
+    pending = [result]
+    for node in itertools.islice(pending, _MAX_SEARCHED):
+        if (
+            calls(node, *_CURVES)
+            and (found := lone_activation(node))
+            and uncast(found[0]) is result
+        ):
+            return found[1], (Activate(**found[2]),)
+        pending += [] if is_routed_matmul(node) else node.all_input_nodes
+    raise Decline(f"the experts' activation ends in {name_of(result)}, and is none that we know")
+
+
+def _first_half(reader: Reader, hidden: Node) -> tuple[list[Stacked], Build]:
+    hidden = flat(hidden)
+    if op := producer(hidden, GatedActivation):
+        return _gated(reader, op)
+    x, steps = _lone_activation(hidden)
+    up = reader.projection(x)
+    return [up], lambda edit: (_projection(edit, up).then(*steps), None)
+
+
+def _bounds(reader: Reader, down: Stacked) -> tuple[Any, str]:
+    experts = down.shape[0]
+    if reader.sorting is None:
+        return unclamped(reader.ids, experts)  # type: ignore[arg-type]
+    require(reader.limits <= {experts}, "it masks the ids of experts that exist")
+    is_defined = down.is_masked or reader.sorting.is_in_bounds(experts)
+    require(is_defined, "an id may be past the last expert, and nothing masks its row")
+    return reader.sorting.ids, "skip"
+
+
+def match(matmul: Node) -> Match | None:
+    if not is_routed_matmul(matmul) or (total := _sum_after(matmul)) is None:
+        return None
+    require_no_gradients(matmul)
+    require_supported(map(value, (matmul, total)))
+    summed = (_contracted if calls(total, aten.bmm) else _summed_products)(total)
+    tokens, top_k, width = summed.sizes
+    require(max(top_k, width) < SYMBOLIC, "its count of experts for a token is dynamic")
+    reader = Reader(tokens * top_k, summed.sorting)
+    down = reader.projection(summed.results)
+    require(reader.matmuls[0] is matmul, "a routing weight comes from another expert")
+    require(count(down.rows) == reader.pairs * down.shape[2], "a token's experts share a row")
+    parts, build = _first_half(reader, down.rows)
+    x, *others = (reader.tokens(part, top_k) for part in parts)
+    require(all(same_values(x, other) for other in others), "gate and up have different inputs")
+    is_aligned = all(part.shape[:2] == down.shape[::2] for part in parts)
+    require(is_aligned and down.shape[1] == width, "its products differ in their sizes")
+    require(len(set(map(dtype, reader.matmuls))) == 1, "its products differ in dtype")
+    ids, bounds = _bounds(reader, down)
+    root = with_rounding(total)
+    root = root if dtype(root) in FLOATS else total
+    require_supported(map(value, (root, x, summed.shares, matmul)))
+    require_supported(map(value, (x, ids)), floats=False)
+
+    def rewrite(edit: Editor) -> None:
+        rows = edit.find_sizes([value(total).numel() // width])
+        up, gate_parity = build(edit)
+        call = Experts(
+            x=edit.reshape(x, [*rows, parts[0].shape[2]]),
+            ids=edit.reshape(ids, [*rows, top_k]),
+            shares=edit.reshape(summed.shares, [*rows, top_k]),
+            up=up,
+            gate_parity=gate_parity,
+            down=build_weight(edit, down.weight),
+            down_bias=_bias(edit, down),
+            bounds=bounds,
+            dtype=dtype(root),
+            dot_dtype=dtype(matmul),
+        )
+        edit.replace(root, *edit.op(call))
+
+    found = Match(root=root, inputs=[x, ids, summed.shares], rewrite=rewrite)
+    inside = found.interior()
+    results = _computed_from(reader.matmuls, inside)
+    require_private(results, {root, *inside}, "an expert's result is")
+    for node in filter(is_tensor, results):
+        is_fine = is_as_fine(dtype(node), dtype(matmul))
+        require(is_fine, f"it rounds to {dtype(node)} part of the way")
+    return found
+
+
+def _computed_from(matmuls: list[Node], inside: set[Node]) -> list[Node]:
+    later = list(matmuls)
+    for node in later:
+        later += [user for user in node.users if user in inside and user not in later]
+    return later
+
+
+RULES = [
+    Rule(
+        "experts",
+        Stage.PATTERN,
+        (aten.bmm.default, aten._grouped_mm.default, GROUPED_MM_FALLBACK),
+        match,
+    )
+]

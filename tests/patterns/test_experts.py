@@ -1,0 +1,176 @@
+"""Routed MLPs in each spelling. The routing is given, so that no near tie decides a result."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import Compiled, assert_same_function, check
+from kernel_cases import random_words
+from numerics import DEVICE, assert_within_promise, randn
+from tiny_models import tiny_model
+
+BF16 = {"dtype": torch.bfloat16}
+EXPERTS, TOP_K, WIDTH, INNER = 4, 2, 64, 32
+
+
+def routed(tokens, low=0, high=EXPERTS, dtype=torch.bfloat16):
+    ids = torch.randint(low, high, (tokens, TOP_K), device=DEVICE)
+    return randn(tokens, WIDTH, dtype=dtype), ids, randn(tokens, TOP_K, dtype=dtype)
+
+
+def stacks(*shapes):
+    return [randn(EXPERTS, *shape, scale=shape[-1] ** -0.5, **BF16) for shape in shapes]
+
+
+def three_stacks():
+    return stacks((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
+
+
+def by_einsum(x, ids, shares, gate, up, down):
+    hidden = F.silu(torch.einsum("ti,taoi->tao", x, gate[ids]))
+    hidden = hidden * torch.einsum("ti,taoi->tao", x, up[ids])
+    return torch.einsum("tai,ta->ti", torch.einsum("tao,taio->tai", hidden, down[ids]), shares)
+
+
+def by_matmul(x, ids, shares, up, down, activation=F.gelu):
+    hidden = activation(up[ids] @ x[:, None, :, None])
+    return (shares[..., None, None] * (down[ids] @ hidden)).sum(1)[..., 0]
+
+
+def launches(compiled):
+    return {o.name: o.calls for o in compiled.report.coverage if o.runner != "view"}
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 7])
+def test_a_gather_with_einsum(tokens):
+    compiled = check(by_einsum, *routed(tokens, low=-EXPERTS), *three_stacks())
+    assert launches(compiled) == {"ntcompile.experts": 1}, compiled.reasons
+
+
+@pytest.mark.parametrize("activation", [F.gelu, lambda y: F.relu(y).square()])
+def test_experts_without_a_gate(activation):
+    def layer(x, *rest):
+        return x + by_matmul(x, *rest, activation)
+
+    compiled = check(layer, *routed(2), *three_stacks()[1:], fused={"experts": 1})
+    assert launches(compiled) == {"ntcompile.experts": 1}
+
+
+def test_one_graph_serves_every_count_of_tokens():
+    backend, weights = Compiled(inductor=True), three_stacks()
+    compiled = torch.compile(by_einsum, backend=backend)
+    for tokens in (2, 19):
+        routing = routed(tokens)
+        for tensor in routing:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        assert_same_function(
+            lambda *given, routing=routing: compiled(*routing, *given[3:]),
+            by_einsum,
+            *routing,
+            *weights,
+        )
+    assert backend.compiles == 1 and launches(backend) == {"ntcompile.experts": 1}
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_int8_experts_with_a_scale_after_each_product(tokens):
+    def layer(x, ids, shares, up, up_scale, down, down_scale):
+        hidden = torch.einsum("ti,taoi->tao", x, up.to(x.dtype)[ids]) * up_scale[ids]
+        results = torch.einsum("tao,taio->tai", hidden.relu(), down[ids].to(x.dtype))
+        return (results * down_scale[ids] * shares[..., None]).sum(1)
+
+    up, down = (random_words(*w.shape, dtype=torch.int8) for w in three_stacks()[1:])
+    scales = [randn(EXPERTS, n, scale=0.002, **BF16) for n in (INNER, WIDTH)]
+    compiled = check(layer, *routed(tokens), up, scales[0], down, scales[1])
+    assert launches(compiled) == {"ntcompile.experts": 1}, compiled.reasons
+
+
+def test_packed_experts_with_a_scale_for_each_block():
+    def matrices(codes, scale, ids):
+        codes = torch.stack([codes[ids] & 15, codes[ids] >> 4], -1).flatten(-2).to(scale.dtype) - 8
+        return codes * scale[ids].repeat_interleave(16, -2).repeat_interleave(32, -1)
+
+    def layer(x, ids, shares, both, both_scale, down, down_scale):
+        gate, up = (matrices(both, both_scale, ids) @ x[:, None, :, None]).chunk(2, 2)
+        results = matrices(down, down_scale, ids) @ (F.silu(gate) * up)
+        return (results[..., 0] * shares[..., None]).sum(1)
+
+    both, down = random_words(EXPERTS, 2 * INNER, WIDTH // 2), random_words(EXPERTS, WIDTH, 16)
+    scales = [randn(EXPERTS, *shape, scale=0.03, **BF16) for shape in ((4, 2), (4, 1))]
+    compiled = check(layer, *routed(2), both, scales[0], down, scales[1])
+    assert launches(compiled) == {"ntcompile.experts": 1}, compiled.reasons
+
+
+@pytest.mark.parametrize(
+    ("family", "implementation", "dtype", "tokens"),
+    [
+        ("mixtral", "batched_mm", torch.float16, 2),
+        ("mixtral", "grouped_mm", torch.float32, 9),
+        ("gpt_oss", "batched_mm", torch.bfloat16, 9),
+        ("gpt_oss", "grouped_mm", torch.bfloat16, 2),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_transformers_with_ids_past_the_last_expert(family, implementation, dtype, tokens):
+    model = tiny_model(family, "eager", dtype, num_hidden_layers=1)
+    exact = copy.deepcopy(model).double()
+    model.set_experts_implementation(implementation)
+    exact.set_experts_implementation("batched_mm")
+    (x, ids, shares), backend = routed(tokens, dtype=dtype), Compiled()
+    ids[0, 1] = EXPERTS
+    experts, wider = (each.model.layers[0].mlp.experts for each in (model, exact))
+    counted = shares * (ids < EXPERTS) if implementation == "grouped_mm" else shares
+    assert_within_promise(
+        torch.compile(experts, backend=backend, fullgraph=True)(x, ids, shares),
+        experts(x, ids, shares),
+        wider(x.double(), ids, counted.double()),
+    )
+    assert launches(backend) == {"ntcompile.experts": 1}, backend.reasons
+
+
+def with_results(x, ids, shares, up, down):
+    results = down[ids] @ F.gelu(up[ids] @ x[:, None, :, None])
+    return (results[..., 0] * shares[..., None]).sum(1), results
+
+
+NEAR_MISSES = {
+    "different ids": lambda x, ids, shares, up, down: (
+        (down[ids.flip(1)] @ (up[ids] @ x[:, None, :, None]).relu())[..., 0] * shares[..., None]
+    ).sum(1),
+    "not each scaled": lambda x, ids, shares, up, down: (
+        (down[ids] @ (up[ids] @ x[:, None, :, None]).relu())[..., 0] * shares.T[..., None].sin()[0]
+    ).sum(1),
+    "different inputs": lambda x, ids, shares, up, down: (
+        (down[ids] @ (up[ids] @ x[None, :, :, None]).relu())[..., 0] * shares[..., None]
+    ).sum(1),
+    "none that we know": lambda *given: by_matmul(*given, activation=torch.sin),
+    "rounds to": lambda *given: by_matmul(
+        *given, activation=lambda y: y.to(torch.float8_e4m3fn).to(y.dtype).relu()
+    ),
+    "also used elsewhere": with_results,
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_a_near_miss_is_declined(reason):
+    check(NEAR_MISSES[reason], *routed(TOP_K), *three_stacks()[1:], fused={}, declined=reason)
+
+
+def test_a_sum_over_the_tokens_is_no_sum_over_the_experts():
+    def layer(x, ids, shares, up, down):
+        results = down[ids] @ (up[ids] @ x[:, None, :, None]).relu()
+        return (results[..., 0] * shares[..., None]).sum(0)
+
+    check(layer, *routed(TOP_K), *three_stacks()[1:], fused={}, gone=["ntcompile.experts"])
+
+
+def test_no_tokens():
+    check(by_matmul, *routed(0), *three_stacks()[1:], fused={}, declined="empty")
+
+
+def test_training_is_left_to_inductor():
+    x, ids, shares = routed(3)
+    weights = [weight.requires_grad_() for weight in three_stacks()[1:]]
+    check(by_matmul, x, ids, shares, *weights, fused={}, declined="gradients are on")
