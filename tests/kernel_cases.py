@@ -25,6 +25,7 @@ from ntcompile.ops import (
     RmsNorm,
     RmsNormDynamicEps,
     Rope,
+    Route,
     SandwichNorm,
 )
 from ntcompile.ops.attention.attention import Attending
@@ -325,6 +326,19 @@ def experts(
         dtype=dtype,
         dot_dtype=dtype,
     )
+
+
+@cases(
+    plain={"after": "softmax"},
+    softmax={"before": "softmax", "after": "sum"},
+    sigmoid={"before": "sigmoid"},
+)
+def route(dtype, **options):
+    """The logits are far apart or equal, so that no rounding decides."""
+    logits = (randn(70, 12) * 2).round().to(dtype) / 2
+    logits[0, 3:], logits[1, 5], logits[2] = -math.inf, math.nan, -0.0
+    logits[2, 7] = 0.0
+    return Route(logits=logits, score_dtype=dtype, top_k=5, dtype=dtype, **options)
 
 
 def make_mask(kind, queries, keys, dtype):

@@ -2,7 +2,7 @@
 
 from ntcompile.lowerings import activation, norm, rope
 from ntcompile.lowerings.attention import backward, block_mask, forward
-from ntcompile.lowerings.experts import experts
+from ntcompile.lowerings.experts import experts, router
 from ntcompile.lowerings.gemm import gemm, matmul_nnz
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "matmul_nnz",
     "norm",
     "rope",
+    "router",
 ]

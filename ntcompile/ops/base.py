@@ -23,6 +23,7 @@ _SCHEMA_TYPES = {
     "bool": "bool",
     "float": "float",
     "float | None": "float?",
+    "int": "int",
     "int | None": "int?",
     "list[int]": "int[]",
     "str": "str",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import T, operator, widen
+from ntcompile.ops.base import Op, T, operator, widen
 from ntcompile.ops.gemm import Epilogue, Projection, Weight, reference_of
 from ntcompile.ops.parts import CompositeOp, map_operands
 
@@ -67,3 +67,35 @@ class Experts(CompositeOp[T]):
         for index in range(count):
             results = torch.where(ids[..., None] == index, self._expert(index, x)[:, None], results)
         return [reference_of(self.epilogue, (results * self.shares[..., None]).sum(1))]
+
+
+@operator("route")
+@dataclass(kw_only=True)
+class Route(Op[T]):
+    """Each token's `top_k` largest scores, the largest first, and their places.
+
+    The scores are the logits, or their "softmax" or "sigmoid", rounded to `score_dtype`. Among
+    equal ones the first is taken. The chosen ones may then go through a "softmax", or be divided
+    by their "sum".
+    """
+
+    logits: T
+    before: str | None = None
+    score_dtype: torch.dtype
+    top_k: int
+    after: str | None = None
+    dtype: torch.dtype
+
+    def allocate(self: Route[Tensor]) -> list[Tensor]:
+        shape = (self.logits.shape[0], self.top_k)
+        return [self.logits.new_empty(shape, dtype=kind) for kind in (self.dtype, torch.int64)]
+
+    def reference(self: Route[Tensor]) -> list[Tensor]:
+        scores = widen(self.logits)
+        if self.before is not None:
+            scores = scores.softmax(1) if self.before == "softmax" else scores.sigmoid()
+        order = scores.to(self.score_dtype).sort(dim=1, descending=True, stable=True).indices
+        chosen = scores.gather(1, ids := order[:, : self.top_k])
+        if self.after is not None:
+            chosen = chosen.softmax(1) if self.after == "softmax" else chosen / chosen.sum(1, True)
+        return [chosen, ids]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ntcompile.fusions import centred_norm, experts_residual, residual_norm, rope_qk, sandwich_norm
+from ntcompile.fusions import centred_norm, residual_norm, rope_qk, sandwich_norm
+from ntcompile.fusions.experts import residual as experts_residual
+from ntcompile.fusions.experts import router
 from ntcompile.fusions.gemm import epilogue, gated, group, lora, matmul, prologue, residual, scaled
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
@@ -21,7 +23,7 @@ _IN_ORDER = (
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
     *(centred_norm, kv_cache, matmul, scaled, lora, epilogue, gated, group),
-    *(sandwich_norm, prologue, residual, experts_residual, rope_qk, residual_norm),
+    *(sandwich_norm, prologue, residual, experts_residual, router, rope_qk, residual_norm),
     clean_up,
 )
 RULES: list[Rule] = [rule for module in _IN_ORDER for rule in module.RULES]

@@ -391,6 +391,16 @@ def experts(w):
     x, quantised = w.let(f"{w.operand('x', 'B, S, D')}.flatten(0, 1)"), w.chance(0.2)
     ids = w.input("ids", f"integers({w.random.randrange(1000)}, B * S, 2).long() + 1")
     ids, shares = w.let(ids, f"{ids}.clamp(0, 3)"), w.tensor("shares", "B * S, 2")
+    if w.chance(0.5):  # A token's logits are far apart, so that no rounding decides.
+        order = f"randn({w.random.randrange(1000)}, B * S, 4).argsort(-1)"
+        logits = w.input("logits", f"{order}.to(DTYPE) / 2")
+        scores = w.let(logits, f"{logits}.softmax(-1)", f"{logits}.to(WIDE).sigmoid()")
+        best = w.let(f"{scores}.topk(2)")
+        shares, ids = w.let(f"{best}[0]"), w.let(f"{best}[1]")
+        shares = w.let(
+            shares, f"{shares}.softmax(-1)", f"{shares} / {shares}.sum(-1, keepdim=True)"
+        )
+        shares = w.let(f"{shares}.to(DTYPE)")
 
     def project(rows, width, depth):
         """`rows` is (tokens, 1 or 2, depth)."""

@@ -130,6 +130,39 @@ def test_transformers_with_ids_past_the_last_expert(family, implementation, dtyp
     assert launches(backend) == {"ntcompile.experts": 1}, backend.reasons
 
 
+def softmax_first(logits):
+    scores, ids = logits.softmax(-1).topk(TOP_K)
+    return ids, (scores / scores.sum(-1, keepdim=True)).to(logits.dtype)
+
+
+def softmax_last(logits):
+    scores, ids = logits.topk(TOP_K, sorted=False)
+    return ids, scores.softmax(1)
+
+
+def by_sigmoid(logits):
+    scores, ids = logits.sigmoid().topk(TOP_K)
+    return ids, scores
+
+
+@pytest.mark.parametrize("router", [softmax_first, softmax_last, by_sigmoid])
+def test_a_plain_router_is_one_launch(router):
+    def layer(x, logits, up, down):
+        return by_matmul(x, *router(logits), up, down)
+
+    logits = torch.stack([torch.randperm(EXPERTS) for _ in range(2)]).to(DEVICE, torch.bfloat16)
+    compiled = check(layer, routed(2)[0], logits, *three_stacks()[1:], fused={"experts": 1})
+    assert launches(compiled) == {"ntcompile.route": 1, "ntcompile.experts": 1}
+
+
+def test_another_router_still_feeds_the_experts():
+    def layer(x, ids, shares, up, down):
+        return by_matmul(x, ids.sort().values, shares, up, down)
+
+    inputs = *routed(2), *three_stacks()[1:]
+    check(layer, *inputs, fused={"experts": 1}, declined="straight from topk")
+
+
 def with_results(x, ids, shares, up, down):
     results = down[ids] @ F.gelu(up[ids] @ x[:, None, :, None])
     return (results[..., 0] * shares[..., None]).sum(1), results

@@ -1,0 +1,1 @@
+"""The neighbours that a mixture of experts takes in."""

@@ -1,0 +1,130 @@
+"""topk(softmax(logits)), before experts  ->  ntcompile::route
+
+Among equal scores it takes the first. PyTorch defines no choice there, so other uses of `topk` keep
+the one that they have.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import (
+    FLOATS,
+    argument,
+    as_op,
+    aten,
+    calls,
+    dtype,
+    follow_single_user,
+    operands,
+    outputs_of,
+    reduced_dims,
+    shape,
+    users,
+    value,
+)
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.sizes import static
+from ntcompile.fx.views import (
+    first_input,
+    is_conversion,
+    is_reshape,
+    is_widening,
+    keeps_columns,
+    same_values,
+    skip_while,
+    widened,
+    with_rounding,
+)
+from ntcompile.ops import Experts, Route
+
+_MAX_EXPERTS = 1024
+
+
+def _of_each_row(node: Any, reduction: Any, rows: Node) -> bool:
+    """Whether `node` is that reduction of `rows`, and keeps the last dimension."""
+    is_last = calls(node, reduction) and reduced_dims(node) == [value(rows).ndim - 1]
+    return is_last and argument(node, 2, "keepdim") and same_values(first_input(node), rows)
+
+
+def _divided_by_its_sum(node: Node) -> Node | None:
+    above, below = operands(node) if calls(node, aten.div) and operands(node) else (None, None)
+    return above if isinstance(above, Node) and _of_each_row(below, aten.sum, above) else None
+
+
+def _softmax_of(node: Node) -> Node | None:
+    powers = _divided_by_its_sum(node)
+    if not (powers and calls(powers, aten.exp) and calls(shifted := first_input(powers), aten.sub)):
+        return None
+    logits, peak = operands(shifted) or (None, None)
+    return logits if isinstance(logits, Node) and _of_each_row(peak, aten.amax, logits) else None
+
+
+def _before(scores: Node) -> tuple[Node, str | None]:
+    computed = first_input(scores) if is_conversion(scores) else scores
+    if logits := _softmax_of(computed):
+        return widened(logits), "softmax"
+    if calls(computed, aten.sigmoid) and dtype(first_input(computed)) in FLOATS:
+        return widened(first_input(computed)), "sigmoid"
+    return scores, None
+
+
+def _after(chosen: Node) -> tuple[Node, str | None]:
+    """The last step on the chosen scores that the op can take in."""
+    source = follow_single_user(chosen, is_widening)[-1]
+    pending = [source]
+    for node in pending:
+        for name, read in (("softmax", _softmax_of), ("sum", _divided_by_its_sum)):
+            is_result = node is not source and same_values(read(node), source)
+            if is_result and all(set(users(step)) <= {*pending} for step in pending if step < node):
+                return node, name
+        steps = (aten.amax, aten.sub, aten.exp, aten.sum, aten.div)
+        pending += [user for user in users(node) if calls(user, *steps) and user not in pending]
+    return chosen, None
+
+
+def match(node: Node) -> Match | None:
+    experts: Any = as_op(node, Experts)
+    ids = skip_while(experts.ids, is_reshape)
+    is_chosen = calls(ids, operator.getitem) and calls(first_input(ids), aten.topk)
+    if calls(ids, operator.getitem) and calls(first_input(ids), Route.overload):
+        return None
+    require(is_chosen and argument(ids, 1) == 1, "the experts' ids do not come straight from topk")
+    topk = first_input(ids)
+    scores, top_k = first_input(topk), argument(topk, 1)
+    is_by_row = argument(topk, 2, "dim", -1) in (-1, value(scores).ndim - 1)
+    require(is_by_row and argument(topk, 3, "largest", True), "it takes no row's largest scores")
+    count = static(shape(scores)[-1])
+    is_small = count is not None and count <= _MAX_EXPERTS and isinstance(top_k, int)
+    require(is_small, f"it may choose among more than {_MAX_EXPERTS} experts")
+    rounded = widened(skip_while(scores, keeps_columns))
+    logits, before = _before(rounded)
+    require_supported(map(value, (scores, logits)))
+    chosen = outputs_of(topk).get(0)
+    shares, after = _after(chosen) if chosen else (None, None)
+    if shares and dtype(with_rounding(shares)) in FLOATS:
+        shares = with_rounding(shares)
+
+    def rewrite(edit: Editor) -> None:
+        edit = edit.at(topk)
+        rows = edit.find_sizes([value(scores).numel() // count, count])
+        call = Route(
+            logits=edit.reshape(logits, rows),
+            before=before,
+            score_dtype=dtype(rounded),
+            top_k=top_k,
+            after=after,
+            dtype=dtype(shares or scores),
+        )
+        for old, new in zip((shares, ids), edit.op(call)):
+            if old is not None:
+                edit.replace(old, new)
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("experts_router", Stage.FUSION, (Experts.overload,), match)]
