@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ntcompile._compat.fx import FakeTensor, is_transformed
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, is_training, shape, users, value
+from ntcompile.fx.nodes import FLOATS, argument, dtype, is_tensor, is_training, shape, users, value
 from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import first_input, holds, is_cast, is_widening, same_values, view_root
 from ntcompile.ops.devices import runs_on
@@ -108,6 +109,18 @@ def require_room_for_a_kernel(node: Node) -> None:
 
 def require_no_gradients(node: Node) -> None:
     require(not is_training(node.graph), "gradients are on; call the model under torch.no_grad()")
+
+
+def require_plain_autograd(node: Node, operands: Iterable[torch.Tensor]) -> None:
+    """An op in Dynamo's graph has one backward formula, for plain tensors."""
+    tensors = [value(node), *operands]
+    transformed = is_transformed(tensors, node.graph)
+    require(not transformed, "it is under a torch.func or forward-mode transform")
+    for tensor in tensors:
+        require(type(tensor) is FakeTensor, f"it takes a {type(tensor).__name__}")
+    gradients = node.graph.find_nodes(op="call_function", target=torch.autograd.grad)
+    is_inside = value(node).requires_grad and any(argument(n, 4, "create_graph") for n in gradients)
+    require(not is_inside, "the graph takes a gradient with `create_graph=True`")
 
 
 def require_private(nodes: Iterable[Node], within: set[Node], what: str) -> None:

@@ -1,6 +1,6 @@
 """Each op's kernel: its arrangement, its application and its choice of tiles."""
 
-from ntcompile.lowerings import activation, norm, rope
+from ntcompile.lowerings import activation, cross_entropy, norm, rope
 from ntcompile.lowerings.attention import backward, block_mask, forward
 from ntcompile.lowerings.experts import experts, router
 from ntcompile.lowerings.gemm import gemm, matmul_nnz
@@ -9,6 +9,7 @@ __all__ = [
     "activation",
     "backward",
     "block_mask",
+    "cross_entropy",
     "experts",
     "forward",
     "gemm",

@@ -5,6 +5,7 @@ from ntcompile.ops.attention.attention import Attention, AttentionBackward, Sdpa
 from ntcompile.ops.attention.cached import CachedAttention
 from ntcompile.ops.attention.masking import BlockMask
 from ntcompile.ops.base import OPS, Op
+from ntcompile.ops.cross_entropy import LinearCrossEntropy
 from ntcompile.ops.experts import Experts, Route
 from ntcompile.ops.gemm import Dequantize, Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
@@ -23,6 +24,7 @@ __all__ = [
     "GatedActivation",
     "Gemm",
     "LayerNorm",
+    "LinearCrossEntropy",
     "MatmulNnz",
     "Op",
     "RmsNorm",

@@ -12,12 +12,13 @@ from ntcompile.passes import clean_up
 from ntcompile.passes.attention import block_mask, gqa, layout, masks, saved_tensors
 from ntcompile.patterns import activation, layer_norm, matmul_nnz, norm, rope
 from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
+from ntcompile.patterns.cross_entropy import rule as cross_entropy
 from ntcompile.patterns.dequantize import rule as dequantize
 from ntcompile.patterns.experts import rule as experts
 
 _IN_ORDER = (
     # The larger patterns come first, so that a smaller one takes no node out of them.
-    *(preserve_sdpa, library, decomposed, matmul_nnz, dequantize),
+    *(cross_entropy, preserve_sdpa, library, decomposed, matmul_nnz, dequantize),
     *(layer_norm, norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
     *(gqa, masks, layout, saved_tensors, block_mask),

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from ntcompile._compat.fx import FakeTensor, is_transformed
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, as_op, aten, is_tensor, outputs_of, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.nodes import as_op, aten, is_tensor, outputs_of, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
 from ntcompile.fx.sizes import static, unify
 from ntcompile.fx.views import is_dense, memory_order
 from ntcompile.ops import Attention, Sdpa
@@ -36,12 +35,7 @@ def was_declined(node: Node) -> bool:
 
 def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool) -> None:
     result, (query, key, values, *masks) = value(node), tensors.values()
-    require(
-        not is_transformed([result, *tensors.values()], node.graph),
-        "it is under a torch.func or forward-mode transform",
-    )
-    for tensor in (result, *tensors.values()):
-        require(type(tensor) is FakeTensor, f"it takes a {type(tensor).__name__}")
+    require_plain_autograd(node, tensors.values())
     require_supported([result, query, key, values, *(m for m in masks if m.dtype != torch.bool)])
     require_supported([result, *masks], floats=False)
     require_heads(query, key, values, grouped)
@@ -61,10 +55,6 @@ def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool
     require(is_dense(node, memory_order(result)), "its result is padded")
 
 
-def _keeps_differentiating(node: Node) -> bool:
-    return node.target is torch.autograd.grad and bool(argument(node, 4, "create_graph"))
-
-
 def match(node: Node) -> Match:
     given: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | dict(node.kwargs)
     examples: Any = map_arg(given, value)
@@ -74,8 +64,6 @@ def match(node: Node) -> Match:
     _require_tensors(node, tensors, bool(grouped))
     require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")
     require(not dropout, "it uses dropout")
-    is_inside = value(node).requires_grad and any(map(_keeps_differentiating, node.graph.nodes))
-    require(not is_inside, "the graph takes a gradient with `create_graph=True`")
     result = value(node)
     added = 4 - result.ndim
 

@@ -1,0 +1,183 @@
+"""A loss in chunks. cuBLAS makes the logits, and a kernel turns them into their gradient."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+import torch
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import INFINITY, Tile, f32, tanh
+from ntcompile.lowerings.arranging import looped, power_of_two, tiled
+from ntcompile.ops import LinearCrossEntropy
+from ntcompile.runtime import (
+    Candidates,
+    Config,
+    DeviceInfo,
+    Kernel,
+    Library,
+    Operands,
+    Steps,
+    TorchCall,
+    lowers,
+)
+
+_CHUNK_BYTES = 1 << 30
+_INTERPRETER_ROWS = 32
+# Each chunk that cuBLAS adds to the weight's gradient rounds it. More than these add up in float32.
+_CHUNKS_IN_PLACE = 4
+# cuBLAS's fastest kernels need aligned rows, which a vocabulary of 50,257 does not give.
+_ROW_ALIGNMENT = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropyConfig(Config):
+    block_m: int
+    block_n: int
+    writes_gradient: bool
+
+
+def arrangement(config: CrossEntropyConfig, tensors: Operands) -> Operands:
+    logits = looped(tiled(tensors.pop("logits"), config.block_m, config.block_n), 1).squeeze(1)
+    return {name: tiled(row, config.block_m) for name, row in tensors.items()} | {"logits": logits}
+
+
+def _capped(product: Tile, scale: Tile, softcap: Tile) -> tuple[Tile, Tile]:
+    """The logits, and their derivative."""
+    scaled = f32(product) * scale
+    if softcap is None:
+        return scaled, scale
+    bounded = tanh(scaled)
+    return softcap * bounded, scale * softcap * (1 - bounded * bounded)
+
+
+def application(
+    config, losses, logits, labels, loss_grad, scale, softcap, ignore_index, smoothing
+) -> None:
+    classes = logits.source.shape[1]
+    label = ntl.expand_dims(labels, 1)
+    row_max = ntl.full((config.block_m,), -INFINITY, ntl.float32)
+    row_sum = ntl.zeros((config.block_m,), ntl.float32)
+    picked = ntl.zeros((config.block_m,), ntl.float32)
+    total = ntl.zeros((config.block_m,), ntl.float32)
+    for block in range(logits.shape[0]):
+        columns = logits[block].offsets(1)[None, :]
+        values, _slope = _capped(logits[block], scale, softcap)
+        picked += ntl.sum(ntl.where(columns == label, values, 0.0), 1)
+        if smoothing is not None:
+            total += ntl.sum(ntl.where(columns < classes, values, 0.0), 1)
+        values = ntl.where(columns < classes, values, -INFINITY)
+        new_max = ntl.maximum(row_max, ntl.max(values, 1))
+        shift = ntl.where(new_max == -INFINITY, 0.0, new_max)
+        row_sum = row_sum * ntl.exp(row_max - shift) + ntl.sum(ntl.exp(values - shift[:, None]), 1)
+        row_max = new_max
+    log_sum = ntl.log(row_sum)
+    loss = log_sum - (picked - row_max)
+    if smoothing is not None:
+        loss = (1 - smoothing) * loss + smoothing * (log_sum - (total / classes - row_max))
+    is_ignored = labels == ignore_index
+    losses = ntl.where(is_ignored, 0.0, loss)
+
+    if config.writes_gradient:
+        factor = ntl.where(is_ignored, 0.0, 1.0 if loss_grad is None else f32(loss_grad))[:, None]
+        for block in range(logits.shape[0]):
+            values, slope = _capped(logits[block], scale, softcap)
+            target = f32(logits[block].offsets(1)[None, :] == label)
+            if smoothing is not None:
+                target = target * (1 - smoothing) + smoothing / classes
+            shares = ntl.exp(values - row_max[:, None] - log_sum[:, None])
+            logits[block] = (shares - target) * factor * slope
+
+
+KERNEL = Kernel(
+    "cross_entropy",
+    arrangement,
+    application,
+    logits="rows CLASSES",
+    **dict.fromkeys(("losses", "labels", "loss_grad"), "rows"),
+)
+
+
+def _linear(output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    if bias is None:
+        torch.mm(x, weight.T, out=output)
+    else:
+        torch.addmm(bias, x, weight.T, out=output)
+
+
+def _add_column_sums(total: Tensor, rows: Tensor) -> None:
+    total += rows.sum(0, dtype=total.dtype)
+
+
+def _sum(total: Tensor, losses: Tensor) -> None:
+    torch.sum(losses, 0, out=total)
+
+
+def _weight_steps(
+    grad: Tensor, total: Tensor, rows: Tensor, x: Tensor, index: int, count: int
+) -> Steps:
+    """Add one chunk's share to `grad`, and move that to `total` before it is rounded too often."""
+    add = functools.partial(Tensor.addmm_, beta=min(index % _CHUNKS_IN_PLACE, 1))
+    steps: Steps = [TorchCall(add, (grad, rows.T, x))]
+    if total is not grad and (index + 1 == count or (index + 1) % _CHUNKS_IN_PLACE == 0):
+        steps.append(TorchCall(Tensor.add_, (total, grad)))
+    return steps
+
+
+@lowers(LinearCrossEntropy)
+def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tensor]) -> Candidates:
+    rows, classes = len(call.x), len(call.weight)
+    stride = triton.cdiv(classes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    most = (
+        _INTERPRETER_ROWS if gpu.interpreted else max(_CHUNK_BYTES // (stride * call.x.itemsize), 1)
+    )
+    count = triton.cdiv(rows, most)
+    if count < 2:
+        yield Library(
+            f"its logits take under {_CHUNK_BYTES >> 30} GiB, so chunks save nothing", None
+        )
+    if count == 0:
+        yield [TorchCall(Tensor.zero_, (output,)) for output in outputs]
+        return
+    chunk_rows = min(triton.cdiv(rows, 8 * count) * 8, rows)
+    starts = range(0, rows, chunk_rows)
+    scratch = call.x.new_empty((chunk_rows, stride))[:, :classes]
+    losses = outputs[0].new_empty(rows) if call.summed else outputs[0]
+    grads = dict(zip(call.wanted.split(), outputs[1:]))
+    widened = ("bias", "weight") if len(starts) > _CHUNKS_IN_PLACE else ("bias",)
+    totals = {n: torch.empty_like(grads[n], dtype=torch.float32) for n in widened if n in grads}
+    block_n = power_of_two(classes, least=16, most=256 if gpu.interpreted else 8192)
+    config = CrossEntropyConfig(
+        block_m=_INTERPRETER_ROWS if gpu.interpreted else 1,
+        block_n=block_n,
+        num_warps=power_of_two(block_n // 512),
+        writes_gradient=bool(grads),
+    )
+    constants = {
+        "scale": call.scale,
+        "softcap": call.softcap,
+        "ignore_index": call.ignore_index,
+        "smoothing": call.label_smoothing or None,
+    }
+
+    steps: Steps = [TorchCall(Tensor.zero_, (total,)) for total in totals.values()]
+    for index, start in enumerate(starts):
+        chunk = slice(start, start + chunk_rows)
+        x = call.x[chunk]
+        logits = scratch[: len(x)]
+        by_row = {"losses": losses, "labels": call.labels, "loss_grad": call.loss_grad}
+        operands = {name: row[chunk] for name, row in by_row.items() if row is not None}
+        bias = () if call.bias is None else (call.bias,)
+        steps.append(TorchCall(_linear, (logits, x, call.weight, *bias)))
+        steps.append(KERNEL(config, logits=logits, **operands, **constants))
+        if "x" in grads:
+            steps.append(TorchCall(_linear, (grads["x"][chunk], logits, call.weight.T)))
+        if (grad := grads.get("weight")) is not None:
+            steps += _weight_steps(grad, totals.get("weight", grad), logits, x, index, len(starts))
+        if "bias" in grads:
+            steps.append(TorchCall(_add_column_sums, (totals["bias"], logits)))
+    steps += [TorchCall(Tensor.copy_, (grads[name], total)) for name, total in totals.items()]
+    yield [*steps, TorchCall(_sum, (outputs[0], losses))] if call.summed else steps

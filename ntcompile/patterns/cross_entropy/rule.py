@@ -1,0 +1,156 @@
+"""F.cross_entropy(x @ weight.T, labels)  ->  ntcompile::linear_cross_entropy
+
+The op has a backward of its own, so it goes into Dynamo's graph, before autograd has traced theirs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import as_op, aten, dtype, is_tensor, outputs_of, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import equal
+from ntcompile.ops import LinearCrossEntropy
+from ntcompile.ops.cross_entropy import TRAINABLE, taken_in_forward
+from ntcompile.patterns.cross_entropy.logits import Logits, read_classes, spells
+
+_NAME = "linear_cross_entropy"
+_DEFAULTS = {
+    "input": None,
+    "target": None,
+    "weight": None,
+    "size_average": None,
+    "ignore_index": -100,
+    "reduce": None,
+    "reduction": "mean",
+    "label_smoothing": 0.0,
+}
+
+
+def _operands(edit: Editor, logits: Logits, trains: bool) -> list[Any]:
+    """x as rows, the weight as (N, K), and the bias."""
+    product = logits.steps[0]
+
+    def as_read(operand: Node, reader: Node) -> Node:
+        early = edit.at(reader)
+        if not trains:
+            operand = early.call(aten.detach.default, operand)
+        # The program may write to it before the loss. Inductor drops the copy again.
+        return early.call(aten.to.dtype, operand, dtype(product), False, True)
+
+    x, weight = as_read(logits.x, product), as_read(logits.weight, product)
+    width = edit.size(x, -1)
+    for move in logits.moves:
+        if spells(move, operator.getitem):
+            x = edit.call(operator.getitem, x, move.args[1])
+        else:
+            x = edit.call(aten.reshape.default, x, [*edit.find_sizes(shape(move)[:-1]), width])
+    return [
+        edit.call(aten.reshape.default, x, [-1, width]),
+        edit.call(aten.t.default, weight) if logits.is_transposed else weight,
+        logits.bias and as_read(logits.bias, logits.bias_step or product),
+    ]
+
+
+def _assert_in_bounds(edit: Editor, labels: Node, is_counted: Node, classes: Any) -> None:
+    is_outside = edit.call(
+        aten.logical_or.default,
+        edit.call(aten.lt.Scalar, labels, 0),
+        edit.call(aten.ge.Scalar, labels, classes),
+    )
+    is_wrong = edit.call(
+        aten.any.default, edit.call(aten.logical_and.default, is_outside, is_counted)
+    )
+    is_fine = edit.call(aten.logical_not.default, is_wrong)
+    edit.call(aten._assert_async.msg, is_fine, "a label of cross_entropy is out of bounds")
+
+
+def _mean(edit: Editor, total: Node, is_counted: Node) -> Node:
+    """With no label to count it is NaN, and its gradients are still zeros."""
+    count = edit.call(aten.sum.default, is_counted)
+    mean = edit.call(aten.div.Tensor, total, edit.call(aten.clamp_min.default, count, 1))
+    return edit.call(aten.where.ScalarOther, edit.call(aten.gt.Scalar, count, 0), mean, math.nan)
+
+
+def match(loss: Node) -> Match | None:
+    given: dict[str, Any] = _DEFAULTS | dict(zip(_DEFAULTS, loss.args)) | dict(loss.kwargs)
+    if (logits := read_classes(given["input"])) is None:
+        return None
+    require(logits.obstacle is None, logits.obstacle or "")
+    labels, reduction, ignore_index = given["target"], given["reduction"], given["ignore_index"]
+    product, smoothing = logits.steps[0], constant(given["label_smoothing"])
+    classes = shape(product)[-1]
+    require(dtype(labels) == torch.int64, "its targets are not class indices")
+    require(given["weight"] is None, "its classes have weights")
+    require(given["size_average"] is given["reduce"] is None, "it has a deprecated argument")
+    is_constant = smoothing is not None and constant(ignore_index) is not None
+    require(is_constant, "its smoothing or its `ignore_index` may change")
+    require(not logits.bias or equal(shape(logits.bias), [classes]), "the bias is not one row")
+    tensors = list(filter(is_tensor, (logits.x, logits.weight, logits.bias)))
+    require_plain_autograd(loss, map(value, (*tensors, labels)))
+    require_supported(map(value, (loss, *logits.steps, *tensors)))
+    require_supported(map(value, (loss, labels)), floats=False)
+    logits.require_private(loss)
+    trains = all(value(step).requires_grad for step in (*logits.steps[1:], loss))
+    # Else its operands were read under `no_grad`, or only the bias after it is trained.
+    is_whole = value(product).requires_grad or not any(value(n).requires_grad for n in tensors[:2])
+    require(is_whole or not value(loss).requires_grad, "gradients are off for a part of it")
+
+    def rewrite(edit: Editor) -> None:
+        x, weight, bias = _operands(edit, logits, trains)
+        flat = edit.call(aten.reshape.default, labels, [-1])
+        is_counted = edit.call(aten.ne.Scalar, flat, ignore_index)
+        _assert_in_bounds(edit, flat, is_counted, edit.size(weight, 0))
+        trained = [name for name, n in zip(TRAINABLE, tensors) if trains and value(n).requires_grad]
+        call = LinearCrossEntropy(
+            x=x,
+            weight=weight,
+            bias=bias,
+            labels=flat,
+            scale=logits.scale,
+            softcap=logits.softcap,
+            ignore_index=int(constant(ignore_index) or 0),
+            label_smoothing=smoothing or 0.0,
+            summed=reduction != "none",
+            wanted=taken_in_forward(trained, dtype(product), summed=reduction != "none"),
+        )
+        result = edit.op(call)[0]
+        if reduction == "mean":
+            result = _mean(edit, result, is_counted)
+        result = edit.call(aten.reshape.default, result, edit.find_sizes(shape(loss)))
+        result = edit.call(aten.to.dtype, result, dtype(loss), False, True)
+        result.meta = dict(loss.meta)
+        edit.substitute(loss, result)
+        edit.remove(loss)
+
+    return Match(root=loss, rewrite=rewrite)
+
+
+def match_traced(node: Node) -> Match:
+    """Autograd is done with the op, so it keeps the gradients that the backward reads."""
+    call: Any = as_op(node, LinearCrossEntropy)
+    read = {index: old for index, old in sorted(outputs_of(node).items()) if index}
+
+    def rewrite(edit: Editor) -> None:
+        wanted = " ".join(call.wanted.split()[index - 1] for index in read)
+        loss, *grads = edit.op(dataclasses.replace(call, wanted=wanted))
+        new = {0: loss, **dict(zip(read, grads))}
+        for index, old in outputs_of(node).items():
+            edit.replace(old, new[index])
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [
+    Rule(_NAME, Stage.PRESERVE, (F.cross_entropy,), match),
+    Rule(_NAME, Stage.PATTERN, (LinearCrossEntropy.overload,), match_traced),
+]

@@ -1,0 +1,191 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import Compiled, assert_same_function, check, wide
+from numerics import DEVICE, randn
+from torch.utils.checkpoint import checkpoint
+
+FUSED = {"linear_cross_entropy": 1}
+CLASSES = 301
+
+
+def operands(dtype=torch.float32, trained="xwb", length=23, classes=CLASSES):
+    labels = torch.randint(classes, (2, length), device=DEVICE)
+    labels[0, :3] = -100
+    x, w, b = randn(2, length, 24), randn(classes, 24, scale=0.3), randn(classes)
+    floats = (t.to(dtype).requires_grad_(name in trained) for name, t in zip("xwb", (x, w, b)))
+    return *floats, labels
+
+
+def flat_loss(logits, labels, **options):
+    return F.cross_entropy(wide(logits).flatten(0, -2), labels.flatten(), **options)
+
+
+def plain(x, w, b, labels):
+    return flat_loss(F.linear(x, w, b), labels)
+
+
+def shifted(x, w, b, labels):
+    logits = (x @ w.T + b)[..., :-1, :].contiguous()
+    loss = torch.nn.CrossEntropyLoss()
+    return loss(logits.view(-1, logits.size(-1)), labels[..., 1:].contiguous().view(-1))
+
+
+def capped(x, w, b, labels):
+    return flat_loss(2.0 * torch.tanh(wide(F.linear(x, w, b)) / 2.0), labels, label_smoothing=0.1)
+
+
+def scaled_in_place(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    logits *= -0.5
+    loss = flat_loss(logits, labels, reduction="sum")
+    loss /= 7
+    return loss
+
+
+def classes_second(x, w, b, labels):
+    return F.cross_entropy(wide(F.linear(x, w, b)).transpose(1, 2), labels, reduction="none")
+
+
+def last_token(x, w, b, labels):
+    return F.cross_entropy(F.linear(x, w, b)[:, -1], labels[:, -1], ignore_index=5)
+
+
+def tied(x, w, b, labels):
+    return plain(x + F.embedding(labels.clamp(min=0), w), w, b, labels)
+
+
+def checkpointed(*arguments):
+    return checkpoint(plain, *arguments, use_reentrant=False)
+
+
+SPELLINGS = [
+    plain,
+    shifted,
+    capped,
+    scaled_in_place,
+    classes_second,
+    last_token,
+    tied,
+    checkpointed,
+]
+
+
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_spellings(function):
+    backend = check(function, *operands(), fused=FUSED, gone=["aten.mm", "aten.addmm"])
+    tensors = (node.meta.get("val") for graph in backend.graphs for node in graph)
+    assert all(t.numel() <= CLASSES * 24 for t in tensors if isinstance(t, torch.Tensor))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "trained", "calls"),
+    [
+        (torch.bfloat16, "mean", "xwb", 1),
+        (torch.bfloat16, "none", "x", 1),
+        (torch.bfloat16, "none", "xwb", 2),
+        (torch.float16, "sum", "xw", 2),
+        (torch.float32, "sum", "b", 1),
+        (torch.float32, "mean", "", 1),
+    ],
+)
+def test_the_logits_are_made_again_only_where_scaling_will_not_do(dtype, reduction, trained, calls):
+    def loss(x, w, b, labels):
+        return flat_loss(F.linear(x, w, b), labels, reduction=reduction)
+
+    backend = check(loss, *operands(dtype, trained), fused=FUSED)
+    assert backend.calls["ntcompile.linear_cross_entropy"] == calls
+
+
+def test_many_chunks_add_up_without_drift():
+    check(plain, *operands(torch.bfloat16, length=500, classes=40), fused=FUSED)
+
+
+def test_under_autocast_through_inductor():
+    def loss(x, w, b, labels):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=x.dtype != torch.float64):
+            return F.cross_entropy(F.linear(x, w, b).flatten(0, 1), labels.flatten())
+
+    check(loss, *operands(), fused=FUSED, inductor=True)
+
+
+def test_one_graph_serves_every_length():
+    backend = Compiled()
+    compiled = torch.compile(shifted, backend=backend, dynamic=True)
+    for length in (23, 5, 40):
+        assert_same_function(compiled, shifted, *operands(length=length))
+    assert (backend.compiles, backend.report.fused) == (1, FUSED), backend.reasons
+
+
+def test_with_every_label_ignored_the_mean_is_nan_and_the_gradients_zero():
+    x, w, b, labels = operands()
+    check(plain, x, w, b, labels.fill_(-100), fused=FUSED)
+
+
+def test_a_class_that_the_bias_rules_out():
+    x, w, b, labels = operands()
+    b.detach()[:260] = -math.inf
+    check(plain, x, w, b, labels.clamp(min=260), fused=FUSED)
+
+
+def test_an_operand_that_changes_before_the_loss():
+    def loss(x, w, b, labels):
+        logits = F.linear(x, w, b)
+        x.zero_()
+        w.mul_(2)
+        return flat_loss(logits, labels)
+
+    check(loss, *operands(trained=""), fused=FUSED, inductor=True)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the GPU's context")
+def test_a_label_out_of_bounds_is_an_error():
+    x, w, b, labels = operands()
+    labels[1, 1] = CLASSES
+    with pytest.raises(RuntimeError, match="label of cross_entropy is out of bounds"):
+        torch.compile(plain, backend=Compiled())(x, w, b, labels)
+
+
+def returned(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    return flat_loss(logits, labels), logits
+
+
+def edited(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    rows = logits.view(-1, CLASSES)
+    logits[..., 0] = 0
+    return F.cross_entropy(rows, labels.flatten())
+
+
+def over_positions(x, w, b, labels):
+    scores = F.linear(x, w, b)[..., :23].transpose(0, 1)
+    return F.cross_entropy(scores, labels.clamp(0, 1)[0].expand(23, 23))
+
+
+def partly_frozen(x, w, b, labels):
+    with torch.no_grad():
+        product = x @ w.T
+    return flat_loss(product + b, labels) + x.sum() + w.sum()
+
+
+LOOK_ALIKES = {
+    returned: "the logits are also returned",
+    edited: "the logits are also returned or used elsewhere",
+    over_positions: "not the product's columns",
+    partly_frozen: "gradients are off for a part",
+    lambda x, w, b, t: flat_loss(F.linear(x, w) * b, t): "scaled by a tensor",
+    lambda x, w, b, t: flat_loss(F.linear(x, w) * 2 + b, t): "more than scaled",
+    lambda x, w, b, t: flat_loss(F.linear(x, w, b), t, weight=b.detach().abs()): "have weights",
+    lambda x, w, b, t: flat_loss(F.linear(x, w, b)[..., 1:], t % 9): "more than their rows",
+    lambda x, w, b, t: flat_loss(F.linear(x, w, b).double(), t).to(x.dtype): "converted",
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"), LOOK_ALIKES.items(), ids=list(LOOK_ALIKES.values())
+)
+def test_look_alikes(function, reason):
+    check(function, *operands(), fused={}, declined=reason)
