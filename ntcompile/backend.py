@@ -49,7 +49,8 @@ def compile_graph(
     theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
     fuses = _has_a_usable_device(module, inputs) or report is not None
     patches[_HOOK] = passes = Passes(module, ours, theirs, report, fuses)
-    passes.preserve(module)
+    with inductor.config.patch(patches):
+        passes.preserve(module)
     if ours.descent and fuses:  # passes/descent.py says why.
         patches["coordinate_descent_tuning"] = False
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)

@@ -393,13 +393,15 @@ DIFFERENTIABLE = {
     "wide_keys": {"size": 256, "value_size": 128, "mask": "min"},
     "narrow_values": {"size": 48, "value_size": 8},
     "negative_scale": {"scale": -0.3},
+    "softcap": {"softcap": 2.0, "upper": 0},
+    "sinks": {"sinks": True, "mask": "bool"},
+    "dropout": {"dropout": 0.3, "upper": 0},
+    "everything": {"dropout": 0.1, "softcap": 1.5, "sinks": True, "mask": "bias"},
 }
 _ATTENTIONS = {
     **DIFFERENTIABLE,
     "soft_fill": {"mask": "bool", "fill": -2.0},
     "nan_rows": {"mask": "bool", "empty_is_nan": True},
-    "softcap": {"softcap": 2.0, "upper": 0},
-    "sinks": {"sinks": True, "mask": "bool"},
     "statistics": {"keep_statistics": True, "mask": "bool"},
     **{name: LAYOUTS[name] for name in ("transposed", "offset", "packed")},
 }
@@ -418,6 +420,9 @@ def attention(
     **options,
 ):
     keys = 270
+    if "dropout" in options:
+        lengths = {"query_noise": queries, "key_noise": keys}
+        options |= {n: random_words(2, 4, size, dtype=torch.int32) for n, size in lengths.items()}
     call = Attention(
         query=laid_out(layout, 2, 4, queries, size, dtype=dtype),
         key=laid_out(layout, 2, 2, keys, size, dtype=dtype),

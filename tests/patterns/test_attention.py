@@ -140,20 +140,6 @@ def test_unsupported_call_is_declined(function, inputs, reason):
     assert len(check(function, *inputs(), fused={}, declined=reason).report.declined) == 1
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda q, k, v: sdpa(q, k, v, dropout_p=0.5),
-        lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v,
-    ],
-)
-def test_dropout_is_declined(function):
-    backend = Compiled()
-    compiled, inputs = torch.compile(function, backend=backend), qkv()
-    assert not torch.equal(compiled(*inputs), compiled(*inputs))
-    assert not backend.report.fused and "dropout" in backend.reasons
-
-
 def _loss(q, k, v):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         return sdpa(q, k, v, is_causal=True).square().sum()

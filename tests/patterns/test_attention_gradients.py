@@ -26,6 +26,9 @@ def qkv(dtype=torch.float32, trained=(True, True, True)):
         ("additive", torch.float32, False),
         ("einsum", torch.float32, False),
         ("upcast_scores", torch.bfloat16, False),
+        ("softcap", torch.float32, False),
+        ("softcap", torch.bfloat16, True),
+        ("sinks", torch.float32, True),
     ],
 )
 def test_spelling(spelling, dtype, dynamic):
@@ -37,6 +40,19 @@ def test_spelling(spelling, dtype, dynamic):
 def test_one_operand_is_trained(only):
     inputs = qkv(trained=[place == only for place in range(3)])
     check(ATTENTIONS["matmul"], *inputs, fused=ONE, gone=["aten.bmm"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_trained_sinks(dtype, shifted):
+    def attend(q, k, v, sinks):
+        logits = torch.cat([q @ k.mT * 0.25, sinks.view(1, -1, 1, 1).expand(2, -1, 7, -1)], -1)
+        if shifted:
+            logits = logits - logits.max(-1, keepdim=True).values
+        return logits.softmax(-1)[..., :-1] @ v
+
+    sinks = randn(2, dtype=dtype).requires_grad_()
+    check(attend, *qkv(dtype), sinks, fused=ONE, gone=["aten.bmm"])
 
 
 def test_left_padding_with_grouped_heads_under_checkpointing():
@@ -64,6 +80,16 @@ class ScaleGradient(torch.autograd.Function):
         return grad * 3
 
 
+class StraightThroughTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -71,10 +97,10 @@ class ScaleGradient(torch.autograd.Function):
         lambda q, k, v: ScaleGradient.apply((q @ k.mT).softmax(-1)) @ v,
         lambda q, k, v: (q @ k.mT + v[..., 0][:, :, None]).softmax(-1) @ v,
         lambda q, k, v: (q @ k.mT).masked_fill(q[..., :1] > 0, -1e35).softmax(-1) @ v,
-        ATTENTIONS["softcap"],
-        ATTENTIONS["sinks"],
+        lambda q, k, v: (ScaleGradient.apply((q @ k.mT).tanh()) * 2).softmax(-1) @ v,
+        lambda q, k, v: StraightThroughTanh.apply(q @ k.mT).softmax(-1) @ v,
     ],
-    ids=["scores", "weights", "trained_bias", "finite_fill", "softcap", "sinks"],
+    ids=["scores", "weights", "trained_bias", "finite_fill", "after_the_cap", "straight_through"],
 )
 def test_another_backward_is_declined(function):
     check(function, *qkv(), fused={}, declined=LACKING)

@@ -110,6 +110,7 @@ def match(node: Node) -> Match | None:
         require(not is_updated, "what it writes to is no view of one of the graph's inputs")
         return None
     require_no_gradients(node)
+    require(not call.dropout, "its attention has dropout")
     require(
         _is_written(key) and _is_written(values), "only one of the keys and the values is written"
     )

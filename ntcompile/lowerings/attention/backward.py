@@ -18,6 +18,7 @@ from ntcompile.lowerings.attention.config import (
     fitting_tile,
     shrinking,
 )
+from ntcompile.lowerings.attention.dropout import dropped, kept_in_block
 from ntcompile.lowerings.attention.grid import (
     HEADS,
     arrange,
@@ -30,7 +31,7 @@ from ntcompile.ops import AttentionBackward
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, lowers
 
-_STATISTICS = ("maxes", "log_sums", "deltas")
+_BY_QUERY = ("maxes", "log_sums", "deltas", "sinks", "sink_grad", "query_noise")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +49,12 @@ class BackwardConfig(AttentionConfig):
     def query_tiles(self, *names: str) -> dict[str, tuple[int, ...]]:
         sizes = {"query": self.key_size, "query_grad": self.key_size}
         matrices = {name: (self.block_m, sizes.get(name, self.value_size)) for name in names}
-        return {**matrices, **dict.fromkeys(_STATISTICS, (self.block_m,))}
+        return {**matrices, **dict.fromkeys(_BY_QUERY, (self.block_m,))}
 
     def key_tiles(self, *names: str) -> dict[str, tuple[int, ...]]:
         sizes = {"key": self.key_size, "key_grad": self.key_size}
-        return {name: (self.block_n, sizes.get(name, self.value_size)) for name in names}
+        matrices = {name: (self.block_n, sizes.get(name, self.value_size)) for name in names}
+        return {**matrices, "key_noise": (self.block_n,)}
 
 
 class QueryGradConfig(BackwardConfig):
@@ -67,6 +69,19 @@ def _weights(scores: Tile, row_max: Tile, log_sum: Tile) -> Tile:
     return ntl.exp2((scores - row_max) * LOG2_E - log_sum)
 
 
+def _score_grad(
+    config: BackwardConfig, logit_grad: Tile, scores: Tile, unmasked: Tile, softcap: Tile
+) -> Tile:
+    """Back through the softcap and the mask."""
+    grad = logit_grad
+    if softcap is not None:
+        bounded = (scores if unmasked is None else unmasked) * (1 / softcap)
+        grad *= 1 - bounded * bounded
+    if unmasked is not None and config.masks_gradients:
+        grad = ntl.where(scores == -INFINITY, 0.0, grad)
+    return grad
+
+
 def query_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
     owned = config.query_tiles("query_grad", "query", "output", "output_grad")
     swept = config.key_tiles("key", "value")
@@ -75,9 +90,11 @@ def query_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
 
 def query_application(
     config, query_grad, deltas, query, key, value, mask, block_mask, output, output_grad,
-    maxes, log_sums, scale, fill, lower, upper,
+    maxes, log_sums, scale, softcap, fill, lower, upper, sinks, sink_grad,
+    query_noise, key_noise, least_kept, rescale,
 ) -> None:  # fmt: skip
     queries = query
+    words = query_noise
     upstream = output_grad
     row_max = ntl.expand_dims(maxes, 1)
     log_sum = ntl.expand_dims(log_sums, 1)
@@ -90,26 +107,34 @@ def query_application(
     if config.refines_delta:
         estimate = delta
         total = ntl.zeros((config.block_m,), ntl.float32)
-        for block, _keys, scores, _partial in sweep(
+        if sinks is not None:
+            total = _weights(f32(sinks), maxes, log_sums)
+            delta -= total * estimate
+        for block, _keys, scores, _unmasked in sweep(
             config, blocks, config.block_n, queries, rows, key, mask, block_mask,
-            scale, None, fill, lower, upper,
+            scale, softcap, fill, lower, upper,
         ):  # fmt: skip
-            excess = dot(upstream, ntl.trans(value[block]), None, False) - estimate[:, None]
+            kept = kept_in_block(words, key_noise, block, least_kept)
+            weight_grad = dot(upstream, ntl.trans(value[block]), None, False)
+            excess = dropped(weight_grad, kept, rescale) - estimate[:, None]
             weights = _weights(scores, row_max, log_sum)
             delta += ntl.sum(ntl.where(scores == -INFINITY, 0.0, weights * excess), 1)
             total += ntl.sum(weights, 1)
         log_sum += ntl.log2(ntl.where(total > 0, total, 1.0))[:, None]
     deltas = delta
+    if sinks is not None:
+        sink_grad = -delta * ntl.sum(_weights(f32(sinks)[:, None], row_max, log_sum), 1)
 
     acc = ntl.zeros((config.block_m, config.key_size), ntl.float32)
-    for block, keys, scores, partial in sweep(
+    for block, keys, scores, unmasked in sweep(
         config, blocks, config.block_n, queries, rows, key, mask, block_mask,
-        scale, None, fill, lower, upper,
+        scale, softcap, fill, lower, upper,
     ):  # fmt: skip
+        kept = kept_in_block(words, key_noise, block, least_kept)
         weight_grad = dot(upstream, ntl.trans(value[block]), None, config.tf32)
-        score_grad = _weights(scores, row_max, log_sum) * (weight_grad - delta[:, None])
-        if partial and config.masks_gradients:
-            score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
+        centred = dropped(weight_grad, kept, rescale) - delta[:, None]
+        logit_grad = _weights(scores, row_max, log_sum) * centred
+        score_grad = _score_grad(config, logit_grad, scores, unmasked, softcap)
         acc = dot(rounded(score_grad, key), keys, acc, config.tf32)
     query_grad = acc * scale
 
@@ -122,28 +147,31 @@ def key_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
 
 def key_application(
     config, key_grad, value_grad, query, key, value, mask, block_mask, output_grad,
-    maxes, log_sums, deltas, scale, fill, lower, upper,
+    maxes, log_sums, deltas, scale, softcap, fill, lower, upper,
+    query_noise, key_noise, least_kept, rescale,
 ) -> None:  # fmt: skip
     """The transpose of `query_application`: the mask and the band come transposed too."""
     keys = key
     values = value
+    words = key_noise
     rows = key.offsets(3)
     blocks = blocks_of_tile(
         key, rows, config.block_n, query, config.block_m, mask, block_mask, lower, upper
     )
     key_acc = ntl.zeros((config.block_n, config.key_size), ntl.float32)
     value_acc = ntl.zeros((config.block_n, config.value_size), ntl.float32)
-    for block, queries, scores, partial in sweep(
+    for block, queries, scores, unmasked in sweep(
         config, blocks, config.block_m, keys, rows, query, mask, block_mask,
-        scale, None, fill, lower, upper,
+        scale, softcap, fill, lower, upper,
     ):  # fmt: skip
         upstream = output_grad[block]
         weights = _weights(scores, maxes[block][None, :], log_sums[block][None, :])
-        value_acc = dot(rounded(weights, key), upstream, value_acc, config.tf32)
+        kept = kept_in_block(words, query_noise, block, least_kept)
+        applied = rounded(dropped(weights, kept, rescale), key)
+        value_acc = dot(applied, upstream, value_acc, config.tf32)
         weight_grad = dot(values, ntl.trans(upstream), None, config.tf32)
-        score_grad = weights * (weight_grad - deltas[block][None, :])
-        if partial and config.masks_gradients:
-            score_grad = ntl.where(scores == -INFINITY, 0.0, score_grad)
+        logit_grad = weights * (dropped(weight_grad, kept, rescale) - deltas[block][None, :])
+        score_grad = _score_grad(config, logit_grad, scores, unmasked, softcap)
         key_acc = dot(rounded(score_grad, key), queries, key_acc, config.tf32)
     key_grad = key_acc * scale
     value_grad = value_acc
@@ -154,7 +182,8 @@ _SHAPES = {
     **dict.fromkeys(("key", "key_grad"), f"{HEADS} keys K"),
     **dict.fromkeys(("value", "value_grad"), f"{HEADS} keys V"),
     **dict.fromkeys(("output", "output_grad"), f"{HEADS} queries V"),
-    **dict.fromkeys(_STATISTICS, f"{HEADS} queries"),
+    **dict.fromkeys(_BY_QUERY, f"{HEADS} queries"),
+    "key_noise": f"{HEADS} keys",
     "block_mask": "batch lines _ entries",
 }
 QUERY_KERNEL = Kernel(
@@ -171,7 +200,7 @@ KEY_KERNEL = Kernel(
 
 @lowers(AttentionBackward)
 def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor]) -> Candidates:
-    query_grad, key_grad, value_grad = (by_group(call, output) for output in outputs)
+    query_grad, key_grad, value_grad = (by_group(call, output) for output in outputs[:3])
     common = attending_operands(call) | {
         "output_grad": by_group(call, call.output_grad),
         "maxes": by_group(call, call.statistics[0]),
@@ -197,6 +226,9 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         "largest_block": 128 if call.mask is None else TILE,
     }
     for_queries = common | {"query_grad": query_grad, "output": by_group(call, call.output)}
+    if call.sinks is not None:
+        sinks = call.sinks[:, None].expand(call.query.shape[:3])
+        for_queries |= {"sinks": by_group(call, sinks), "sink_grad": by_group(call, outputs[3])}
     for_keys = common | transposed | {"key_grad": key_grad, "value_grad": value_grad}
     configs = zip(shrinking(QueryGradConfig(**fields)), shrinking(KeyGradConfig(**fields)))
     for query_config, key_config in configs:

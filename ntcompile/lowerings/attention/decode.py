@@ -128,7 +128,7 @@ def application(
 
     rows = query.offsets(3)
     row_max, row_sum, acc = start(config)
-    for block, _keys, scores, _partial in sweep(
+    for block, _keys, scores, _unmasked in sweep(
         config, blocks, config.block_n, queries, rows, key, mask, block_mask,
         scale, softcap, fill, lower, upper, split, split_max.source.shape[3],
     ):  # fmt: skip

@@ -19,7 +19,8 @@ from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, Library, lowe
 def lower(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Candidates:
     if reason := why_faster(gpu, call):
         yield by_sdpa(call, reason)
-    kernels = lower_few_queries if call.query.shape[2] < TILE else lower_many_queries
+    is_step = call.query.shape[2] < TILE and not call.dropout
+    kernels = lower_few_queries if is_step else lower_many_queries
     yield from kernels(gpu, call, outputs)
     yield by_sdpa(call, LAST_RESORT)
 

@@ -18,6 +18,7 @@ from ntcompile.lowerings.arranging import (
     looped,
     tiled,
 )
+from ntcompile.lowerings.attention.dropout import dropout_constants
 from ntcompile.lowerings.attention.masking import masking_operands
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.runtime import Operands
@@ -39,11 +40,15 @@ def attending_operands(call: Attending[Tensor]) -> Operands:
     keys = call.key.shape[2]
     mask = None if call.mask is None else call.mask.expand(batch, heads, queries, keys)
     tensors = {"query": call.query, "key": call.key, "value": call.value, "mask": mask}
+    if call.dropout:
+        tensors |= {"query_noise": call.query_noise, "key_noise": call.key_noise}
     return {
         **{name: by_group(call, tensor) for name, tensor in tensors.items()},
         **masking_operands(call, queries, keys),
         "block_mask": per_batch(call, call.block_mask),
         "scale": call.softmax_scale(),
+        "softcap": call.softcap,
+        **dropout_constants(call),
     }
 
 
@@ -67,7 +72,8 @@ def arrange(
     arranged = {name: positions(name, tile) for name, tile in owned.items() if name in tensors}
     grid = next(iter(arranged.values())).shape
     for name, tile in swept.items():
-        arranged[name] = broadcast(looped(positions(name, tile), 3), grid)
+        if name in tensors:
+            arranged[name] = broadcast(looped(positions(name, tile), 3), grid)
     if "mask" in tensors:
         arranged["mask"] = looped(tiled(tensors["mask"], *mask_tile), 4).squeeze(4)
 

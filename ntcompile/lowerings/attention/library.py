@@ -33,7 +33,7 @@ def by_sdpa(call: Attention[Tensor], reason: str) -> Library:
 
 
 def _is_sdpa(call: Attention[Tensor]) -> bool:
-    extras = (call.softcap, call.sinks, call.fill)
+    extras = (call.softcap, call.sinks, call.fill, call.query_noise)
     if call.keep_statistics or any(extra is not None for extra in extras):
         return False
     if call.empty_is_nan:  # SDPA gives zeros to a query that sees nothing.

@@ -13,6 +13,7 @@ from ntcompile.lowerings.attention.config import (
     shrinking,
     stays_unscaled,
 )
+from ntcompile.lowerings.attention.dropout import kept_in_block
 from ntcompile.lowerings.attention.grid import (
     HEADS,
     arrange,
@@ -43,32 +44,40 @@ def arrangement(config: ForwardConfig, tensors: Operands) -> Operands:
     owned = {
         "output": (config.block_m, config.value_size),
         "query": (config.block_m, config.key_size),
-        **dict.fromkeys(("maxes", "log_sums", "sinks"), (config.block_m,)),
+        **dict.fromkeys(("maxes", "log_sums", "sinks", "query_noise"), (config.block_m,)),
     }
-    swept = {"key": (config.block_n, config.key_size), "value": (config.block_n, config.value_size)}
+    swept: dict[str, tuple[int, ...]] = {
+        "key": (config.block_n, config.key_size),
+        "value": (config.block_n, config.value_size),
+    }
+    swept |= {"key_noise": (config.block_n,)}
     return arrange(tensors, owned, swept, (config.block_m, config.block_n), last_first=True)
 
 
 def application(
     config, output, maxes, log_sums, query, key, value, mask, block_mask, sinks,
-    scale, softcap, fill, lower, upper,
+    scale, softcap, fill, lower, upper, query_noise, key_noise, least_kept, rescale,
 ) -> None:  # fmt: skip
     queries = query
+    words = query_noise
     rows = query.offsets(3)
     blocks = blocks_of_tile(
         query, rows, config.block_m, key, config.block_n, mask, block_mask, lower, upper
     )
     row_max, row_sum, acc = start(config)
-    for block, _keys, scores, _partial in sweep(
+    for block, _keys, scores, _unmasked in sweep(
         config, blocks, config.block_n, queries, rows, key, mask, block_mask,
         scale, softcap, fill, lower, upper,
     ):  # fmt: skip
+        kept = kept_in_block(words, key_noise, block, least_kept)
         row_max, row_sum, acc = accumulate(
-            config, scores, value, block, scale, row_max, row_sum, acc
+            config, scores, value, block, scale, row_max, row_sum, acc, kept
         )
 
     if config.unscaled:
         row_max *= scale
+    if rescale is not None:
+        acc *= rescale
     epilogue(config, row_max, row_sum, acc, sinks, output, maxes, log_sums)
 
 
@@ -77,7 +86,8 @@ KERNEL = Kernel(
     arrangement,
     application,
     output=f"{HEADS} queries V",
-    **dict.fromkeys(("maxes", "log_sums", "sinks"), f"{HEADS} queries"),
+    **dict.fromkeys(("maxes", "log_sums", "sinks", "query_noise"), f"{HEADS} queries"),
+    key_noise=f"{HEADS} keys",
     query=f"{HEADS} queries K",
     key=f"{HEADS} keys K",
     value=f"{HEADS} keys V",
@@ -115,6 +125,6 @@ def lower_many_queries(
             config, block_m=128, num_warps=8, registers=128, num_stages=2 if size > 64 else 3
         )
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
-    operands = results | attending_operands(call) | {"softcap": call.softcap}
+    operands = results | attending_operands(call)
     for smaller in shrinking(config):
         yield [KERNEL(gpu.tuned(smaller), **operands)]

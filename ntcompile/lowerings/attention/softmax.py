@@ -8,6 +8,7 @@ import ninetoothed.language as ntl
 
 from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
 from ntcompile.lowerings.attention.config import AttentionConfig
+from ntcompile.lowerings.attention.dropout import dropped
 
 
 def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
@@ -33,6 +34,7 @@ def accumulate(
     row_max: Tile,
     row_sum: Tile,
     acc: Tile,
+    kept: Tile = None,
 ) -> tuple[Tile, Tile, Tile]:
     factor = scale * LOG2_E if config.unscaled else LOG2_E
     new_max = ntl.maximum(row_max, ntl.max(scores, 1))
@@ -44,7 +46,8 @@ def accumulate(
     decay = ntl.exp2((row_max - shift) * factor)
     new_sum = row_sum * decay + ntl.sum(probs, 1)
     decayed = acc * decay[:, None]
-    return new_max, new_sum, dot(rounded(probs, value), value[block], decayed, config.tf32)
+    weights = rounded(dropped(probs, kept), value)
+    return new_max, new_sum, dot(weights, value[block], decayed, config.tf32)
 
 
 def epilogue(

@@ -79,6 +79,6 @@ def _split_and_merge(
         }
 
     return [
-        KERNEL(config, **parts(batch, kv_heads, rows), **operands, softcap=call.softcap),
+        KERNEL(config, **parts(batch, kv_heads, rows), **operands),
         *merge(gpu, call, outputs, parts(batch, heads, queries)),
     ]

@@ -102,11 +102,12 @@ def sweep(
     config: AttentionConfig, blocks: Tile, step: int, held: Tile, positions: Tile, swept: Tile,
     mask: Tile, block_mask: Tile, scale: Tile, softcap: Tile, fill: Tile, lower: Tile, upper: Tile,
     split: Tile = None, splits: Tile = None,
-) -> Iterator[tuple[Tile, Tile, Tile, bool]]:  # fmt: skip
-    """For each of `blocks`: its index, its tile of `swept`, its scores, and whether it is partial.
+) -> Iterator[tuple[Tile, Tile, Tile, Tile]]:  # fmt: skip
+    """For each of `blocks`: its index, its tile of `swept`, its scores, and any unmasked ones.
 
-    The scores are those of the tile `held`, whose rows are at `positions`. Several `splits` take
-    the partial blocks in turns. They serve few queries, which have no full ones.
+    The scores are those of the tile `held`, whose rows are at `positions`. Only a partial block
+    has unmasked ones. Several `splits` take the partial blocks in turns. They serve few queries,
+    which have no full ones.
     """
     full, full_count, partial, partial_count = blocks
     for is_partial in (False, True):
@@ -119,7 +120,9 @@ def sweep(
                 if is_partial:
                     others = swept[block].offsets(-2)[None, :]
                     distance, inside = others - positions[:, None], others < swept.source.shape[-2]
-                    scores = apply_mask(
+                    masked = apply_mask(
                         config, scores, mask, block, fill, distance, lower, upper, inside
                     )
-                yield block, tile, scores, is_partial
+                    yield block, tile, masked, scores
+                else:
+                    yield block, tile, scores, None

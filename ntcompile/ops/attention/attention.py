@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ntcompile.ops.attention.dropout import is_kept, threshold
 from ntcompile.ops.attention.masking import Masked
 from ntcompile.ops.base import LIBRARY, T, empty_in_order, operator, widen
 
@@ -20,7 +21,8 @@ class Attending(Masked[T]):
 
     `query` is `[batch, heads, queries, size]`. `key` and `value` may have fewer heads, each
     serving a run of neighbouring query heads. `block_mask` is the mask's `BlockMask`. `scale` is
-    `size ** -0.5` if None.
+    `size ** -0.5` if None. `sinks` holds one more score for each head, which takes weight and has
+    no value. With `dropout`, the noises hold a word for each query head's queries and keys.
     """
 
     query: T
@@ -28,6 +30,11 @@ class Attending(Masked[T]):
     value: T
     block_mask: T | None = None
     scale: float | None = None
+    softcap: float | None = None
+    sinks: T | None = None
+    dropout: float = 0.0
+    query_noise: T | None = None
+    key_noise: T | None = None
 
     def softmax_scale(self: Attending[Tensor]) -> float:
         return self.query.shape[3] ** -0.5 if self.scale is None else self.scale
@@ -35,27 +42,35 @@ class Attending(Masked[T]):
     def per_query_head(self: Attending[Tensor], tensor: Tensor) -> Tensor:
         return widen(tensor).repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
 
-    def scores(self: Attending[Tensor], softcap: float | None = None) -> Tensor:
+    def capped_scores(self: Attending[Tensor]) -> Tensor:
         scores = widen(self.query) @ self.per_query_head(self.key).mT * self.softmax_scale()
-        return self.apply_mask(
-            scores if softcap is None else softcap * torch.tanh(scores / softcap)
-        )
+        return scores if self.softcap is None else self.softcap * torch.tanh(scores / self.softcap)
+
+    def logits(self: Attending[Tensor]) -> Tensor:
+        """The masked scores, and then any sinks."""
+        scores = self.apply_mask(self.capped_scores())
+        if self.sinks is None:
+            return scores
+        return torch.cat([scores, self.sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+
+    def dropped(self: Attending[Tensor], weights: Tensor) -> Tensor:
+        if self.query_noise is None or self.key_noise is None:
+            return weights
+        words = self.query_noise[..., None], self.key_noise[..., None, :]
+        return weights * is_kept(*words, threshold(self.dropout)) / (1 - self.dropout)
 
 
 @operator("attention")
 @dataclass(kw_only=True)
 class Attention(Attending[T]):
-    """`softmax(hide(softcap(query @ key.T * scale))) @ value`.
+    """`dropout(softmax(mask(softcap(query @ key.T * scale)))) @ value`.
 
-    `sinks` holds one more score for each head, which takes weight and has no value. A query that
-    sees nothing gives zeros, as in SDPA, or NaN with `empty_is_nan`, as a plain softmax does.
+    A query that sees nothing gives zeros, as in SDPA, or with `empty_is_nan` a plain softmax's NaN.
     `keep_statistics` adds `[2, batch, heads, queries]` for the backward: each row's greatest
     score, and the base-2 logarithm of its softmax's denominator. `from_unmasked_sdpa` changes no
     value: the program called SDPA with no mask tensor, so PyTorch's fastest kernels compete.
     """
 
-    softcap: float | None = None
-    sinks: T | None = None
     empty_is_nan: bool = False
     keep_statistics: bool = False
     from_unmasked_sdpa: bool = False
@@ -69,10 +84,7 @@ class Attention(Attending[T]):
         return [output, output.new_empty((2, *rows), dtype=torch.float32)]
 
     def reference(self: Attention[Tensor]) -> list[Tensor]:
-        scores = self.scores(self.softcap)
-        if self.sinks is not None:
-            sinks = self.sinks[:, None, None].expand(*scores.shape[:3], 1)
-            scores = torch.cat([scores, sinks], -1)
+        scores = self.logits()
         peak = scores.amax(-1, keepdim=True)
         empty = peak == -math.inf
         peak = peak.masked_fill(empty, 0)
@@ -80,7 +92,8 @@ class Attention(Attending[T]):
         total = shares.sum(-1, keepdim=True)
         if not self.empty_is_nan:
             total = total.masked_fill(empty, math.inf)
-        output = (shares / total)[..., : self.key.shape[2]] @ self.per_query_head(self.value)
+        weights = self.dropped((shares / total)[..., : self.key.shape[2]])
+        output = weights @ self.per_query_head(self.value)
         statistics = torch.stack([peak, total.log2()]).squeeze(-1)
         return [output, statistics] if self.keep_statistics else [output]
 
@@ -92,7 +105,7 @@ class AttentionBackward(Attending[T]):
 
     `block_mask_by_keys` is the mask's `BlockMask` with `by_keys`. With `masks_gradients`, a score
     of minus infinity gets a gradient of zero and never a NaN, as under `masked_fill`. `orders` is
-    the outputs' memory orders, one after the other.
+    their memory orders, one after the other. Sinks add their gradient for each query.
     """
 
     block_mask_by_keys: T | None = None
@@ -104,23 +117,30 @@ class AttentionBackward(Attending[T]):
     orders: list[int] = dataclasses.field(default_factory=lambda: [0, 2, 1, 3] * 3)
 
     def allocate(self: AttentionBackward[Tensor]) -> list[Tensor]:
-        return [
+        grads = [
             empty_in_order(x, (*self.query.shape[:2], *x.shape[2:]), self.orders[4 * i : 4 * i + 4])
             for i, x in enumerate((self.query, self.key, self.value))
         ]
+        if self.sinks is None:
+            return grads
+        return [*grads, self.query.new_empty(self.query.shape[:3], dtype=torch.float32)]
 
     def reference(self: AttentionBackward[Tensor]) -> list[Tensor]:
-        scores = self.scores()
+        scores, keys = self.logits(), self.key.shape[2]
         empty = scores.amax(-1, keepdim=True) == -math.inf
         weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
         output_grad = widen(self.output_grad)
-        weight_grad = output_grad @ self.per_query_head(self.value).mT
-        centred = weight_grad - (weights * weight_grad).sum(-1, keepdim=True)
-        score_grad = weights * centred * self.softmax_scale()
+        weights, sink_weights = weights[..., :keys], weights[..., keys:]
+        weight_grad = self.dropped(output_grad @ self.per_query_head(self.value).mT)
+        delta = (weights * weight_grad).sum(-1, keepdim=True)
+        score_grad = weights * (weight_grad - delta) * self.softmax_scale()
+        if self.softcap is not None:
+            score_grad = score_grad * (1 - (self.capped_scores() / self.softcap).square())
         return [
             score_grad @ self.per_query_head(self.key),
             score_grad.mT @ widen(self.query),
-            weights.mT @ output_grad,
+            self.dropped(weights).mT @ output_grad,
+            *(-sink_weights * delta).unbind(-1),
         ]
 
 
@@ -135,7 +155,7 @@ class Sdpa(Attention[T]):
 
     keep_statistics: bool = True
     grad_orders: list[int] = dataclasses.field(default_factory=lambda: [0, 2, 1, 3] * 3)
-    saved: ClassVar = ("query", "key", "value", "mask")
+    saved: ClassVar = ("query", "key", "value", "mask", "sinks", "query_noise", "key_noise")
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Any) -> None:

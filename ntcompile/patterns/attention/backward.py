@@ -6,6 +6,7 @@ For weights `p`, and the output's gradient `g`:
     d = (t - p * t.sum(-1)) * scale
     d @ k, q.T @ d, p.T @ g
 
+Dropout scales `g @ v.T`, sinks add a column to `t`, and a softcap scales `d` by its slope.
 All of that is checked, since a hook or a custom function can give a forward another backward.
 """
 
@@ -29,14 +30,16 @@ from ntcompile.fx.nodes import (
     is_backward,
     operands,
     prims,
+    reduced_dims,
     shape,
     value,
 )
 from ntcompile.fx.scalars import constant, divided
-from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, same_values, skip_while
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import first_input, same_values, skip_while, uncast
 from ntcompile.ops import Attention, AttentionBackward
 from ntcompile.ops.attention.attention import Attending
+from ntcompile.patterns.attention.dropout import Dropout
 from ntcompile.patterns.attention.scores import (
     Scores,
     Selection,
@@ -46,16 +49,24 @@ from ntcompile.patterns.attention.scores import (
 )
 
 
+class Softmax(NamedTuple):
+    """The forward's weights, and what it does beside them."""
+
+    weights: Node
+    has_sinks: bool
+    dropout: Dropout | None
+
+
 class Gradients(NamedTuple):
     output_grad: Node
-    # By the place of their operand among the query, the key and the value.
+    # By the place of their operand among the query, the key, the value and the sinks.
     products: dict[int, Node]
 
 
 def is_differentiable(scores: Scores) -> bool:
     """The backward kernel lets a gradient through any finite score, as an addition does."""
     fills = (mask.fill for mask in scores.masks if isinstance(mask, Selection))
-    return scores.softcap is None and scores.floor is None and set(fills) <= {-math.inf}
+    return scores.floor is None and set(fills) <= {-math.inf}
 
 
 def _is_transposed(node: Any, original: Any) -> bool:
@@ -85,34 +96,81 @@ def _unmasked(node: Node, scores: Scores) -> Node | None:
     return None
 
 
+def _pair(node: Any, operator: Any) -> list[Any]:
+    return (calls(node, operator) and operands(node)) or [None, None]
+
+
+def _before_tanh(node: Node, tanh: Node) -> Node | None:
+    """The `g` of `g * (1 - tanh * tanh)`."""
+    grad, slope = _pair(node, aten.mul)
+    one, square = _pair(slope, aten.sub)
+    is_square = [uncast(side) for side in _pair(square, aten.mul)] == [tanh, tanh]
+    return grad if is_square and constant(one) == 1 else None
+
+
 def _before_scale_and_masks(node: Any, scores: Scores) -> Node | None:
-    total, unmet = sympy.S.One, list(scores.factors)
+    total, unmet, tanh = sympy.S.One, list(scores.factors), scores.tanh
     while True:
         node = skip_while(node, is_transparent)
         factor, inner = scaled(node)
         inner = _unmasked(node, scores) or inner
+        if tanh is not None and (grad := _before_tanh(node, tanh)):
+            factor, inner, tanh = sympy.S.One, grad, None
         for (tensor, found), wanted in itertools.product(run_time_scaled(node), unmet):
             if found.divides == wanted.divides and same_values(found.tensor, wanted.tensor):
                 factor, inner = sympy.S.One, tensor
                 unmet.remove(wanted)
                 break
         if inner is node or not equal(shape(inner), shape(node)):
+            is_whole = not unmet and tanh is None
             return (
                 node
-                if not unmet and close(sympy.simplify(divided(total, scores.scale)), 1)
+                if is_whole and close(sympy.simplify(divided(total, scores.scale)), 1)
                 else None
             )
         total, node = total * factor, inner
 
 
-def _output_grad(score_grad: Any, scores: Scores, weights: Node, values: Any) -> Node | None:
-    """The `g` that makes `score_grad` the `d` above."""
+def _before_shift(grad: Any) -> Any:
+    """Subtracting a row's maximum gives its place the sum of the row's gradients, which is zero."""
+    inner, moved = _pair(grad, aten.add)
+    if not calls(moved, aten.scatter.src) or constant(first_input(moved)) != 0:
+        return grad
+    total, last = argument(moved, 3), value(grad).ndim - 1
+    is_row_sum = calls(total, aten.sum) and reduced_dims(total) == [last]
+    negated = first_input(total) if is_row_sum else None
+    return inner if calls(negated, aten.neg) and first_input(negated) is inner else grad
+
+
+def _takes_columns(node: Any, operator: Any, start: Any, count: Any) -> bool:
+    """Whether a slice, or a scatter of one, is of `count` columns from `start`."""
+    if not calls(node, operator):
+        return False
+    place = 1 if operator is aten.slice else 2
+    part, first = (node if place == 1 else argument(node, 1)), argument(node, place + 1, "start")
+    first = value(first) if isinstance(first, Node) else first or 0
+    is_last = argument(node, place, "dim", 0) in (-1, value(node).ndim - 1)
+    is_plain = is_last and argument(node, place + 3, "step", 1) == 1
+    return is_plain and known(first == start) and known(shape(part)[-1] == count)
+
+
+def _logit_grad(score_grad: Any, scores: Scores, softmax: Softmax) -> Any:
+    grad = _before_scale_and_masks(score_grad, scores)
+    if softmax.has_sinks:
+        keys = shape(scores.product)[-1]
+        grad = first_input(grad) if grad and _takes_columns(grad, aten.slice, 0, keys) else None
+    return grad
+
+
+def _output_grad(logit_grad: Any, softmax: Softmax, values: Any) -> Node | None:
+    """The `g` that makes `logit_grad` the `d` above, before its scale."""
+    weights, keys = softmax.weights, shape(values)[-2]
 
     def is_weights(node: Node) -> bool:
         return skip_while(node, is_transparent) is weights and equal(shape(node), shape(weights))
 
-    centred = _before_scale_and_masks(score_grad, scores)
-    if centred is None or not calls(centred, prims.fma):
+    centred = uncast(_before_shift(uncast(logit_grad)))
+    if not calls(centred, prims.fma):
         return None
     negated, total, terms = (argument(centred, index) for index in range(3))
     if not (calls(negated, aten.neg) and calls(total, aten.sum) and calls(terms, aten.mul)):
@@ -126,21 +184,37 @@ def _output_grad(score_grad: Any, scores: Scores, weights: Node, values: Any) ->
         and all(map(is_weights, (first_input(negated), factor)))
     ):
         return None
+    if not equal(shape(weight_grad), shape(weights)):
+        return None
+    if softmax.has_sinks:
+        padded = uncast(weight_grad)
+        is_padded = _takes_columns(padded, aten.slice_scatter, 0, keys)
+        weight_grad = padded.args[1] if is_padded and constant(first_input(padded)) == 0 else None
+    if softmax.dropout and weight_grad:
+        weight_grad = softmax.dropout.undone(skip_while(weight_grad, is_transparent))
     product = skip_while(weight_grad, is_transparent)
-    fits = equal(shape(weight_grad), shape(weights)) and calls(product, aten.bmm)
-    return first_input(product) if fits and _is_transposed(product.args[1], values) else None
+    fits = calls(product, aten.bmm) and _is_transposed(product.args[1], values)
+    return first_input(product) if fits else None
 
 
-def read_gradients(scores: Scores, weights: Node, root: Node) -> Gradients | None:
+def read_gradients(scores: Scores, softmax: Softmax, root: Node) -> Gradients | None:
     """The gradients of the two products' operands, as far as the backward takes them."""
     if not (calls(scores.product, aten.bmm) and calls(root, aten.bmm)):
         return None
     (left, right), values = scores.product.args, root.args[1]
     found: list[tuple[int, Node, Any]] = []
+    sink_grads: dict[Node, Node] = {}
     for place, operand, side in ((0, right, 1), (1, left, 0)):
         for product in _products_with_transposed(operand, side):
-            if output_grad := _output_grad(product.args[1 - side], scores, weights, values):
+            logit_grad = _logit_grad(product.args[1 - side], scores, softmax)
+            if output_grad := _output_grad(logit_grad, softmax, values):
                 found.append((place, product, output_grad))
+                sink_grads |= {
+                    u: output_grad
+                    for u in logit_grad.users
+                    if _takes_columns(u, aten.slice, shape(values)[-2], 1)
+                }
+    found += [(3, *pair) for pair in sink_grads.items() if softmax.has_sinks]
     found += [(2, p, p.args[1]) for p in _products_with_transposed(first_input(root), 0)]
     products = {place: product for place, product, _ in found}
     agree = len({output_grad for *_, output_grad in found}) == 1 and len(products) == len(found)

@@ -22,6 +22,7 @@ from ntcompile.fx.nodes import (
     calls,
     dtype,
     follow_single_user,
+    is_size,
     is_tensor,
     shape,
     users,
@@ -52,10 +53,12 @@ from ntcompile.fx.views import (
 )
 from ntcompile.ops import Attention
 from ntcompile.patterns.attention.backward import (
+    Softmax,
     is_differentiable,
     read_gradients,
     replace_gradients,
 )
+from ntcompile.patterns.attention.dropout import draw, read_dropout, require_free_to_draw
 from ntcompile.patterns.attention.heads import require_head_sizes
 from ntcompile.patterns.attention.masks import build_mask, require_one_mask
 from ntcompile.patterns.attention.preserve_sdpa import was_declined
@@ -117,7 +120,7 @@ def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | N
     if product is not None and known(shape(weights)[-1] == keys):
         return product
     if not calls(scores.product, aten.mm):
-        require(not any(map(_is_dropout, following)), "it uses dropout")
+        require(not any(map(_is_dropout, following)), "its dropout is not the plain one")
         only_returned = all(user.op == "output" for user in following)
         require(only_returned, "the attention weights are changed or used elsewhere")
     return None
@@ -190,7 +193,11 @@ def match(weights: Node) -> Match | None:
     safe_weights = made_safe(weights, softmax[0])
     weights = safe_weights or weights
     keys = shape(scores.product if scores else logits)[-1]
-    root = _second_product(_last_use(weights, keys, sinks is not None), scores, keys)
+    last = _last_use(weights, keys, sinks is not None)
+    is_in_order = skip_while(last, lambda n: is_transparent(n) or calls(n, aten.slice)) is weights
+    if dropout := read_dropout(last) if is_in_order else None:
+        last = _last_use(dropout.result, keys, has_sinks=False)
+    root = _second_product(last, scores, keys)
     if root is None or scores is None:
         return None
     over_keys = softmax[1] == [value(logits).ndim - 1] and known(shape(logits)[-1] == keys)
@@ -208,8 +215,13 @@ def match(weights: Node) -> Match | None:
     regular = known(group * queries == rows) and known(batch * kv_heads == math.prod(stacks))
     require(regular and equal(shape(root)[:-1], shape(left)[:-1]), "its heads are grouped unevenly")
     shuffle = _row_order(root)
-    plain = known(group == 1) and not (shuffle or sinks) and is_differentiable(scores)
-    gradients = read_gradients(scores, weights, root) if plain else None
+    plain = known(group == 1) and not shuffle and is_differentiable(scores)
+    gradients = (
+        read_gradients(scores, Softmax(weights, bool(sinks), dropout), root) if plain else None
+    )
+    if dropout:
+        require(plain, "it has dropout, and would need a gradient that the kernel lacks")
+        require_free_to_draw(dropout.rate, (mask[0] for mask in scores.masks))
     # The backward wants the gradients of the operands as they are.
     (query_factor, query), (key_factor, key) = (_operand(n, bool(gradients)) for n in (left, right))
     require_supported(map(value, (root, query, key, values)))
@@ -236,6 +248,7 @@ def match(weights: Node) -> Match | None:
             key=edit.cast(widened(key_rows), dtype(root)),
             value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
             **build_mask(edit, scores),
+            **(draw(edit, dropout.rate, query_rows, key_rows) if dropout else {}),
             scale=scale,
             softcap=scores.softcap,
             sinks=sinks and _select_heads(edit, sinks),
@@ -249,6 +262,8 @@ def match(weights: Node) -> Match | None:
         if shuffle:
             output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
         edit.replace(root, output)
+        if dropout:
+            edit.remove(first_input(dropout.kept))
 
     inputs = [query, key, values, sinks, *(part[0] for part in (*scores.masks, *scores.factors))]
     found = Match(root=root, inputs=inputs, rewrite=rewrite)
@@ -256,6 +271,11 @@ def match(weights: Node) -> Match | None:
         found.inputs = [*inputs, gradients.output_grad]
         found.gradients = list(gradients.products.values())
     _require_private_weights(found, scores)
+    if dropout:
+        inside = {*found.interior(), root, *found.gradients}
+        used = (user for n in _descendants(dropout.kept, found.interior()) for user in n.users)
+        is_private = all(user in inside or is_size(user) for user in used)
+        require(is_private, "its dropout mask is also used elsewhere")
     require_same_precision(found)
     return found
 

@@ -18,6 +18,7 @@ from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autogra
 from ntcompile.fx.sizes import static, unify
 from ntcompile.fx.views import is_dense, memory_order
 from ntcompile.ops import Attention, Sdpa
+from ntcompile.patterns.attention.dropout import draw, require_free_to_draw
 from ntcompile.patterns.attention.eager_sdpa import EagerSdpa, observe
 from ntcompile.patterns.attention.heads import require_heads
 
@@ -63,7 +64,8 @@ def match(node: Node) -> Match:
     dropout, causal, scale, grouped = map(examples.get, _PARAMETERS[4:])
     _require_tensors(node, tensors, bool(grouped))
     require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")
-    require(not dropout, "it uses dropout")
+    if dropout:
+        require_free_to_draw(float(dropout), filter(None, [given.get("attn_mask")]))
     result = value(node)
     added = 4 - result.ndim
 
@@ -73,7 +75,8 @@ def match(node: Node) -> Match:
     def rewrite(edit: Editor) -> None:
         eager = EagerSdpa({*tensors, "output"}, {})
         if result.requires_grad:
-            eager = observe(tensors, result.dtype, is_causal=bool(causal), enable_gqa=bool(grouped))
+            flags = {"is_causal": bool(causal), "enable_gqa": bool(grouped)}
+            eager = observe(tensors, result.dtype, dropout_p=float(dropout or 0), **flags)
 
         # The program may write to what eager does not save. Inductor drops these clones again.
         def private(name: str, tensor: Node) -> Node:
@@ -88,6 +91,7 @@ def match(node: Node) -> Match:
         mask, order = operands.pop("attn_mask", None), memory_order(result)
         call = Sdpa(
             **operands,
+            **(draw(edit, float(dropout), operands["query"], operands["key"]) if dropout else {}),
             mask=mask,
             upper=0 if causal else None,
             scale=None if scale is None else float(scale),

@@ -132,6 +132,7 @@ class Scores:
     scale: Any = sympy.S.One
     factors: list[RunTimeFactor] = dataclasses.field(default_factory=list)
     softcap: float | None = None
+    tanh: Node | None = None
     masks: list[Bias | Selection] = dataclasses.field(default_factory=list)
     # The shapes that the scores had when they were masked, and at any step.
     masked_shapes: list[list[Any]] = dataclasses.field(default_factory=list)
@@ -203,7 +204,7 @@ def _read_step(node: Node, steps: int) -> Scores | None:
     if calls(node, aten.tanh) and (capped := read_scores(first_input(node), steps)):
         if capped.masks or capped.softcap:
             capped.obstacle = "the scores are capped after they are masked"
-        capped.softcap = 1.0
+        capped.softcap, capped.tanh = 1.0, node
         return capped
     if calls(node, aten.add, aten.sub) and (pair := operands(node)):
         for inner, bias in itertools.permutations(pair) if calls(node, aten.add) else [pair]:
