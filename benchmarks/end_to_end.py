@@ -139,6 +139,9 @@ def cases() -> Iterator[Case]:
         "ntops, attention only", options={"ntops.disable": ["rms_norm", "rope", "silu_mul"]}
     )
     yield Case(f"train, {SMALL}", Model(SMALL), Train(), [*_liger(), *DEFAULT_MODE, fewer])
+    chunker = inductor("inductor, auto_chunker", options={"auto_chunker.enable": True})
+    peers = [*_liger(), chunker, *DEFAULT_MODE]
+    yield Case(f"train, loss alone, {SMALL}", Model(SMALL), Train(loss_alone=True), peers)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -71,7 +72,8 @@ class Replay(Workload):
     def outputs(self) -> list[Tensor]:
         results = self.call()
         if results[-1].dtype == torch.int64:  # Counts are exact for the values that came with them.
-            assert torch.equal(results[-1], results[0].count_nonzero(0)), "the counts are wrong"
+            counts = getattr(self.model.function, "keywords", {}).get("count", by_column)
+            assert torch.equal(results[-1], counts(results[0])), "the counts are wrong"
         return [result.flatten()[::61].float() for result in results if result.is_floating_point()]
 
     def bytes_moved(self) -> int | None:
@@ -97,9 +99,37 @@ def silu_mul(gate: Tensor, up: Tensor) -> list[Tensor]:
     return [F.silu(gate) * up]
 
 
-def counted_product(a: Tensor, b: Tensor) -> list[Tensor]:
+def by_column(y: Tensor) -> Tensor:
+    return y.count_nonzero(0)
+
+
+def padded(y: Tensor) -> Tensor:
+    return ((y != 0) & (torch.arange(len(y), device=y.device) % 512 < 400)[:, None]).sum(0)
+
+
+def above_a_threshold(y: Tensor) -> Tensor:
+    return (y.abs() > 20).sum(0)
+
+
+def zeros_in_total(y: Tensor) -> Tensor:
+    return (y == 0).sum()
+
+
+def alive(y: Tensor) -> Tensor:
+    return y.any(0).long()
+
+
+def by_token(y: Tensor) -> Tensor:
+    return (y > 0).sum(1)
+
+
+def counted_product(a: Tensor, b: Tensor, count: Callable[..., Any] = by_column) -> list[Tensor]:
     y = (a @ b).relu()
-    return [y, y.count_nonzero(0)]
+    return [y, count(y)]
+
+
+def sparse_decoder(shift: float, hidden: Tensor, weight: Tensor) -> list[Tensor]:
+    return [(hidden - shift).relu() @ weight]
 
 
 def uncounted_product(a: Tensor, b: Tensor) -> list[Tensor]:
@@ -108,7 +138,7 @@ def uncounted_product(a: Tensor, b: Tensor) -> list[Tensor]:
     from ntcompile.lowerings.gemm.epilogues import Activate
     from ntcompile.ops import MatmulNnz
 
-    return MatmulNnz(a=a, b=b, epilogue=(Activate("relu"),), counted="nothing").run(force=True)[:1]
+    return MatmulNnz(a=a, b=b, epilogue=(Activate("relu"),), counts=()).run(force=True)
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -173,6 +203,18 @@ def cases() -> Iterator[Case]:
     for m, n, k in ((4096, 16384, 4096), (2048, 8192, 2048), (600, 3000, 5000)):
         contenders = [*PEERS, OURS, TUNED, uncounted, ntops("ntops, not forced")]
         yield case(f"matmul_nnz, {m} x {n} x {k}", counted_product, [(m, k), (k, n)], contenders)
+
+    for count in (padded, above_a_threshold, zeros_in_total, alive, by_token):
+        function, shapes = (
+            functools.partial(counted_product, count=count),
+            [(2048, 2048), (2048, 8192)],
+        )
+        yield case(f"matmul_nnz, {count.__name__}", function, shapes, [*PEERS, OURS, uncounted])
+    dense = ntops("ntops, dense", options={"ntops.disable": ["linear_skip_zeros"]})
+    for zeros in (0, 0.9, 0.99):
+        function = functools.partial(sparse_decoder, NormalDist().inv_cdf(zeros or 1e-12))
+        shapes = [(1, 16384), (16384, 4096)]
+        yield case(f"skip zeros, {zeros:.0%}", function, shapes, [*PEERS, OURS, dense])
 
     libraries = [
         calling("cuDNN", functools.partial(causal_by, "CUDNN_ATTENTION")),

@@ -21,6 +21,7 @@ from ntcompile.ops import (
     GatedActivation,
     Gemm,
     LayerNorm,
+    LinearCrossEntropy,
     MatmulNnz,
     RmsNorm,
     RmsNormDynamicEps,
@@ -30,6 +31,7 @@ from ntcompile.ops import (
 )
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.ops.gemm import LowRank, Projection
+from ntcompile.ops.matmul_nnz import Count
 
 CASES = {}
 
@@ -150,9 +152,11 @@ RELU = Activate("relu")
 
 @cases(
     plain={},
-    relu={"bias": True, "relu": True, "counted": "positive"},
+    relu={"bias": True, "relu": True, "counts": (Count(">"),)},
     relu_squared={"bias": True, "relu": True, "squared": True, "keep_unsquared": True},
-    magnitude={"counted": "magnitude"},
+    magnitude={"counts": (Count(">", 0.5, absolute=True), Count(negated=True, by_row=True))},
+    gated={"relu": True, "squared": True, "keep_unsquared": True, "gated": True},
+    large_gated={"sizes": (1300, 1416, 72), "relu": True, "gated": True},
     residual={"bias": True, "residual": True},
     large={"sizes": (1300, 1416, 72), "bias": True, "relu": True, "residual": True},
     large_linear={"sizes": (2048, 2176, 64), "layout": "transposed", "relu": True},
@@ -167,9 +171,20 @@ RELU = Activate("relu")
     **LAYOUTS,
 )
 def matmul_nnz(
-    dtype, sizes=(130, 70, 50), layout=None, bias=False, relu=False, residual=False, **options
+    dtype,
+    sizes=(130, 70, 50),
+    layout=None,
+    bias=False,
+    relu=False,
+    residual=False,
+    gated=False,
+    **options,
 ):
     m, n, k = sizes
+    if gated:
+        mask, thresholds = randn(m) > 0, randn(n, dtype=dtype)
+        counts = Count("<=", thresholds, row_weights=mask), Count(by_row=True, row_weights=mask * 3)
+        options |= {"counts": counts, "gating": (Multiply(randn(m, n, dtype=dtype)),)}
     shapes = [(n,)] * bias + [(m, n)] * residual
     return MatmulNnz(
         a=laid_out(layout if m < 1000 else None, m, k, dtype=dtype),
@@ -279,6 +294,30 @@ def gemm(
         projections=(first, *others),
         dtype=dtype,
         preload_weights=True,
+    )
+
+
+@cases(one_row={"rows": 1}, few_rows={"rows": 5}, all_zero={"rows": 1, "least": 9})
+def skip_zeros(dtype, rows, least=1):
+    weight = Dense(randn(1100, 300, dtype=dtype, scale=0.1).T)
+    epilogue = (Add(randn(300, dtype=dtype)), Add(randn(rows, 300, dtype=dtype)))
+    x = (randn(rows, 1100, dtype=dtype) - least).relu()
+    return Gemm(x=x, projections=(Projection(weight, epilogue),), dtype=dtype, skips_zeros=True)
+
+
+@cases(
+    summed={"summed": True, "wanted": "x weight bias"},
+    capped={"softcap": 3.0, "scale": 0.4, "label_smoothing": 0.1, "wanted": "weight"},
+)
+def cross_entropy(dtype, **options):
+    return LinearCrossEntropy(
+        x=randn(70, 24, dtype=dtype),
+        weight=randn(301, 24, dtype=dtype, scale=0.3),
+        bias=randn(301, dtype=dtype),
+        labels=torch.randint(5, 301, (70,), device=DEVICE) * (randn(70) > -1),
+        loss_grad=randn(70),
+        ignore_index=0,
+        **options,
     )
 
 

@@ -19,6 +19,8 @@ from ntcompile.ops.parts import CompositeOp, Part, map_operands
 MAX_ROWS = 32
 MAX_PROJECTIONS = 4
 MAX_RANK = 128
+# With more rows, few inputs are zero in all of them.
+MAX_SPARSE_ROWS = 8
 
 
 class Prologue(Part[T]):
@@ -161,6 +163,7 @@ class Gemm(CompositeOp[T]):
 
     `dot_dtype` is the one in which eager multiplies, if that is not `dtype`.
     `preload_weights` promises that no kernel that may still be running writes to the weights.
+    With `skips_zeros`, the weights that meet only zeros of x need not be read.
     """
 
     x: T
@@ -169,6 +172,7 @@ class Gemm(CompositeOp[T]):
     dtype: torch.dtype
     dot_dtype: torch.dtype | None = None
     preload_weights: bool = False
+    skips_zeros: bool = False
 
     @property
     def weights(self) -> list[Weight[T]]:

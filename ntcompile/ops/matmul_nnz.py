@@ -1,50 +1,80 @@
+"""A product, and counts of its entries."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ntcompile.ops.base import T, operator, widen
 from ntcompile.ops.gemm import Epilogue, reference_of
-from ntcompile.ops.parts import CompositeOp
+from ntcompile.ops.parts import CompositeOp, Part
 
 
-def count_columns(y: Tensor, counted: str) -> Tensor:
-    if counted == "nothing":
-        return y.new_zeros(y.shape[1], dtype=torch.int64)
-    if counted == "nonzero":
-        return (y != 0).sum(0)
-    return ({"positive": y, "magnitude": y.abs()}[counted] > 0).sum(0)
+@dataclass(frozen=True)
+class Count(Part[T]):
+    """How many entries of each column, or of each row, pass a test such as `abs(y) > threshold`.
+
+    The threshold is a number, or has one for each column. A NaN passes "!=", and a `negated` test
+    of the other kinds. A row counts as often as its entry of `row_weights`, a bool or an integer.
+    """
+
+    comparison: str = "!="
+    threshold: Any = 0.0
+    absolute: bool = False
+    negated: bool = False
+    by_row: bool = False
+    row_weights: T | None = None
+
+    def passes(self, tested: Any, threshold: Any) -> Any:
+        """For tensors, or for tiles in a kernel. `tested` is already absolute, if it is to be."""
+        if self.comparison == "!=":
+            flags = tested != threshold
+        elif self.comparison == ">":
+            flags = tested > threshold
+        elif self.comparison == ">=":
+            flags = tested >= threshold
+        elif self.comparison == "<":
+            flags = tested < threshold
+        else:
+            flags = tested <= threshold
+        return ~flags if self.negated else flags
+
+    def reference(self: Count[Tensor], y: Tensor) -> Tensor:
+        flags = self.passes(widen(y).abs() if self.absolute else widen(y), self.threshold)
+        weighted = flags if self.row_weights is None else flags * self.row_weights[:, None]
+        return weighted.sum(int(self.by_row))
 
 
 @operator("matmul_nnz")
 @dataclass(kw_only=True)
 class MatmulNnz(CompositeOp[T]):
-    """`y = epilogue(a @ b)`, and how many entries of each column of `y` count.
+    """`y = epilogue(a @ b)`, and then each of its `counts`.
 
-    An entry counts when it is "nonzero", "positive", or has a "magnitude" above zero, which NaN
-    has not. Counting "nothing" shows what the count costs. If `squared`, `y` is rounded to the
-    operands' dtype and then squared in `dtype`. `keep_unsquared` adds the value before that as a
-    third output, for a backward pass.
+    If it is `squared` or has a `gating`, that is rounded to the operands' dtype, and `y` is what
+    those two steps make of it in `dtype`. `keep_unsquared` adds the value before them as a last
+    output, for a backward pass.
     """
 
     a: T
     b: T
     epilogue: tuple[Epilogue[T], ...] = ()
-    counted: str = "nonzero"
+    counts: tuple[Count[T], ...] = (Count(),)
     squared: bool = False
+    gating: tuple[Epilogue[T], ...] = ()
     keep_unsquared: bool = False
     dtype: torch.dtype | None = None
 
     def allocate(self: MatmulNnz[Tensor]) -> list[Tensor]:
         y = self.a.new_empty((self.a.shape[0], self.b.shape[1]), dtype=self.dtype)
-        counts = y.new_empty(y.shape[1], dtype=torch.int64)
-        return [y, counts, self.a.new_empty(y.shape)] if self.keep_unsquared else [y, counts]
+        counts = (y.new_empty(y.shape[not c.by_row], dtype=torch.int64) for c in self.counts)
+        return [y, *counts, self.a.new_empty(y.shape)] if self.keep_unsquared else [y, *counts]
 
     def reference(self: MatmulNnz[Tensor]) -> list[Tensor]:
         unsquared = reference_of(self.epilogue, widen(self.a) @ widen(self.b)).to(self.a.dtype)
-        y = unsquared.to(torch.promote_types(self.a.dtype, self.dtype or self.a.dtype))
-        y = y.square() if self.squared else y
-        counts = count_columns(y, self.counted)
-        return [y, counts, unsquared] if self.keep_unsquared else [y, counts]
+        y = reference_of(self.gating, widen(unsquared).square() if self.squared else unsquared)
+        y = y.to(torch.promote_types(self.a.dtype, self.dtype or self.a.dtype))
+        counts = (count.reference(y) for count in self.counts)
+        return [y, *counts, unsquared] if self.keep_unsquared else [y, *counts]

@@ -5,26 +5,46 @@ from __future__ import annotations
 from ntcompile.fusions import centred_norm, residual_norm, rope_qk, sandwich_norm
 from ntcompile.fusions.experts import residual as experts_residual
 from ntcompile.fusions.experts import router
-from ntcompile.fusions.gemm import epilogue, gated, group, lora, matmul, prologue, residual, scaled
+from ntcompile.fusions.gemm import (
+    epilogue,
+    gated,
+    group,
+    lora,
+    matmul,
+    prologue,
+    residual,
+    scaled,
+    skip_zeros,
+)
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up
 from ntcompile.passes.attention import block_mask, gqa, layout, masks, saved_tensors
-from ntcompile.patterns import activation, layer_norm, matmul_nnz, norm, rope
+from ntcompile.patterns import activation, layer_norm, norm, rope
 from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
+from ntcompile.patterns.counts import rule as counts
 from ntcompile.patterns.cross_entropy import rule as cross_entropy
 from ntcompile.patterns.dequantize import rule as dequantize
 from ntcompile.patterns.experts import rule as experts
 
 _IN_ORDER = (
     # The larger patterns come first, so that a smaller one takes no node out of them.
-    *(cross_entropy, preserve_sdpa, library, decomposed, matmul_nnz, dequantize),
+    *(cross_entropy, preserve_sdpa, library, decomposed, counts, dequantize),
     *(layer_norm, norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
     *(centred_norm, kv_cache, matmul, scaled, lora, epilogue, gated, group),
-    *(sandwich_norm, prologue, residual, experts_residual, router, rope_qk, residual_norm),
+    *(
+        sandwich_norm,
+        prologue,
+        residual,
+        skip_zeros,
+        experts_residual,
+        router,
+        rope_qk,
+        residual_norm,
+    ),
     clean_up,
 )
 RULES: list[Rule] = [rule for module in _IN_ORDER for rule in module.RULES]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ntcompile.errors import VerificationError
 from ntcompile.ops import MatmulNnz, Op
-from ntcompile.ops.matmul_nnz import count_columns
 
 # A kernel may round its operands and partial results to the dtypes that the model uses.
 _ROUNDINGS = 4
@@ -25,7 +24,8 @@ def run_verified(call: Op[Tensor], run: Callable[[], list[Tensor]], source: str)
     outputs = run()
     results = outputs + [getattr(call, name) for name in call.mutates]
     if isinstance(call, MatmulNnz):  # Counts are exact for the values that the kernel returned.
-        exact[1] = plain[1] = count_columns(outputs[0], call.counted)
+        for index, count in enumerate(call.counts, 1):
+            exact[index] = plain[index] = count.reference(outputs[0])
     eps = _coarsest_eps(call, results)
     for index, compared in enumerate(zip(results, plain, exact, strict=True)):
         if mismatch := _mismatch(*compared, eps):

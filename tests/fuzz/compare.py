@@ -112,8 +112,10 @@ def _run(program, reference, backend):
         except Exception as error:
             differences = dict([_describe(error)])
         else:
-            has_attention = isinstance(backend, Compiled) and backend.report.fused["attention"]
-            differences = dict(_differences(actual, reference, bool(has_attention)))
+            skips = isinstance(backend, Compiled) and (
+                backend.report.fused["attention"] or backend.report.fusions["linear_skip_zeros"]
+            )
+            differences = dict(_differences(actual, reference, bool(skips)))
     for message in (str(warning.message) for warning in caught):
         if "bug in ntcompile" in message:
             differences["a rule raised", ""] = message

@@ -157,15 +157,52 @@ def counts(w):
     else:
         y = w.let(f"{a} @ {w.tensor('b', '16, D', 'integers')}" + w.pick("", f" + {bias}"))
     y = w.let(y, f"{y}.relu()", f"{y}.clamp(min=0)", f"F.relu({y}).square()")
-    count = w.let(
-        f"torch.count_nonzero({y}, {leading})",
-        f"({y} != 0).sum({leading})",
-        f"({y} > 0).sum({leading}, keepdim=True)",
-        f"({y}.abs() > 0).sum({leading}, dtype=torch.int32)",
-        f"{y}.bool().float().mean({leading})",
-    )
-    w.program.outputs.append(count)
+    if w.chance(0.15):
+        y = w.let(f"{y} * {w.tensor('u', shape.replace('16', 'D'), 'integers')}")
+    for _ in range(w.pick(1, 1, 2, 3)):
+        w.program.outputs.append(_count(w, y, shape.replace("16", "1"), leading))
     return w.let(y, f"{y} / 16")
+
+
+def _count(w, y, column, leading):
+    limit = w.tensor("limit", "D", "integers") if w.chance(0.15) else w.pick(0, 0, 1.5, -2)
+    flags = w.let(
+        f"{y} != 0", f"{y}.bool()", f"{y} == 0", f"{y} > {limit}", f"{y}.abs() >= {limit}",
+        f"~({y} < {limit})",
+    )  # fmt: skip
+    if w.chance(0.25):
+        rows = w.tensor("rows", column, "integers")
+        flags = w.let(f"{flags} & ({rows} > 0)", f"{flags} * {rows}.long()", f"{flags} * {rows}")
+    dims = w.pick(leading, leading, "-1", "None")
+    return w.let(
+        f"torch.count_nonzero({w.pick(y, flags)}, {dims})",
+        f"{flags}.sum({dims}, keepdim=True)",
+        f"{flags}.sum({dims}, dtype=torch.int32)",
+        f"{flags}.float().mean({dims})",
+        f"{flags}.any({dims})",
+        f"{flags}.all({dims})",
+    )
+
+
+def loss(w):
+    x, weight = w.operand("x", "B, S, D"), w.tensor("w", "40, D", scale=0.2)
+    bias = w.tensor("bias", "40") if w.chance(0.3) else None
+    labels = w.input("labels", f"integers({w.random.randrange(1000)}, B, S).long() * 7 + 14")
+    logits = w.let(f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T + {bias or 0}")
+    logits = w.let(logits, f"{logits}.to(WIDE)")
+    logits = w.let(logits, logits, f"{logits} / 0.7", f"torch.tanh({logits} * 0.5) * 3")
+    if w.scope["S"] > 1 and w.chance(0.3):
+        logits, labels = w.let(f"{logits}[:, :-1]"), w.let(f"{labels}[:, 1:]")
+    given = w.pick(
+        f"{logits}.flatten(0, 1), {labels}.flatten()",
+        f"{logits}.mT, {labels}",
+        f"{logits}.transpose(1, 2), {labels}",
+    )
+    options = f"reduction='{w.pick('mean', 'sum', 'none')}', ignore_index={w.pick(-100, 0, 7)}"
+    w.program.outputs.append(
+        w.let(f"F.cross_entropy({given}, {options}, label_smoothing={w.pick(0.0, 0.0, 0.2)})")
+    )
+    return x
 
 
 def _visible(w, q, k, leading):
@@ -204,7 +241,7 @@ def _sdpa(w, q, k, v, visible, bias, extra=""):
             if bias
             else _additive(w, q, visible)
         )
-    extra += w.pick("", "", ", scale=0.3")
+    extra += w.pick("", "", ", scale=0.3") + ", dropout_p=1e-12" * w.chance(0.08)
     if mask is None:
         return w.let(
             f"{SDPA}({q}, {k}, {v}, is_causal={w.scope['S'] > 1 and w.chance(0.5)}{extra})"
@@ -337,7 +374,7 @@ def _linear(w, x, width, depth):
     bias = w.tensor("bias", width) if w.chance(0.3) else None
     if w.chance(0.15):
         return w.let(f"F.linear({x}, {_dequantised(w, width, depth)}, {bias})")
-    if w.chance(0.1):
+    if w.chance(0.2):
         return w.let(f"{x} @ {w.tensor('w', f'{depth}, {width}', scale=0.2)}")
     weight = w.tensor("w", f"{width}, {depth}", scale=0.2)
     if w.chance(0.1):
@@ -513,6 +550,7 @@ FRAGMENTS = {
     rope: (2, 0.5),
     gate: (1.5, 0.5),
     counts: (1.2, 0),
+    loss: (1, 0),
     mlp: (0.7, 4),
     cached_attention: (0.8, 5),
     experts: (0.5, 1.5),

@@ -6,7 +6,6 @@ from numerics import DEVICE, DTYPES, assert_within_promise, in_float64
 
 import ntcompile.lowerings  # noqa: F401
 from ntcompile.ops import MatmulNnz
-from ntcompile.ops.matmul_nnz import count_columns
 
 
 def results(call, method, **options):
@@ -37,7 +36,7 @@ def test_kernel_keeps_the_error_promise(case, dtype):
     with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
         eager = results(call, "reference")
     if isinstance(call, MatmulNnz):
-        eager[1] = count_columns(actual[0], call.counted)
+        eager[1 : 1 + len(call.counts)] = (count.reference(actual[0]) for count in call.counts)
 
     assert len(actual) == len(exact)
     for output, layout in zip(actual, call.allocate()):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compiled import Compiled, check
 from numerics import DEVICE
 from spellings import COUNTS, PRODUCTS
+from tiny_models import tiny_model
 
 ONE = {"matmul_nnz": 1}
 GONE = ("aten.mm", "aten.addmm", "aten.sum", "aten.mean")
@@ -39,6 +40,82 @@ def test_linear_of_three_dimensions():
         return y, (y > 0).sum((0, 1))
 
     check(layer, integers(3, 9, 16), integers(70, 16), integers(70), fused=ONE, gone=GONE)
+
+
+STATISTICS = {
+    "threshold": lambda y, mask, limit: (y > 2.999).sum((0, 1)),
+    "magnitude": lambda y, mask, limit: (y.abs() >= 3).float().mean((0, 1)),
+    "by_feature": lambda y, mask, limit: (limit < y).sum((0, 1)),
+    "tensor_threshold": lambda y, mask, limit: (y <= limit[0]).sum((0, 1)),
+    "zeros": lambda y, mask, limit: (y == 0).float().mean(),
+    "padded": lambda y, mask, limit: ((y != 0) & mask.bool()[..., None]).sum((0, 1)),
+    "weighted": lambda y, mask, limit: ((y > 0).float() * mask.float().unsqueeze(-1)).sum((0, 1)),
+    "by_position": lambda y, mask, limit: ((y > 0) * mask[0, :, None]).sum((0, 1)),
+    "alive": lambda y, mask, limit: (y > 12).flatten(0, 1).any(0),
+    "dead": lambda y, mask, limit: (y < 12).all((0, 1)),
+    "truth": lambda y, mask, limit: y.any(-1),
+    "all_unpadded": lambda y, mask, limit: ((y > -9) & (mask[..., None] > -5)).all((0, 1)),
+    "by_token": lambda y, mask, limit: (y > 0).sum(-1),
+    "by_sequence": lambda y, mask, limit: (~(y > 0)).float().mean((1, 2), keepdim=True),
+    "total": lambda y, mask, limit: y.flatten().count_nonzero(),
+}
+
+
+def layer_inputs(dtype=torch.float32):
+    floats = (
+        integers(3, 9, 16, dtype=dtype),
+        integers(70, 16, dtype=dtype),
+        integers(70, dtype=dtype),
+    )
+    return *floats, integers(3, 9).long()
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_statistic(name):
+    def layer(x, weight, limit, mask):
+        return (y := F.linear(x, weight)), STATISTICS[name](y, mask, limit)
+
+    dynamic = list(STATISTICS).index(name) % 2 == 1
+    backend = check(layer, *layer_inputs(), fused=ONE, gone=["aten.mm"], dynamic=dynamic)
+    flags = (n.meta.get("val") for graph in backend.graphs for n in graph)
+    assert not [
+        f
+        for f in flags
+        if getattr(f, "dtype", None) == torch.bool and f.ndim == 3 and f.shape[2] != 1
+    ]
+
+
+def test_a_number_is_compared_in_the_type_of_the_product():
+    check(lambda a, b, _: (a @ b > 2.999).sum(0), *operands(torch.bfloat16), fused=ONE)
+
+
+def test_several_statistics_of_a_gated_layer_in_training():
+    def layer(x, weight, limit, mask):
+        y = F.linear(x, weight).relu().square() * F.linear(x, weight.flip(0))
+        names = ("padded", "by_token", "total", "dead", "zeros", "by_feature")
+        return y, [STATISTICS[name](y.detach(), mask, limit) for name in names]
+
+    x, weight, *others = layer_inputs()
+    trained = x.requires_grad_(), weight.requires_grad_()
+    backend = check(layer, *trained, *others, fused=ONE, inductor=True)
+    assert backend.report.fusions == {"further_count": 5}, backend.reasons
+
+
+def test_a_hook_adds_into_a_buffer():
+    model, backend = tiny_model("arcee", num_hidden_layers=1).to(DEVICE), Compiled()
+    activation = model.model.layers[0].mlp.act_fn
+    activation.register_buffer("fired", torch.zeros(model.config.intermediate_size, device=DEVICE))
+
+    def count(module, inputs, output):
+        module.fired += (output > 0).sum((0, 1))
+
+    activation.register_forward_hook(count)
+    tokens = torch.arange(40, device=DEVICE).view(2, 20)
+    with torch.no_grad():
+        model(tokens, use_cache=False)
+        once = activation.fired.clone()
+        torch.compile(model, backend=backend, fullgraph=True)(tokens, use_cache=False)
+    assert backend.report.fused["matmul_nnz"] == 1 and torch.equal(activation.fired, 2 * once)
 
 
 def test_only_the_counts_are_used():
@@ -81,14 +158,17 @@ def test_counts_follow_the_rounded_values(count, expected):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda a, b, bias: (a @ b).count_nonzero(1), "down the columns"),
-        (lambda a, b, bias: (a @ b).count_nonzero(), "down the columns"),
-        (lambda a, b, bias: (a @ b > 1).sum(0), None),
-        (lambda a, b, bias: (a @ b >= 0).sum(0), None),
-        (lambda a, b, bias: (a @ b == 0).sum(0), None),
+        (lambda a, b, bias: (a @ b).view(5, 13, 70).count_nonzero(1), "some rows apart"),
+        (lambda a, b, bias: (a @ b > a[:, :1]).sum(0), "one for each column"),
+        (lambda a, b, bias: ((a @ b > 0) * a[:, :1]).sum(0), "weighted in"),
+        (lambda a, b, bias: ((y := a @ b) > y[0]).sum(0), "computed from the product"),
+        (lambda a, b, bias: ((y := a @ b).relu() * y).count_nonzero(0), "before its activation"),
+        (lambda a, b, bias: (a @ b).floor().count_nonzero(0), "more than a bias"),
+        (lambda a, b, bias: ((a @ b > 0) & (bias > 0)).sum(1), None),
+        (lambda a, b, bias: ((a @ b > 0) * a[:, :1].long()).any(0), None),
         (lambda a, b, bias: (a @ b).T.count_nonzero(0), None),
-        (lambda a, b, bias: (a @ b).view(70, 65).count_nonzero(0), None),
-        (lambda a, b, bias: (a @ b).clamp(min=1).count_nonzero(0), None),
+        (lambda a, b, bias: (a @ b).view(70, 65).count_nonzero(0), "another shape"),
+        (lambda a, b, bias: (a @ b).clamp(min=1).count_nonzero(0), "more than a bias"),
         (lambda a, b, bias: (a @ b + a[:, :1]).count_nonzero(0), "one row"),
         (lambda a, b, bias: torch.addmm(bias, a, b, alpha=2).count_nonzero(0), "scaled"),
         (lambda a, b, bias: ((p := a @ b).relu().count_nonzero(0), p), "before its activation"),

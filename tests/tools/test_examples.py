@@ -1,7 +1,9 @@
 import re
 
+import pytest
 import tokenizers
 import transformers
+from numerics import DEVICE
 from processes import ROOT, run
 from tiny_models import SIZES, tiny_model
 
@@ -23,10 +25,23 @@ def test_custom_pattern():
     assert re.search(r"squared_relu_gate +\| 1", printed) and "agrees with eager" in printed
 
 
-def test_column_sparsity():
-    printed, _ = run(EXAMPLES / "column_sparsity.py")
-    densities = [int(percent) for percent in re.findall(r"(\d+)% nonzero", printed)]
-    assert "'matmul_nnz': 1" in printed and densities[-1] < densities[0]
+def test_column_sparsity(tmp_path):
+    plot = tmp_path / "plot.png"
+    printed, _ = run(EXAMPLES / "column_sparsity.py", "--steps=20", "--plot", plot)
+    first, last = map(float, re.findall(r"L0 ([\d.]+)", printed))
+    assert "'matmul_nnz': 1, 'further_count': 1" in printed and last < first / 2
+    assert "'linear_skip_zeros': 1" in printed and plot.stat().st_size
+
+
+def test_finetune():
+    printed, _ = run(EXAMPLES / "finetune.py", "--tiny", "--steps=3")
+    losses = [
+        tuple(map(float, pair)) for pair in re.findall(r"([\d.]+) in eager, ([\d.]+)", printed)
+    ]
+    eager, ours = zip(*losses)
+    assert "'attention': 1" in printed and ours[-1] < ours[0]
+    assert ours == pytest.approx(eager, rel=1e-2 if DEVICE == "cuda" else 1e-4)
+    assert ("'linear_cross_entropy': 1" in printed) == (DEVICE == "cpu")  # Its logits are small.
 
 
 def test_two_gloo_processes():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,12 @@ from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.lowerings.gemm import dequantize
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.epilogues import Add
-from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output, store_tile
+from ntcompile.lowerings.gemm.output import (
+    OutputConfig,
+    arrange_output,
+    counting_fields,
+    store_tile,
+)
 from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Gemm, MatmulNnz
@@ -30,11 +35,11 @@ class EpilogueConfig(OutputConfig):
     pass
 
 
-def application(config, y, counts, unsquared, product, inner_product) -> None:
+def application(config, y, unsquared, product, inner_product) -> None:
     load_operands(config.epilogue)
     inner = None if inner_product is None else f32(inner_product)
     values = apply_epilogue(config.epilogue, f32(product), inner)
-    store_tile(config, values, product, y, counts, unsquared)
+    store_tile(config, values, product, y, unsquared)
 
 
 KERNEL = Kernel(
@@ -42,7 +47,6 @@ KERNEL = Kernel(
     arrange_output,
     application,
     **dict.fromkeys(("y", "unsquared", "product", "inner_product"), "m n"),
-    counts="n",
 )
 
 
@@ -132,15 +136,11 @@ def gemm_steps(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor], reaso
     return steps
 
 
-def counted_steps(call: MatmulNnz[Tensor], outputs: dict[str, Any], reason: str) -> Steps:
-    y, binding = outputs["y"], Binding()
+def counted_steps(call: MatmulNnz[Tensor], outputs: list[Tensor], reason: str) -> Steps:
+    y, binding = outputs[0], Binding()
     product = y if y.dtype == call.a.dtype else call.a.new_empty(y.shape)
     step, epilogue = _multiply(product, call.a, call.b, call.epilogue, reason)
-    config = EpilogueConfig(
-        block_m=32,
-        block_n=128,
-        epilogue=binding.epilogue(epilogue, y.shape[1]),
-        squared=call.squared,
-        counted=call.counted,
-    )
-    return [step, KERNEL(config, binding.tensors, **outputs, product=product)]
+    fields = counting_fields(binding, replace(call, epilogue=epilogue), outputs)
+    config = EpilogueConfig(block_m=32, block_n=128, **fields)
+    unsquared = outputs[-1] if call.keep_unsquared else None
+    return [step, KERNEL(config, binding.tensors, y=y, unsquared=unsquared, product=product)]

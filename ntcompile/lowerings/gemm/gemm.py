@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.gemm import cublas, skinny
+from ntcompile.lowerings.gemm import cublas, skinny, skip_zeros
 from ntcompile.lowerings.gemm.skinny_tiles import MAX_SEPARATE_ROWS, choose_config
 from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import MAX_ROWS
+from ntcompile.ops.gemm import MAX_ROWS, MAX_SPARSE_ROWS
 from ntcompile.runtime import LOWERINGS, Candidates, DeviceInfo, Library, Steps, lowers
 
 # A program reads whole rows of a weight, where cuBLAS would split long ones. Measured on an H100:
@@ -20,6 +20,8 @@ _ROW_RATES = {1: 4200, 2: 3000, 16: 1300, MAX_ROWS: 700}
 # and the microseconds that cuBLAS takes more to start, and its bytes in each further one.
 _CUBLAS_START, _CUBLAS_RATE = 3.0, 2.7e6
 _SMALL_WEIGHT_BYTES = 1 << 20
+# Skipping zeros takes a second launch and has no PDL. A smaller weight is read whole in that time.
+_SPARSE_WEIGHT_BYTES = 1 << 25
 
 
 def _prologue_apart(
@@ -56,6 +58,10 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
     first, rest = _prologue_apart(gpu, call, outputs)
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a product of many rows whose sizes are odd", None)
+    if call.skips_zeros and m <= MAX_SPARSE_ROWS:
+        if not gpu.interpreted and call.weights[0].operands[0].nbytes < _SPARSE_WEIGHT_BYTES:
+            yield Library("a weight this small is read whole as fast", None)
+        yield skip_zeros.steps(gpu, call, outputs[0])
     if reason is not None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, reason)
     if m <= MAX_SEPARATE_ROWS:

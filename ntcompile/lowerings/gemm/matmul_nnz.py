@@ -12,6 +12,7 @@ from torch import Tensor
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.gemm import cublas, persistent, tiled
 from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.lowerings.gemm.output import counting_fields
 from ntcompile.ops import MatmulNnz
 from ntcompile.runtime import Candidates, DeviceInfo, TorchCall, has_aligned_rows, lowers
 
@@ -95,20 +96,19 @@ def _why_cublas(gpu: DeviceInfo, call: MatmulNnz[Tensor], y: Tensor) -> str | No
 
 @lowers(MatmulNnz)
 def lower(gpu: DeviceInfo, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Candidates:
-    named = dict(zip(("y", "counts", "unsquared"), outputs))
-    y, clear = named["y"], TorchCall(Tensor.zero_, (named["counts"],))
+    y, binding = outputs[0], Binding()
+    clear = [TorchCall(Tensor.zero_, (sums,)) for sums in outputs[1 : 1 + len(call.counts)]]
     if reason := _why_cublas(gpu, call, y):
-        yield [clear, *cublas.counted_steps(call, named, reason)]
+        yield [*clear, *cublas.counted_steps(call, outputs, reason)]
 
-    binding = Binding()
-    epilogue = binding.epilogue(call.epilogue, y.shape[1])
-    tiles = _tiled_config(gpu, call, epilogue=epilogue, squared=call.squared, counted=call.counted)
-    operands = {**named, "a": call.a, "b": call.b}
+    tiles = _tiled_config(gpu, call, **counting_fields(binding, call, outputs))
+    unsquared = outputs[-1] if call.keep_unsquared else None
+    operands = {"y": y, "unsquared": unsquared, "a": call.a, "b": call.b}
     for config in map(gpu.tuned, _persistent_configs(gpu, call, y, tiles)):
         config = replace(config, ragged=len(y) % config.block_m != 0)
-        yield [clear, persistent.KERNEL(config, binding.tensors, **operands)]
+        yield [*clear, persistent.KERNEL(config, binding.tensors, **operands)]
     for num_stages in (tiles.num_stages, 2):
         plain = gpu.tuned(replace(tiles, num_stages=num_stages))
-        yield [clear, tiled.KERNEL(plain, binding.tensors, **operands)]
+        yield [*clear, tiled.KERNEL(plain, binding.tensors, **operands)]
     if not reason:
-        yield [clear, *cublas.counted_steps(call, named, "our kernel does not fit this GPU")]
+        yield [*clear, *cublas.counted_steps(call, outputs, "our kernel does not fit this GPU")]

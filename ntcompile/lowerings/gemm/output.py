@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
-import ninetoothed.language as ntl
+from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, f32, rounded
 from ntcompile.lowerings.arranging import as_pointer, broadcast, tiled
-from ntcompile.lowerings.gemm.binding import BoundEpilogue
+from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
+from ntcompile.lowerings.gemm.counts import BoundCount, add_count, bind_count
+from ntcompile.ops import MatmulNnz
 from ntcompile.runtime import Config, Operands
 
 
@@ -18,15 +21,33 @@ class OutputConfig(Config):
     block_n: int
     epilogue: BoundEpilogue = field(default_factory=BoundEpilogue)
     squared: bool = False
-    counted: str = "nothing"
+    gating: BoundEpilogue = field(default_factory=BoundEpilogue)
+    counts: tuple[BoundCount, ...] = ()
+
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.gating.parts)
+
+
+def counting_fields(binding: Binding, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Any:
+    """The fields of an `OutputConfig` that follow from the call."""
+    width = call.b.shape[1]
+    return {
+        "counts": tuple(bind_count(binding, *pair) for pair in zip(call.counts, outputs[1:])),
+        "epilogue": binding.epilogue(call.epilogue, width),
+        "squared": call.squared,
+        "gating": binding.epilogue(call.gating, width),
+    }
 
 
 def arrange_output(config: OutputConfig, tensors: Operands) -> Operands:
     """A program for each tile of `y`. The other tensors have its shape, or one row of it."""
-    one_row = [load.operand.name for load in config.epilogue.loads if not load.has_rows]
+    loads = (*config.epilogue.loads, *config.gating.loads)
+    one_row = [load.operand.name for load in loads if not load.has_rows]
+    scattered = [operand.name for count in config.counts for operand in count.operands]
     arranged = {
         name: as_pointer(tensor)
-        if name == "counts"
+        if name in scattered
         else tiled(tensor, 1 if name in one_row else config.block_m, config.block_n)
         for name, tensor in tensors.items()
     }
@@ -36,28 +57,17 @@ def arrange_output(config: OutputConfig, tensors: Operands) -> Operands:
 def round_tile(config: OutputConfig, values: Tile, like: Tile, y: Tile) -> tuple[Tile, Tile]:
     """The values as the operand `like` holds them, and what `y` gets."""
     unsquared = rounded(values, like)
-    return unsquared, rounded(f32(unsquared) * f32(unsquared) if config.squared else values, y)
+    if not config.is_gated:
+        return unsquared, rounded(f32(unsquared) * f32(unsquared) if config.squared else values, y)
+    gate = f32(unsquared) * f32(unsquared) if config.squared else f32(unsquared)
+    return unsquared, rounded(apply_epilogue(config.gating, gate), y)
 
 
-def is_counted(config: OutputConfig, stored: Tile) -> Tile:
-    if config.counted == "nonzero":
-        return f32(stored) != 0
-    return (f32(stored) if config.counted == "positive" else ntl.abs(f32(stored))) > 0
-
-
-def add_counts(counts: Tile, columns: Tile, flags: Tile, axis: int) -> None:
-    sums = ntl.cast(ntl.sum(ntl.cast(flags, ntl.int32), axis), ntl.int64)
-    inside = columns < counts.source.shape[0]
-    ntl.atomic_add(counts.source.data_ptr() + columns, sums, mask=inside, sem="relaxed")
-
-
-def store_tile(
-    config: OutputConfig, values: Tile, like: Tile, y: Tile, counts: Tile, unsquared: Tile
-) -> None:
+def store_tile(config: OutputConfig, values: Tile, like: Tile, y: Tile, unsquared: Tile) -> None:
+    load_operands(config.gating)
     before, stored = round_tile(config, values, like, y)
     y = stored
     if unsquared is not None:
         unsquared = before
-    if config.counted != "nothing":
-        inside = y.offsets(0)[:, None] < y.source.shape[0]
-        add_counts(counts, y.offsets(1), is_counted(config, stored) & inside, 0)
+    for count in config.counts:
+        add_count(count, stored, y, y.offsets(0), y.offsets(1), row_axis=0, ragged=True)

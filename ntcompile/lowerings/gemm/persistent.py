@@ -11,7 +11,8 @@ from torch import Tensor
 from ntcompile.lowerings.arithmetic import Tile, dot, f32
 from ntcompile.lowerings.arranging import as_pointer
 from ntcompile.lowerings.gemm.binding import apply_epilogue
-from ntcompile.lowerings.gemm.output import add_counts, is_counted, round_tile
+from ntcompile.lowerings.gemm.counts import add_count
+from ntcompile.lowerings.gemm.output import round_tile
 from ntcompile.lowerings.gemm.tiled import SHAPES, TiledConfig
 from ntcompile.runtime import DeviceInfo, Kernel, Operands, has_aligned_rows
 
@@ -72,7 +73,7 @@ def _load_transposed(load: Any, rows: Tile, columns: Tile, y: Tile) -> None:
         load.variable = f32(ntl.load(pointers, mask=inside, other=0))[:, None]
 
 
-def application(config, y, counts, unsquared, a, b) -> None:
+def application(config, y, unsquared, a, b) -> None:
     a_tiles = _descriptor(a, 1, config.block_m, config.block_k)
     if config.b_transposed:
         b_tiles = _descriptor(b, 0, config.block_n, config.block_k)
@@ -97,17 +98,16 @@ def application(config, y, counts, unsquared, a, b) -> None:
             acc = dot(weights, a_tiles.load([row, depth]).T, acc, config.tf32)
 
         columns = column + ntl.arange(0, config.block_n)
-        for load in config.epilogue.loads:
-            _load_transposed(load, row + ntl.arange(0, config.block_m), columns, y)
+        rows = row + ntl.arange(0, config.block_m)
+        for epilogue in (config.epilogue, config.gating):
+            for load in epilogue.loads:
+                _load_transposed(load, rows, columns, y)
         before, stored = round_tile(config, apply_epilogue(config.epilogue, acc), a, y)
         y_tiles.store([row, column], stored.T)
         if unsquared is not None:
             unsquared_tiles.store([row, column], before.T)
-        if config.counted != "nothing":
-            flags = is_counted(config, stored)
-            if config.ragged:
-                flags &= ntl.arange(0, config.block_m)[None, :] < y.source.shape[0] - row
-            add_counts(counts, columns, flags, 1)
+        for count in config.counts:
+            add_count(count, stored, y, rows, columns, row_axis=1, ragged=config.ragged)
 
 
 KERNEL = Kernel("matmul_nnz_persistent", arrangement, application, **SHAPES)

@@ -137,7 +137,10 @@ def read_classes(scores: Node) -> Logits | None:
     """The logits of `scores`, which has its classes in the second dimension."""
     if value(scores).ndim <= 2:
         return read_logits(scores)
-    if not spells(scores, *_TRANSPOSES) or (logits := read_logits(first_input(scores))) is None:
+    is_transposed = spells(scores, *_TRANSPOSES) or (
+        spells(scores, getattr) and scores.args[1] == "mT"
+    )
+    if not is_transposed or (logits := read_logits(first_input(scores))) is None:
         return None
     given, source = value(scores), value(first_input(scores))
     order = [0, *range(2, given.ndim), 1]

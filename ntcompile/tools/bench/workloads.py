@@ -32,6 +32,10 @@ def _tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(vocabulary, shape, generator=generator).to(model.device)
 
 
+def _loss(model: Any, tokens: Tensor) -> Tensor:
+    return model(tokens, labels=tokens, use_cache=False).loss
+
+
 def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
     """In chunks, so that a long prompt fits in any precision."""
     for chunk in prompt.split(_CHUNK, 1):
@@ -232,22 +236,26 @@ class Generate(Workload):
 
 @dataclasses.dataclass
 class Train(Workload):
-    """A forward and a backward pass."""
+    """A forward and a backward pass. With `loss_alone`, the compiled call returns no logits."""
 
     trains = True
 
     batch: int = 4
     length: int = 2048
+    loss_alone: bool = False
 
     def setup(self, model: Any, compile: Compile) -> None:
         # Or every contender holds its activations at once, while its backward compiles.
         compile_backward_with_forward()
         super().setup(model.train(), compile)
         self.tokens = _tokens(model, self.batch, self.length)
+        self.loss = functools.partial(_loss, self.call)
+        if self.loss_alone and compile is not None:
+            self.loss = functools.partial(torch.compile(_loss, **compile), model)
 
     def step(self) -> None:
         self.model.zero_grad()
-        self.call(self.tokens, labels=self.tokens, use_cache=False).loss.backward()
+        self.loss(self.tokens).backward()
 
     def outputs(self) -> list[Tensor]:
         self.step()
@@ -255,7 +263,7 @@ class Train(Workload):
 
     def reference(self) -> list[Tensor]:
         for row in self.tokens.split(1):  # One at a time, to fit in float32.
-            (self.model(row, labels=row, use_cache=False).loss / self.batch).backward()
+            (_loss(self.model, row) / self.batch).backward()
         return self._gradients()
 
     def _gradients(self) -> list[Tensor]:

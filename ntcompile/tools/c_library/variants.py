@@ -15,9 +15,11 @@ from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.attention import prefill
 from ntcompile.lowerings.gemm import tiled
 from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.lowerings.gemm.counts import BoundCount
 from ntcompile.lowerings.gemm.epilogues import Activate, Add
 from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
-from ntcompile.runtime import Config, Kernel
+from ntcompile.ops.matmul_nnz import Count
+from ntcompile.runtime import Config, Kernel, Symbol
 
 # In the order of the header's enums.
 DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -138,7 +140,7 @@ def _matmul_nnz(variant: Variant) -> Any:
         blocked=variant.itemsize == 4,
         epilogue=binding.epilogue((*biased, Activate("relu")) if variant.activation else biased, 0),
         squared=_ACTIVATIONS[variant.activation] == "relu_squared",
-        counted="nonzero",
+        counts=(BoundCount(Count(), Symbol("counts", "n")),),
         tf32=False,
         num_warps=8 if variant.tile == 128 else 4,
         num_stages=3,

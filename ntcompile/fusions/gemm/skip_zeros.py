@@ -1,0 +1,60 @@
+"""relu(h) @ weight, for few rows  ->  a product that skips the weight's rows where that is zero"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.nodes import argument, as_op, aten, calls, dtype, operands, producer, shape, value
+from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import hint, known
+from ntcompile.fx.views import first_input, is_conversion, is_reshape, skip_while
+from ntcompile.lowerings.gemm.epilogues import Activate, Multiply, Square
+from ntcompile.lowerings.gemm.weights import Dense
+from ntcompile.ops import Gemm, MatmulNnz
+from ntcompile.ops.gemm import MAX_ROWS, MAX_SPARSE_ROWS
+
+
+def _ends_rectified(epilogue: tuple[Any, ...]) -> bool:
+    last = next((p for p in reversed(epilogue) if not isinstance(p, (Square, Multiply))), None)
+    return last == Activate("relu")
+
+
+def _has_zeros(node: Any, depth: int = 3) -> bool:
+    """Whether `node` is a ReLU, or a power or a multiple of one."""
+    node = skip_while(node, lambda node: is_reshape(node) or is_conversion(node))
+    if not isinstance(node, Node) or depth == 0:
+        return False
+    if gemm := producer(node, Gemm):
+        return _ends_rectified(gemm.projections[0].epilogue)
+    if counted := producer(node, MatmulNnz):
+        return _ends_rectified(counted.epilogue)
+    if calls(node, aten.mul):
+        return any(_has_zeros(side, depth - 1) for side in operands(node))
+    if calls(node, aten.pow) and constant(argument(node, 1)) == 2:
+        return _has_zeros(first_input(node), depth - 1)
+    is_clamp = calls(node, aten.clamp_min) and constant(argument(node, 1)) == 0
+    return is_clamp or calls(node, aten.relu)
+
+
+def match(node: Node) -> Match | None:
+    call: Any = as_op(node, Gemm)
+    rows = hint(shape(call.x)[0]) or 0
+    if call.prologue is not None or rows > MAX_ROWS or not _has_zeros(call.x):
+        return None
+    weight, *others = call.weights
+    require(not (others or call.has_adapter), "the product shares its launch with others")
+    is_plain = type(weight) is Dense and dtype(weight.matrix) == dtype(call.x) == call.compute_dtype
+    require(is_plain, "the weight or its input is quantised or cast")
+    require(
+        known(value(weight.matrix).stride(0) == 1),
+        "the weight is laid out as (N, K), so no row of it belongs to one input; to store an "
+        "nn.Linear's as (K, N), set `weight.data = weight.data.T.contiguous().T`",
+    )
+    require(rows <= MAX_SPARSE_ROWS, f"few inputs are zero in all of over {MAX_SPARSE_ROWS} rows")
+    return Match(root=node, rewrite=lambda edit: edit.update(node, skips_zeros=True))
+
+
+RULES = [Rule("linear_skip_zeros", Stage.FUSION, (Gemm.overload,), match)]

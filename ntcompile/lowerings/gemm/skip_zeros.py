@@ -1,0 +1,116 @@
+"""A product of few rows that reads only the rows of a (K, N) weight whose inputs are not zero.
+
+A program lists the nonzero inputs of its span of K, and gathers their rows. A second kernel adds
+the spans' sums, with no atomics, so that runs give the same bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+import torch
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import dot, f32, rounded
+from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, power_of_two, tiled
+from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
+from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
+from ntcompile.ops import Gemm
+from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
+
+_MAX_SPANS = 64
+_MIN_SPAN = 256
+_ROW_BYTES = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkipConfig(Config):
+    block_m: int
+    block_n: int
+    block_k: int
+    span: int
+    tf32: bool
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        return {"block_n": (128, 256, 512), "block_k": (16, 32, 64), "num_warps": (2, 4, 8)}
+
+
+def arrangement(config: SkipConfig, tensors: Operands) -> Operands:
+    sums = tiled(tensors["sums"], config.block_m, config.block_n).squeeze(1)
+    x = tiled(tensors["x"], config.block_m, config.span).permute((1, 0))
+    return {"sums": sums, "x": broadcast(x, sums.shape), "weight": as_pointer(tensors["weight"])}
+
+
+def application(config, sums, x, weight) -> None:
+    is_used = ntl.max(ntl.cast(f32(x) != 0, ntl.int32), 0)
+    ranks = ntl.cumsum(is_used, 0)
+    count = ntl.sum(is_used, 0)
+    first = sums.offsets(0) * config.span
+    rows = sums.offsets(1)[:, None]
+    columns = sums.offsets(2)[None, :]
+    acc = ntl.zeros((config.block_m, config.block_n), ntl.float32)
+    for start in range(0, count, config.block_k):
+        slots = start + ntl.arange(0, config.block_k)
+        places = first + ntl.sum(ntl.cast(ranks[None, :] <= slots[:, None], ntl.int32), 1)
+        inputs = ntl.load(
+            x.source.data_ptr() + rows * x.source.stride(0) + places[None, :] * x.source.stride(1),
+            mask=(rows < x.source.shape[0]) & (slots < count)[None, :],
+            other=0,
+        )
+        offsets = places[:, None] * weight.source.stride(0) + columns * weight.source.stride(1)
+        inside = (slots < count)[:, None] & (columns < weight.source.shape[1])
+        weights = ntl.load(weight.source.data_ptr() + offsets, mask=inside, other=0)
+        if config.block_m == 1:
+            acc += ntl.sum(ntl.trans(f32(inputs)) * f32(weights), 0)[None, :]
+        else:
+            acc = dot(rounded(inputs, weight), weights, acc, config.tf32)
+    sums = acc
+
+
+KERNEL = Kernel("skip_zeros", arrangement, application, sums="spans m n", x="m k", weight="k n")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddSpansConfig(OutputConfig):
+    spans: int
+
+
+def add_arrangement(config: AddSpansConfig, tensors: Operands) -> Operands:
+    sums = tiled(tensors.pop("sums"), config.spans, config.block_m, config.block_n).squeeze(0)
+    return arrange_output(config, tensors) | {"sums": sums}
+
+
+def add_application(config, y, sums) -> None:
+    load_operands(config.epilogue)
+    y = apply_epilogue(config.epilogue, ntl.sum(sums, 0))
+
+
+ADD_KERNEL = Kernel("add_spans", add_arrangement, add_application, y="m n", sums="spans m n")
+
+
+def steps(gpu: DeviceInfo, call: Gemm[Tensor], y: Tensor) -> Steps:
+    """`call` has one dense projection and no prologue."""
+    (m, k), n, (projection,) = call.x.shape, y.shape[1], call.projections
+    weight = projection.weight.operands[0].T
+    span = power_of_two(triton.cdiv(k, _MAX_SPANS), least=_MIN_SPAN)
+    sums = y.new_empty((triton.cdiv(k, span), m, n), dtype=torch.float32)
+    config = SkipConfig(
+        block_m=1 if m == 1 else MIN_DOT,
+        block_n=power_of_two(n, MIN_DOT, most=_ROW_BYTES // weight.itemsize // min(m, 2)),
+        block_k=MIN_DOT,
+        span=span,
+        tf32=gpu.tf32 and weight.dtype == torch.float32,
+    )
+    binding = Binding()
+    adding = AddSpansConfig(
+        block_m=1,
+        block_n=256 if gpu.interpreted else 32,
+        spans=power_of_two(len(sums)),
+        epilogue=binding.epilogue(projection.epilogue, n),
+    )
+    return [
+        KERNEL(gpu.tuned(config), sums=sums, x=call.x, weight=weight),
+        ADD_KERNEL(adding, binding.tensors, y=y, sums=sums),
+    ]

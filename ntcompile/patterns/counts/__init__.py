@@ -1,0 +1,1 @@
+"""A product whose entries are counted."""

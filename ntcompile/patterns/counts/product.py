@@ -1,0 +1,111 @@
+"""Read a counted tensor as `relu(a @ b + bias) ** 2 * factor`. All but the product is optional."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape
+from ntcompile.fx.rule import require
+from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import equal
+from ntcompile.fx.views import (
+    first_input,
+    is_cast,
+    is_widening,
+    keeps_columns,
+    same_values,
+    skip_while,
+    widened,
+)
+
+
+class Product(NamedTuple):
+    matmul: Node
+    bias: Node | None
+    # The value before the square and the factor.
+    unsquared: Node
+    is_rectified: bool
+    is_squared: bool = False
+    factor: Node | None = None
+
+
+def _rows(node: Any) -> Any:
+    return skip_while(node, keeps_columns)
+
+
+def _exact(node: Any) -> Any:
+    return skip_while(node, lambda node: keeps_columns(node) or is_widening(node))
+
+
+def _rectified(node: Node) -> Node | None:
+    """The x of `relu(x)`."""
+    if calls(node, aten.relu):
+        return first_input(node)
+    # A clamp of 16-bit values is traced in float32, and cast back.
+    if (
+        is_cast(node)
+        and not is_cast(first_input(node))
+        and (x := _rectified(first_input(node))) is not None
+    ):
+        return x if dtype(widened(x)) == dtype(node) else None
+    is_clamp = calls(node, aten.clamp_min) and constant(argument(node, 1)) == 0
+    return first_input(node) if is_clamp else None
+
+
+def _squared(node: Node) -> Node | None:
+    if calls(node, aten.pow) and constant(argument(node, 1)) == 2:
+        return first_input(node)
+    pair = operands(node) if calls(node, aten.mul) else []
+    return pair[0] if pair and same_values(*pair) else None
+
+
+def _affine(node: Node) -> tuple[Node, Any] | None:
+    """The product that `node` is, and its bias."""
+    if calls(node, aten.mm):
+        return node, None
+    if calls(node, aten.addmm):
+        require(all(scale == 1 for scale in node.kwargs.values()), "the product is scaled")
+        return node, first_input(node)
+    if calls(node, aten.add):
+        for product, bias in itertools.permutations(operands(node), 2):
+            if calls(_rows(product), aten.mm) and is_tensor(bias):
+                require(dtype(node) == dtype(product), "the bias has a wider type than the product")
+                require(equal(shape(node), shape(product)), "the bias is larger than the product")
+                return _rows(product), bias
+    return None
+
+
+def feeds_only(product: Node, result: Node) -> bool:
+    """Whether nothing but `result` needs the steps from `product` to it."""
+    pending, seen = [product], {result}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if node > result:
+                return False
+            pending += (user for user in node.users if not calls(user, aten.sym_size))
+    return True
+
+
+def _ungated(y: Node) -> Product | None:
+    squared = _squared(y)
+    relu = y if squared is None else _exact(squared)
+    inner = _rectified(relu)
+    if inner is None and squared is not None:
+        return None
+    affine = _affine(y if inner is None else _exact(inner))
+    return affine and Product(*affine, relu, inner is not None, squared is not None)
+
+
+def read_product(y: Node) -> Product | None:
+    if product := _ungated(y):
+        return product
+    for gate, factor in itertools.permutations(operands(y) * calls(y, aten.mul), 2):
+        is_whole = all(is_tensor(n) and equal(shape(n), shape(y)) for n in (gate, factor))
+        if is_whole and (product := _ungated(_exact(gate))) and product.is_rectified:
+            return product._replace(factor=factor)
+    return None
