@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from fuzz.program import names_in
@@ -20,6 +21,18 @@ def results(module, function, calls):
 def _largest(tensor):
     finite = tensor[tensor.isfinite()]
     return finite.abs().max().item() if finite.numel() else 0.0
+
+
+class _Ties(TorchFunctionMode):
+    """Notices a `topk` among equal scores, where PyTorch defines no choice."""
+
+    found = False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.topk and args[0].ndim:
+            ordered = args[0].detach().nan_to_num().sort().values
+            self.found |= bool((ordered.diff() == 0).any())
+        return function(*args, **(kwargs or {}))
 
 
 class Reference:
@@ -52,6 +65,12 @@ class Reference:
             return self.eager
 
     @functools.cached_property
+    def has_ties(self):
+        with _Ties() as ties:
+            self._run()
+        return ties.found
+
+    @functools.cached_property
     def unpoisoned(self):
         return self._run(**_FLOAT64, poison=lambda view, value: None)
 
@@ -68,6 +87,8 @@ class Reference:
     def fault(self, label, actual, may_skip_keys):
         """What is wrong with these values, or None."""
         if torch.equal(actual, self.eager[label]) or (may_skip_keys and self.hides_nans):
+            return None
+        if "topk" in names_in(*self.program.body) and self.has_ties:
             return None
         actual, eager, exact = (
             t.detach().double() for t in (actual, self.eager[label], self.exact[label])

@@ -176,6 +176,7 @@ LOOK_ALIKES = {
     edited: "the logits are also returned or used elsewhere",
     over_positions: "not the product's columns",
     partly_frozen: "gradients are off for a part",
+    lambda x, w, b, t: flat_loss(F.linear(x, w, b), t, label_smoothing=-0.5): "no share",
     lambda x, w, b, t: flat_loss(F.linear(x, w) * b, t): "scaled by a tensor",
     lambda x, w, b, t: flat_loss(F.linear(x, w) * 2 + b, t): "more than scaled",
     lambda x, w, b, t: flat_loss(F.linear(x, w, b), t, weight=b.detach().abs()): "have weights",
