@@ -121,6 +121,8 @@ def test_transformers_with_ids_past_the_last_expert(family, implementation, dtyp
     (x, ids, shares), backend = routed(tokens, dtype=dtype), Compiled()
     ids[0, 1] = EXPERTS
     experts, wider = (each.model.layers[0].mlp.experts for each in (model, exact))
+    # Later releases expect such ids only where other ranks hold the other experts.
+    experts._is_expert_parallel = wider._is_expert_parallel = True
     counted = shares * (ids < EXPERTS) if implementation == "grouped_mm" else shares
     assert_within_promise(
         torch.compile(experts, backend=backend, fullgraph=True)(x, ids, shares),
