@@ -129,7 +129,9 @@ def test_transformers_with_ids_past_the_last_expert(family, implementation, dtyp
         experts(x, ids, shares),
         wider(x.double(), ids, counted.double()),
     )
-    assert launches(backend) == {"ntcompile.experts": 1}, backend.reasons
+    # Later releases also zero the routing weights of those ids.
+    masking = {"aten.ge", "aten.where", "aten.scalar_tensor"}
+    assert launches(backend).keys() - masking == {"ntcompile.experts"}, backend.reasons
 
 
 def softmax_first(logits):

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from kernel_cases import CASES, attention, matmul_nnz
+from kernel_cases import CASES, attention, cross_entropy, matmul_nnz, skip_zeros
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -175,6 +175,11 @@ def test_tf32_keeps_our_kernel_first():
 def test_cublas_ranks_first_where_our_product_with_counts_is_slower(sizes, reason):
     found = library_reason(matmul_nnz(BF16, sizes), gpu=H100)
     assert found is None if reason is None else reason in found
+
+
+def test_a_small_loss_and_a_small_sparse_product_are_left():
+    assert "under 1 GiB" in library_reason(cross_entropy(BF16), gpu=H100)
+    assert "read whole" in library_reason(skip_zeros(BF16, 1), gpu=H100)
 
 
 def test_sizes_that_depend_on_data_have_no_reason():

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fx.nodes import argument, as_op, aten, calls, dtype, operands, producer, shape, value
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import (
+    argument,
+    as_op,
+    aten,
+    calls,
+    dtype,
+    operands,
+    outputs_of,
+    producer,
+    shape,
+    value,
+)
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import hint, known
@@ -54,7 +67,11 @@ def match(node: Node) -> Match | None:
         "nn.Linear's as (K, N), set `weight.data = weight.data.T.contiguous().T`",
     )
     require(rows <= MAX_SPARSE_ROWS, f"few inputs are zero in all of over {MAX_SPARSE_ROWS} rows")
-    return Match(root=node, rewrite=lambda edit: edit.update(node, skips_zeros=True))
+
+    def rewrite(edit: Editor) -> None:
+        edit.replace(outputs_of(node)[0], *edit.op(dataclasses.replace(call, skips_zeros=True)))
+
+    return Match(root=node, rewrite=rewrite)
 
 
 RULES = [Rule("linear_skip_zeros", Stage.FUSION, (Gemm.overload,), match)]

@@ -94,6 +94,7 @@ def match(loss: Node) -> Match | None:
     require(given["size_average"] is given["reduce"] is None, "it has a deprecated argument")
     is_constant = smoothing is not None and constant(ignore_index) is not None
     require(is_constant, "its smoothing or its `ignore_index` may change")
+    require(abs(constant(ignore_index) or 0) < 2**31, "its `ignore_index` exceeds 2^31")
     require(0 <= (smoothing or 0) <= 1, "its smoothing is no share")
     require(not logits.bias or equal(shape(logits.bias), [classes]), "the bias is not one row")
     tensors = list(filter(is_tensor, (logits.x, logits.weight, logits.bias)))
