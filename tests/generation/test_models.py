@@ -7,33 +7,25 @@ import weakref
 
 import pytest
 import torch
-from compiled import Compiled
 from numerics import DEVICE
 from tiny_models import tiny_model, tokens
 from torch._dynamo.utils import counters
 
 import ntcompile
-from ntcompile import backend
 
 GREEDY = {"do_sample": False, "max_new_tokens": 9, "eos_token_id": None}
 
 
-@pytest.fixture
-def reports(monkeypatch):
-    """What was fused in each graph. Without a GPU, this also spares compiling C++."""
-
-    def compile_graph(module, inputs, options):
-        found.append(Compiled(inductor=DEVICE == "cuda"))
-        return found[-1](module, inputs, options={"ntops.force": False, **options})
-
-    found = []
-    monkeypatch.setattr(backend, "backend", compile_graph)
-    return found
-
-
 @pytest.mark.parametrize(
     ("family", "attention"),
-    [("mistral", "sdpa"), ("gemma3_text", "sdpa"), ("gpt_oss", "eager"), ("mixtral", "sdpa")],
+    [
+        ("gemma3_text", "sdpa"),
+        ("gpt_oss", "eager"),
+        *(
+            pytest.param(family, "sdpa", marks=pytest.mark.slow)
+            for family in ("mistral", "mixtral")
+        ),
+    ],
 )
 def test_two_turns_past_any_window(family, attention, reports):
     model, ids = tiny_model(family, attention), tokens(1, 4)

@@ -15,7 +15,7 @@ import ntcompile
 from ntcompile.generation import buffers, engine, sequences
 
 GREEDY = {"do_sample": False, "max_new_tokens": 6, "eos_token_id": None}
-pytestmark = pytest.mark.keeps_graphs
+pytestmark = [pytest.mark.keeps_graphs, pytest.mark.usefixtures("reports")]
 
 
 @pytest.fixture(scope="module")

@@ -91,6 +91,7 @@ def test_torchao_int4_with_a_padded_weight():
     assert backend.calls["ntcompile.gemm"] == 1 and not backend.calls["aten.constant_pad_nd"]
 
 
+@pytest.mark.slow
 def test_generate_gives_the_same_tokens():
     model, ids = quantize(tiny_model("llama", num_hidden_layers=1), "int8"), tokens(1, 40)
     greedy = {"do_sample": False, "max_new_tokens": 3, "eos_token_id": None}

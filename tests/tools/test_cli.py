@@ -48,6 +48,7 @@ def test_explain_a_quantised_model(config, capsys):
     assert "ntcompile.gemm" in printed and "_scaled_mm" not in printed
 
 
+@pytest.mark.slow
 def test_bench(config, tmp_path):
     results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     options = ("--workload=decode", "--quantize=int4", f"--json={results}", f"--chart={chart}")
