@@ -44,6 +44,7 @@ __all__ = [
     "parameter_names",
     "saved_for_backward",
     "shape_env_of",
+    "switches_grad_mode",
 ]
 
 
@@ -102,6 +103,13 @@ def is_transformed(tensors: list[torch.Tensor], graph: torch.fx.Graph) -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or graph.find_nodes(op="call_function", target=torch._C._enter_dual_level)
     )
+
+
+def switches_grad_mode(node: Node) -> bool:
+    """Dynamo writes `no_grad` and `inference_mode` into its graph as these calls."""
+    modes = torch.autograd.grad_mode
+    switches = torch._C._set_grad_enabled, modes._enter_inference_mode, modes._exit_inference_mode
+    return node.target in switches
 
 
 def has_declared_range(size: torch.SymInt) -> bool:

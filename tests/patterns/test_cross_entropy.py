@@ -171,7 +171,15 @@ def partly_frozen(x, w, b, labels):
     return flat_loss(product + b, labels) + x.sum() + w.sum()
 
 
+def scaled_without_gradients(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    with torch.no_grad():
+        logits *= 2
+    return flat_loss(logits, labels)
+
+
 LOOK_ALIKES = {
+    scaled_without_gradients: "gradients are off",
     returned: "the logits are also returned",
     edited: "the logits are also returned or used elsewhere",
     over_positions: "not the product's columns",

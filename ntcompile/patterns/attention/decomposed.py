@@ -272,10 +272,7 @@ def match(weights: Node) -> Match | None:
         found.gradients = list(gradients.products.values())
     _require_private_weights(found, scores)
     if dropout:
-        inside = {*found.interior(), root, *found.gradients}
-        used = (user for n in _descendants(dropout.kept, found.interior()) for user in n.users)
-        is_private = all(user in inside or is_size(user) for user in used)
-        require(is_private, "its dropout mask is also used elsewhere")
+        _require_a_private_mask(found, dropout.kept)
     require_same_precision(found)
     return found
 
@@ -287,6 +284,14 @@ def _require_private_weights(found: Match, scores: Scores) -> None:
     saved = (user for node in from_scores for user in node.users if user not in within)
     needed = any(user not in found.gradients and is_tensor(user) for user in saved)
     require(not needed, "the backward needs its weights for a gradient that the kernel lacks")
+
+
+def _require_a_private_mask(found: Match, kept: Node) -> None:
+    interior = found.interior()
+    within = {*interior, found.root, *found.gradients}
+    used = (user for node in _descendants(kept, interior) for user in node.users)
+    is_private = all(user in within or is_size(user) for user in used)
+    require(is_private, "its dropout mask is also used elsewhere")
 
 
 def _descendants(start: Node, within: set[Node]) -> set[Node]:

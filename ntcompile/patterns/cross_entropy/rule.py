@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from ntcompile._compat.fx import switches_grad_mode
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import as_op, aten, dtype, is_tensor, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
@@ -36,16 +37,13 @@ _DEFAULTS = {
 }
 
 
-def _operands(edit: Editor, logits: Logits, trains: bool) -> list[Any]:
+def _operands(edit: Editor, logits: Logits) -> list[Any]:
     """x as rows, the weight as (N, K), and the bias."""
     product = logits.steps[0]
 
     def as_read(operand: Node, reader: Node) -> Node:
-        early = edit.at(reader)
-        if not trains:
-            operand = early.call(aten.detach.default, operand)
         # The program may write to it before the loss. Inductor drops the copy again.
-        return early.call(aten.to.dtype, operand, dtype(product), False, True)
+        return edit.at(reader).call(aten.to.dtype, operand, dtype(product), False, True)
 
     x, weight = as_read(logits.x, product), as_read(logits.weight, product)
     width = edit.size(x, -1)
@@ -102,13 +100,12 @@ def match(loss: Node) -> Match | None:
     require_supported(map(value, (loss, *logits.steps, *tensors)))
     require_supported(map(value, (loss, labels)), floats=False)
     logits.require_private(loss)
-    trains = all(value(step).requires_grad for step in (*logits.steps[1:], loss))
-    # Else its operands were read under `no_grad`, or only the bias after it is trained.
-    is_whole = value(product).requires_grad or not any(value(n).requires_grad for n in tensors[:2])
-    require(is_whole or not value(loss).requires_grad, "gradients are off for a part of it")
+    between = (node for node in loss.graph.nodes if product < node < loss)
+    require(not any(map(switches_grad_mode, between)), "gradients are off for a part of it")
+    trains = value(loss).requires_grad
 
     def rewrite(edit: Editor) -> None:
-        x, weight, bias = _operands(edit, logits, trains)
+        x, weight, bias = _operands(edit, logits)
         flat = edit.call(aten.reshape.default, labels, [-1])
         is_counted = edit.call(aten.ne.Scalar, flat, ignore_index)
         _assert_in_bounds(edit, flat, is_counted, edit.size(weight, 0))
