@@ -44,6 +44,11 @@ def _gathered(vector: Tile, places: Tile) -> Tile:
     return ntl.load(pointers, mask=places < vector.source.shape[0], other=0)
 
 
+def _add_at(vector: Tile, places: Tile, terms: Tile) -> None:
+    inside = places < vector.source.shape[0]
+    ntl.atomic_add(vector.source.data_ptr() + places, terms, mask=inside, sem="relaxed")
+
+
 def add_count(
     bound: BoundCount, stored: Tile, y: Tile, rows: Tile, columns: Tile, row_axis: int, ragged: bool
 ) -> None:
@@ -63,5 +68,4 @@ def add_count(
         terms *= ntl.expand_dims(_gathered(bound.count.row_weights, rows), 1 - row_axis)
     places = rows if bound.count.by_row else columns
     sums = ntl.cast(ntl.sum(terms, 1 - row_axis if bound.count.by_row else row_axis), ntl.int64)
-    inside = places < bound.sums.source.shape[0]
-    ntl.atomic_add(bound.sums.source.data_ptr() + places, sums, mask=inside, sem="relaxed")
+    _add_at(bound.sums, places, sums)

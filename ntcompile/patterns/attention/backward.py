@@ -138,7 +138,7 @@ def _before_shift(grad: Any) -> Any:
         return grad
     total, last = argument(moved, 3), value(grad).ndim - 1
     is_row_sum = calls(total, aten.sum) and reduced_dims(total) == [last]
-    negated = first_input(total) if is_row_sum else None
+    negated: Any = first_input(total) if is_row_sum else None
     return inner if calls(negated, aten.neg) and first_input(negated) is inner else grad
 
 
@@ -201,7 +201,7 @@ def read_gradients(scores: Scores, softmax: Softmax, root: Node) -> Gradients | 
     """The gradients of the two products' operands, as far as the backward takes them."""
     if not (calls(scores.product, aten.bmm) and calls(root, aten.bmm)):
         return None
-    (left, right), values = scores.product.args, root.args[1]
+    (left, right), values = scores.product.args, argument(root, 1)
     found: list[tuple[int, Node, Any]] = []
     sink_grads: dict[Node, Node] = {}
     for place, operand, side in ((0, right, 1), (1, left, 0)):

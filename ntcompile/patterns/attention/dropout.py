@@ -30,7 +30,9 @@ class Dropout(NamedTuple):
     def undone(self, grad: Any) -> Node | None:
         """The gradient of `result`, if `grad` is that of the weights."""
         for inner, factors in itertools.permutations(operands(grad) * calls(grad, aten.mul), 2):
-            factor, flags = scaled(factors) if is_tensor(factors) else (1, None)
+            if not is_tensor(factors):
+                continue
+            factor, flags = scaled(factors)
             is_same = skip_while(flags, is_cast) is self.kept and equal(shape(inner), shape(flags))
             if is_same and close(factor * (1 - self.rate), 1):
                 return inner  # type: ignore[no-any-return]

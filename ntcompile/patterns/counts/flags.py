@@ -71,7 +71,8 @@ class Flags:
 
     @property
     def operands(self) -> list[Node]:
-        return list(filter(is_tensor, (self.threshold, self.weights and _stored(self.weights))))
+        given: list[Any] = [self.threshold, self.weights and _stored(self.weights)]
+        return list(filter(is_tensor, given))
 
     def require_fit(self, product: Node) -> None:
         width = shape(product)[-1:]

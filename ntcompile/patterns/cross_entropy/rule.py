@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from ntcompile._compat.fx import switches_grad_mode
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, aten, dtype, is_tensor, outputs_of, shape, value
+from ntcompile.fx.nodes import as_op, aten, dtype, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal
@@ -95,7 +95,7 @@ def match(loss: Node) -> Match | None:
     require(abs(constant(ignore_index) or 0) < 2**31, "its `ignore_index` exceeds 2^31")
     require(0 <= (smoothing or 0) <= 1, "its smoothing is no share")
     require(not logits.bias or equal(shape(logits.bias), [classes]), "the bias is not one row")
-    tensors = list(filter(is_tensor, (logits.x, logits.weight, logits.bias)))
+    tensors = [node for node in (logits.x, logits.weight, logits.bias) if node is not None]
     require_plain_autograd(loss, map(value, (*tensors, labels)))
     require_supported(map(value, (loss, *logits.steps, *tensors)))
     require_supported(map(value, (loss, labels)), floats=False)
