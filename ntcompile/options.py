@@ -40,7 +40,11 @@ def _is_patterns(value: Any) -> bool:
 
 # For each option: what it takes, a test of that, and its value in `Options`.
 _VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
-    "disable": (f"a list of any of {', '.join(SWITCHES)}", _is_names, lambda v: tuple(sorted(v))),
+    "disable": (
+        f"a list of any of {', '.join(sorted(SWITCHES))}",
+        _is_names,
+        lambda v: tuple(sorted(v)),
+    ),
     "force": ("True or False", lambda value: isinstance(value, bool), bool),
     "verify": ("True or False", lambda value: isinstance(value, bool), bool),
     "dump": (
@@ -72,7 +76,7 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options,
         if not is_valid(value):
             raise ValueError(f"option {name!r} takes {wanted}, not {value!r}")
         ours[field] = convert(value)
-    switches = dict.fromkeys([*SWITCHES, *(user.pattern.name for user in ours.get("patterns", ()))])
+    switches = sorted({*SWITCHES, *(user.pattern.name for user in ours.get("patterns", ()))})
     if unknown := [name for name in ours.get("disable", ()) if name not in switches]:
         wanted = f"a list of any of {', '.join(switches)}"
         raise ValueError(f"option 'ntops.disable' takes {wanted}, not {unknown[0]!r}")

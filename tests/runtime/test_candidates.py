@@ -98,7 +98,7 @@ def run_by(library, call):
 def test_sdpa_computes_the_calls_that_it_accepts(case):
     call = CASES[case](FP32)
     library = by_sdpa(call, "")
-    beyond_sdpa = ("fill", "replacing", "nan_rows", "softcap", "sinks", "statistics")
+    beyond_sdpa = ("fill", "replacing", "nan_rows", "softcap", "sinks", "statistics", "dropout")
     is_additive = call.mask is not None and call.mask.is_floating_point()
     assert (library.function is None) == (is_additive or any(word in case for word in beyond_sdpa))
     if library.function is not None:

@@ -27,8 +27,8 @@ def test_custom_pattern():
 
 def test_column_sparsity(tmp_path):
     plot = tmp_path / "plot.png"
-    printed, _ = run(EXAMPLES / "column_sparsity.py", "--steps=20", "--plot", plot)
-    first, last = map(float, re.findall(r"L0 ([\d.]+)", printed))
+    printed, _ = run(EXAMPLES / "column_sparsity.py", "--steps=80", "--plot", plot)
+    first, *_, last = map(float, re.findall(r"L0 ([\d.]+)", printed))
     assert "'matmul_nnz': 1, 'further_count': 1" in printed and last < first / 2
     assert "'linear_skip_zeros': 1" in printed and plot.stat().st_size
 

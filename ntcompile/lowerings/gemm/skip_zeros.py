@@ -39,7 +39,7 @@ class SkipConfig(Config):
 
 def arrangement(config: SkipConfig, tensors: Operands) -> Operands:
     sums = tiled(tensors["sums"], config.block_m, config.block_n).squeeze(1)
-    x = tiled(tensors["x"], config.block_m, config.span).permute((1, 0))
+    x = tiled(tensors["x"], config.block_m, config.span).squeeze(0).unsqueeze(1)
     return {"sums": sums, "x": broadcast(x, sums.shape), "weight": as_pointer(tensors["weight"])}
 
 
