@@ -47,7 +47,9 @@ _IN_ORDER = (
     ),
     clean_up,
 )
-RULES: list[Rule] = [rule for module in _IN_ORDER for rule in module.RULES]
+RULES: list[Rule] = sorted(
+    (rule for module in _IN_ORDER for rule in module.RULES), key=lambda rule: rule.stage
+)
 
 # The names that `ntops.disable` takes.
 SWITCHES = tuple(dict.fromkeys(rule.name for rule in RULES if rule.is_reported))
