@@ -20,7 +20,7 @@ GREEDY = {"do_sample": False, "max_new_tokens": 9, "eos_token_id": None}
     ("family", "attention"),
     [
         ("gemma3_text", "sdpa"),
-        ("gpt_oss", "eager"),
+        pytest.param("gpt_oss", "eager", marks=pytest.mark.slow),
         *(
             pytest.param(family, "sdpa", marks=pytest.mark.slow)
             for family in ("mistral", "mixtral")

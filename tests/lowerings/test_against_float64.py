@@ -1,11 +1,14 @@
 import dataclasses
 
+import pytest
 import torch
 from kernel_cases import CASES
 from numerics import DEVICE, DTYPES, assert_within_promise, in_float64
 
 import ntcompile.lowerings  # noqa: F401
 from ntcompile.ops import MatmulNnz
+
+SAMPLED_BACKWARDS = ("everything", "bool", "window", "head_80", "one_query")
 
 
 def results(call, method, **options):
@@ -14,11 +17,17 @@ def results(call, method, **options):
     return getattr(call, method)(**options) + [getattr(call, name) for name in call.mutates]
 
 
+def is_slow(case):
+    """The interpreter takes several times as long over a backward as over its forward."""
+    op, _, variant = case.partition("-")
+    return op == "attention_backward" and variant not in SAMPLED_BACKWARDS
+
+
 def pytest_generate_tests(metafunc):
     """The interpreter is slow at products, so there their cases take the dtypes in turn."""
     everything = DEVICE == "cuda" or metafunc.config.getoption("exhaustive")
     settings = [
-        (case, dtype)
+        pytest.param(case, dtype, marks=[pytest.mark.slow] * is_slow(case))
         for index, case in enumerate(CASES)
         for dtype in DTYPES
         if everything

@@ -85,7 +85,7 @@ ENCODERS = {
 }
 
 
-@pytest.mark.parametrize("attention", [None, "eager"])
+@pytest.mark.parametrize("attention", [pytest.param(None, marks=pytest.mark.slow), "eager"])
 @pytest.mark.parametrize("family", ENCODERS)
 def test_vision_and_encoder_models(family, attention):
     extras, inputs, fused = ENCODERS[family]

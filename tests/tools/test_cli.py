@@ -60,6 +60,7 @@ def test_bench(config, tmp_path):
     assert "<svg" in chart.read_text()
 
 
+@pytest.mark.slow
 def test_survey():
     printed, _ = run("-m", "ntcompile", "survey", "granite", "--jobs=1")
     assert printed.strip().endswith("1 agrees") and re.search(r"granite .* 6 +\| agrees", printed)

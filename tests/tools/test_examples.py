@@ -33,6 +33,7 @@ def test_column_sparsity(tmp_path):
     assert "'linear_skip_zeros': 1" in printed and plot.stat().st_size
 
 
+@pytest.mark.slow
 def test_finetune():
     printed, _ = run(EXAMPLES / "finetune.py", "--tiny", "--steps=3")
     losses = [
@@ -44,6 +45,7 @@ def test_finetune():
     assert ("'linear_cross_entropy': 1" in printed) == (DEVICE == "cpu")  # Its logits are small.
 
 
+@pytest.mark.slow
 def test_two_gloo_processes():
     launch = ("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
