@@ -40,6 +40,7 @@ def test_two_turns_past_any_window(family, attention, reports):
     assert step.fusions["cache_write"] == prefill.fused["attention"] == 2
 
 
+@pytest.mark.slow
 def test_learned_positions_are_a_limit(reports):
     model, ids = tiny_model("gpt2", max_position_embeddings=12), tokens(2, 3)
     assert torch.equal(ntcompile.generate(model, ids, **GREEDY), model.generate(ids, **GREEDY))

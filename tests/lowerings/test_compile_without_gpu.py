@@ -78,7 +78,7 @@ def pytest_generate_tests(metafunc):
     """A process takes as long to start as to compile for one GPU, so the sample shares them."""
     if "archs" not in metafunc.fixturenames:
         return
-    settings = [([80, 86, 89], CALLS), ([90, 100, 120], CALLS)]
+    settings = [([80, 86, 89], CALLS), ([100, 120], CALLS), ([90], CALLS)]
     if metafunc.config.getoption("exhaustive"):
         calls = [f"{case}:{dtype}" for case in CASES for dtype in ("bfloat16", "float32")]
         settings = [([arch], CALLS + calls[i::4]) for arch in GPUS for i in range(4)]

@@ -126,7 +126,10 @@ class Sorting(NamedTuple):
         return node, None
 
     def is_in_bounds(self, num_experts: int) -> bool:
-        top_k = _item(self.ids, 1, aten.topk)
+        ids = skip_while(self.ids, is_reshape)
+        if calls(ids, aten.remainder):  # As in routing by a hash.
+            return 0 < (constant(argument(ids, 1)) or 0) <= num_experts
+        top_k = _item(ids, 1, aten.topk)
         if top_k is None:
             return False
         return known(shape(first_input(top_k))[argument(top_k, 2, "dim", -1)] <= num_experts)
