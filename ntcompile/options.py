@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ntcompile._compat import inductor
@@ -38,13 +38,13 @@ def _is_patterns(value: Any) -> bool:
     return is_sequence and all(isinstance(p, Pattern) and p.name not in SWITCHES for p in value)
 
 
+def _any_of(switches: Iterable[str]) -> str:
+    return f"a list of any of {', '.join(sorted(switches))}"
+
+
 # For each option: what it takes, a test of that, and its value in `Options`.
 _VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
-    "disable": (
-        f"a list of any of {', '.join(sorted(SWITCHES))}",
-        _is_names,
-        lambda v: tuple(sorted(v)),
-    ),
+    "disable": (_any_of(SWITCHES), _is_names, lambda value: tuple(sorted(value))),
     "force": ("True or False", lambda value: isinstance(value, bool), bool),
     "verify": ("True or False", lambda value: isinstance(value, bool), bool),
     "dump": (
@@ -76,10 +76,9 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options,
         if not is_valid(value):
             raise ValueError(f"option {name!r} takes {wanted}, not {value!r}")
         ours[field] = convert(value)
-    switches = sorted({*SWITCHES, *(user.pattern.name for user in ours.get("patterns", ()))})
+    switches = {*SWITCHES, *(user.pattern.name for user in ours.get("patterns", ()))}
     if unknown := [name for name in ours.get("disable", ()) if name not in switches]:
-        wanted = f"a list of any of {', '.join(switches)}"
-        raise ValueError(f"option 'ntops.disable' takes {wanted}, not {unknown[0]!r}")
+        raise ValueError(f"option 'ntops.disable' takes {_any_of(switches)}, not {unknown[0]!r}")
 
     patches = inductor.config_patches(mode, theirs)
     if ours.get("verify"):  # Comparing reads results back, which a CUDA graph cannot do.

@@ -21,10 +21,8 @@ GREEDY = {"do_sample": False, "max_new_tokens": 9, "eos_token_id": None}
     [
         ("gemma3_text", "sdpa"),
         pytest.param("gpt_oss", "eager", marks=pytest.mark.slow),
-        *(
-            pytest.param(family, "sdpa", marks=pytest.mark.slow)
-            for family in ("mistral", "mixtral")
-        ),
+        pytest.param("mistral", "sdpa", marks=pytest.mark.slow),
+        pytest.param("mixtral", "sdpa", marks=pytest.mark.slow),
     ],
 )
 def test_two_turns_past_any_window(family, attention, reports):
