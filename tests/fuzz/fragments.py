@@ -424,37 +424,43 @@ def mlp(w):
     return _projected(w, _gated(w, g, u), x, "48")
 
 
-def experts(w):
-    x, quantised = w.let(f"{w.operand('x', 'B, S, D')}.flatten(0, 1)"), w.chance(0.2)
-    ids = w.input("ids", f"integers({w.random.randrange(1000)}, B * S, 2).long() + 1")
-    ids, shares = w.let(ids, f"{ids}.clamp(0, 3)"), w.tensor("shares", "B * S, 2")
-    if w.chance(0.5):  # A token's logits are far apart, so that no rounding decides.
-        order = f"randn({w.random.randrange(1000)}, B * S, 4).argsort(-1)"
-        logits = w.input("logits", f"{order}.to(DTYPE) / 2")
-        scores = w.let(logits, f"{logits}.softmax(-1)", f"{logits}.to(WIDE).sigmoid()")
-        best = w.let(f"{scores}.topk(2)")
-        shares, ids = w.let(f"{best}[0]"), w.let(f"{best}[1]")
-        shares = w.let(
-            shares, f"{shares}.softmax(-1)", f"{shares} / {shares}.sum(-1, keepdim=True)"
-        )
-        shares = w.let(f"{shares}.to(DTYPE)")
+def sparse_decoder(w):
+    x = w.operand("x", "B, S, D")
+    hidden = w.let(f"{x}.relu()", f"({x} - 1).relu() ** 2", f"{x}.clamp(min=0) * {x}")
+    width = w.pick("D", "40", "600")  # The last is wider than a tile.
+    y = w.let(f"{hidden} @ {w.tensor('w', f'D, {width}', scale=0.2)}")
+    w.program.outputs.append(w.let(y, f"{y} + {w.tensor('bias', width)}", f"F.gelu({y})"))
+    return x
 
+
+def _routed(w):
+    """Two of four experts for each token, and their shares."""
+    if w.chance(0.5):
+        ids = w.input("ids", f"integers({w.random.randrange(1000)}, B * S, 2).long() + 1")
+        return w.let(ids, f"{ids}.clamp(0, 3)", f"{ids} % 4"), w.tensor("shares", "B * S, 2")
+    # A token's logits are far apart, so that no rounding decides.
+    order = f"randn({w.random.randrange(1000)}, B * S, 4).argsort(-1)"
+    logits = w.input("logits", f"{order}.to(DTYPE) / 2")
+    scores = w.let(logits, f"{logits}.softmax(-1)", f"{logits}.to(WIDE).sigmoid()")
+    best = w.let(f"{scores}.topk(2)")
+    shares, ids = w.let(f"{best}[0]"), w.let(f"{best}[1]")
+    shares = w.let(shares, f"{shares}.softmax(-1)", f"{shares} / {shares}.sum(-1, keepdim=True)")
+    return ids, w.let(f"{shares}.to(DTYPE)")
+
+
+def _stack(w, width, depth, quantised=False):
+    if quantised:
+        return _dequantised(w, f"4, {width}", depth)
+    if w.chance(0.3):
+        return w.let(f"{w.tensor('w', f'4, {depth}, {width}', scale=0.2)}.mT")
+    return w.tensor("w", f"4, {width}, {depth}", scale=0.2)
+
+
+def _expert(w, rows, ids, multiply):
     def project(rows, width, depth):
-        """`rows` is (tokens, 1 or 2, depth)."""
-        if quantised:
-            stack = _dequantised(w, f"4, {width}", depth)
-        elif w.chance(0.3):
-            stack = w.let(f"{w.tensor('w', f'4, {depth}, {width}', scale=0.2)}.mT")
-        else:
-            stack = w.tensor("w", f"4, {width}, {depth}", scale=0.2)
-        y = w.let(
-            f"({stack}[{ids}] @ {rows}[..., None])[..., 0]",
-            f"({rows}[:, :, None] @ {stack}[{ids}].mT).squeeze(2)",
-            f"torch.einsum('tai,taoi->tao', {rows}, {stack}[{ids}])",
-        )
+        y = multiply(rows, width, depth)
         return w.let(f"{y} + {w.tensor('bias', f'4, {width}')}[{ids}]") if w.chance(0.3) else y
 
-    rows = w.let(f"{x}[:, None]")
     if w.chance(0.25):
         y = project(rows, "16", "D")
         hidden = w.let(f"F.gelu({y})", f"{y}.relu() ** 2", f"F.silu({y})")
@@ -464,10 +470,48 @@ def experts(w):
         hidden = _gated(w, *(w.let(both + part) for part in w.pick(parts, parts[::-1])))
     else:
         hidden = _gated(w, project(rows, "16", "D"), project(rows, "16", "D"))
-    y = project(hidden, "D", "16")
-    total = w.let(
+    return project(hidden, "D", "16")
+
+
+def _gathered_experts(w, x, ids, shares):
+    quantised = w.chance(0.2)
+
+    def multiply(rows, width, depth):
+        """`rows` is (tokens, 1 or 2, depth)."""
+        stack = _stack(w, width, depth, quantised)
+        return w.let(
+            f"({stack}[{ids}] @ {rows}[..., None])[..., 0]",
+            f"({rows}[:, :, None] @ {stack}[{ids}].mT).squeeze(2)",
+            f"torch.einsum('tai,taoi->tao', {rows}, {stack}[{ids}])",
+        )
+
+    y = _expert(w, w.let(f"{x}[:, None]"), ids, multiply)
+    return w.let(
         f"({y} * {shares}[..., None]).sum(1)", f"torch.einsum('tai,ta->ti', {y}, {shares})"
     )
+
+
+def _sorted_experts(w, x, ids, shares):
+    pairs = w.let(f"({w.pick(ids, ids, f'{ids} + 1')} % 4).flatten().sort()")
+    ids, order = w.let(f"{pairs}[0]"), w.let(f"{pairs}[1]")
+    offsets = w.let(f"torch.histc({ids}.float(), 4, 0, 3).cumsum(0, dtype=torch.int32)")
+
+    def multiply(rows, width, depth):
+        return w.let(f"grouped_mm({rows}, {_stack(w, width, depth)}.mT, {offsets})")
+
+    y = _expert(w, w.let(f"{x}[{order} // 2]"), ids, multiply)
+    y = w.let(f"{y} * {shares}.flatten()[{order}][:, None]")
+    inverse = w.let(
+        f"{order}.argsort()", f"torch.empty_like({order}).index_put(({order},), arange(len({y})))"
+    )
+    return w.let(f"{y}[{inverse}].unflatten(0, (-1, 2)).sum(1)")
+
+
+def experts(w):
+    x = w.let(f"{w.operand('x', 'B, S, D')}.flatten(0, 1)")
+    # PyTorch traces a grouped product in no other dtype.
+    is_sorted = w.program.dtype == "bfloat16" and w.chance(0.6)
+    total = (_sorted_experts if is_sorted else _gathered_experts)(w, x, *_routed(w))
     return w.let(total, f"{x} + {total}")
 
 
@@ -553,7 +597,8 @@ FRAGMENTS = {
     loss: (1, 0),
     mlp: (0.7, 4),
     cached_attention: (0.8, 5),
-    experts: (0.5, 1.5),
+    experts: (0.7, 1.5),
+    sparse_decoder: (0.2, 0.6),
     users_pattern: (0.6, 0.2),
 }
 

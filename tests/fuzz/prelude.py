@@ -2,7 +2,7 @@ import functools  # noqa: F401
 import math  # noqa: F401
 
 import torch
-import torch.nn.functional as F  # noqa: F401
+import torch.nn.functional as F
 from torch.utils import checkpoint
 
 import ntcompile
@@ -35,6 +35,13 @@ def words(seed, *shape, dtype=torch.uint8):
 
 def arange(n):
     return torch.arange(n, device=DEVICE)
+
+
+def grouped_mm(rows, stack, offsets):
+    if rows.dtype != torch.float64:
+        return F.grouped_mm(rows, stack, offs=offsets)
+    ids = (arange(len(rows))[:, None] >= offsets[:-1]).sum(1)
+    return (rows[:, None] @ stack[ids])[:, 0]
 
 
 def poison(view, value):
