@@ -90,6 +90,11 @@ def _spanning_strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
 
 
+def _aliases(tensors):
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()]
+    return [addresses.index(address) for address in addresses]
+
+
 def assert_same_function(compiled, function, *inputs):
     actual = _results(compiled, tree_map(_copy, inputs))
     eager = _results(function, tree_map(_aligned_copy, inputs))
@@ -99,6 +104,7 @@ def assert_same_function(compiled, function, *inputs):
         assert_within_promise(*results)
     for output, eager_output in zip(actual[0], eager[0]):
         assert not output.numel() or _spanning_strides(output) == _spanning_strides(eager_output)
+    assert _aliases(actual[0]) == _aliases(eager[0])
 
 
 def check(function, *inputs, fused=None, declined=None, gone=(), inductor=False, **compile_kwargs):

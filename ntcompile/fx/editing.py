@@ -14,10 +14,11 @@ from torch.fx import Graph, Node, map_arg
 from ntcompile._compat.fx import faking
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import erase
-from ntcompile.fx.nodes import aten, calls_of, dtype, is_tensor, prims, shape, value
+from ntcompile.fx.nodes import aten, calls, calls_of, dtype, is_tensor, prims, shape, value
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import (
+    first_input,
     is_reshape,
     memory_order,
     same_strides,
@@ -218,6 +219,26 @@ def _is_made_of_inputs(graph: Graph, size: Any) -> bool:
         return True
     combines = type(size).__name__ in _SIZE_OPERATORS
     return combines and all(_is_made_of_inputs(graph, part) for part in size.args)
+
+
+def _may_alias(node: Node) -> bool:
+    if calls(node, operator.getitem):
+        return _may_alias(first_input(node))
+    return getattr(node.target, "is_view", False) or calls(node, aten._unsafe_view)
+
+
+def _storage(node: Node) -> Any:
+    return (value(node) if is_tensor(node) else value(node)[0]).untyped_storage()
+
+
+def refresh_views(graph: Graph) -> None:
+    """Make each view's value alias what it views now. Inductor drops clones by these storages."""
+    for node in filter(_may_alias, graph.nodes):
+        is_stale = _storage(node) is not _storage(first_input(node))
+        if is_stale and "unbacked_bindings" not in node.meta:
+            args, kwargs = map_arg((node.args, node.kwargs), value)
+            with faking(value(node)):
+                node.meta["val"] = node.target(*args, **kwargs)
 
 
 def detach_sizes(graph: Graph) -> None:

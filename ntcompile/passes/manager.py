@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ntcompile._compat.inductor import CustomGraphPass
 from ntcompile.errors import BugWarning
-from ntcompile.fx.editing import Editor, detach_sizes
+from ntcompile.fx.editing import Editor, detach_sizes, refresh_views
 from ntcompile.fx.memo import remembering
 from ntcompile.fx.motion import erase_unused
 from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
@@ -79,6 +79,8 @@ class Passes(CustomGraphPass):
             self._recognise(graph)
             for stage in (Stage.PREPARE, Stage.FUSION, Stage.CLEAN_UP):
                 self._run(stage, graph)
+        with self._contained("refresh_views"):
+            refresh_views(graph)
         with self._contained("inductor_rewrite"):
             inductor_rewrite.allow_only_where_right(graph)
         self._give_run_options(graph)

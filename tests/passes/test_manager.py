@@ -21,6 +21,17 @@ from ntcompile.passes.registry import RULES
 norm, gate = RMS_NORMS["llama"], SILU_GATES["silu"]
 
 
+@pytest.mark.parametrize(
+    "view", [torch.flatten, torch.t, lambda y: y.chunk(2)[0].view(torch.int32)]
+)
+def test_a_copy_of_a_fused_result_stays_a_copy(view):
+    def function(x, w):
+        y, z = norm(x, w), gate(x, x.sin())
+        return y.flatten(), y.clone(), z, view(z).clone().view(z.dtype)
+
+    check(function, randn(4, 16), randn(16), fused={"rms_norm": 1, "silu_mul": 1})
+
+
 def block(x, w):
     return gate(norm(x + x.sin(), w), norm(x.cos(), w))
 
