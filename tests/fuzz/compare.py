@@ -149,6 +149,8 @@ def _judge(program, reference, codegen):
         ours.differences["more graphs", ""] = f"{ours.graphs}, and Inductor has {peer.graphs}"
 
     faults = [key for key in ours.differences if key not in excused]
+    if faults and reference.repeats_a_write:  # No compiled program does.
+        faults = [key for key in faults if key[0].startswith(("output", "a rule", "raises"))]
     for key in faults or ours.differences:
         return Verdict(
             FAILED if faults else UPSTREAM,

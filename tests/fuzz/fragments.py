@@ -492,7 +492,7 @@ def _gathered_experts(w, x, ids, shares):
 
 
 def _sorted_experts(w, x, ids, shares):
-    pairs = w.let(f"({w.pick(ids, ids, f'{ids} + 1')} % 4).flatten().sort()")
+    pairs = w.let(f"({w.pick(ids, ids, f'({ids} + 1)')} % 4).flatten().sort()")
     ids, order = w.let(f"{pairs}[0]"), w.let(f"{pairs}[1]")
     offsets = w.let(f"torch.histc({ids}.float(), 4, 0, 3).cumsum(0, dtype=torch.int32)")
 

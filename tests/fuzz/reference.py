@@ -1,8 +1,10 @@
 """Decide whether a result is wrong, or only rounded in another way."""
 
+import dataclasses
 import functools
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
@@ -71,6 +73,23 @@ class Reference:
         return ties.found
 
     @functools.cached_property
+    def repeats_a_write(self):
+        """Eager runs a checkpointed block again in the backward, with its writes to the inputs."""
+        if self.program.checkpoint is None:
+            return False
+        once = Reference(dataclasses.replace(self.program, checkpoint=None)).eager
+        inputs = (label for label in once if "input" in label)
+        return any(
+            not torch.equal(once[k].nan_to_num(), self.eager[k].nan_to_num()) for k in inputs
+        )
+
+    @functools.cached_property
+    def by_definition(self):
+        """SDPA's kernels may keep a NaN from a hidden key's gradient, where its formula does not."""
+        with sdpa_kernel(SDPBackend.MATH):
+            return self._run()
+
+    @functools.cached_property
     def unpoisoned(self):
         return self._run(**_FLOAT64, poison=lambda view, value: None)
 
@@ -93,7 +112,8 @@ class Reference:
         actual, eager, exact = (
             t.detach().double() for t in (actual, self.eager[label], self.exact[label])
         )
-        if (lost := eager.isfinite() & exact.isfinite() & ~actual.isfinite()).any():
+        lost = eager.isfinite() & exact.isfinite() & ~actual.isfinite()
+        if lost.any() and (lost := lost & self.by_definition[label].isfinite()).any():
             return f"{int(lost.sum())} values are not finite, and eager's are"
         # An overflow is a rounding too, so a value may follow either of the two.
         target = exact.where(exact.isfinite(), eager)
