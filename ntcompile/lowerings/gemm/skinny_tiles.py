@@ -121,8 +121,10 @@ def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) ->
         # Whole sectors of a row of the weight.
         if _is_transposed(call.weights[0]) and n >= 24 * gpu.num_sms:
             block_n, num_stages = 32, 4
-    if any(isinstance(weight, Quantised) for weight in call.weights):
-        block_k, itemsize = 128, 1
+    if quantised := [weight for weight in call.weights if isinstance(weight, Quantised)]:
+        # In float32 a step is one chain of additions, whose error grows with its length.
+        least = 32 if call.compute_dtype == torch.float32 else 128
+        block_k, itemsize = max(least, *(weight.min_block_k for weight in quantised)), 1
     line = block_n * (2 if gated else 1) * itemsize + power_of_two(m, MIN_DOT) * call.x.itemsize
     num_stages = max(min(num_stages, gpu.shared_memory // (line * chunks * block_k)), 1)
     return {"block_n": block_n, "chunks": chunks, "block_k": block_k, "num_stages": num_stages}
