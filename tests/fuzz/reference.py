@@ -85,7 +85,7 @@ class Reference:
 
     @functools.cached_property
     def by_definition(self):
-        """SDPA's kernels may keep a NaN from a hidden key's gradient, where its formula does not."""
+        """SDPA's kernels may keep a NaN from a hidden key's gradient, and its formula does not."""
         with sdpa_kernel(SDPBackend.MATH):
             return self._run()
 
