@@ -9,6 +9,7 @@ import types
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 PRELUDE = Path(__file__).with_name("prelude.py").read_text()
 _PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
@@ -120,6 +121,8 @@ class Program:
     def runs_in_eager(self):
         try:
             module = self.load()
+            with sdpa_kernel(SDPBackend.MATH):  # Its kernels read out of bounds on unequal lengths.
+                module.run(module.f, 0)
             results = [module.run(module.f, call) for call in range(self.calls)]
         except Exception:
             return False
