@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from replayed import Replayed
 from selection import run
 from shapes import A3B, GPT2, GPT_OSS, LARGE, MEDIUM, MIXTRAL, SMALL, WINDOWED, Model
 
@@ -26,7 +27,10 @@ TUNED = [
     inductor("inductor, descent + PDL", options=_DESCENT | {"triton.enable_pdl": True}),
     inductor("inductor, descent + autotune", options=_DESCENT | {"max_autotune": True}),
 ]
-
+REPLAYED = [
+    inductor("inductor, descent", options={"coordinate_descent_tuning": True}),
+    *DEFAULT_MODE,
+]
 
 IN_THEIR_LOOP = [*TUNED[:2], GRAPHS[0]]
 IN_OUR_LOOP = [inductor("inductor, descent, our loop", options=_DESCENT, loop={}), ntops(loop={})]
@@ -59,44 +63,39 @@ def _liger() -> Iterator[Contender]:
             yield Contender(name, {}, functools.partial(_apply_liger, fused_loss=fused_loss))
 
 
-def _other_decode_steps(contenders: list[Contender]) -> Iterator[Case]:
+def _other_decode_steps() -> Iterator[Case]:
     shallow = Model(MEDIUM, layers=8)
-    yield Case("step, batch 2, 1B/8", shallow, Decode(2), GRAPHS[1:])
-    yield Case("step, batch 2 after 4, 1B/8", shallow, Decode(2, earlier_batch=4), GRAPHS[1:])
-    yield Case(
-        "step, five tokens, 1B/8", shallow, Decode(new_tokens=5, checked_steps=40), contenders
-    )
-    yield Case(
-        "step, LoRA, 1B/8", Model(MEDIUM, layers=8, lora=16), Decode(checked_steps=40), contenders
-    )
-    yield Case("step, GPT-2/12", Model(GPT2, layers=12), Decode(checked_steps=40), contenders)
+    yield Case("step, batch 2, 1B/8", shallow, Replayed(2), REPLAYED[-1:])
+    yield Case("step, batch 2 after 4, 1B/8", shallow, Replayed(2, earlier_batch=4), REPLAYED[-1:])
+    yield Case("step, five tokens, 1B/8", shallow, Replayed(new_tokens=5), REPLAYED)
+    yield Case("step, LoRA, 1B/8", Model(MEDIUM, layers=8, lora=16), Replayed(), REPLAYED)
+    yield Case("step, GPT-2/12", Model(GPT2, layers=12), Replayed(), REPLAYED)
 
 
-def _quantized(contenders: list[Contender]) -> Iterator[Case]:
-    one, sixteen = Decode(checked_steps=40), Decode(16, checked_steps=40)
+def _quantized() -> Iterator[Case]:
     for name in FORMATS:
         model = Model(LARGE, layers=8, quantized=name)
-        yield Case(f"quantized, batch 1, {name}, 8B/8", model, one, contenders)
+        yield Case(f"quantized, batch 1, {name}, 8B/8", model, Replayed(), REPLAYED)
         yield Case(f"quantized, prefill, {name}, 8B/8", model, Prefill(), GRAPHS)
-    for name in (None, "fp8", "int4-tiled"):
-        model = Model(LARGE, layers=8, quantized=name)
-        yield Case(f"quantized, batch 16, {name or 'bf16'}, 8B/8", model, sixteen, GRAPHS[1:])
+    for name in (None, "fp8", "int4", "int4-tiled"):
+        model, case = Model(LARGE, layers=8, quantized=name), f"batch 16, {name or 'bf16'}"
+        yield Case(f"quantized, {case}, 8B/8", model, Replayed(16), REPLAYED[-1:])
     for name in ("fp8", "int4-tiled"):
         model = Model(LARGE, quantized=name)
         yield Case(f"quantized, generate, {name}, {LARGE}", model, Generate(), IN_OUR_LOOP[1:])
 
 
-def _experts(contenders: list[Contender]) -> Iterator[Case]:
+def _experts() -> Iterator[Case]:
     """Each in the spelling that suits Inductor: the gather, until it copies too many weights."""
     for batch in (1, 8, 32, 128):
         for spelling in ("batched_mm", "grouped_mm") if batch <= 8 else ("grouped_mm",):
-            model, step = Model(A3B, layers=8, experts=spelling), Decode(batch, checked_steps=20)
-            yield Case(f"experts, batch {batch}, {spelling}, A3B/8", model, step, contenders)
+            model, step = Model(A3B, layers=8, experts=spelling), Replayed(batch, checked_steps=20)
+            yield Case(f"experts, batch {batch}, {spelling}, A3B/8", model, step, REPLAYED)
     yield Case("experts, prefill, A3B/8", Model(A3B, layers=8), Prefill(), GRAPHS)
     for name, attention in ((MIXTRAL, "sdpa"), (GPT_OSS, "eager")):
         model = Model(name, attention, layers=4, experts="batched_mm")
-        step = Decode(filled=64, checked_steps=20)
-        yield Case(f"experts, batch 1, {name}/4", model, step, contenders)
+        step = Replayed(filled=64, checked_steps=20)
+        yield Case(f"experts, batch 1, {name}/4", model, step, REPLAYED)
         yield Case(f"experts, prefill, {name}/4", Model(name, attention, 4), Prefill(), GRAPHS)
 
 
@@ -108,9 +107,9 @@ def cases() -> Iterator[Case]:
     tuned = [*TUNED[:2], *GRAPHS]
     for batch in (2, 4, 8, 32):
         yield Case(f"decode, batch {batch}, {MEDIUM}", Model(MEDIUM), Decode(batch), tuned)
-    yield from _other_decode_steps(tuned[:1] + tuned[2:])
-    yield from _quantized(tuned[:1] + tuned[2:])
-    yield from _experts(tuned[:1] + tuned[2:])
+    yield from _other_decode_steps()
+    yield from _quantized()
+    yield from _experts()
     long = Decode(filled=16384 - 256, slots=16384)
     yield Case(f"decode, long context, {MEDIUM}", Model(MEDIUM), long, tuned)
     yield Case(f"decode, default mode, {MEDIUM}", Model(MEDIUM), Decode(), DEFAULT_MODE)

@@ -38,6 +38,8 @@ def lower_few_queries(
         fields["key_prefetch"] = head_size * call.key.itemsize
         fields["value_prefetch"] = value_size * call.key.itemsize
     tile = fitting_tile(gpu, call, TILE, resident=4)
+    # A program for each block is worth a crowd, since it has then fetched all of its keys early.
+    has_room = batch * kv_heads * triton.cdiv(keys, tile) <= 5 * gpu.num_sms
     config = DecodeConfig(
         **attention_fields(gpu, call),
         **fields,
@@ -45,7 +47,7 @@ def lower_few_queries(
         block_n=tile,
         unscaled=stays_unscaled(call),
         num_stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
-        programs_per_sm=4 if keys >= _LONG_CACHE else 2,
+        programs_per_sm=4 if has_room or keys >= _LONG_CACHE else 2,
         pdl=pdl,
     )
     for smaller in shrinking(config):

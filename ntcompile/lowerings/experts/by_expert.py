@@ -36,11 +36,14 @@ from ntcompile.ops import Experts
 from ntcompile.ops.gemm import Projection
 from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands, Steps
 
+# What stays in L2 while the weights stream through it.
+_CACHED_BYTES = 20 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedConfig(StackConfig):
     block_m: int
-    # Neighbouring programs share the wider of the two operands, which L2 could not keep for long.
+    # Neighbouring programs share a tile of the weights, and not one of x, which is read again.
     shares_weights: bool
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
@@ -156,18 +159,21 @@ def _product(
     _, n, width = weight.shape
     streams = 2 if projection.inner and projection.inner.weight else 1
     block_n, block_k = (128 if block_m > MIN_DOT else 64), (64 if block_m > MIN_DOT else 128)
+    if block_m >= 128:  # Both streams together are as wide as the registers allow.
+        block_n = 256 // streams
     if is_small or operands["x"].itemsize > 2:
         block_n, block_k = 64 // streams, 32
     elif gpu.interpreted:
         block_n, block_k = power_of_two(n, MIN_DOT, 256), power_of_two(width, MIN_DOT, 256)
+    stage_bytes = (streams * block_n + block_m) * block_k * operands["x"].itemsize
     config = GroupedConfig(
         block_m=block_m,
         block_n=block_n,
         block_k=max(block_k, weight.min_block_k if isinstance(weight, Quantised) else 0),
         num_warps=8 if streams * block_n * block_m > 128 * 128 else 4,
-        num_stages=2 if is_small else 3 if streams * block_n * block_m >= 128 * 128 else 4,
+        num_stages=2 if is_small else min(max(gpu.shared_memory // stage_bytes, 2), 4),
         width=width,
-        shares_weights=width <= n,
+        shares_weights=operands["x"].nbytes <= _CACHED_BYTES or 4 * width <= n,
         **given,
     )
     binding = Binding()

@@ -149,9 +149,10 @@ DOWN = Kernel(
 )
 
 
-def _tiles(gpu: DeviceInfo, weight: Weight[Tensor]) -> dict[str, Any]:
+def _tiles(gpu: DeviceInfo, weight: Weight[Tensor], rows: int) -> dict[str, Any]:
+    """`rows` is how many a program should take, if each is stored in one piece."""
     (_, n, width), stored = weight.shape, weight.operands[0]
-    per_load, least = _LOAD_BYTES // stored.itemsize, 16
+    per_load, least, num_warps = _LOAD_BYTES // stored.itemsize, 16, 4
     if isinstance(weight, Quantised):
         per_load, least = weight.columns_per_load, max(weight.min_block_k, weight.columns_per_load)
     if gpu.interpreted:
@@ -159,13 +160,15 @@ def _tiles(gpu: DeviceInfo, weight: Weight[Tensor]) -> dict[str, Any]:
     elif stored.stride(1) < stored.stride(2):  # Stored as (K, N), so a load runs along N.
         per_load = width // stored.shape[2]
         block_n, block_k = 64 // stored.itemsize, 128 * per_load
-    else:  # A warp has a row of its own, and the widest run that wastes none of its lanes.
+    else:  # The widest run that wastes none of a warp's lanes.
         runs = (32 * per_load * count for count in (4, 2, 1))
-        block_n, block_k = 4, next((run for run in runs if width % run == 0), 32 * per_load)
+        block_k = next((run for run in runs if width % run == 0), 32 * per_load)
+        block_n = rows if block_k > 32 * per_load else max(rows, 4)
+        num_warps = max(block_n, 4)
     block_k = max(power_of_two(width, most=block_k), least)
     repeats_x = not isinstance(weight, Quantised) and per_load > 1
     tiles = {"block_n": block_n, "block_k": block_k, "fold": per_load, "repeats_x": repeats_x}
-    return tiles | {"width": width}
+    return tiles | {"width": width, "num_warps": num_warps}
 
 
 def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, **shared: Any) -> Steps:
@@ -173,12 +176,13 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, **shared: Any)
     shared |= {"pdl": gpu.has_pdl, "reads_once": tokens == 1}
     hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
 
-    tiles, binding = _tiles(gpu, call.up.weight), Binding()
+    is_paired = call.up.inner is not None and call.up.inner.weight is not None
+    tiles, binding = _tiles(gpu, call.up.weight, 2 if is_paired else 4), Binding()
     up = gpu.tuned(UpConfig(**tiles, **shared, sharers=top_k, gate_parity=call.gate_parity))
     up = bind_stacks(binding, up, call.up, hidden.shape[2])
     first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, ids=call.ids)
 
-    tiles, binding = _tiles(gpu, call.down), Binding()
+    tiles, binding = _tiles(gpu, call.down, 8), Binding()
     down = gpu.tuned(DownConfig(**tiles, **shared, sharers=1, top_k=top_k))
     bias = () if call.down_bias is None else (Add(call.down_bias),)
     down = bind_stacks(binding, down, Projection(call.down, bias), output.shape[1])

@@ -85,31 +85,42 @@ def _one_row(call: Gemm[Tensor], itemsize: int, resident: bool) -> dict[str, Any
     return {"block_n": block_n, "chunks": chunks, "block_k": run, "num_warps": num_warps}
 
 
+def _one_dense_row(gpu: DeviceInfo, call: Gemm[Tensor], n: int, resident: bool) -> dict[str, Any]:
+    tiles = _one_row(call, call.weights[0].operands[0].itemsize, resident)
+    if n <= gpu.num_sms:  # As in an adapter. Only its latency counts, so it is spread out.
+        return tiles | {"block_n": 1 if tiles["block_n"] <= 2 else min(tiles["block_n"], 8)}
+    # Wider tiles share out what each program does once: a second row, or an adapter.
+    if _is_gated(call) and not resident and len(call.x) > 1:
+        return tiles | {"block_n": max(tiles["block_n"], 2)}
+    is_busy = len(call.x) > 1 or (_is_gated(call) and call.has_adapter)
+    return tiles | {"block_n": min(tiles["block_n"] * (1 + is_busy), 32)}
+
+
 def _one_row_across(gpu: DeviceInfo, n: int, itemsize: int) -> dict[str, Any]:
     """For a weight that is stored as (K, N): the widest tile that leaves most SMs a program."""
     block_n = power_of_two(
         n * 4 // (3 * gpu.num_sms) // 2 + 1, least=32 // itemsize, most=128 // itemsize
     )
-    return {
-        "block_n": block_n,
-        "chunks": 1,
-        "block_k": (32 << 10) // itemsize // block_n,
-        "num_warps": 8,
-    }
+    # With more programs than SMs, two must fit in one's registers.
+    tile_bytes, unroll = (16 << 10, 3) if n > block_n * gpu.num_sms else (32 << 10, 1)
+    block_k = tile_bytes // itemsize // block_n
+    return {"block_n": block_n, "chunks": 1, "block_k": block_k, "num_warps": 8, "unroll": unroll}
 
 
 def _one_row_of_codes(call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
     """Each thread has several rows of the weight, which share the work on its columns of x."""
-    width, per_load = call.x.shape[1], weight.columns_per_load
+    width, per_load, num_warps = call.x.shape[1], weight.columns_per_load, 4
     if _is_transposed(weight):
         per_word = weight.shape[1] // weight.operands[0].shape[1]
         block_n, block_k, fold = 32 // weight.operands[0].itemsize, 128 * per_word, per_word
     else:
-        is_busy = len(call.x) > 1 or _is_gated(call)
-        block_n, block_k, fold = 4 if is_busy else 8, 64 * per_load, per_load
+        is_busy = len(call.x) > 1 or _is_gated(call) or call.prologue is not None
+        block_n, block_k, fold = 4 if is_busy or per_load <= 16 else 8, 64 * per_load, per_load
+        if width > 8 * block_k:  # Long rows are few, so more warps share each.
+            block_k, num_warps = 2 * block_k, 8
     block_k = power_of_two(width, max(weight.min_block_k, fold), block_k)
     tiles = {"block_n": block_n, "chunks": 1, "block_k": block_k, "fold": fold}
-    return tiles | {"masks_x": call.prologue is not None}
+    return tiles | {"num_warps": num_warps, "masks_x": call.prologue is not None}
 
 
 def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) -> dict[str, Any]:
@@ -121,13 +132,21 @@ def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) ->
         # Whole sectors of a row of the weight.
         if _is_transposed(call.weights[0]) and n >= 24 * gpu.num_sms:
             block_n, num_stages = 32, 4
+    early = {}
     if quantised := [weight for weight in call.weights if isinstance(weight, Quantised)]:
-        # In float32 a step is one chain of additions, whose error grows with its length.
-        least = 32 if call.compute_dtype == torch.float32 else 128
-        block_k, itemsize = max(least, *(weight.min_block_k for weight in quantised)), 1
+        block_k, itemsize = 128, 1
+        if call.compute_dtype == torch.float32:  # The error of a step's sum grows with its length.
+            block_k = 32
+        elif quantised[0].columns_per_load <= 16 and (chunks == 1 or width > 8192):
+            block_k, num_stages = 256, 3 if chunks == 1 else 4
+        block_k = max(block_k, *(weight.min_block_k for weight in quantised))
+    elif n <= block_n * gpu.num_sms and not gated:
+        # So few programs keep the memory busy only with deep pipelines and an early start.
+        num_stages, early = 8, {"pdl": gpu.has_pdl and call.preload_weights}
     line = block_n * (2 if gated else 1) * itemsize + power_of_two(m, MIN_DOT) * call.x.itemsize
     num_stages = max(min(num_stages, gpu.shared_memory // (line * chunks * block_k)), 1)
-    return {"block_n": block_n, "chunks": chunks, "block_k": block_k, "num_stages": num_stages}
+    tiles = {"block_n": block_n, "chunks": chunks, "block_k": block_k, "num_stages": num_stages}
+    return tiles | early
 
 
 def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
@@ -148,10 +167,7 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     elif each_row and _is_transposed(call.weights[0]):
         tiles = _one_row_across(gpu, n, itemsize)
     elif each_row:
-        tiles = _one_row(call, itemsize, resident)
-        # Wider tiles share out what each program does once: a second row, or an adapter.
-        is_busy = m > 1 or (_is_gated(call) and call.has_adapter)
-        tiles["block_n"] = min(tiles["block_n"] * (1 + is_busy), 32)
+        tiles = _one_dense_row(gpu, call, n, resident)
     else:
         tiles = _several_rows(gpu, call, itemsize, n)
     # Programs that start early land unevenly on the SMs, which a long product cannot afford.
