@@ -109,8 +109,7 @@ def _linear(output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 
 def _add_column_sums(total: Tensor, rows: Tensor) -> None:
-    for part in rows.chunk(8):  # PyTorch copies what it sums in float64.
-        total += part.sum(0, dtype=total.dtype)
+    total += rows.sum(0, dtype=total.dtype)
 
 
 def _sum(total: Tensor, losses: Tensor) -> None:
@@ -148,10 +147,8 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
     scratch = call.x.new_empty((chunk_rows, stride))[:, :classes]
     losses = outputs[0].new_empty(rows) if call.summed else outputs[0]
     grads = dict(zip(call.wanted.split(), outputs[1:]))
-    widened = {"bias": torch.float64 if call.x.dtype == torch.float32 else torch.float32}
-    if len(starts) > _CHUNKS_IN_PLACE:
-        widened["weight"] = torch.float32
-    totals = {n: torch.empty_like(grads[n], dtype=widened[n]) for n in widened if n in grads}
+    widened = ("bias", "weight") if len(starts) > _CHUNKS_IN_PLACE else ("bias",)
+    totals = {n: torch.empty_like(grads[n], dtype=torch.float32) for n in widened if n in grads}
     block_n = power_of_two(classes, least=16, most=256 if gpu.interpreted else 8192)
     config = CrossEntropyConfig(
         block_m=_INTERPRETER_ROWS if gpu.interpreted else 1,

@@ -135,6 +135,11 @@ def _judge(program, reference, codegen):
 
     peer = _run(program, reference, _inductor(codegen))
     excused = set(peer.differences)
+    if ("raises ConstraintViolationError", "") in excused:
+        # Its attention narrows a declared range. Without one, it shows its other faults.
+        before = [line for line in program.before if "mark_dynamic" not in line]
+        unranged = dataclasses.replace(program, before=before)
+        excused |= set(_run(unranged, reference, _inductor(codegen)).differences)
     if peer.rewrote_attention and any("values" in kind for kind, _ in excused):
         # It is up to us to keep Inductor's attention rewrite from what it gets wrong.
         plain = _run(program, reference, _inductor(codegen, pattern_matcher=False))

@@ -127,7 +127,7 @@ def test_with_every_label_ignored_the_mean_is_nan_and_the_gradients_zero():
 def test_a_class_that_the_bias_rules_out():
     x, w, b, labels = operands()
     b.detach()[:260] = -math.inf
-    check(plain, x, w, b, labels.clamp(min=260), fused=FUSED)
+    check(plain, x, w, b, 260 + labels % (CLASSES - 260), fused=FUSED)
 
 
 def test_an_operand_that_changes_before_the_loss():

@@ -188,3 +188,13 @@ def test_training_under_autocast():
     inputs = (tensor.requires_grad_() for tensor in operands())
     with torch.autocast(DEVICE, torch.bfloat16):
         check(counted("squared", "positive"), *inputs, fused=ONE)
+
+
+def test_the_same_count_twice_gives_two_tensors():
+    def function(a, b):
+        y = a @ b
+        return (y != 0).sum(0), y.count_nonzero(0)
+
+    a, b = (torch.randint(-1, 2, (16, 16), device=DEVICE).float() for _ in "ab")
+    backend = check(function, a, b, fused={"matmul_nnz": 1})
+    assert backend.report.fusions["further_count"] == 1
