@@ -5,7 +5,9 @@ import pickle
 import pytest
 import torch
 from processes import ROOT
+from tiny_models import tiny_model, tokens
 
+from ntcompile.tools.bench import widening
 from ntcompile.tools.bench.compare import Case, compare
 from ntcompile.tools.bench.contender import Contender
 from ntcompile.tools.bench.workloads import Workload
@@ -44,3 +46,15 @@ def test_a_crowded_contender_tries_again_and_a_wrong_one_is_not_timed():
     ((_, crowded, wrong),) = compare([case], jobs=2)
     assert crowded.milliseconds > 0 and crowded.first_call_s is None
     assert wrong.milliseconds is None and "times what is allowed" in wrong.failure
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@torch.no_grad()
+def test_a_huge_model_is_widened_one_module_at_a_time(family, monkeypatch):
+    model, ids = tiny_model(family, dtype=torch.bfloat16), tokens(1, 5)
+    expected = widening.widened(model)(ids).logits
+    monkeypatch.setattr(widening, "MAX_WIDE_BYTES", 0)
+    lean = widening.widened(model)
+    assert expected.dtype == torch.float32 and torch.equal(lean(ids).logits, expected)
+    weight = "model.layers.0.self_attn.q_proj.weight"
+    assert lean.get_parameter(weight).data_ptr() == model.get_parameter(weight).data_ptr()

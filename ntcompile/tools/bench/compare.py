@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import statistics
 import sys
 import time
@@ -20,6 +21,8 @@ from ntcompile.tools.bench.workloads import Workload
 
 # A slow contender stops taking turns once it has had this many seconds, and three turns.
 _PATIENCE = 1.0
+# As PyTorch, CUDA and cuBLAS put it.
+_OUT_OF_MEMORY = re.compile("OutOfMemoryError|out of memory|ALLOC_FAILED")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +106,7 @@ def _answers(processes: list[_Process], command: str) -> list[dict[str, Any]]:
     """To a command that all were sent. One that ran out of memory tries again alone."""
     answers = [process.receive() or {} for process in processes]
     for index, process in enumerate(processes):
-        if torch.OutOfMemoryError.__name__ in (process.result.failure or ""):
+        if _OUT_OF_MEMORY.search(process.result.failure or ""):
             process.result.failure = None
             process.send(command)
             answers[index] = process.receive() or {}

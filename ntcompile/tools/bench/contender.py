@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ntcompile.tools.bench.widening import widened
 from ntcompile.tools.bench.workloads import Compile, Workload
 
 _TURN_SECONDS = 0.05
@@ -49,17 +50,6 @@ def _synchronised_time() -> float:
     return time.perf_counter()
 
 
-def _widened(model: Any) -> Any:
-    """A copy in the next wider dtype, made without a narrow copy of the weights on the way."""
-    dtype = torch.float64 if next(model.parameters()).itemsize == 4 else torch.float32
-    weights: dict[int, Any] = {
-        id(weight): torch.nn.Parameter(weight.detach().to(dtype, copy=True))
-        for weight in model.parameters()
-        if weight.is_floating_point()
-    }
-    return copy.deepcopy(model, weights).to(dtype)
-
-
 def _busy_ns(events: list[Any]) -> int:
     """How long some kernel runs. Under PDL their times overlap, so a sum would be too long."""
     busy = reached = 0
@@ -78,7 +68,7 @@ class Runner:
 
     def reference(self) -> list[Tensor]:
         workload = copy.copy(self.workload)
-        workload.setup(_widened(self.model), None)
+        workload.setup(widened(self.model), None)
         workload.rewind()
         return [output.cpu() for output in workload.reference()]
 
