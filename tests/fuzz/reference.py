@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -91,7 +92,14 @@ class Reference:
 
     @functools.cached_property
     def unpoisoned(self):
-        return self._run(**_FLOAT64, poison=lambda view, value: None)
+        """Exact runs without each subset of the planted values, since only some may be hidden."""
+        planted = [line for line in self.program.before if line.startswith("poison")]
+        runs = []
+        for count in range(len(planted), min(len(planted), 1) - 1, -1):
+            for dropped in itertools.combinations(planted, count):
+                before = [line for line in self.program.before if line not in dropped]
+                runs.append(Reference(dataclasses.replace(self.program, before=before)).exact)
+        return runs
 
     @functools.cached_property
     def nudged(self):
@@ -122,7 +130,10 @@ class Reference:
             if not may_skip_keys:
                 return f"{int(gained.sum())} values are finite, and eager's are not"
             # What was planted at a hidden key has no effect. A row with no finite score is zero.
-            target = target.where(~gained, self.unpoisoned[label].detach().double() * (actual != 0))
+            cleaned = (run[label].detach().double() * (actual != 0) for run in self.unpoisoned)
+            targets = [target.where(~gained, each) for each in cleaned]
+            finite = [each for each in targets if each[gained].isfinite().all()] or targets
+            target = min(finite, key=lambda each: _largest(actual - each))
         error, size = _largest(actual - target), _largest(target)
         eager_error = _largest(eager - exact)
         if error <= 2 * eager_error + self.eps * size:
