@@ -72,6 +72,7 @@ def test_a_penalty_and_a_minimum_length(model):
     agree(model, **inputs, eos_token_id=ends, min_new_tokens=3, repetition_penalty=1.7)
 
 
+@pytest.mark.slow
 def test_a_seed_decides_the_samples(model):
     given = padded() | GREEDY | {"do_sample": True, "top_k": 20, "top_p": 0.9, "temperature": 1.5}
     runs = []
@@ -97,7 +98,7 @@ def test_the_users_processors_and_the_scores(model):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("end", [None, 127])
+@pytest.mark.parametrize("end", [pytest.param(None, marks=pytest.mark.slow), 127])
 def test_the_users_criteria(model, end):
     def by_row(ids, scores):
         return ids.shape[1] >= torch.tensor([11, 13, 10], device=ids.device)
@@ -105,7 +106,7 @@ def test_the_users_criteria(model, end):
     assert agree(model, **padded(), stopping_criteria=[by_row], eos_token_id=end).shape[1] == 13
 
 
-@pytest.mark.parametrize("in_a_config", [False, True])
+@pytest.mark.parametrize("in_a_config", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_stop_strings(model, in_a_config):
     words = {f"<{index}>": index for index in range(122)} | {
         c: 122 + i for i, c in enumerate("abcdef")
@@ -161,6 +162,7 @@ def test_updated_and_replaced_weights(model):
     assert torch.equal(agree(model, **inputs), before)
 
 
+@pytest.mark.slow
 def test_an_interrupted_call_and_an_overflow_leave_no_trace(model):
     def interrupt(ids, scores):
         raise KeyboardInterrupt
@@ -173,6 +175,7 @@ def test_an_interrupted_call_and_an_overflow_leave_no_trace(model):
         agree(model, **padded(2))
 
 
+@pytest.mark.slow
 def test_two_threads(model):
     requests, results = [padded(2), padded(3)], {}
 

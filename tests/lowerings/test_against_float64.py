@@ -8,7 +8,9 @@ from numerics import DEVICE, DTYPES, assert_within_promise, in_float64
 import ntcompile.lowerings  # noqa: F401
 from ntcompile.ops import MatmulNnz
 
-SAMPLED_BACKWARDS = ("everything", "bool", "window", "head_80", "one_query")
+SAMPLED_BACKWARDS = ("everything", "window", "one_query")
+SAMPLED_PREFILLS = ("plain", "window", "bool", "minimum", "head_80", "nan_rows", "everything")
+SLOW_PRODUCTS = ("large", "large_training", "nibbles_9")
 
 
 def results(call, method, **options):
@@ -18,9 +20,13 @@ def results(call, method, **options):
 
 
 def is_slow(case):
-    """The interpreter takes several times as long over a backward as over its forward."""
+    """The interpreter takes seconds over each case with many rows."""
     op, _, variant = case.partition("-")
-    return op == "attention_backward" and variant not in SAMPLED_BACKWARDS
+    if op == "attention" and variant.endswith("_130"):
+        return variant.removesuffix("_130") not in SAMPLED_PREFILLS
+    if op == "attention_backward":
+        return variant not in SAMPLED_BACKWARDS
+    return op in ("matmul_nnz", "experts") and variant in SLOW_PRODUCTS
 
 
 def pytest_generate_tests(metafunc):

@@ -11,7 +11,7 @@ CALLS = [
     "rope-interleaved:float32",
     "matmul_nnz-gated:float32",
     "matmul_nnz-large_linear:bfloat16",
-    "gemm-sandwich_2:bfloat16",
+    "gemm-qkv_2:bfloat16",
     "gemm-adapted_32:float16",
     "gemm-gated_70:bfloat16",
     "gemm-fp8_blocks_1:bfloat16",

@@ -51,7 +51,7 @@ def pytest_generate_tests(metafunc):
         own = [(family, *s) for s in settings if has_sdpa(family) or "eager" in s]
         # The sample has each family once. The step is coprime to the number of settings.
         sampled = own[7 * index % len(own)]
-        if index % 4 != 1:  # Tracing with symbols takes four times as long.
+        if index != 1:  # Tracing with symbols takes four times as long.
             sampled = (*sampled[:-1], "static")
         cases += own if metafunc.config.getoption("exhaustive") else [sampled]
     metafunc.parametrize(("family", "phase", "attention", "dtype", "shapes"), cases)

@@ -34,7 +34,9 @@ def loss_of(model, ids):
             {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
             marks=pytest.mark.slow,
         ),
-        ("gpt_oss", "eager", {"experts_implementation": "batched_mm"}),
+        pytest.param(
+            "gpt_oss", "eager", {"experts_implementation": "batched_mm"}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_attention_and_the_loss_are_fused(family, attention, changes):

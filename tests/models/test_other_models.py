@@ -25,7 +25,10 @@ def check_model(model, *calls, fused, dynamic=None, pick=lambda output: output):
     assert backend.report.fused == Counter(fused), backend.reasons
 
 
-@pytest.mark.parametrize(("flash", "dynamic"), [(True, False), (False, False), (False, True)])
+@pytest.mark.parametrize(
+    ("flash", "dynamic"),
+    [(True, False), (False, False), pytest.param(False, True, marks=pytest.mark.slow)],
+)
 def test_gpt2_like(flash, dynamic):
     model = randomised(gpt2_like(flash), torch.bfloat16)
     check_model(
@@ -86,7 +89,9 @@ ENCODERS = {
 
 
 @pytest.mark.parametrize("attention", [pytest.param(None, marks=pytest.mark.slow), "eager"])
-@pytest.mark.parametrize("family", ENCODERS)
+@pytest.mark.parametrize(
+    "family", [f if f == "bert" else pytest.param(f, marks=pytest.mark.slow) for f in ENCODERS]
+)
 def test_vision_and_encoder_models(family, attention):
     extras, inputs, fused = ENCODERS[family]
     config = transformers.AutoConfig.for_model(family, **SIZES | extras)

@@ -45,7 +45,14 @@ def test_decode_is_accurate_repeatable_and_follows_the_weights(family, batch):
     assert backend.calls["ntcompile.cached_attention"] == 2
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma", "phi3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3",
+        "phi3",
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("llama", "qwen2", "gemma")),
+    ],
+)
 @torch.no_grad()
 def test_a_decode_layer_is_five_ops(family):
     model = tiny_model(family, dtype=BF16)
@@ -61,7 +68,7 @@ def test_a_decode_layer_is_five_ops(family):
     assert not [op for op in report.coverage if op.runner == "library"]
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("eager", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_a_growing_cache_stays_fused_when_dynamo_makes_its_length_dynamic(attention):
     model, prompt, backend = tiny_model("llama", attention), tokens(1, 24), Compiled()
@@ -72,6 +79,7 @@ def test_a_growing_cache_stays_fused_when_dynamo_makes_its_length_dynamic(attent
     assert backend.calls["ntcompile.attention"] == 4 and not backend.calls["ntcompile.block_mask"]
 
 
+@pytest.mark.slow
 def test_generate_with_a_compile_config():
     model, prompt = tiny_model("llama"), tokens(2, 9)
     padding = torch.ones_like(prompt)

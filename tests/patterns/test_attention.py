@@ -160,7 +160,9 @@ def test_function_transforms(transformed):
     torch.testing.assert_close(compiled(*inputs), transformed(*inputs), rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16]
+)
 @pytest.mark.parametrize("masked", [False, True])
 def test_gradients_with_grouped_heads(dtype, masked):
     def attend(q, k, v, mask):

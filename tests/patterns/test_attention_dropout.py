@@ -54,10 +54,10 @@ def assert_gradients_follow_the_mask(function, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("function", "dtype", "inductor", "dynamic"),
     [
-        (by_sdpa, torch.float32, False, True),
+        pytest.param(by_sdpa, torch.float32, False, True, marks=pytest.mark.slow),
         (by_sdpa, torch.bfloat16, False, False),
         (spelled_out, torch.float32, False, False),
-        (spelled_out, torch.bfloat16, True, False),
+        pytest.param(spelled_out, torch.bfloat16, True, False, marks=pytest.mark.slow),
         (checkpointed, torch.float32, True, False),
     ],
 )
@@ -69,6 +69,7 @@ def test_the_backward_has_the_mask_of_the_forward(function, dtype, inductor, dyn
     assert not backend.calls["aten.bmm"] and not backend.calls["aten.rand"]
 
 
+@pytest.mark.slow
 def test_a_reentrant_checkpoint_around_the_compiled_function():
     backend = Compiled(inductor=True)
     compiled = torch.compile(by_sdpa, backend=backend)

@@ -55,6 +55,7 @@ def test_trained_sinks(dtype, shifted):
     check(attend, *qkv(dtype), sinks, fused=ONE, gone=["aten.bmm"])
 
 
+@pytest.mark.slow
 def test_left_padding_with_grouped_heads_under_checkpointing():
     def attend(q, k, v, visible):
         bias = torch.where(visible, 0.0, torch.finfo(torch.float32).min).to(q.dtype)

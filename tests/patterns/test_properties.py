@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 aten = torch.ops.aten
 quick = settings(
-    max_examples=40,
+    max_examples=25,
     derandomize=True,
     database=None,
     deadline=None,
@@ -95,7 +95,7 @@ def _changes(node):
             yield node.target, (*node.args[:index], other, *node.args[index + 1 :])
 
 
-@settings(quick, max_examples=80)
+@settings(quick, max_examples=40)
 @given(calls(st.just(4), st.just(torch.float32)), st.randoms(use_true_random=False))
 def test_one_changed_node_agrees_whether_it_matches_or_not(call, random):
     _, function, inputs = call

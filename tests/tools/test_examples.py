@@ -10,6 +10,7 @@ from tiny_models import SIZES, tiny_model
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_generate(tmp_path):
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(SIZES["vocab_size"])}, "w0")
     tokenizer = tokenizers.Tokenizer(words)
@@ -25,6 +26,7 @@ def test_custom_pattern():
     assert re.search(r"squared_relu_gate +\| 1", printed) and "agrees with eager" in printed
 
 
+@pytest.mark.slow
 def test_column_sparsity(tmp_path):
     plot = tmp_path / "plot.png"
     printed, _ = run(EXAMPLES / "column_sparsity.py", "--steps=80", "--plot", plot)
@@ -33,7 +35,6 @@ def test_column_sparsity(tmp_path):
     assert "'linear_skip_zeros': 1" in printed and plot.stat().st_size
 
 
-@pytest.mark.slow
 def test_finetune():
     printed, _ = run(EXAMPLES / "finetune.py", "--tiny", "--steps=3")
     losses = [
