@@ -13,16 +13,19 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import dot, f32, rounded
+from ntcompile.lowerings.arithmetic import Tile, dot, f32, rounded
 from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, power_of_two, tiled
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Gemm
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 
 _MAX_SPANS = 64
 _MIN_SPAN = 256
 _ROW_BYTES = 1024
+# What one warp reads with one load.
+_WARP_BYTES = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,36 +43,55 @@ class SkipConfig(Config):
 def arrangement(config: SkipConfig, tensors: Operands) -> Operands:
     sums = tiled(tensors["sums"], config.block_m, config.block_n).squeeze(1)
     x = tiled(tensors["x"], config.block_m, config.span).squeeze(0).unsqueeze(1)
-    return {"sums": sums, "x": broadcast(x, sums.shape), "weight": as_pointer(tensors["weight"])}
+    pointers = {name: as_pointer(tensors[name]) for name in ("weight", "lists")}
+    return {"sums": sums, "x": broadcast(x, sums.shape), **pointers}
 
 
-def application(config, sums, x, weight) -> None:
+def _gathered(
+    config: SkipConfig, sums: Tile, x: Tile, weight: Tile, listed: Tile, start: Tile, count: Tile
+) -> tuple[Tile, Tile]:
+    """One step's listed inputs, and their rows of the weight."""
+    slots = start + ntl.arange(0, config.block_k)
+    places = ntl.load(listed + slots, mask=slots < count, other=0)
+    rows, columns = sums.offsets(1)[:, None], sums.offsets(2)[None, :]
+    inputs = ntl.load(
+        x.source.data_ptr() + rows * x.source.stride(0) + places[None, :] * x.source.stride(1),
+        mask=(rows < x.source.shape[0]) & (slots < count)[None, :],
+        other=0,
+    )
+    offsets = places[:, None] * weight.source.stride(0) + columns * weight.source.stride(1)
+    inside = (slots < count)[:, None] & (columns < weight.source.shape[1])
+    return inputs, ntl.load(weight.source.data_ptr() + offsets, mask=inside, other=0)
+
+
+def application(config, sums, x, weight, lists) -> None:
+    pdl_wait(config)
     is_used = ntl.max(ntl.cast(f32(x) != 0, ntl.int32), 0)
-    ranks = ntl.cumsum(is_used, 0)
     count = ntl.sum(is_used, 0)
     first = sums.offsets(0) * config.span
-    rows = sums.offsets(1)[:, None]
-    columns = sums.offsets(2)[None, :]
+    listed = lists.source.data_ptr() + first
+    # Each program of a span writes the same list before it reads it, so none waits for another.
+    ntl.store(listed + ntl.cumsum(is_used, 0) - 1, first + ntl.arange(0, config.span), is_used > 0)
+    ntl.debug_barrier()
+    pdl_launch_dependents(config)
+
     acc = ntl.zeros((config.block_m, config.block_n), ntl.float32)
-    for start in range(0, count, config.block_k):
-        slots = start + ntl.arange(0, config.block_k)
-        places = first + ntl.sum(ntl.cast(ranks[None, :] <= slots[:, None], ntl.int32), 1)
-        inputs = ntl.load(
-            x.source.data_ptr() + rows * x.source.stride(0) + places[None, :] * x.source.stride(1),
-            mask=(rows < x.source.shape[0]) & (slots < count)[None, :],
-            other=0,
-        )
-        offsets = places[:, None] * weight.source.stride(0) + columns * weight.source.stride(1)
-        inside = (slots < count)[:, None] & (columns < weight.source.shape[1])
-        weights = ntl.load(weight.source.data_ptr() + offsets, mask=inside, other=0)
+    inputs, weights = _gathered(config, sums, x, weight, listed, 0, count)
+    for start in range(config.block_k, count + config.block_k, config.block_k):
+        # A step ahead, or the assembler would wait for each row before it asks for the next.
+        next_inputs, next_weights = _gathered(config, sums, x, weight, listed, start, count)
         if config.block_m == 1:
             acc += ntl.sum(ntl.trans(f32(inputs)) * f32(weights), 0)[None, :]
         else:
             acc = dot(rounded(inputs, weight), weights, acc, config.tf32)
+        inputs = next_inputs
+        weights = next_weights
     sums = acc
 
 
-KERNEL = Kernel("skip_zeros", arrangement, application, sums="spans m n", x="m k", weight="k n")
+KERNEL = Kernel(
+    "skip_zeros", arrangement, application, sums="spans m n", x="m k", weight="k n", lists="slots"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +105,7 @@ def add_arrangement(config: AddSpansConfig, tensors: Operands) -> Operands:
 
 
 def add_application(config, y, sums) -> None:
+    pdl_wait(config)
     load_operands(config.epilogue)
     y = apply_epilogue(config.epilogue, ntl.sum(sums, 0))
 
@@ -96,11 +119,16 @@ def steps(gpu: DeviceInfo, call: Gemm[Tensor], y: Tensor) -> Steps:
     weight = projection.weight.operands[0].T
     span = power_of_two(triton.cdiv(k, _MAX_SPANS), least=_MIN_SPAN)
     sums = y.new_empty((triton.cdiv(k, span), m, n), dtype=torch.float32)
+    lists = y.new_empty(len(sums) * span, dtype=torch.int32)
+    block_n = power_of_two(n, MIN_DOT, most=_ROW_BYTES // weight.itemsize // min(m, 2))
     config = SkipConfig(
         block_m=1 if m == 1 else MIN_DOT,
-        block_n=power_of_two(n, MIN_DOT, most=_ROW_BYTES // weight.itemsize // min(m, 2)),
+        block_n=block_n,
         block_k=MIN_DOT,
         span=span,
+        # For one row each thread keeps to its own columns, so no step waits at a barrier.
+        num_warps=power_of_two(block_n * weight.itemsize // _WARP_BYTES) if m == 1 else 4,
+        pdl=gpu.has_pdl and call.preload_weights,
         tf32=gpu.tf32 and weight.dtype == torch.float32,
     )
     binding = Binding()
@@ -108,9 +136,10 @@ def steps(gpu: DeviceInfo, call: Gemm[Tensor], y: Tensor) -> Steps:
         block_m=1,
         block_n=256 if gpu.interpreted else 32,
         spans=power_of_two(len(sums)),
+        pdl=gpu.has_pdl,
         epilogue=binding.epilogue(projection.epilogue, n),
     )
     return [
-        KERNEL(gpu.tuned(config), sums=sums, x=call.x, weight=weight),
+        KERNEL(gpu.tuned(config), sums=sums, x=call.x, weight=weight, lists=lists),
         ADD_KERNEL(adding, binding.tensors, y=y, sums=sums),
     ]
