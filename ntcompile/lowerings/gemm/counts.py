@@ -45,8 +45,16 @@ def _gathered(vector: Tile, places: Tile) -> Tile:
 
 
 def _add_at(vector: Tile, places: Tile, terms: Tile) -> None:
-    inside = places < vector.source.shape[0]
-    ntl.atomic_add(vector.source.data_ptr() + places, terms, mask=inside, sem="relaxed")
+    inside, wide = places < vector.source.shape[0], ntl.cast(terms, ntl.int64)
+    ntl.atomic_add(vector.source.data_ptr() + places, wide, mask=inside, sem="relaxed")
+
+
+def _sum_in_bytes(flags: Tile) -> Tile:
+    """`sum(flags, 0)`, which crosses threads. So four sums that one thread holds share a word."""
+    shifts = (ntl.arange(0, 2)[:, None, None] * 16 + ntl.arange(0, 2)[None, None, :] * 8)[None]
+    fields = ntl.reshape(flags, (flags.shape[0], flags.shape[1] // 16, 2, 4, 2)) << shifts[None]
+    words = ntl.sum(ntl.sum(ntl.sum(fields, 4), 2), 0)
+    return ntl.reshape(words[:, None, :, None] >> shifts & 255, (flags.shape[1],))
 
 
 def add_count(
@@ -64,8 +72,14 @@ def add_count(
     elif ragged:
         flags &= ntl.expand_dims(rows < y.source.shape[0], 1 - row_axis)
     terms = ntl.cast(flags, ntl.int32)
-    if bound.count.row_weights is not None:
-        terms *= ntl.expand_dims(_gathered(bound.count.row_weights, rows), 1 - row_axis)
-    places = rows if bound.count.by_row else columns
-    sums = ntl.cast(ntl.sum(terms, 1 - row_axis if bound.count.by_row else row_axis), ntl.int64)
-    _add_at(bound.sums, places, sums)
+    weights = None if bound.count.row_weights is None else _gathered(bound.count.row_weights, rows)
+    if bound.count.by_row:
+        if row_axis == 1 and terms.shape[0] < 256:
+            sums = _sum_in_bytes(terms)
+        else:
+            sums = ntl.sum(terms, 1 - row_axis)
+        _add_at(bound.sums, rows, sums if weights is None else sums * weights)
+    else:
+        if weights is not None:
+            terms *= ntl.expand_dims(weights, 1 - row_axis)
+        _add_at(bound.sums, columns, ntl.sum(terms, row_axis))
