@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from dropout import TrainWithDropout, bert_base, gpt2
 from replayed import Replayed
 from selection import run
 from shapes import A3B, GPT2, GPT_OSS, LARGE, MEDIUM, MIXTRAL, SMALL, WINDOWED, Model
@@ -97,6 +98,7 @@ def _experts() -> Iterator[Case]:
         step = Replayed(filled=64, checked_steps=20)
         yield Case(f"experts, batch 1, {name}/4", model, step, REPLAYED)
         yield Case(f"experts, prefill, {name}/4", Model(name, attention, 4), Prefill(), GRAPHS)
+    yield Case(f"whole {A3B}, generate", Model(A3B), Generate(), IN_OUR_LOOP[1:])
 
 
 def cases() -> Iterator[Case]:
@@ -141,6 +143,8 @@ def cases() -> Iterator[Case]:
     chunker = inductor("inductor, auto_chunker", options={"auto_chunker.enable": True})
     peers = [*_liger(), chunker, *DEFAULT_MODE]
     yield Case(f"train, loss alone, {SMALL}", Model(SMALL), Train(loss_alone=True), peers)
+    yield Case("train, dropout, BERT-base", bert_base, TrainWithDropout(16, 512), DEFAULT_MODE)
+    yield Case("train, dropout, GPT-2", gpt2, TrainWithDropout(8, 1024), DEFAULT_MODE)
 
 
 if __name__ == "__main__":

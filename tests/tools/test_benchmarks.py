@@ -1,16 +1,19 @@
+import copy
 import functools
 import importlib
 import pickle
 
 import pytest
 import torch
+from compiled import Compiled
+from numerics import assert_within_promise
 from processes import ROOT
 from tiny_models import tiny_model, tokens
 
 from ntcompile.tools.bench import widening
 from ntcompile.tools.bench.compare import Case, compare
-from ntcompile.tools.bench.contender import Contender
-from ntcompile.tools.bench.workloads import Workload
+from ntcompile.tools.bench.contender import Contender, Runner, ntops
+from ntcompile.tools.bench.workloads import Prefill, Workload
 
 
 @pytest.mark.parametrize("benchmark_name", ["end_to_end", "single_kernels"])
@@ -58,3 +61,18 @@ def test_a_huge_model_is_widened_one_module_at_a_time(family, monkeypatch):
     assert expected.dtype == torch.float32 and torch.equal(lean(ids).logits, expected)
     weight = "model.layers.0.self_attn.q_proj.weight"
     assert lean.get_parameter(weight).data_ptr() == model.get_parameter(weight).data_ptr()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_experts_are_checked_under_one_routing_and_timed_under_their_own():
+    model = tiny_model("qwen3_moe", dtype=torch.bfloat16, num_hidden_layers=1)
+    model.set_experts_implementation("batched_mm")
+    workload, backend = Prefill(length=3), Compiled()
+    eager = Runner(Contender("eager"), copy.copy(workload), model)
+    (exact,), (expected,) = eager.reference(), eager.prepare()["outputs"]
+
+    model.model.layers[0].mlp.gate.weight.neg_()  # Now it chooses the others.
+    facts = Runner(ntops(backend=backend), workload, model).prepare()
+    assert_within_promise(facts["outputs"][0].bfloat16(), expected.bfloat16(), exact)
+    assert backend.report.fused["experts"] == 2 and backend.report.fusions["experts_router"] == 1

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ntcompile.tools.bench.routing import expert_layers, fixed_routing
 from ntcompile.tools.bench.widening import widened
 from ntcompile.tools.bench.workloads import Compile, Workload
 
@@ -67,20 +68,32 @@ class Runner:
         self.steps = 1
 
     def reference(self) -> list[Tensor]:
+        workload, model = copy.copy(self.workload), widened(self.model)
+        with fixed_routing(model, workload.has_fixed_calls()):
+            workload.setup(model, None)
+            workload.rewind()
+            return [output.cpu() for output in workload.reference()]
+
+    def _rerouted_outputs(self) -> list[Tensor]:
+        """From a compile of their own, so that the timed one has the model's routers."""
         workload = copy.copy(self.workload)
-        workload.setup(widened(self.model), None)
-        workload.rewind()
-        return [output.cpu() for output in workload.reference()]
+        with fixed_routing(self.model, workload.has_fixed_calls()):
+            workload.setup(self.model, self.contender.compile)
+            workload.rewind()
+            outputs = [output.cpu() for output in workload.outputs()]
+        torch.compiler.reset()
+        return outputs
 
     def prepare(self) -> dict[str, Any]:
         workload = self.workload
         if self.contender.patch is not None:
             self.contender.patch(self.model)
+        rerouted = self._rerouted_outputs() if expert_layers(self.model) else None
         workload.setup(self.model, self.contender.compile)
         workload.rewind()
         start = _synchronised_time()
         workload.step()
-        facts: dict[str, Any] = {"first_call_s": _synchronised_time() - start}
+        facts: dict[str, Any] = {} if rerouted else {"first_call_s": _synchronised_time() - start}
 
         # The next calls record any CUDA graph, which counts. The first one's tuning does not.
         if torch.cuda.is_available():
@@ -93,7 +106,7 @@ class Runner:
         if self.contender.compile is not None:
             facts["repeatable"] = all(map(torch.equal, outputs, self._outputs()))
         amounts = {"bytes_moved": workload.bytes_moved(), "tokens": workload.tokens_made()}
-        return facts | amounts | {"outputs": outputs}
+        return facts | amounts | {"outputs": rerouted or outputs}
 
     def _outputs(self) -> list[Tensor]:
         self.workload.rewind()

@@ -67,6 +67,10 @@ class Workload:
         """Those of the model's next call."""
         raise NotImplementedError
 
+    def has_fixed_calls(self) -> bool:
+        """Whether every contender and the reference give the model the same rows in each call."""
+        return False
+
     def tokens_made(self) -> int | None:
         """By one run, where it generates text."""
         return None
@@ -129,6 +133,9 @@ class Decode(Workload):
         else:
             self.rewind()
 
+    def has_fixed_calls(self) -> bool:
+        return True
+
     def _queue_tokens(self) -> None:
         self.pending = iter([token.clone() for token in self.tokens])
 
@@ -165,8 +172,11 @@ class Prefill(Workload):
     def arguments(self) -> Arguments:
         return [self.prompt], {"use_cache": self.use_cache, "logits_to_keep": 1, **self.extras}
 
+    def has_fixed_calls(self) -> bool:
+        return bool(self.padding) or self.length <= _CHUNK
+
     def reference(self) -> list[Tensor]:
-        if self.padding or self.length <= _CHUNK:
+        if self.has_fixed_calls():
             return self.outputs()
         cache = require_module("transformers").DynamicCache(config=self.model.config)
         return [_sample(_read_prompt(self.model, self.prompt, cache))]
