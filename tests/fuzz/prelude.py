@@ -38,6 +38,8 @@ def arange(n):
 
 
 def grouped_mm(rows, stack, offsets):
+    # Rows past the last offset would be left as they were allocated.
+    assert torch.compiler.is_compiling() or offsets[-1] == len(rows)
     if rows.dtype != torch.float64:
         return F.grouped_mm(rows, stack, offs=offsets)
     ids = (arange(len(rows))[:, None] >= offsets[:-1]).sum(1)
