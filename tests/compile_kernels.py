@@ -22,7 +22,15 @@ GPUS = {
     100: DeviceInfo("B200", arch=100, num_sms=148, shared_memory=232448),
     120: DeviceInfo("RTX 5090", arch=120, num_sms=170, shared_memory=101376),
 }
-FEATURES = ("wgmma", "mma.sync", "cp.async.bulk.tensor", "griddepcontrol", "evict_first", ".f64")
+FEATURES = (
+    "wgmma",
+    "mma.sync",
+    "cp.async.cg",
+    "cp.async.bulk.tensor",
+    "griddepcontrol",
+    "evict_first",
+    ".f64",
+)
 
 if __name__ == "__main__":
     warnings.simplefilter("error", FallbackWarning)

@@ -73,6 +73,14 @@ class Weight(Part[T]):
         """Kernel: one step's tile as it is stored. This may run while earlier kernels do."""
         raise NotImplementedError
 
+    def load_ahead(self, step: Any) -> Any:
+        """Kernel: the pieces of that tile which are too narrow for Triton to pipeline."""
+        return 0
+
+    def load_rest(self, step: Any, ahead: Any) -> Any:
+        """Kernel: `load`, given those pieces."""
+        return self.load(step)
+
     def decode(self, tile: Any, step: Any, config: Any) -> Any:
         """Kernel: the values of a tile from `load`. Its last dimension runs along K."""
         raise NotImplementedError

@@ -96,6 +96,11 @@ def test_every_kernel_compiles_and_fits(archs, calls):
         assert features & {*FEATURES[90], ".f64"} == FEATURES.get(arch, set())
         streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
         assert {name.removeprefix("ntops_") for name in streaming} == STREAMING
+        # A small change to this loop's scales makes Triton give up its pipeline, with no warning.
+        *_, product = (
+            kernel for kernel in kernels if kernel["case"] == "gemm-tile_packed_5:bfloat16"
+        )
+        assert "cp.async.cg" in product["uses"]
 
 
 def test_tiles_that_overflow_give_way_to_smaller_ones():

@@ -86,10 +86,14 @@ def apply_product(config, experts, pairs, x, output) -> None:
             else:
                 values = ntl.load(_addresses(x, rows, along_k))
             values = for_dot(config, values)
-            acc = add_dot(config, config.weight, (expert, step), step, values, acc)
+            acc = add_dot(
+                config, config.weight, config.weight.load((expert, step)), step, values, acc
+            )
             if config.inner_weight is not None:
                 inner = config.inner_weight
-                inner_acc = add_dot(config, inner, (expert, step), step, values, inner_acc)
+                inner_acc = add_dot(
+                    config, inner, inner.load((expert, step)), step, values, inner_acc
+                )
         result = finish(config, expert, ntl.trans(acc), ntl.trans(inner_acc))
 
         if config.shares_weights:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ninetoothed.language as ntl
@@ -36,6 +36,8 @@ class Rescaled(Quantised):
     operand: Any
     block_n: int = 0
     block_k: int = 0
+    # In a kernel, whether each step has operands of its own.
+    varies: bool = field(default=False, kw_only=True)
 
     @property
     def is_number(self) -> bool:
@@ -82,7 +84,7 @@ class Rescaled(Quantised):
         if not self.is_number:
             layout = {"row_dims": 2, "column_dims": 2, "columns": run, "is_streamed": False}
             operand = bind(self._repeated(run), **layout, padding=int(self.operation == "div"))
-        return replace(self, codes=codes, operand=operand, block_k=run)
+        return replace(self, codes=codes, operand=operand, block_k=run, varies=self.block_k > 0)
 
     def load(self, step: Tile) -> Tile:
         if self.is_number:
@@ -90,6 +92,21 @@ class Rescaled(Quantised):
         # Triton gives their product the layout of the later load, and moves the other's elements.
         stored = self.operand[step]
         return stored, self.codes.load(step)
+
+    def load_ahead(self, step: Tile) -> Tile:
+        if self.varies:
+            stored = self.operand[step]
+            return stored, self.codes.load_ahead(step)
+        return self.codes.load_ahead(step)
+
+    def load_rest(self, step: Tile, ahead: Tile) -> Tile:
+        if self.is_number:
+            return self.codes.load_rest(step, ahead)
+        if self.varies:
+            stored, rest = ahead
+        else:
+            stored, rest = self.operand[step], ahead
+        return stored, self.codes.load_rest(step, rest)
 
     def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
         if self.is_number:

@@ -149,12 +149,21 @@ def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
     else:
         acc = ntl.zeros((config.chunks, config.block_n, config.block_m), ntl.float32)
     inner_acc = acc
+    weight, inner = stream.weight, stream.inner_weight
+    # A group's scales come one step ahead. With two, Triton would not pipeline the loop.
+    ahead = weight.load_ahead(0)
+    inner_ahead = 0 if inner is None else inner.load_ahead(0)
     for step in range(config.steps):
+        following = ntl.minimum(step + 1, config.steps - 1)
         x = for_dot(config, rows.x[step])
         x = ntl.trans(x) if config.chunks == 1 else ntl.trans(x, 0, 2, 1)
-        acc = add_dot(config, stream.weight, step, step, x, acc)
-        if stream.inner_weight is not None:
-            inner_acc = add_dot(config, stream.inner_weight, step, step, x, inner_acc)
+        tile = weight.load_rest(step, ahead)
+        ahead = weight.load_ahead(following)
+        acc = add_dot(config, weight, tile, step, x, acc)
+        if inner is not None:
+            inner_tile = inner.load_rest(step, inner_ahead)
+            inner_ahead = inner.load_ahead(following)
+            inner_acc = add_dot(config, inner, inner_tile, step, x, inner_acc)
     if config.chunks == 1:
         rows.output = apply_epilogue(rows.epilogue, acc, inner_acc)
     else:

@@ -100,10 +100,9 @@ def for_dot(config: WeightConfig, tile: Tile) -> Tile:
 
 
 def add_dot(
-    config: WeightConfig, weight: Weight[Matrix], index: Tile, step: Tile, x: Tile, acc: Tile
+    config: WeightConfig, weight: Weight[Matrix], tile: Tile, step: Tile, x: Tile, acc: Tile
 ) -> Tile:
-    """`index` is the step, or for a stack of weights, the matrix and the step."""
-    weights = for_dot(config, weight.decode(weight.load(index), step, config))
+    weights = for_dot(config, weight.decode(tile, step, config))
     # One long float32 chain has several times the error of cuBLAS, and Triton would fold a sum
     # back into the dot.
     if config.dot_dtype == "torch.float32" and not config.tf32:
