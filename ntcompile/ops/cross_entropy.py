@@ -16,6 +16,14 @@ from ntcompile.ops.base import LIBRARY, Op, T, operator, widen
 TRAINABLE = ("x", "weight", "bias")
 
 
+def _like_a_factors_gradient(factor: Tensor) -> Tensor:
+    """Autograd gives it by columns for a factor that is dense by columns, and else by rows."""
+    rows, columns = factor.shape
+    if factor.stride(0) == 1 and factor.stride(1) == rows:
+        return factor.new_empty((columns, rows)).T
+    return factor.new_empty((rows, columns))
+
+
 @operator("linear_cross_entropy")
 @dataclass(kw_only=True)
 class LinearCrossEntropy(Op[T]):
@@ -41,8 +49,15 @@ class LinearCrossEntropy(Op[T]):
 
     def allocate(self: LinearCrossEntropy[Tensor]) -> list[Tensor]:
         loss = self.x.new_empty(() if self.summed else self.labels.shape, dtype=torch.float32)
-        operands = (getattr(self, name) for name in self.wanted.split())
-        return [loss, *(operand.new_empty(operand.shape) for operand in operands)]
+        return [loss, *map(self._allocate_gradient, self.wanted.split())]
+
+    def _allocate_gradient(self: LinearCrossEntropy[Tensor], name: str) -> Tensor:
+        if name == "weight":
+            return _like_a_factors_gradient(self.weight.T).T
+        operand = getattr(self, name)
+        return (
+            _like_a_factors_gradient(operand) if name == "x" else operand.new_empty(operand.shape)
+        )
 
     def reference(self: LinearCrossEntropy[Tensor]) -> list[Tensor]:
         x, weight = widen(self.x), widen(self.weight)

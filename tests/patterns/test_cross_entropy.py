@@ -124,6 +124,26 @@ def test_with_every_label_ignored_the_mean_is_nan_and_the_gradients_zero():
     check(plain, x, w, b, labels.fill_(-100), fused=FUSED)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize(
+    ("lay_out", "fused"),
+    [(lambda t: t.T.contiguous().T, FUSED), (lambda t: t.repeat(1, 2)[:, :24], {})],
+    ids=["transposed", "with_gaps"],
+)
+def test_gradients_have_eagers_strides(lay_out, fused, reduction):
+    def loss(x, w, labels):
+        return F.cross_entropy(F.linear(x, w), labels, reduction=reduction)
+
+    x, w, _, labels = operands(trained="")
+    trained, backend = [lay_out(t).requires_grad_() for t in (x[0], w)], Compiled()
+    ours, eager = (
+        torch.autograd.grad(function(*trained, labels[0]).sum(), trained)
+        for function in (torch.compile(loss, backend=backend), loss)
+    )
+    torch.testing.assert_close(ours, eager, check_stride=True)
+    assert backend.report.fused == fused, backend.reasons
+
+
 def test_a_class_that_the_bias_rules_out():
     x, w, b, labels = operands()
     b.detach()[:260] = -math.inf

@@ -20,6 +20,7 @@ from ntcompile.fx.nodes import as_op, aten, dtype, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal
+from ntcompile.fx.views import is_dense
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.ops.cross_entropy import TRAINABLE, taken_in_forward
 from ntcompile.patterns.cross_entropy.logits import Logits, read_classes, spells
@@ -103,6 +104,9 @@ def match(loss: Node) -> Match | None:
     between = (node for node in loss.graph.nodes if product < node < loss)
     require(not any(map(switches_grad_mode, between)), "gradients are off for a part of it")
     trains = value(loss).requires_grad
+    # Autograd lays its gradient out by those gaps, which our copy of it does not have.
+    has_gaps = not any(is_dense(logits.weight, order) for order in ((0, 1), (1, 0)))
+    require(not (has_gaps and value(logits.weight).requires_grad), "its trained weight has gaps")
 
     def rewrite(edit: Editor) -> None:
         x, weight, bias = _operands(edit, logits)
