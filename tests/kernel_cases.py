@@ -8,7 +8,7 @@ from numerics import DEVICE, randn
 
 from ntcompile.lowerings.gemm.codes import Float8, Integers, TilePacked
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
-from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed
+from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
 from ntcompile.lowerings.gemm.scales import Rescaled
 from ntcompile.lowerings.gemm.weights import Dense, Rounded
 from ntcompile.ops import (
@@ -27,6 +27,7 @@ from ntcompile.ops import (
     RmsNormDynamicEps,
     Rope,
     Route,
+    RoutedExperts,
     SandwichNorm,
 )
 from ntcompile.ops.attention.attention import Attending
@@ -204,6 +205,7 @@ _GEMMS = {
     "rounded": {"stored": torch.float32},
     "layer_norm": {"offset": 0.0, "norm": LayerNormed, "bias": True, "layout": "transposed"},
     "sandwich": {"offset": 1.0, "norm": SandwichNormed, "columns": (96, 33)},
+    "shared": {"offset": 1.0, "shared": True, "columns": (12, 33)},
     "adapted": {"rank": 12, "gate": (Activate("gelu"),)},
 }
 _CODED = {
@@ -256,11 +258,21 @@ def dequantize(dtype, kind):
 @cases(
     **{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 2, 5, 32, 70)},
     **{f"{n}_{r}": {**o, "rows": r, "codes": n} for n, o in _CODED.items() for r in (1, 2, 5)},
+    shared_layer_norm={"rows": 2, "offset": 0.0, "norm": LayerNormed, "shared": True},
+    shared_int8={"rows": 1, "offset": 0.0, "shared": True, "codes": "int8"},
+    shared_tile_packed={
+        "rows": 1,
+        "offset": 0.0,
+        "shared": True,
+        "codes": "tile_packed",
+        "columns": (104,),
+    },
+    shared_transposed={"rows": 1, "offset": 0.0, "shared": True, "layout": "transposed"},
     nibbles_70={**_CODED["nibbles"], "rows": 70, "codes": "nibbles"},
 )
 def gemm(
     dtype, rows, columns=(100,), bias=False, residual=False, layout=None, gate=(), offset=None,
-    stored=None, norm=RmsNormed, rank=0, codes=None,
+    stored=None, norm=RmsNormed, rank=0, codes=None, shared=False,
 ):  # fmt: skip
     width = 1152 if codes else 1096
 
@@ -290,7 +302,7 @@ def gemm(
     norm = norm(weight=randn(width, dtype=dtype), eps=1e-3, offset=offset, dtype=dtype, **further)
     return Gemm(
         x=laid_out(layout, rows, width, dtype=dtype),
-        prologue=None if offset is None else norm,
+        prologue=None if offset is None else Shared(norm=norm) if shared else norm,
         projections=(first, *others),
         dtype=dtype,
         preload_weights=True,
@@ -378,6 +390,18 @@ def route(dtype, **options):
     logits[0, 3:], logits[1, 5], logits[2] = -math.inf, math.nan, -0.0
     logits[2, 7] = 0.0
     return Route(logits=logits, score_dtype=dtype, top_k=5, dtype=dtype, **options)
+
+
+@cases(
+    **{f"tokens_{n}": {"tokens": n, "before": "softmax", "after": "sum"} for n in (1, 2, 3)},
+    ties={"tokens": 2, "step": 4.0, "after": "softmax"},
+    nibbles={"tokens": 1, "before": "sigmoid", "codes": "nibbles"},
+)
+def routed_experts(dtype, tokens, step=0.5, codes=None, **options):
+    logits = (randn(tokens, 6) / step).round().to(dtype) * step
+    choice = Route(logits=logits, score_dtype=dtype, top_k=3, dtype=torch.float32, **options)
+    chosen = experts(dtype, tokens, residual=True, codes=codes)
+    return RoutedExperts(route=choice, experts=dataclasses.replace(chosen, ids=None, shares=None))
 
 
 def make_mask(kind, queries, keys, dtype):

@@ -6,7 +6,7 @@ from ntcompile.ops.attention.cached import CachedAttention
 from ntcompile.ops.attention.masking import BlockMask
 from ntcompile.ops.base import OPS, Op
 from ntcompile.ops.cross_entropy import LinearCrossEntropy
-from ntcompile.ops.experts import Experts, Route
+from ntcompile.ops.experts import Experts, Route, RoutedExperts
 from ntcompile.ops.gemm import Dequantize, Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
 from ntcompile.ops.norm import LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
@@ -31,6 +31,7 @@ __all__ = [
     "RmsNormDynamicEps",
     "Rope",
     "Route",
+    "RoutedExperts",
     "SandwichNorm",
     "Sdpa",
     "UserKernel",

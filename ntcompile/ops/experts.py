@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, operator, widen
+from ntcompile.ops.base import T, operator, widen
 from ntcompile.ops.gemm import Epilogue, Projection, Weight, reference_of
 from ntcompile.ops.parts import CompositeOp, map_operands
+
+# With more tokens, repeating the choice in every program would cost more than a launch for it.
+MAX_ROUTED_TOKENS = 2
 
 
 @operator("experts")
@@ -71,7 +74,7 @@ class Experts(CompositeOp[T]):
 
 @operator("route")
 @dataclass(kw_only=True)
-class Route(Op[T]):
+class Route(CompositeOp[T]):
     """Each token's `top_k` largest scores, the largest first, and their places.
 
     The scores are the logits, or their "softmax" or "sigmoid", rounded to `score_dtype`. Among
@@ -99,3 +102,21 @@ class Route(Op[T]):
         if self.after is not None:
             chosen = chosen.softmax(1) if self.after == "softmax" else chosen / chosen.sum(1, True)
         return [chosen, ids]
+
+
+@operator("routed_experts")
+@dataclass(kw_only=True)
+class RoutedExperts(CompositeOp[T]):
+    """`experts`, whose `shares` and `ids` are None, with those that `route` gives."""
+
+    route: Route[T]
+    experts: Experts[T]
+
+    def given(self, shares: T, ids: T) -> Experts[T]:
+        return replace(self.experts, shares=shares, ids=ids)
+
+    def allocate(self: RoutedExperts[Tensor]) -> list[Tensor]:
+        return self.experts.allocate()
+
+    def reference(self: RoutedExperts[Tensor]) -> list[Tensor]:
+        return self.given(*self.route.reference()).reference()

@@ -27,8 +27,12 @@ class Prologue(Part[T]):
     """A function of each row of x. An operand is one row, or has the shape of x."""
 
     def as_op(self, x: Tensor) -> Op[Tensor]:
-        """The same as an op of its own. Any output after its first is one of the product's."""
+        """The same as an op of its own, whose first output the weights multiply."""
         raise NotImplementedError
+
+    def further_outputs(self, results: list[Tensor]) -> list[Tensor]:
+        """Those of that op's outputs which are the product's too."""
+        return results[1:]
 
     def writing_to(self, outputs: list[Tensor]) -> Prologue[Any]:
         """This part with those further outputs among its operands."""
@@ -45,6 +49,9 @@ class Prologue(Part[T]):
     def factor(self, config: Any, terms: Any) -> Any:
         """Kernel: a number that scales the row's products, given a tile of the summed terms."""
         raise NotImplementedError
+
+    def store(self, config: Any, x: Any, statistics: Any, factor: Any) -> None:
+        """Kernel: write the further outputs that need the factor."""
 
 
 class Weight(Part[T]):
@@ -198,12 +205,14 @@ class Gemm(CompositeOp[T]):
 
     def allocate(self: Gemm[Tensor]) -> list[Tensor]:
         widths = (projection.weight.shape[0] for projection in self.projections)
-        further = [] if self.prologue is None else self.prologue.as_op(self.x).allocate()[1:]
-        return [
-            *(self.x.new_empty((self.x.shape[0], n), dtype=self.dtype) for n in widths),
-            *further,
-        ]
+        products = [self.x.new_empty((self.x.shape[0], n), dtype=self.dtype) for n in widths]
+        if self.prologue is None:
+            return products
+        return products + self.prologue.further_outputs(self.prologue.as_op(self.x).allocate())
 
     def reference(self: Gemm[Tensor]) -> list[Tensor]:
-        x, *further = [self.x] if self.prologue is None else self.prologue.as_op(self.x).reference()
+        x, further = self.x, []
+        if self.prologue is not None:
+            results = self.prologue.as_op(x).reference()
+            x, further = results[0], self.prologue.further_outputs(results)
         return [*(projection.reference(widen(x)) for projection in self.projections), *further]

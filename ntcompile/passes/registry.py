@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ntcompile.fusions import centred_norm, residual_norm, rope_qk, sandwich_norm
+from ntcompile.fusions.experts import choice, router
 from ntcompile.fusions.experts import residual as experts_residual
-from ntcompile.fusions.experts import router
 from ntcompile.fusions.gemm import (
     epilogue,
     gated,
@@ -35,16 +35,9 @@ _IN_ORDER = (
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
     *(centred_norm, kv_cache, matmul, scaled, lora, epilogue, gated, group),
-    *(
-        sandwich_norm,
-        prologue,
-        residual,
-        skip_zeros,
-        experts_residual,
-        router,
-        rope_qk,
-        residual_norm,
-    ),
+    *(sandwich_norm, prologue, residual, skip_zeros),
+    *(experts_residual, router, choice),
+    *(rope_qk, residual_norm),
     clean_up,
 )
 RULES: list[Rule] = sorted(

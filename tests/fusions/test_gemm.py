@@ -90,9 +90,9 @@ def gate_also_returned(x, w, first, second):
     return y, F.silu(y) * F.linear(x, second)
 
 
-def norm_as_a_residual(x, w, first, second):
+def norm_in_the_epilogue(x, w, first, second):
     normed = norm(x, w)
-    return F.linear(normed, first).sin() + normed
+    return F.linear(normed, first, normed[0].sin())
 
 
 NEAR_MISSES = [
@@ -100,7 +100,7 @@ NEAR_MISSES = [
     ("linear", "scaled", lambda x, w, a, b: torch.addmm(w, x, a.T, alpha=2)),
     ("linear_gate", "different inputs", lambda x, w, a, b: F.silu(x @ a.T) * (x.sin() @ b.T)),
     ("linear_gate", "used elsewhere", gate_also_returned),
-    ("linear_norm", "used elsewhere", norm_as_a_residual),
+    ("linear_norm", "used elsewhere", norm_in_the_epilogue),
     (
         "linear_norm",
         "a part of each row",
@@ -168,6 +168,27 @@ def test_a_norm_after_a_product(rows):
         compiled.report.fusions["sandwich_norm"] == 1 and not compiled.calls["ntcompile.rms_norm"]
     )
     assert compiled.calls["ntcompile.sandwich_norm"] == (rows == 40)
+
+
+SHARED_NORMS = {
+    "returned": lambda x, w, a: (normed := norm(x, w), F.linear(normed, a)),
+    "read_before": lambda x, w, a: ((normed := norm(x, w)).sin(), F.linear(normed, a, w * 2)),
+    "a_residual": lambda x, w, a: (
+        F.linear(normed := F.layer_norm(x, (32,), w, w), a).sin() + normed
+    ),
+    "transposed": lambda x, w, a: (normed := norm(x.transpose(0, 1), w), F.linear(normed, a)),
+    "edited": lambda x, w, a: (F.linear(normed := norm(x, w), a), normed.mul_(2), x.add_(1)),
+}
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (2, 1), (1, 5)], ids=str)
+@pytest.mark.parametrize("name", SHARED_NORMS)
+def test_a_product_writes_a_norm_that_others_read(name, rows):
+    inputs = randn(*rows, 32, **BF16), *weights((32,), (32, 32))
+    compiled = check(
+        SHARED_NORMS[name], *inputs, gone=["ntcompile.rms_norm", "ntcompile.layer_norm"]
+    )
+    assert compiled.report.fusions["linear_norm"] == 1
 
 
 def test_parallel_branches_share_their_launches():

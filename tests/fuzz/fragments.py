@@ -404,6 +404,8 @@ def mlp(w):
     if w.chance(0.15):
         x = w.let(f"{_normed(w, x, 'D')} + {w.tensor('r', 'B, S, D')}")
     normed = _normed(w, x, "D") if w.chance(0.5) else x
+    if w.chance(0.15):  # The norm is the residual too, as in BERT.
+        x = normed
     if w.chance(0.2):
         return _projected(w, normed, x, "D")
     if w.chance(0.3):

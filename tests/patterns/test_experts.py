@@ -149,14 +149,73 @@ def by_sigmoid(logits):
     return ids, scores
 
 
+def with_logits(tokens):
+    """A token's logits are far apart, so that no rounding decides."""
+    logits = torch.stack([torch.randperm(EXPERTS) for _ in range(tokens)])
+    return routed(tokens)[0], logits.to(DEVICE, torch.bfloat16), *three_stacks()[1:]
+
+
 @pytest.mark.parametrize("router", [softmax_first, softmax_last, by_sigmoid])
-def test_a_plain_router_is_one_launch(router):
+@pytest.mark.parametrize(
+    ("tokens", "ops"), [(1, ["routed_experts"]), (2, ["routed_experts"]), (3, ["route", "experts"])]
+)
+def test_a_plain_router_is_fused(router, tokens, ops):
     def layer(x, logits, up, down):
         return by_matmul(x, *router(logits), up, down)
 
-    logits = torch.stack([torch.randperm(EXPERTS) for _ in range(2)]).to(DEVICE, torch.bfloat16)
-    compiled = check(layer, routed(2)[0], logits, *three_stacks()[1:], fused={"experts": 1})
-    assert launches(compiled) == {"ntcompile.route": 1, "ntcompile.experts": 1}
+    compiled = check(layer, *with_logits(tokens), fused={"experts": 1})
+    assert launches(compiled) == {f"ntcompile.{name}": 1 for name in ops}
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_layer_of_few_tokens_is_three_launches(tokens):
+    def layer(x, router, up, down):
+        normed = F.rms_norm(x, (WIDTH,))
+        return x + by_matmul(normed, *softmax_first(F.linear(normed, router)), up, down)
+
+    x, _, *weights = with_logits(tokens)
+    router = torch.arange(EXPERTS).to(x)[:, None] * x.sum(0) / WIDTH  # Logits near 0, 1, 2 and 3.
+    compiled = check(layer, x, router, *weights, fused={"experts": 1, "rms_norm": 1})
+    assert launches(compiled) == {"ntcompile.gemm": 1, "ntcompile.routed_experts": 1}
+
+
+def test_a_fused_choice_serves_every_count_of_tokens():
+    def layer(x, logits, up, down):
+        return by_matmul(x, *softmax_first(logits), up, down)
+
+    backend = Compiled(inductor=True)
+    compiled = torch.compile(layer, backend=backend)
+    for tokens in (2, 3, 19):
+        x, logits, *weights = with_logits(tokens)
+        for tensor in (x, logits):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        assert_same_function(
+            lambda *given, x=x, logits=logits: compiled(x, logits, *given[2:]),
+            layer,
+            x,
+            logits,
+            *weights,
+        )
+    assert backend.compiles == 1 and launches(backend) == {"ntcompile.routed_experts": 1}
+
+
+CHOICES_APART = {
+    "ids are also used": lambda x, ids, shares, *rest: (by_matmul(x, ids, shares, *rest), ids),
+    "weights are also used": lambda x, ids, shares, *rest: (
+        by_matmul(x, ids, shares, *rest),
+        shares,
+    ),
+    "changed after": lambda x, ids, shares, *rest: by_matmul(x, ids, shares.sin(), *rest),
+}
+
+
+@pytest.mark.parametrize("reason", CHOICES_APART)
+def test_a_choice_that_others_need_is_a_launch_of_its_own(reason):
+    def layer(x, logits, *weights):
+        return CHOICES_APART[reason](x, *softmax_last(logits), *weights)
+
+    compiled = check(layer, *with_logits(1), fused={"experts": 1}, declined=reason)
+    assert compiled.calls["ntcompile.route"] == compiled.calls["ntcompile.experts"] == 1
 
 
 def test_another_router_still_feeds_the_experts():

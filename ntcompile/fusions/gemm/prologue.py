@@ -8,11 +8,12 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import as_op, calls, outputs_of, shape
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_reshape, readers, skip_while
-from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed
+from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
 from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, SandwichNorm
 
 _PROLOGUES: dict[Any, Any] = {
@@ -29,6 +30,37 @@ def _reads_only_as_x(call: Gemm[Any] | None, normed: Node) -> bool:
     return x is normed and normed not in others
 
 
+def _as_prologue(norm: Any) -> Any:
+    kind = _PROLOGUES[type(norm)]
+    names = (field.name for field in dataclasses.fields(kind))
+    return kind(**{name: getattr(norm, name) for name in names if hasattr(norm, name)})
+
+
+def _match_shared(node: Node, norm: Any, products: list[Node]) -> Match:
+    """The first product that can take the norm's place computes it, also for the other readers."""
+    require(norm.residual is None, "the norm is also used elsewhere")
+    normed = outputs_of(node)[0]
+    for product in sorted(products):
+        call: Any = as_op(product, Gemm)
+        late = late_inputs(call.operands[1:], node) if _reads_only_as_x(call, normed) else None
+        if late is not None:
+            break
+    else:
+        raise Decline("the norm is also used elsewhere, before the product's operands are ready")
+
+    def rewrite(edit: Editor) -> None:
+        edit = edit.at(node, like=product)
+        edit.hoist(late)
+        x = edit.reshape(norm.x, edit.find_sizes(shape(call.x)))
+        shared = Shared(norm=_as_prologue(norm))
+        *results, stored = edit.op(dataclasses.replace(call, x=x, prologue=shared))
+        for index, old in outputs_of(product).items():
+            edit.replace(old, results[index])
+        edit.replace(normed, stored)
+
+    return Match(root=node, rewrite=rewrite)
+
+
 def match(node: Node) -> Match | None:
     norm: Any = OPS[node.target].from_arguments(node.args)
     outputs = outputs_of(node)
@@ -36,27 +68,26 @@ def match(node: Node) -> Match | None:
     if not any(calls(product, Gemm.overload) for product in products):
         return None
     gemms: list[Any] = [as_op(product, Gemm) for product in products]
-    is_private = all(_reads_only_as_x(call, outputs[0]) for call in gemms)
-    require(is_private, "the norm is also used elsewhere")
-    whole_rows = all(known(shape(call.x)[1] == shape(norm.x)[-1]) for call in gemms)
+    takers = [call for call in gemms if _reads_only_as_x(call, outputs[0])]
+    whole_rows = all(known(shape(call.x)[1] == shape(norm.x)[-1]) for call in takers)
     require(whole_rows, "the norm is over a part of each row")
+    if len(takers) < len(gemms):
+        return _match_shared(node, norm, products)
     if norm.residual is not None:
         require(len(gemms) == 1, "several launches would each compute the sum before the norm")
         later = all(user > products[0] for user in outputs[1].users) if 1 in outputs else True
         require(later, "the sum before the norm is used before the product")
 
     def rewrite(edit: Editor) -> None:
-        kind = _PROLOGUES[type(norm)]
-        names = (field.name for field in dataclasses.fields(kind))
-        fields = {name: getattr(norm, name) for name in names if hasattr(norm, name)}
+        prologue = _as_prologue(norm)
         for product, call in zip(products, gemms):
             here = edit.at(product)
             sizes = here.find_sizes(shape(call.x))
             x = here.reshape(norm.x, sizes)
             if norm.residual is None:
-                edit.update(product, x=x, prologue=kind(**fields))
+                edit.update(product, x=x, prologue=prologue)
                 continue
-            prologue = kind(**fields | {"residual": here.reshape(norm.residual, sizes)})
+            prologue = dataclasses.replace(prologue, residual=here.reshape(norm.residual, sizes))
             *results, total = here.op(dataclasses.replace(call, x=x, prologue=prologue))
             for index, old in outputs_of(product).items():
                 here.replace(old, results[index])

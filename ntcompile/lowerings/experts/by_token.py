@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.arranging import Arranged, broadcast, looped, power_of_two, tiled
+from ntcompile.lowerings.experts.router import SHAPES, Router
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
     arrange_stacks,
@@ -26,7 +27,7 @@ from ntcompile.lowerings.gemm.codes import Quantised
 from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.lowerings.gemm.weight_tiles import partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
-from ntcompile.ops import Experts
+from ntcompile.ops import Experts, Route
 from ntcompile.ops.gemm import Projection, Weight
 from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps
 
@@ -39,6 +40,8 @@ _MAX_UNROLLED = 24
 class UpConfig(StackConfig):
     # Each row of a tile loads x for itself. Sharing would put a barrier between the weights' loads.
     repeats_x: bool = False
+    # With one, each program finds its expert in the logits.
+    router: Router | None = None
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         tiles = {"block_n": (2, 4, 8, 16, 32), "block_k": (256, 512, 1024, 2048)}
@@ -78,12 +81,16 @@ def _with_stacks(config: StackConfig, tensors: Operands, arranged: Operands) -> 
 
 def arrange_up(config: UpConfig, tensors: Operands) -> Operands:
     """A row of the output is a token and one of its ids."""
-    x = looped(_in_steps(config, tensors["x"].unsqueeze(1)), 2).squeeze(2)
-    arranged = {
-        "output": _by_rows(config, tensors["output"]),
-        "x": x.expand((-1, config.sharers)).flatten(),
-        "ids": tiled(tensors["ids"].flatten(), 1),
-    }
+    arranged = {"output": _by_rows(config, tensors["output"])}
+    by_token = {"x": looped(_in_steps(config, tensors["x"].unsqueeze(1)), 2).squeeze(2)}
+    if config.router is None:
+        arranged["ids"] = tiled(tensors["ids"].flatten(), 1)
+    else:
+        for name in SHAPES:
+            width = config.router.width_of(name)
+            by_token[name] = tiled(tensors[name], config.num_warps, width).squeeze(2)
+    for name, tiles in by_token.items():
+        arranged[name] = tiles.expand((-1, config.sharers)).flatten()
     return _with_stacks(config, tensors, arranged)
 
 
@@ -92,10 +99,17 @@ def _sums(config: StackConfig, weight: Any, index: Tile, step: Tile, x: Tile) ->
     return weights * x if config.fold == 1 else partial_sums(config, weight, weights * x)
 
 
-def apply_up(config, output, x, ids) -> None:
+def apply_up(config, output, x, ids, shares, logits) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
-    expert, _ = expert_of(config, ntl.sum(ids))
+    if config.router is None:
+        chosen = ntl.sum(ids)
+    else:
+        scores, ranks = config.router.rank(logits)
+        if ntl.program_id(0) < output.source.shape[0]:  # The first tile's, for the next launch.
+            config.router.store_choice(scores, ranks, shares, ids)
+        chosen = ntl.max(config.router.expert_in(ranks, ntl.program_id(0) % config.sharers))
+    expert, _ = expert_of(config, chosen)
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     inner_acc = acc
     for step in ntl.range(0, config.steps, loop_unroll_factor=config.unroll):
@@ -137,7 +151,16 @@ def apply_down(config, output, hidden, ids, shares) -> None:
     output = apply_epilogue(config.last, ntl.sum(acc, 1)[None, :] + biases)
 
 
-UP = Kernel("experts_up", arrange_up, apply_up, output="pairs N", x="tokens K", ids="tokens TOP")
+UP = Kernel(
+    "experts_up",
+    arrange_up,
+    apply_up,
+    output="pairs N",
+    x="tokens K",
+    ids="tokens COPIES TOP",
+    shares="tokens COPIES TOP",
+    logits="tokens COPIES LOGITS",
+)
 DOWN = Kernel(
     "experts_down",
     arrange_down,
@@ -171,7 +194,14 @@ def _tiles(gpu: DeviceInfo, weight: Weight[Tensor], rows: int) -> dict[str, Any]
     return tiles | {"width": width, "num_warps": num_warps}
 
 
-def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, **shared: Any) -> Steps:
+def steps(
+    gpu: DeviceInfo,
+    call: Experts[Tensor],
+    output: Tensor,
+    route: Route[Tensor] | None = None,
+    **shared: Any,
+) -> Steps:
+    """With a `route`, the first launch fills the call's ids and shares."""
     tokens, top_k = call.ids.shape
     shared |= {"pdl": gpu.has_pdl, "reads_once": tokens == 1}
     hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
@@ -180,7 +210,13 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, **shared: Any)
     tiles, binding = _tiles(gpu, call.up.weight, 2 if is_paired else 4), Binding()
     up = gpu.tuned(UpConfig(**tiles, **shared, sharers=top_k, gate_parity=call.gate_parity))
     up = bind_stacks(binding, up, call.up, hidden.shape[2])
-    first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, ids=call.ids)
+    choice, copies = {"ids": call.ids}, 1
+    if route is not None:
+        # Each warp makes the choice for itself, so that no step of it waits at a barrier.
+        up, copies = replace(up, router=Router.of(route)), up.num_warps
+        choice |= {"shares": call.shares, "logits": route.logits}
+    choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
+    first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, **choice)
 
     tiles, binding = _tiles(gpu, call.down, 8), Binding()
     down = gpu.tuned(DownConfig(**tiles, **shared, sharers=1, top_k=top_k))

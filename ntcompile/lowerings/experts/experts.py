@@ -1,28 +1,51 @@
-"""The candidates for `Experts`."""
+"""The candidates for `Experts` and `RoutedExperts`."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.experts import by_expert, by_token
-from ntcompile.ops import Experts
-from ntcompile.runtime import Candidates, DeviceInfo, lowers
+from ntcompile.lowerings.experts import by_expert, by_token, router
+from ntcompile.ops import Experts, RoutedExperts
+from ntcompile.ops.experts import MAX_ROUTED_TOKENS
+from ntcompile.runtime import Candidates, DeviceInfo, Steps, lowers
 
 
-@lowers(Experts)
-def lower(gpu: DeviceInfo, call: Experts[Tensor], outputs: list[Tensor]) -> Candidates:
-    shared: dict[str, Any] = {
+def _settings(gpu: DeviceInfo, call: Experts[Tensor]) -> dict[str, Any]:
+    return {
         "num_experts": call.down.shape[0],
         "bounds": call.bounds,
         "dot_dtype": str(call.dot_dtype),
         "tf32": gpu.tf32 and call.dot_dtype == torch.float32,
         "has_fp8": gpu.has_fp8,
     }
-    # Up to here few tokens share an expert, so grouping them would save less than it costs.
-    if call.ids.numel() <= call.down.shape[0]:
-        yield by_token.steps(gpu, call, outputs[0], **shared)
+
+
+def _has_few_pairs(call: Experts[Tensor]) -> bool:
+    """Then few tokens share an expert, so grouping them would save less than it costs."""
+    return call.ids.numel() <= call.down.shape[0]
+
+
+def _ways(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor) -> Iterator[Steps]:
+    if _has_few_pairs(call):
+        yield by_token.steps(gpu, call, output, **_settings(gpu, call))
     for is_small in (False, True):
-        yield by_expert.steps(gpu, call, outputs[0], is_small, **shared)
+        yield by_expert.steps(gpu, call, output, is_small, **_settings(gpu, call))
+
+
+@lowers(Experts)
+def lower(gpu: DeviceInfo, call: Experts[Tensor], outputs: list[Tensor]) -> Candidates:
+    yield from _ways(gpu, call, outputs[0])
+
+
+@lowers(RoutedExperts)
+def lower_routed(gpu: DeviceInfo, call: RoutedExperts[Tensor], outputs: list[Tensor]) -> Candidates:
+    choice = call.route.allocate()
+    experts = call.given(*choice)
+    if len(experts.x) <= MAX_ROUTED_TOKENS and _has_few_pairs(experts):
+        yield by_token.steps(gpu, experts, outputs[0], call.route, **_settings(gpu, experts))
+    for steps in _ways(gpu, experts, outputs[0]):
+        yield [router.launch(gpu, call.route, *choice), *steps]

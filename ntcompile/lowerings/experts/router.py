@@ -11,19 +11,30 @@ from ntcompile.lowerings.arithmetic import INFINITY, Tile, f32
 from ntcompile.lowerings.arranging import power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Route
-from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
+from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Launch, Operands, lowers
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class RouteConfig(Config):
-    block_m: int
+def _softmax(values: Tile, inside: Tile) -> Tile:
+    values = ntl.where(inside, values, -INFINITY)
+    powers = ntl.exp(values - ntl.max(values, 1)[:, None])
+    return powers / ntl.sum(powers, 1)[:, None]
+
+
+@dataclass(frozen=True)
+class Router:
+    """A `Route` as a part of a kernel. Each row of a tile is a token's."""
+
     num_experts: int
     top_k: int
     before: str | None
     score_dtype: str
     after: str | None
+
+    @classmethod
+    def of(cls, call: Route[Tensor]) -> Router:
+        return cls(call.logits.shape[1], call.top_k, call.before, str(call.score_dtype), call.after)
 
     @property
     def block_n(self) -> int:
@@ -33,80 +44,90 @@ class RouteConfig(Config):
     def slots(self) -> int:
         return power_of_two(self.top_k)
 
+    def width_of(self, operand: str) -> int:
+        return self.block_n if operand == "logits" else self.slots
+
+    def rank(self, logits: Tile) -> tuple[Tile, Tile]:
+        """The scores, and integers in their rounded order: NaN the highest, and none the lowest."""
+        exists = ntl.arange(0, self.block_n)[None, :] < self.num_experts
+        scores = f32(logits)
+        if self.before == "softmax":
+            scores = _softmax(scores, exists)
+        elif self.before == "sigmoid":
+            scores = 1 / (1 + ntl.exp(-scores))
+        keys = scores
+        if self.score_dtype != "torch.float32":
+            narrow = ntl.bfloat16 if self.score_dtype == "torch.bfloat16" else ntl.float16
+            keys = f32(ntl.cast(scores, narrow))
+        bits = ntl.cast(keys, ntl.int32, bitcast=True)
+        ranks = ntl.where(keys != keys, _HIGHEST, ntl.where(bits < 0, -(bits & _HIGHEST), bits))
+        return scores, ntl.where(exists, ranks, _LOWEST)
+
+    def best(self, ranks: Tile) -> Tile:
+        experts, is_best = ntl.arange(0, self.block_n)[None, :], ranks == ntl.max(ranks, 1)[:, None]
+        return ntl.min(ntl.where(is_best, experts, self.block_n), 1)[:, None]
+
+    def without(self, ranks: Tile, expert: Tile) -> Tile:
+        return ntl.where(ntl.arange(0, self.block_n)[None, :] == expert, _LOWEST, ranks)
+
+    def expert_in(self, ranks: Tile, slot: Tile) -> Tile:
+        for _ in range(slot):
+            ranks = self.without(ranks, self.best(ranks))
+        return self.best(ranks)
+
+    def store_choice(self, scores: Tile, ranks: Tile, shares: Tile, ids: Tile) -> None:
+        experts, slots = ntl.arange(0, self.block_n)[None, :], ntl.arange(0, self.slots)[None, :]
+        places = ntl.zeros((scores.shape[0], self.slots), ntl.int32)
+        chosen = ntl.zeros((scores.shape[0], self.slots), ntl.float32)
+        for slot in range(self.top_k):
+            best = self.best(ranks)
+            score = ntl.sum(ntl.where(experts == best, scores, 0.0), 1)[:, None]
+            places = ntl.where(slots == slot, best, places)
+            chosen = ntl.where(slots == slot, score, chosen)
+            ranks = self.without(ranks, best)
+        if self.after == "softmax":
+            chosen = _softmax(chosen, slots < self.top_k)
+        elif self.after == "sum":
+            chosen = chosen / ntl.sum(chosen, 1)[:, None]
+        shares = chosen
+        ids = ntl.cast(places, ntl.int64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteConfig(Config):
+    block_m: int
+    router: Router
+
 
 def arrangement(config: RouteConfig, tensors: Operands) -> Operands:
     return {
-        name: tiled(tensor, config.block_m, config.block_n if name == "logits" else config.slots)
+        name: tiled(tensor, config.block_m, config.router.width_of(name))
         for name, tensor in tensors.items()
     }
-
-
-def _softmax(values: Tile, inside: Tile) -> Tile:
-    values = ntl.where(inside, values, -INFINITY)
-    powers = ntl.exp(values - ntl.max(values, 1)[:, None])
-    return powers / ntl.sum(powers, 1)[:, None]
-
-
-def _ranks(config: RouteConfig, scores: Tile) -> Tile:
-    """Integers in the order of the rounded scores, with NaN the highest, and none the lowest."""
-    if config.score_dtype != "torch.float32":
-        narrow = ntl.bfloat16 if config.score_dtype == "torch.bfloat16" else ntl.float16
-        scores = f32(ntl.cast(scores, narrow))
-    bits = ntl.cast(scores, ntl.int32, bitcast=True)
-    return ntl.where(scores != scores, _HIGHEST, ntl.where(bits < 0, -(bits & _HIGHEST), bits))
 
 
 def application(config, shares, ids, logits) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
-    experts, slots = ntl.arange(0, config.block_n)[None, :], ntl.arange(0, config.slots)[None, :]
-    scores = f32(logits)
-    if config.before == "softmax":
-        scores = _softmax(scores, experts < config.num_experts)
-    elif config.before == "sigmoid":
-        scores = 1 / (1 + ntl.exp(-scores))
-    ranks = ntl.where(experts < config.num_experts, _ranks(config, scores), _LOWEST)
-
-    places = ntl.zeros((config.block_m, config.slots), ntl.int32)
-    chosen = ntl.zeros((config.block_m, config.slots), ntl.float32)
-    for slot in range(config.top_k):
-        is_best = ranks == ntl.max(ranks, 1)[:, None]
-        best = ntl.min(ntl.where(is_best, experts, config.block_n), 1)[:, None]
-        score = ntl.sum(ntl.where(experts == best, scores, 0.0), 1)[:, None]
-        places = ntl.where(slots == slot, best, places)
-        chosen = ntl.where(slots == slot, score, chosen)
-        ranks = ntl.where(experts == best, _LOWEST, ranks)
-
-    if config.after == "softmax":
-        chosen = _softmax(chosen, slots < config.top_k)
-    elif config.after == "sum":
-        chosen = chosen / ntl.sum(chosen, 1)[:, None]
-    shares = chosen
-    ids = ntl.cast(places, ntl.int64)
+    scores, ranks = config.router.rank(logits)
+    config.router.store_choice(scores, ranks, shares, ids)
 
 
-KERNEL = Kernel(
-    "route",
-    arrangement,
-    application,
-    shares="tokens TOP",
-    ids="tokens TOP",
-    logits="tokens EXPERTS",
-)
+SHAPES = {"shares": "tokens TOP", "ids": "tokens TOP", "logits": "tokens LOGITS"}
+KERNEL = Kernel("route", arrangement, application, **SHAPES)
 
 
-@lowers(Route)
-def lower(gpu: DeviceInfo, call: Route[Tensor], outputs: list[Tensor]) -> Candidates:
-    shares, ids = outputs
+def launch(gpu: DeviceInfo, call: Route[Tensor], shares: Tensor, ids: Tensor) -> Launch:
     config = RouteConfig(
         # One warp for a token, so that no step of the choice waits at a barrier.
         block_m=64 if gpu.interpreted else 1,
         num_warps=1,
         pdl=gpu.has_pdl,
-        num_experts=call.logits.shape[1],
-        top_k=ids.shape[1],
-        before=call.before,
-        score_dtype=str(call.score_dtype),
-        after=call.after,
+        router=Router.of(call),
     )
-    yield [KERNEL(config, shares=shares, ids=ids, logits=call.logits)]
+    return KERNEL(config, shares=shares, ids=ids, logits=call.logits)
+
+
+@lowers(Route)
+def lower(gpu: DeviceInfo, call: Route[Tensor], outputs: list[Tensor]) -> Candidates:
+    yield [launch(gpu, call, *outputs)]

@@ -30,8 +30,9 @@ def _prologue_apart(
     """The prologue as a launch of its own, and the call that is left."""
     if call.prologue is None:
         return [], call
-    op = call.prologue.as_op(call.x)
-    results = [op.allocate()[0], *outputs[len(call.projections) :]]
+    op, further = call.prologue.as_op(call.x), outputs[len(call.projections) :]
+    results = op.allocate()
+    results[len(results) - len(further) :] = further
     steps = next(way for way in LOWERINGS[type(op)](gpu, op, results) if isinstance(way, list))
     return steps, replace(call, x=results[0], prologue=None)
 

@@ -99,3 +99,35 @@ class SandwichNormed(RmsNormed):
         if ntl.program_id(0) == 0:
             self.total[step] = total
         return _weighted(f32(total), self.weight, step, self.offset), f32(total) * f32(total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared(Prologue[Any]):
+    """A norm that others read too. Its result is the product's last output."""
+
+    norm: RmsNormed
+    normed: Any = None
+
+    def as_op(self, x: Tensor) -> RmsNorm[Tensor]:
+        return self.norm.as_op(x)
+
+    def further_outputs(self, results: list[Tensor]) -> list[Tensor]:
+        return results
+
+    def writing_to(self, outputs: list[Tensor]) -> Shared:
+        return replace(self, normed=outputs[0])
+
+    def statistics(self, config: Any, x: Tile) -> tuple[Tile, Tile]:
+        return self.norm.statistics(config, x)
+
+    def apply(self, values: Tile, step: Tile, statistics: Tile) -> tuple[Tile, Tile]:
+        return self.norm.apply(values, step, statistics)
+
+    def factor(self, config: Any, terms: Tile) -> Tile:
+        return self.norm.factor(config, terms)
+
+    def store(self, config: Any, x: Tile, statistics: Tile, factor: Tile) -> None:
+        if ntl.program_id(0) == 0:
+            for step in range(config.steps):
+                values, _ = self.norm.apply(f32(x[step]), step, statistics)
+                self.normed[step] = values * factor

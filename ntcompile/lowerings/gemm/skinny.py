@@ -138,6 +138,8 @@ def _project_each_row(config: SkinnyConfig, stream: Any) -> None:
         factor = 1.0 if row.prologue is None else row.prologue.factor(config, row.terms)
         inner = ntl.sum(row.inner_acc, 1)[:, None] * factor
         row.output = apply_epilogue(row.epilogue, ntl.sum(row.acc, 1)[:, None] * factor, inner)
+        if row.prologue is not None:
+            row.prologue.store(config, row.x, row.statistics, factor)
 
 
 def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:

@@ -14,12 +14,15 @@ from ntcompile._compat.transformers import cache_parameter
 from ntcompile.backend import compile_graph
 from ntcompile.dependencies import require_module
 from ntcompile.fx.nodes import is_tensor, our_op, value
-from ntcompile.ops import Attention, BlockMask, CachedAttention, Experts
+from ntcompile.ops import Attention, BlockMask, CachedAttention, Experts, RoutedExperts
 from ntcompile.passes.coverage import runner_of
 from ntcompile.report import INDUCTOR, VIEW, Report
 
 # A decode attention is split over its keys, and then merged. A block mask serves all the layers.
-_LAUNCHES: dict[Any, int] = {Attention: 2, CachedAttention: 2, Experts: 2, BlockMask: 0}
+_LAUNCHES: dict[Any, int] = {
+    **dict.fromkeys((Attention, CachedAttention, Experts, RoutedExperts), 2),
+    BlockMask: 0,
+}
 
 
 def _layer(node: Node) -> int | None:

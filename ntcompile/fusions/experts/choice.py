@@ -1,0 +1,40 @@
+"""experts(x, *route(logits))  ->  the choice inside the experts' first launch"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import as_op, outputs_of, shape
+from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.views import is_reshape, is_widening, readers, skip_while
+from ntcompile.ops import Experts, Route, RoutedExperts
+from ntcompile.ops.experts import MAX_ROUTED_TOKENS
+
+
+def match(node: Node) -> Match | None:
+    route: Any = as_op(node, Route)
+    shares, ids = map(outputs_of(node).get, (0, 1))
+    if ids is None or known(shape(ids)[0] > MAX_ROUTED_TOKENS):
+        return None
+    reader, *others = readers(ids)
+    experts: Any = as_op(reader, Experts)
+    require(experts is not None and not others, "the experts' ids are also used elsewhere")
+    require(equal(shape(experts.ids), shape(ids)), "the experts take the ids in another shape")
+    given = skip_while(experts.shares, lambda step: is_reshape(step) or is_widening(step))
+    require(given is shares, "the routing weights are changed after the choice")
+    unrouted = dataclasses.replace(experts, ids=None, shares=None)
+    is_private = len(readers(given)) == 1 and readers(experts.shares) == [reader]
+    require(is_private, "the routing weights are also used elsewhere")
+
+    def rewrite(edit: Editor) -> None:
+        edit.replace(outputs_of(reader)[0], *edit.op(RoutedExperts(route=route, experts=unrouted)))
+
+    return Match(root=reader, rewrite=rewrite)
+
+
+RULES = [Rule("experts_choice", Stage.FUSION, (Route.overload,), match)]
