@@ -35,8 +35,9 @@ _IN_ORDER = (
     *(gqa, masks, layout, saved_tensors, block_mask),
     # A decode step's fusions come before those that would take its norms and rotations.
     *(centred_norm, kv_cache, matmul, scaled, lora, epilogue, gated, group),
-    *(sandwich_norm, prologue, residual, skip_zeros),
-    *(experts_residual, router, choice),
+    # A sum that the experts take in is no near miss for the matmul that made its other term.
+    *(sandwich_norm, prologue, experts_residual, residual, skip_zeros),
+    *(router, choice),
     *(rope_qk, residual_norm),
     clean_up,
 )
