@@ -120,6 +120,14 @@ def wrap_checkpoint_policy(module: GraphModule, wrap: Callable[[Any], Any]) -> N
     module.meta["_checkpoint_context_fn"] = wrapped_contexts
 
 
+def without_checkpoint_policies(module: GraphModule) -> GraphModule:
+    """A policy changes no value, and fails outside AOTAutograd if its block takes a gradient."""
+    for block in module.modules():
+        if isinstance(block, GraphModule):
+            block.meta.pop("_checkpoint_context_fn", None)
+    return module
+
+
 def uncompiled(model: Any) -> Any:
     """What was given to `torch.compile`, if `model` is its result."""
     is_compiled_module = isinstance(model, eval_frame.OptimizedModule)

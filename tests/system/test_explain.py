@@ -1,3 +1,4 @@
+import functools
 import inspect
 import json
 
@@ -8,6 +9,7 @@ from compiled import Compiled
 from numerics import randn
 from processes import run
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ntcompile
 
@@ -59,6 +61,24 @@ def test_graph_breaks_add_up():
 
     for _ in range(2):
         assert ntcompile.explain(broken)(randn(4, 16)).fused == {"rms_norm": 2}
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+def test_a_selectively_checkpointed_block_may_take_a_gradient():
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def block(x):
+        return torch.autograd.grad(x.sin().square().sum(), x, create_graph=True)[0]
+
+    def function(x):
+        slope = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+        results.append(slope)
+        return F.silu(slope) * x
+
+    x, results = randn(4, 32).requires_grad_(), []
+    report = ntcompile.explain(function, options={"ntops.force": True})(x)
+    assert report.fused == {"silu_mul": 1}
+    torch.testing.assert_close(results, [(2 * x).sin()])
 
 
 def test_another_backend_is_refused():
