@@ -259,6 +259,23 @@ def test_a_mask_after_a_bias_drops_a_nan_and_may_be_scaled(fill):
     check(attend, q, k, v, randn(7, 11), torch.arange(11, device=DEVICE) >= 9, fused=ONE)
 
 
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    ("fill", "step"), [(-1e4, 2**-11), (-1e6, 2**-5), (torch.finfo(torch.float32).min, 1.0)]
+)
+def test_a_row_of_padding_does_not_round_another_bias(fill, step, trained):
+    def attend(q, k, v, bias, padding):
+        return (q @ k.mT + bias + padding).softmax(-1) @ v
+
+    # Half a rounding of the fill in the score and half in the bias: eager adds them exactly.
+    q, k, v = qkv()
+    bias = step * (torch.arange(9, device=DEVICE) % 2)
+    q[:, :, 0], k[..., 0] = torch.eye(16, device=DEVICE)[0], bias
+    padding = torch.zeros(9, 9, device=DEVICE)
+    padding[0] = fill
+    check(attend, *(x.requires_grad_(trained) for x in (q, k, v)), bias, padding, fused=ONE)
+
+
 def test_masks_that_come_from_a_split():
     def in_chunks(q, k, v, mask):
         chunks = zip(q.split(4, 2), mask.split(4))

@@ -247,7 +247,8 @@ def match(weights: Node) -> Match | None:
             query=with_factors(edit, query_rows, scores.factors),
             key=edit.cast(widened(key_rows), dtype(root)),
             value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
-            **build_mask(edit, scores),
+            # A 16-bit result hides the mask's rounding, and a sink would not shift with it.
+            **build_mask(edit, scores, centres=dtype(root) == torch.float32 and sinks is None),
             **(draw(edit, dropout.rate, query_rows, key_rows) if dropout else {}),
             scale=scale,
             softcap=scores.softcap,

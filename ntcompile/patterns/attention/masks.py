@@ -18,6 +18,9 @@ from ntcompile.fx.sizes import equal, known
 from ntcompile.ops.attention.masking import NEGLIGIBLE
 from ntcompile.patterns.attention.scores import Bias, Scores, Selection
 
+# From here on, a bias swallows an ordinary score in float32, and must go on doing so.
+_SWALLOWS_SCORES = 2.0**29
+
 
 def _only_selects(masks: Sequence[Bias | Selection]) -> bool:
     fills = {mask.fill if isinstance(mask, Selection) else None for mask in masks}
@@ -39,7 +42,7 @@ def _visible(edit: Editor, selection: Selection) -> Node:
     return condition if selection.keeps else edit.call(aten.logical_not.default, condition)
 
 
-def _as_bias(edit: Editor, masks: Sequence[Bias | Selection]) -> Node:
+def _as_bias(edit: Editor, masks: Sequence[Bias | Selection], sum_dtype: torch.dtype) -> Node:
     first = masks[0]
     is_sole_bias = len(masks) == 1 and isinstance(first, Bias) and first.factor == 1
     if is_sole_bias and value(first[0]).is_floating_point():
@@ -47,18 +50,24 @@ def _as_bias(edit: Editor, masks: Sequence[Bias | Selection]) -> Node:
 
     def number(filling: float) -> Node:
         device = value(first[0]).device
-        return edit.call(aten.full.default, [], filling, dtype=torch.float32, device=device)
+        return edit.call(aten.full.default, [], filling, dtype=sum_dtype, device=device)
 
     total = number(0.0)
     for mask in masks:
         if isinstance(mask, Selection):
             total = edit.call(aten.where.self, _visible(edit, mask), total, number(mask.fill))
         else:
-            term = edit.call(
-                aten.mul.Tensor, edit.cast(mask.tensor, torch.float32), float(mask.factor)
-            )
+            term = edit.call(aten.mul.Tensor, edit.cast(mask.tensor, sum_dtype), float(mask.factor))
             total = edit.call(aten.add.Tensor, total, term)
     return total
+
+
+def _centred(edit: Editor, bias: Node) -> Node:
+    """Less each row's maximum, so that a row of -10000 does not round the other biases away."""
+    peak = edit.call(aten.amax.default, bias, [-1], True)
+    is_moderate = edit.call(aten.lt.Scalar, edit.call(aten.abs.default, peak), _SWALLOWS_SCORES)
+    centred = edit.call(aten.sub.Tensor, bias, peak)
+    return edit.cast(edit.call(aten.where.self, is_moderate, centred, bias), torch.float32)
 
 
 def _lowest_as_selection(mask: Bias | Selection) -> Bias | Selection:
@@ -78,8 +87,8 @@ def _moved(edit: Editor, mask: Any, sizes: list[Any], wanted: list[Any]) -> Bias
     return type(mask)(edit.call(aten.reshape.default, whole, edit.find_sizes(wanted)), *mask[1:])
 
 
-def build_mask(edit: Editor, scores: Scores) -> dict[str, Any]:
-    """The op's `mask` and `fill`."""
+def build_mask(edit: Editor, scores: Scores, centres: bool) -> dict[str, Any]:
+    """The op's `mask` and `fill`. If it `centres`, a sum of biases may be shifted in each row."""
     if not scores.masks:
         return {}
     sizes = max(scores.masked_shapes, key=len)
@@ -93,7 +102,10 @@ def build_mask(edit: Editor, scores: Scores) -> dict[str, Any]:
         mask = functools.reduce(both, (_visible(edit, mask) for mask in masks))
         fill = None if max(masks[0].fill, floor) == -math.inf else max(masks[0].fill, floor)
     else:
-        mask = _as_bias(edit, masks)
+        if centres and sum(isinstance(mask, Bias) for mask in masks) > 1:
+            mask = _centred(edit, _as_bias(edit, masks, torch.float64))
+        else:
+            mask = _as_bias(edit, masks, torch.float32)
         if any(isinstance(mask, Selection) for mask in masks):
             fill = NEGLIGIBLE  # A selection drops its score, even a NaN.
         if scores.floor is not None:
