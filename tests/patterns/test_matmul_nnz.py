@@ -190,11 +190,13 @@ def test_training_under_autocast():
         check(counted("squared", "positive"), *inputs, fused=ONE)
 
 
-def test_the_same_count_twice_gives_two_tensors():
+@pytest.mark.parametrize("first", [torch.positive, torch.neg], ids=["returned", "used"])
+@pytest.mark.parametrize("trained", [False, True])
+def test_the_same_count_again_gives_another_tensor(first, trained):
     def function(a, b):
         y = a @ b
-        return (y != 0).sum(0), y.count_nonzero(0)
+        return y, first((y != 0).sum(0)), y.count_nonzero(0), y.bool().count_nonzero(0)
 
     a, b = (torch.randint(-1, 2, (16, 16), device=DEVICE).float() for _ in "ab")
-    backend = check(function, a, b, fused={"matmul_nnz": 1})
-    assert backend.report.fusions["further_count"] == 1
+    backend = check(function, a.requires_grad_(trained), b, fused=ONE, inductor=True)
+    assert backend.report.fusions["further_count"] == 2
