@@ -18,8 +18,8 @@ from ntcompile.fusions.gemm import (
 )
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
-from ntcompile.passes import clean_up
-from ntcompile.passes.attention import block_mask, gqa, layout, masks, saved_tensors
+from ntcompile.passes import clean_up, saved_tensors
+from ntcompile.passes.attention import block_mask, gqa, layout, masks
 from ntcompile.patterns import activation, layer_norm, norm, rope
 from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
 from ntcompile.patterns.counts import rule as counts

@@ -99,6 +99,12 @@ def _describe(error):
     ), f"{' '.join(ours[-1:])}: {' '.join(str(cause).split())[:300]}"
 
 
+def _may_skip(program, report):
+    """Whether a NaN may go unread, by one of the limits in docs/usage.md."""
+    slices_logits = report.fused["linear_cross_entropy"] and "[:, :-1]" in "".join(program.body)
+    return bool(report.fused["attention"] or report.fusions["linear_skip_zeros"] or slices_logits)
+
+
 def _run(program, reference, backend):
     torch._dynamo.reset()
     counters.clear()
@@ -112,10 +118,8 @@ def _run(program, reference, backend):
         except Exception as error:
             differences = dict([_describe(error)])
         else:
-            skips = isinstance(backend, Compiled) and (
-                backend.report.fused["attention"] or backend.report.fusions["linear_skip_zeros"]
-            )
-            differences = dict(_differences(actual, reference, bool(skips)))
+            skips = isinstance(backend, Compiled) and _may_skip(program, backend.report)
+            differences = dict(_differences(actual, reference, skips))
     for message in (str(warning.message) for warning in caught):
         if "bug in ntcompile" in message:
             differences["a rule raised", ""] = message

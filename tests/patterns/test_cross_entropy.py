@@ -160,6 +160,52 @@ def test_an_operand_that_changes_before_the_loss():
     check(loss, *operands(trained=""), fused=FUSED, inductor=True)
 
 
+@pytest.mark.parametrize("by_the_graph", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "trained", "written"),
+    [(torch.float32, "b", "xwb"), (torch.float32, "w", "wb"), (torch.float16, "x", "xb")],
+)
+def test_an_operand_that_eager_does_not_save_may_change(dtype, trained, written, by_the_graph):
+    @torch.no_grad()
+    def overwrite(*floats):
+        for name in written:
+            floats["xwb".index(name)].fill_(1)
+
+    def loss(x, w, b, labels):
+        losses = flat_loss(x @ w.T + b, labels, reduction="none")
+        if by_the_graph:
+            overwrite(x, w, b)
+        return losses
+
+    def step(function):
+        def run(*inputs):
+            inputs = [tensor.clone() for tensor in inputs]
+            losses = function(*inputs)
+            overwrite(*inputs)
+            return losses
+
+        return run
+
+    backend = Compiled()
+    compiled = torch.compile(loss, backend=backend, fullgraph=True)
+    assert_same_function(step(compiled), step(loss), *operands(dtype, trained))
+    assert backend.report.fused == FUSED
+
+
+def test_a_factor_that_eager_saves_is_not_copied():
+    x, w, _, labels = operands()
+    backend = check(lambda x, w: flat_loss(x @ w.T, labels, reduction="none"), x, w, fused=FUSED)
+    assert not backend.calls["aten.maximum"]
+
+
+def test_a_row_that_is_sliced_off_has_no_effect():
+    x, w, b, labels = operands()
+    expected = torch.autograd.grad(shifted(x, w, b, labels), (x, w, b))
+    x.detach()[:, -1] = math.nan
+    loss = torch.compile(shifted, backend=Compiled())(x, w, b, labels)
+    torch.testing.assert_close(torch.autograd.grad(loss, (x, w, b)), expected)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the GPU's context")
 def test_a_label_out_of_bounds_is_an_error():
     x, w, b, labels = operands()

@@ -1,4 +1,4 @@
-"""Give an attention's backward its own copy of what may be overwritten before it runs.
+"""Give a fused backward its own copy of what may be overwritten before it runs.
 
 The graph may write to its inputs, and the caller to any input or output that eager does not save.
 Inductor drops clones, and computes cheap steps again in the backward, even from an input that has
@@ -28,7 +28,7 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.views import first_input, is_identity, is_view, skip_while
-from ntcompile.ops import OPS, AttentionBackward, Sdpa
+from ntcompile.ops import OPS, AttentionBackward, LinearCrossEntropy, Sdpa
 from ntcompile.passes.attention.checkpointing import SAVING
 
 _ALWAYS_SAVED = (aten.mm, aten.addmm, aten.bmm, aten.convolution)
@@ -91,7 +91,7 @@ def _saved_copy(edit: Editor, tensor: Node) -> Node:
     return copy
 
 
-def match(backward: Node) -> Match | None:
+def match_attention(backward: Node) -> Match | None:
     gradients = AttentionBackward.from_arguments(backward.args)
     statistics = skip_while(gradients.statistics, is_identity)
     if statistics.op == "placeholder":
@@ -126,4 +126,41 @@ def match(backward: Node) -> Match | None:
     return Match(root=backward, rewrite=rewrite)
 
 
-RULES = [Rule("saved_tensors", Stage.PREPARE, (AttentionBackward.overload,), match)]
+def _loss_operands(node: Node) -> list[Any]:
+    call = LinearCrossEntropy.from_arguments(node.args)
+    return [skip_while(getattr(call, name), is_identity) for name in call.saved]
+
+
+def match_loss(backward: Node) -> Match | None:
+    """A backward that makes the logits again reads operands that eager's does not."""
+    graph, operands = backward.graph, _loss_operands(backward)
+    forward = next(n for n in calls_of(graph, backward.target) if _loss_operands(n) == operands)
+    if is_backward(forward) or not is_backward(backward):
+        return None
+    call, again = (LinearCrossEntropy.from_arguments(n.args) for n in (forward, backward))
+    # Eager saves each factor for the other's gradient.
+    trained = f"{call.wanted} {again.wanted}".split()
+    saved = {name for name, other in (("x", "weight"), ("weight", "x")) if other in trained}
+    writable = set() if "recompute" in forward.meta else _writable_by_caller(graph)
+    at_risk = {
+        name: operand
+        for name in call.saved
+        if (operand := getattr(call, name)) is not None
+        if operand in _stale_in_backward(graph)
+        or (name not in saved and _owner(operand) in writable)
+    }
+    if not at_risk:
+        return None
+
+    def rewrite(edit: Editor) -> None:
+        copies = {name: _saved_copy(edit.at(forward), x) for name, x in at_risk.items()}
+        edit.update(forward, **copies)
+        edit.update(backward, **copies)
+
+    return Match(root=backward, rewrite=rewrite)
+
+
+RULES = [
+    Rule("saved_tensors", Stage.PREPARE, (AttentionBackward.overload,), match_attention),
+    Rule("saved_tensors", Stage.PREPARE, (LinearCrossEntropy.overload,), match_loss),
+]
