@@ -179,15 +179,18 @@ def test_a_layer_of_few_tokens_is_three_launches(tokens):
     assert launches(compiled) == {"ntcompile.gemm": 1, "ntcompile.routed_experts": 1}
 
 
-def test_a_sum_that_the_experts_take_in_is_no_near_miss():
+def test_a_sum_that_the_experts_or_a_matmul_take_in_is_no_near_miss():
     def layer(x, weight, logits, up, down):
         hidden = F.linear(x, weight)
-        return hidden + by_matmul(hidden, *softmax_first(logits), up, down)
+        hidden = hidden + by_matmul(hidden, *softmax_first(logits), up, down)
+        return hidden + F.linear(hidden.sin(), weight)
 
     x, *rest = with_logits(1)
     weight = randn(WIDTH, WIDTH, scale=WIDTH**-0.5, **BF16)
     compiled = check(layer, x, weight, *rest, fused={"experts": 1})
-    assert compiled.report.fusions["experts_residual"] == 1 and not compiled.report.declined
+    fusions = compiled.report.fusions
+    assert fusions["experts_residual"] == fusions["linear_residual"] == 1
+    assert not compiled.report.declined
 
 
 def test_a_fused_choice_serves_every_count_of_tokens():

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ntcompile.fusions.gemm.products import Product
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, producer, shape, users, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
@@ -17,9 +18,11 @@ from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.ops import Experts
 
 
-def _take_in(total: Node, call: Experts[Node], chain: list[Node], other: Node) -> Match:
+def _take_in(total: Node, call: Experts[Node], chain: list[Node], other: Node) -> Match | None:
     result = chain[0]
     is_private = all(len(users(node)) == 1 for node in chain) and other is not result
+    if not is_private and Product.of(other):
+        return None  # The next layer's residual sum, which its matmul is offered.
     require(is_private, "the experts' result is also used elsewhere")
     require(all(equal(shape(n), shape(total)) for n in (result, other)), "the sum broadcasts")
     require_supported(map(value, (total, result, other)))
