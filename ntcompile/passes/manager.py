@@ -19,8 +19,8 @@ from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_room_for_a_kernel
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.options import Options
-from ntcompile.passes import dynamic_floats, ranking, saved_tensors
-from ntcompile.passes.attention import checkpointing, inductor_rewrite
+from ntcompile.passes import checkpointing, dynamic_floats, ranking, saved_tensors
+from ntcompile.passes.attention import inductor_rewrite
 from ntcompile.passes.coverage import count_operators
 from ntcompile.passes.descent import DECOMPOSE_MATMUL
 from ntcompile.passes.registry import RULES
@@ -65,7 +65,7 @@ class Passes(CustomGraphPass):
             if self._run(Stage.PRESERVE, inner.graph):
                 inner.recompile()
         for inner in modules:
-            checkpointing.follow_policy_for_sdpa(inner)
+            checkpointing.follow_policy(inner)
 
     def __call__(self, graph: Graph) -> None:
         for user_pass in self.user_passes:

@@ -29,7 +29,7 @@ from ntcompile.fx.nodes import (
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.views import first_input, is_identity, is_view, skip_while
 from ntcompile.ops import OPS, AttentionBackward, LinearCrossEntropy, Sdpa
-from ntcompile.passes.attention.checkpointing import SAVING
+from ntcompile.passes.checkpointing import SAVING
 
 _ALWAYS_SAVED = (aten.mm, aten.addmm, aten.bmm, aten.convolution)
 
@@ -141,7 +141,8 @@ def match_loss(backward: Node) -> Match | None:
     # Eager saves each factor for the other's gradient.
     trained = f"{call.wanted} {again.wanted}".split()
     saved = {name for name, other in (("x", "weight"), ("weight", "x")) if other in trained}
-    writable = set() if "recompute" in forward.meta else _writable_by_caller(graph)
+    is_recomputed = forward.meta.get("recompute", True) not in SAVING
+    writable = set() if is_recomputed else _writable_by_caller(graph)
     at_risk = {
         name: operand
         for name in call.saved

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from compiled import Compiled, assert_same_function, check, wide
 from numerics import DEVICE, randn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 FUSED = {"linear_cross_entropy": 1}
 CLASSES = 301
@@ -190,6 +191,18 @@ def test_an_operand_that_eager_does_not_save_may_change(dtype, trained, written,
     compiled = torch.compile(loss, backend=backend, fullgraph=True)
     assert_same_function(step(compiled), step(loss), *operands(dtype, trained))
     assert backend.report.fused == FUSED
+
+
+@pytest.mark.parametrize(("saved", "passes"), [("addmm", 1), ("mm", 1), ("tanh", 2)])
+def test_a_policy_that_saves_the_matmul_saves_the_loss(saved, passes):
+    def loss(x, w, b, labels):
+        bias = None if saved == "mm" else b
+        return checkpoint(plain, x, w, bias, labels, use_reentrant=False, context_fn=contexts)
+
+    policy = [getattr(torch.ops.aten, saved).default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    backend = check(loss, *operands(trained="xw"), fused=FUSED)
+    assert backend.calls["ntcompile.linear_cross_entropy"] == passes
 
 
 def test_a_factor_that_eager_saves_is_not_copied():
