@@ -113,6 +113,14 @@ class Reference:
 
     def fault(self, label, actual, may_skip_keys):
         """What is wrong with these values, or None."""
+        fault = self._fault(label, actual, may_skip_keys)
+        if fault and "gradient" in label and "finfo" in "".join(self.program.body):
+            # SDPA's kernel loses a row's sum beside a huge maximum, in float64 too.
+            with sdpa_kernel(SDPBackend.MATH):
+                return Reference(self.program)._fault(label, actual, may_skip_keys)
+        return fault
+
+    def _fault(self, label, actual, may_skip_keys):
         if torch.equal(actual, self.eager[label]) or (may_skip_keys and self.hides_nans):
             return None
         if "topk" in names_in(*self.program.body) and self.has_ties:

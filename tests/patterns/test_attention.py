@@ -276,6 +276,15 @@ def test_a_row_of_padding_does_not_round_another_bias(fill, step, trained):
     check(attend, *(x.requires_grad_(trained) for x in (q, k, v)), bias, padding, fused=ONE)
 
 
+def test_a_row_of_padding_has_the_formulas_gradients():
+    inputs, mask = [x.requires_grad_() for x in qkv()], torch.zeros(9, 9, device=DEVICE)
+    mask[0] = torch.finfo(torch.float32).min
+    backend = Compiled()
+    compiled = torch.compile(lambda q, k, v: sdpa(q, k, v, mask), backend=backend)
+    assert_same_function(compiled, lambda q, k, v: (q @ k.mT / 4 + mask).softmax(-1) @ v, *inputs)
+    assert backend.report.fused == ONE
+
+
 def test_masks_that_come_from_a_split():
     def in_chunks(q, k, v, mask):
         chunks = zip(q.split(4, 2), mask.split(4))
