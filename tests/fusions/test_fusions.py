@@ -34,13 +34,13 @@ def test_mlp_is_two_launches(activation, packed, rows):
     assert launches(compiled) == {"gemm": 2}
 
 
-def test_norm_that_is_also_returned_stays_a_launch():
+def test_norm_that_is_also_returned_is_written_by_the_product():
     def project(x, w, q, k):
         normed = norm(x, w)
         return normed, F.linear(normed, q), F.linear(normed, k)
 
     compiled = check(project, randn(2, 32, **BF16), *weights((32,), (48, 32), (16, 32)))
-    assert launches(compiled) == {"rms_norm": 1, "gemm": 1}
+    assert launches(compiled) == {"gemm": 1}
 
 
 def test_product_that_is_also_returned_keeps_its_value():

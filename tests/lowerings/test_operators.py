@@ -34,6 +34,7 @@ ONE_OF_EACH = [
     "dequantize-nibbles",
     "experts-one_token",
     "route-softmax",
+    "routed_experts-tokens_1",
     "cross_entropy-summed",
     "block_mask-one_query",
     "attention-bool_3",
