@@ -18,6 +18,7 @@ CALLS = [
     "gemm-fp8_blocks_1:bfloat16",
     "gemm-tile_packed_5:bfloat16",
     "dequantize-nibbles:float16",
+    "experts-one_token:bfloat16",
     "routed_experts-tokens_1:bfloat16",
     "experts-alternating_9:bfloat16",
     "route-softmax:bfloat16",
