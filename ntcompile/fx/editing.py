@@ -149,6 +149,10 @@ class Editor:
             return node
         return self.call(prims.convert_element_type.default, node, target)
 
+    def copy(self, node: Node) -> Node:
+        """A copy that lasts. Inductor would drop a clone."""
+        return self.call(aten.maximum.default, node, node)
+
     def replace(self, old: Node, new: Node) -> None:
         """Give `old`'s users `new`, in the shape and with the strides that they rely on."""
         if not equal(shape(old), shape(new)):

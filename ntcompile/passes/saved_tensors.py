@@ -8,6 +8,7 @@ been written to since.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -80,13 +81,33 @@ def _stale_in_backward(graph: Graph) -> set[Node]:
     return stale
 
 
+def _writable_after(forward: Node) -> set[Node]:
+    """A checkpointed block reads only its own inputs, as it does in eager."""
+    is_recomputed = forward.meta.get("recompute", True) not in SAVING
+    return set() if is_recomputed else _writable_by_caller(forward.graph)
+
+
+def _at_risk(
+    forward: Node, names: Iterable[str], eager_saves: Container[str] = ()
+) -> dict[str, Node]:
+    """Those of the named operands that may be overwritten before the backward."""
+    call = OPS[forward.target].from_arguments(forward.args)
+    return {
+        name: operand
+        for name in names
+        if (operand := getattr(call, name)) is not None
+        if operand in _stale_in_backward(forward.graph)
+        or (name not in eager_saves and _owner(operand) in _writable_after(forward))
+    }
+
+
 def _saved_copy(edit: Editor, tensor: Node) -> Node:
     """A copy that Inductor neither drops nor makes again. Layers that share a mask share it."""
     for user in tensor.users:
         is_copy = calls(user, aten.maximum) and user.args == (tensor, tensor)
         if is_copy and user.meta.get("recompute") in SAVING and user < edit.place:
             return user
-    copy = edit.call(aten.maximum.default, tensor, tensor)
+    copy = edit.copy(tensor)
     copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return copy
 
@@ -96,17 +117,9 @@ def match_attention(backward: Node) -> Match | None:
     statistics = skip_while(gradients.statistics, is_identity)
     if statistics.op == "placeholder":
         return None  # A nested region's forward is in a graph of its own.
-    forward, graph = first_input(statistics), backward.graph
+    forward = first_input(statistics)
     call = OPS[forward.target].from_arguments(forward.args)
-    # A checkpointed block reads only its own inputs, as it does in eager.
-    is_recomputed = forward.meta.get("recompute", True) not in SAVING
-    writable = set() if is_recomputed else _writable_by_caller(graph)
-    at_risk = {
-        name: operand
-        for name in Sdpa.saved
-        if (operand := getattr(call, name)) is not None
-        if operand in _stale_in_backward(graph) or _owner(operand) in writable
-    }
+    writable, at_risk = _writable_after(forward), _at_risk(forward, Sdpa.saved)
     output = _owner(gradients.output)
     if not at_risk and output not in writable:
         return None
@@ -118,7 +131,7 @@ def match_attention(backward: Node) -> Match | None:
         given = result
         # The forward gets the copy. The partitioner may put off one that only the backward reads.
         if output in writable:
-            writable.add(given := early.call(aten.maximum.default, result, result))
+            writable.add(given := early.copy(result))
         edit.substitute(output, given)
         edit.substitute(statistics, kept)
         edit.update(backward, **copies, output=result)
@@ -133,24 +146,17 @@ def _loss_operands(node: Node) -> list[Any]:
 
 def match_loss(backward: Node) -> Match | None:
     """A backward that makes the logits again reads operands that eager's does not."""
+    if not is_backward(backward):
+        return None
     graph, operands = backward.graph, _loss_operands(backward)
     forward = next(n for n in calls_of(graph, backward.target) if _loss_operands(n) == operands)
-    if is_backward(forward) or not is_backward(backward):
+    if is_backward(forward):
         return None
     call, again = (LinearCrossEntropy.from_arguments(n.args) for n in (forward, backward))
     # Eager saves each factor for the other's gradient.
     trained = f"{call.wanted} {again.wanted}".split()
     saved = {name for name, other in (("x", "weight"), ("weight", "x")) if other in trained}
-    is_recomputed = forward.meta.get("recompute", True) not in SAVING
-    writable = set() if is_recomputed else _writable_by_caller(graph)
-    at_risk = {
-        name: operand
-        for name in call.saved
-        if (operand := getattr(call, name)) is not None
-        if operand in _stale_in_backward(graph)
-        or (name not in saved and _owner(operand) in writable)
-    }
-    if not at_risk:
+    if not (at_risk := _at_risk(forward, call.saved, eager_saves=saved)):
         return None
 
     def rewrite(edit: Editor) -> None:

@@ -167,9 +167,8 @@ def match_further(total: Node) -> Match | None:
         require(len(counts) <= _MAX_COUNTS, f"the product has {_MAX_COUNTS} counts already")
         new = early.op(dataclasses.replace(call, counts=counts))
         counted = new[1 + counts.index(count)]
-        if count in call.counts:
-            # The program has two tensors, and may write to one. Inductor would drop a clone.
-            counted = edit.call(aten.abs.default, counted)
+        if count in call.counts:  # The program has two tensors, and may write to one.
+            counted = edit.copy(counted)
         _replace_total(edit, total, flags, counted, by_row)
         for index, old in outputs_of(node).items():
             edit.substitute(old, new[index if index <= len(call.counts) else -1])
