@@ -33,8 +33,9 @@ class Formula(torch.nn.Module):
             torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes
         )
 
-    def forward(self) -> Any:
-        return self.function(*self.inputs)
+    def forward(self, first: Tensor | None = None) -> Any:
+        own, *others = self.inputs
+        return self.function(own if first is None else first, *others)
 
 
 class Replay(Workload):
@@ -52,6 +53,7 @@ class Replay(Workload):
         super().setup(model, compile)
         self.compiled = False
         self.graph: Any = None
+        self.firsts: list[Tensor | None] = [None] * self.repeats
 
     def begin_turn(self) -> None:
         if not self.memory_bound:  # Or the GPU is still throttled by the contender before.
@@ -59,26 +61,36 @@ class Replay(Workload):
 
     def step(self) -> None:
         if not self.compiled:
-            self.call()
+            self.call(self.firsts[0])
             self.compiled = True
             return
         if self.graph is None:
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):
-                for _ in range(self.repeats):
-                    self.call()
+                for first in self.firsts:
+                    self.call(first)
         self.graph.replay()
 
     def outputs(self) -> list[Tensor]:
-        results = self.call()
+        results = self.call(self.firsts[0])
         if results[-1].dtype == torch.int64:  # Counts are exact for the values that came with them.
             counts = getattr(self.model.function, "keywords", {}).get("count", by_column)
             assert torch.equal(results[-1], counts(results[0])), "the counts are wrong"
         return [result.flatten()[::61].float() for result in results if result.is_floating_point()]
 
     def bytes_moved(self) -> int | None:
-        tensors = [*self.model.inputs, *self.call()]
+        tensors = [*self.model.inputs, *self.call(self.firsts[0])]
         return sum(tensor.nbytes for tensor in tensors) if self.memory_bound else None
+
+
+class Varied(Replay):
+    """Each call has its zeros elsewhere, or the rows that it reads would stay in L2."""
+
+    repeats = 64
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        super().setup(model, compile)
+        self.firsts = [model.inputs[0].detach().roll(shift, -1) for shift in range(self.repeats)]
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> list[Tensor]:
@@ -213,8 +225,8 @@ def cases() -> Iterator[Case]:
     dense = ntops("ntops, dense", options={"ntops.disable": ["linear_skip_zeros"]})
     for zeros in (0, 0.9, 0.99):
         function = functools.partial(sparse_decoder, NormalDist().inv_cdf(zeros or 1e-12))
-        shapes = [(1, 16384), (16384, 4096)]
-        yield case(f"skip zeros, {zeros:.0%}", function, shapes, [*PEERS, OURS, dense])
+        build = functools.partial(Formula, function, [(1, 16384), (16384, 4096)], torch.bfloat16)
+        yield Case(f"skip zeros, {zeros:.0%}", build, Varied(), [*PEERS, OURS, dense])
 
     libraries = [
         calling("cuDNN", functools.partial(causal_by, "CUDNN_ATTENTION")),

@@ -78,11 +78,17 @@ class Reference:
         """Eager runs a checkpointed block again in the backward, with its writes to the inputs."""
         if self.program.checkpoint is None:
             return False
-        once = Reference(dataclasses.replace(self.program, checkpoint=None)).eager
+        program = dataclasses.replace(self.program, after=[])  # Only a checkpoint may allow them.
+        twice = Reference(program).eager
+        once = Reference(dataclasses.replace(program, checkpoint=None)).eager
         inputs = (label for label in once if "input" in label)
-        return any(
-            not torch.equal(once[k].nan_to_num(), self.eager[k].nan_to_num()) for k in inputs
-        )
+        return any(not torch.equal(once[k].nan_to_num(), twice[k].nan_to_num()) for k in inputs)
+
+    @functools.cached_property
+    def undisturbed(self):
+        """Without the writes to inputs before the backward, which a checkpoint would read."""
+        after = [line for line in self.program.after if line.startswith("outputs")]
+        return Reference(dataclasses.replace(self.program, after=after))
 
     @functools.cached_property
     def by_definition(self):
@@ -114,6 +120,9 @@ class Reference:
     def fault(self, label, actual, may_skip_keys):
         """What is wrong with these values, or None."""
         fault = self._fault(label, actual, may_skip_keys)
+        is_disturbed = self.program.checkpoint is not None and self.program.after
+        if fault and "gradient" in label and is_disturbed:
+            fault = self.undisturbed._fault(label, actual, may_skip_keys) and fault
         if fault and "gradient" in label and "finfo" in "".join(self.program.body):
             # SDPA's kernel loses a row's sum beside a huge maximum, in float64 too.
             with sdpa_kernel(SDPBackend.MATH):

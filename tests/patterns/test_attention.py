@@ -281,7 +281,11 @@ def test_a_row_of_padding_has_the_formulas_gradients():
     mask[0] = torch.finfo(torch.float32).min
     backend = Compiled()
     compiled = torch.compile(lambda q, k, v: sdpa(q, k, v, mask), backend=backend)
-    assert_same_function(compiled, lambda q, k, v: (q @ k.mT / 4 + mask).softmax(-1) @ v, *inputs)
+
+    def formula(q, k, v):  # In the layout of SDPA's result, which depends on the device.
+        return torch.empty_like(sdpa(q, k, v, mask)).copy_((q @ k.mT / 4 + mask).softmax(-1) @ v)
+
+    assert_same_function(compiled, formula, *inputs)
     assert backend.report.fused == ONE
 
 

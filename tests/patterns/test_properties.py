@@ -57,7 +57,12 @@ def calls(draw, sizes, dtypes):
 @given(calls(st.integers(2, 19), st.sampled_from(DTYPES)))
 def test_every_call_matches_and_agrees(call):
     pattern, function, inputs = call
-    check(function, *inputs, fused={pattern: 1})
+    # On a GPU, SDPA pads heads of an odd size, and returns a slice of its result.
+    result = function(*(x.clone() for x in inputs)) if pattern == "attention" else None
+    if result is not None and result.untyped_storage().nbytes() > result.nbytes:
+        check(function, *inputs, fused={}, declined="its result is padded")
+    else:
+        check(function, *inputs, fused={pattern: 1})
 
 
 _OTHER_OPERATOR = {
