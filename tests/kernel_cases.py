@@ -155,7 +155,9 @@ RELU = Activate("relu")
     plain={},
     relu={"bias": True, "relu": True, "counts": (Count(">"),)},
     relu_squared={"bias": True, "relu": True, "squared": True, "keep_unsquared": True},
-    magnitude={"counts": (Count(">", 0.5, absolute=True), Count(negated=True, by_row=True))},
+    magnitude={"counts": (Count(">", 0.5, absolute=True), Count(negated=True, per="row"))},
+    zeros_in_all={"relu": True, "counts": (Count(negated=True, per="all"),)},
+    large_in_all={"sizes": (1300, 1416, 72), "counts": (Count("<=", per="all"),)},
     gated={"relu": True, "squared": True, "keep_unsquared": True, "gated": True},
     large_gated={"sizes": (1300, 1416, 72), "relu": True, "gated": True},
     residual={"bias": True, "residual": True},
@@ -184,7 +186,7 @@ def matmul_nnz(
     m, n, k = sizes
     if gated:
         mask, thresholds = randn(m) > 0, randn(n, dtype=dtype)
-        counts = Count("<=", thresholds, row_weights=mask), Count(by_row=True, row_weights=mask * 3)
+        counts = Count("<=", thresholds, row_weights=mask), Count(per="row", row_weights=mask * 3)
         options |= {"counts": counts, "gating": (Multiply(randn(m, n, dtype=dtype)),)}
     shapes = [(n,)] * bias + [(m, n)] * residual
     return MatmulNnz(

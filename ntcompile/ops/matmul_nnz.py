@@ -15,7 +15,7 @@ from ntcompile.ops.parts import CompositeOp, Part
 
 @dataclass(frozen=True)
 class Count(Part[T]):
-    """How many entries of each column, or of each row, pass a test such as `abs(y) > threshold`.
+    """How many entries pass a test such as `abs(y) > threshold`, `per` "column", "row" or "all".
 
     The threshold is a number, or has one for each column. A NaN passes "!=", and a `negated` test
     of the other kinds. A row counts as often as its entry of `row_weights`, a bool or an integer.
@@ -25,7 +25,7 @@ class Count(Part[T]):
     threshold: Any = 0.0
     absolute: bool = False
     negated: bool = False
-    by_row: bool = False
+    per: str = "column"
     row_weights: T | None = None
 
     def passes(self, tested: Any, threshold: Any) -> Any:
@@ -45,7 +45,7 @@ class Count(Part[T]):
     def reference(self: Count[Tensor], y: Tensor) -> Tensor:
         flags = self.passes(widen(y).abs() if self.absolute else widen(y), self.threshold)
         weighted = flags if self.row_weights is None else flags * self.row_weights[:, None]
-        return weighted.sum(int(self.by_row))
+        return weighted.sum()[None] if self.per == "all" else weighted.sum(int(self.per == "row"))
 
 
 @operator("matmul_nnz")
@@ -69,7 +69,8 @@ class MatmulNnz(CompositeOp[T]):
 
     def allocate(self: MatmulNnz[Tensor]) -> list[Tensor]:
         y = self.a.new_empty((self.a.shape[0], self.b.shape[1]), dtype=self.dtype)
-        counts = (y.new_empty(y.shape[not c.by_row], dtype=torch.int64) for c in self.counts)
+        lengths = {"row": y.shape[0], "column": y.shape[1], "all": 1}
+        counts = (y.new_empty(lengths[count.per], dtype=torch.int64) for count in self.counts)
         return [y, *counts, self.a.new_empty(y.shape)] if self.keep_unsquared else [y, *counts]
 
     def reference(self: MatmulNnz[Tensor]) -> list[Tensor]:

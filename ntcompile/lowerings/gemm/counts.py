@@ -34,9 +34,8 @@ def bind_count(binding: Binding, count: Count[Any], sums: Tensor) -> BoundCount:
         count = replace(count, threshold=None)
     if count.row_weights is not None:
         count = replace(count, row_weights=binding.operand(count.row_weights, "m", "row_weights"))
-    return BoundCount(
-        count, binding.operand(sums, "m" if count.by_row else "n", "counts"), thresholds
-    )
+    shape = {"row": "m", "column": "n", "all": "_"}[count.per]
+    return BoundCount(count, binding.operand(sums, shape, "counts"), thresholds)
 
 
 def _gathered(vector: Tile, places: Tile) -> Tile:
@@ -67,13 +66,13 @@ def add_count(
     else:
         thresholds = ntl.expand_dims(f32(_gathered(bound.thresholds, columns)), row_axis)
         flags = bound.count.passes(tested, thresholds)
-    if bound.count.by_row:
+    if bound.count.per == "row":
         flags &= ntl.expand_dims(columns < y.source.shape[1], row_axis)
     elif ragged:
         flags &= ntl.expand_dims(rows < y.source.shape[0], 1 - row_axis)
     terms = ntl.cast(flags, ntl.int32)
     weights = None if bound.count.row_weights is None else _gathered(bound.count.row_weights, rows)
-    if bound.count.by_row:
+    if bound.count.per == "row":
         if row_axis == 1 and terms.shape[0] < 256:
             sums = _sum_in_bytes(terms)
         else:
@@ -82,4 +81,9 @@ def add_count(
     else:
         if weights is not None:
             terms *= ntl.expand_dims(weights, 1 - row_axis)
-        _add_at(bound.sums, columns, ntl.sum(terms, row_axis))
+        sums = ntl.sum(terms, row_axis)
+        if bound.count.per == "column":
+            _add_at(bound.sums, columns, sums)
+        else:
+            total = ntl.sum(ntl.cast(ntl.where(columns < y.source.shape[1], sums, 0), ntl.int64))
+            ntl.atomic_add(bound.sums.source.data_ptr(), total, sem="relaxed")

@@ -90,7 +90,7 @@ class Flags:
             require(dtype(stored) in _WEIGHT_DTYPES, f"its rows are weighted in {dtype(stored)}")
             require_supported(map(value, (product, stored)), floats=False)
 
-    def count(self, edit: Editor, product: Node, by_row: bool) -> Count[Node]:
+    def count(self, edit: Editor, product: Node, per: str) -> Count[Node]:
         rows, width = edit.find_sizes(shape(product))
         threshold, weights = self.threshold, self.weights
         # A lone number is compared in the type of the tensor.
@@ -106,7 +106,7 @@ class Flags:
             column = [*edit.find_sizes(self.weighted_shape[:-1]), 1]
             weights = edit.reshape(edit.call(aten.expand.default, weights, column), [rows])
         is_absolute = calls(exact(self.compared), aten.abs)
-        return Count(self.comparison, threshold, is_absolute, self.negated, by_row, weights)
+        return Count(self.comparison, threshold, is_absolute, self.negated, per, weights)
 
 
 def read_truth(node: Node, steps: int = _MAX_STEPS) -> Flags | None:

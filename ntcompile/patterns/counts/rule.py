@@ -45,26 +45,27 @@ def _flags(total: Node) -> Flags | None:
     if calls(total, aten.any.dims) and total.args[1:2] == ([],):  # It reduces nothing.
         return None
     flags = (read_truth if calls(total, aten.any) else read_flags)(source)
+    if flags and flags.complemented and flags.weights is None and known(value(total).numel() == 1):
+        # Subtracting it from the size would take a launch.
+        flags = dataclasses.replace(flags, negated=not flags.negated, complemented=False)
     return flags if flags and (flags.are_binary or dtype(total).itemsize >= 4) else None
 
 
-def _counts_by_row(total: Node, product: Node) -> bool:
+def _counted_per(total: Node, product: Node) -> str:
     sizes, dims = shape(first_input(total)), reduced_dims(total)
     kept = [dim for dim, size in enumerate(sizes) if dim not in dims and not known(size == 1)]
     if not kept:
-        return False
+        return "all"
     require(equal(sizes[-1:], shape(product)[-1:]), "it counts in another shape than the product's")
     if kept == [len(sizes) - 1]:
-        return False
+        return "column"
     require(len(sizes) - 1 not in kept, "it counts the columns of some rows apart from the others'")
-    return True
+    return "row"
 
 
-def _replace_total(edit: Editor, total: Node, flags: Flags, counts: Node, by_row: bool) -> None:
+def _replace_total(edit: Editor, total: Node, flags: Flags, counts: Node, per: str) -> None:
     sizes, dims = shape(first_input(total)), reduced_dims(total)
-    if known(value(total).numel() == 1):
-        counts = edit.call(aten.sum.default, counts)
-    elif by_row and not known(value(total).numel() == value(counts).numel()):
+    if per == "row" and not known(value(total).numel() == value(counts).numel()):
         by_token = edit.reshape(counts, [*edit.find_sizes(sizes[:-1]), 1])
         counts = edit.call(aten.sum.dim_IntList, by_token, dims)
     (size,) = edit.find_sizes([math.prod(sizes[dim] for dim in dims)])
@@ -116,7 +117,7 @@ def match(total: Node) -> Match | None:
     a, b = matmul.args[-2:]
     assert isinstance(a, Node) and isinstance(b, Node)
     require(equal(shape(y)[-1:], shape(b)[1:]), "it counts in another shape than the product's")
-    by_row = _counts_by_row(total, matmul)
+    per = _counted_per(total, matmul)
     if bias is not None:
         is_row = all(known(size == 1) for size in shape(bias)[:-1])
         require(is_row and equal(shape(bias)[-1:], shape(b)[1:]), "the bias is not one row")
@@ -136,14 +137,14 @@ def match(total: Node) -> Match | None:
             a=a,
             b=b,
             epilogue=(*added, Activate("relu")) if product.is_rectified else added,
-            counts=(flags.count(early, matmul, by_row),),
+            counts=(flags.count(early, matmul, per),),
             squared=product.is_squared,
             gating=(Multiply(early.reshape(widened(factor), sizes)),) if factor else (),
             keep_unsquared=keep_unsquared,
             dtype=dtype(y) if unsquared is not y else None,
         )
         result, counts, *kept = early.op(call)
-        _replace_total(edit, total, flags, counts, by_row)
+        _replace_total(edit, total, flags, counts, per)
         for old, new in zip((y, unsquared), (result, *kept)):
             edit.at(old).replace(old, edit.at(old).cast(new, dtype(old)))
 
@@ -156,20 +157,20 @@ def match_further(total: Node) -> Match | None:
         return None
     call: Any = producer(y, MatmulNnz)
     require(call, "the product's first count tests another step of it")
-    node, by_row = first_input(y), _counts_by_row(total, y)
+    node, per = first_input(y), _counted_per(total, y)
     flags.require_fit(y)
     late = _hoisted(flags.operands, node)
 
     def rewrite(edit: Editor) -> None:
         early = edit.at(node)
         early.hoist(late)
-        counts = tuple(dict.fromkeys([*call.counts, count := flags.count(early, y, by_row)]))
+        counts = tuple(dict.fromkeys([*call.counts, count := flags.count(early, y, per)]))
         require(len(counts) <= _MAX_COUNTS, f"the product has {_MAX_COUNTS} counts already")
         new = early.op(dataclasses.replace(call, counts=counts))
         counted = new[1 + counts.index(count)]
         if count in call.counts:  # The program has two tensors, and may write to one.
             counted = edit.copy(counted)
-        _replace_total(edit, total, flags, counted, by_row)
+        _replace_total(edit, total, flags, counted, per)
         for index, old in outputs_of(node).items():
             edit.substitute(old, new[index if index <= len(call.counts) else -1])
 
