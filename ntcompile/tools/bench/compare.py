@@ -68,12 +68,19 @@ class _Process:
         self.result = Result(case.name, contender.name, contender.ours)
         self.times: list[float] = []
         self.seconds_spent = 0.0
+        self.owes_answer = False
 
     def send(self, message: Any) -> None:
+        self.owes_answer = isinstance(message, str)
         with contextlib.suppress(OSError):  # A process that has died is noticed by `receive`.
             self.connection.send(message)
 
+    def wait(self) -> None:
+        if self.owes_answer:
+            self.connection.poll(None)
+
     def receive(self) -> Any:
+        self.owes_answer = False
         try:
             answer, failure = self.connection.recv()
         except (EOFError, OSError):
@@ -102,21 +109,25 @@ def _error(outputs: list[Tensor], eager: list[Tensor], exact: list[Tensor], eps:
     return float(torch.stack(shares).max())
 
 
-def _answers(processes: list[_Process], command: str) -> list[dict[str, Any]]:
-    """To a command that all were sent. One that ran out of memory tries again alone."""
-    answers = [process.receive() or {} for process in processes]
-    for index, process in enumerate(processes):
-        if _OUT_OF_MEMORY.search(process.result.failure or ""):
-            process.result.failure = None
-            process.send(command)
-            answers[index] = process.receive() or {}
-            answers[index].pop("first_call_s", None)  # Its caches are no longer cold.
-    return answers
+def _answer(process: _Process, command: str, everyone: list[_Process]) -> Any:
+    """To a command that it was sent. If it ran out of memory, it tries again alone."""
+    answer = process.receive()
+    if _OUT_OF_MEMORY.search(process.result.failure or ""):
+        for other in everyone:
+            other.wait()
+        process.result.failure = None
+        process.send(command)
+        if isinstance(answer := process.receive(), dict):
+            answer.pop("first_call_s", None)  # Its caches are no longer cold.
+    return answer
 
 
-def _check(processes: list[_Process], exact: list[Tensor] | None, eps: float) -> None:
+def _check(
+    processes: list[_Process], exact: list[Tensor] | None, eps: float, everyone: list[_Process]
+) -> None:
     eager = None
-    for process, facts in zip(processes, _answers(processes, "prepare")):
+    for process in processes:
+        facts = _answer(process, "prepare", everyone) or {}
         outputs = facts.pop("outputs", None)
         process.record(facts)
         eager = outputs if process is processes[0] else eager
@@ -165,10 +176,11 @@ def _compare_together(cases: list[Case]) -> list[Result]:
         references = []
         for eager, *_ in groups:  # One at a time: a float32 copy of a model is large.
             eager.send("reference")
-            references.append(eager.receive())
+            references.append(_answer(eager, "reference", everyone))
             eager.send("prepare")
         for case, group, exact in zip(cases, groups, references):
-            _check(group, exact, torch.finfo(next(models[case.build].parameters()).dtype).eps)
+            eps = torch.finfo(next(models[case.build].parameters()).dtype).eps
+            _check(group, exact, eps, everyone)
         for case, group in zip(cases, groups):
             _progress(f"{case.name}: timing")
             _time(group, case.workload.turns)
@@ -178,9 +190,9 @@ def _compare_together(cases: list[Case]) -> list[Result]:
         for process in timed:
             process.send("profile")
             if process.result.tokens:  # Its kernels' time is a figure, so it has the GPU alone.
-                process.connection.poll(None)
-        for process, facts in zip(timed, _answers(timed, "profile")):
-            process.record(facts)
+                process.wait()
+        for process in timed:
+            process.record(_answer(process, "profile", timed) or {})
         return [process.result for process in everyone]
 
 
