@@ -82,8 +82,9 @@ def test_a_slower_class_of_calls_is_left_unless_forced():
     check(ATTENTIONS["sdpa_causal"], *inputs, fused={"attention": 1})
 
 
-def test_long_sweeps():
-    inputs = [randn(1, 2, 4100, 128, **BF16) for _ in range(3)]
+@pytest.mark.parametrize("shape", [(2, 4100, 128), (1, 16400, 64), (72, 1000, 256)], ids=str)
+def test_long_sweeps(shape):
+    inputs = [randn(1, *shape, **BF16) for _ in range(3)]
     check(ATTENTIONS["sdpa_causal"], *inputs, fused={"attention": 1})
 
 

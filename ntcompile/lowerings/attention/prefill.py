@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -96,6 +97,22 @@ KERNEL = Kernel(
 )
 
 
+def _for_long_sweeps(
+    gpu: DeviceInfo, call: Attention[Tensor], config: ForwardConfig
+) -> ForwardConfig:
+    """They are bound by L2, so twice the queries share each tile of keys."""
+    length = min(call.query.shape[2], call.key.shape[2])
+    size, tall = max(config.key_size, config.value_size), replace(config, block_m=128, num_warps=8)
+    if size > 128:
+        fills_the_gpu = math.prod(call.query.shape[:3]) >= 4 * gpu.num_sms * tall.block_m
+        return replace(tall, block_n=64, num_stages=2) if size == 256 and fills_the_gpu else config
+    if length < _LONG_SWEEP:
+        return config
+    if size <= 64 and length >= 4 * _LONG_SWEEP:
+        return replace(tall, block_n=128, num_stages=2, registers=128)
+    return replace(tall, num_stages=2 if size > 64 else 3, registers=128)
+
+
 def lower_many_queries(
     gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
 ) -> Candidates:
@@ -111,19 +128,8 @@ def lower_many_queries(
         empty_is_nan=call.empty_is_nan,
         largest_block=128 if call.block_mask is None else TILE,
     )
-    # Long sweeps are bound by L2, so twice the queries share each tile of keys.
-    sweeps_far = min(call.query.shape[2], call.key.shape[2]) >= _LONG_SWEEP and call.lower is None
-    size = max(config.key_size, config.value_size)
-    if (
-        sweeps_far
-        and gpu.has_async_mma
-        and call.mask is None
-        and call.key.itemsize == 2
-        and size <= 128
-    ):
-        config = replace(
-            config, block_m=128, num_warps=8, registers=128, num_stages=2 if size > 64 else 3
-        )
+    if gpu.has_async_mma and call.mask is None and call.lower is None and call.key.itemsize == 2:
+        config = _for_long_sweeps(gpu, call, config)
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
     operands = results | attending_operands(call)
     for smaller in shrinking(config):

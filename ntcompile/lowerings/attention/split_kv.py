@@ -39,14 +39,18 @@ def lower_few_queries(
         fields["value_prefetch"] = value_size * call.key.itemsize
     tile = fitting_tile(gpu, call, TILE, resident=4)
     # A program for each block is worth a crowd, since it has then fetched all of its keys early.
-    has_room = batch * kv_heads * triton.cdiv(keys, tile) <= 5 * gpu.num_sms
+    blocks = batch * kv_heads * triton.cdiv(keys, tile)
+    has_room = blocks <= 5 * gpu.num_sms
+    num_stages = 3 if call.key.itemsize == 2 and head_size <= 128 else 2
+    if has_room and blocks > 4 * gpu.num_sms:  # With stages, some would wait for shared memory.
+        num_stages = 1
     config = DecodeConfig(
         **attention_fields(gpu, call),
         **fields,
         block_m=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
         block_n=tile,
         unscaled=stays_unscaled(call),
-        num_stages=3 if call.key.itemsize == 2 and head_size <= 128 else 2,
+        num_stages=num_stages,
         programs_per_sm=4 if has_room or keys >= _LONG_CACHE else 2,
         pdl=pdl,
     )
