@@ -48,6 +48,10 @@ def _add_at(vector: Tile, places: Tile, terms: Tile) -> None:
     ntl.atomic_add(vector.source.data_ptr() + places, wide, mask=inside, sem="relaxed")
 
 
+def _add_all(total: Tile, terms: Tile) -> None:
+    ntl.atomic_add(total.source.data_ptr(), ntl.sum(ntl.cast(terms, ntl.int64)), sem="relaxed")
+
+
 def _sum_in_bytes(flags: Tile) -> Tile:
     """`sum(flags, 0)`, which crosses threads. So four sums that one thread holds share a word."""
     shifts = (ntl.arange(0, 2)[:, None, None] * 16 + ntl.arange(0, 2)[None, None, :] * 8)[None]
@@ -85,5 +89,4 @@ def add_count(
         if bound.count.per == "column":
             _add_at(bound.sums, columns, sums)
         else:
-            total = ntl.sum(ntl.cast(ntl.where(columns < y.source.shape[1], sums, 0), ntl.int64))
-            ntl.atomic_add(bound.sums.source.data_ptr(), total, sem="relaxed")
+            _add_all(bound.sums, ntl.where(columns < y.source.shape[1], sums, 0))

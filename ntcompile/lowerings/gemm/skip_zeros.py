@@ -17,13 +17,12 @@ from ntcompile.lowerings.arithmetic import Tile, dot, f32, rounded
 from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, power_of_two, tiled
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_wait
 from ntcompile.ops import Gemm
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 
 _MAX_SPANS = 64
 _MIN_SPAN = 256
-_ROW_BYTES = 1024
 # What one warp reads with one load.
 _WARP_BYTES = 512
 
@@ -35,6 +34,8 @@ class SkipConfig(Config):
     block_k: int
     span: int
     tf32: bool
+    # Whether the second kernel starts early, which it may even where this one does not.
+    launches_sum: bool
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         return {"block_n": (128, 256, 512), "block_k": (16, 32, 64), "num_warps": (2, 4, 8)}
@@ -73,7 +74,8 @@ def application(config, sums, x, weight, lists) -> None:
     # Each program of a span writes the same list before it reads it, so none waits for another.
     ntl.store(listed + ntl.cumsum(is_used, 0) - 1, first + ntl.arange(0, config.span), is_used > 0)
     ntl.debug_barrier()
-    pdl_launch_dependents(config)
+    if config.launches_sum:
+        ntl.extra.cuda.gdc_launch_dependents()
 
     acc = ntl.zeros((config.block_m, config.block_n), ntl.float32)
     inputs, weights = _gathered(config, sums, x, weight, listed, 0, count)
@@ -120,15 +122,16 @@ def steps(gpu: DeviceInfo, call: Gemm[Tensor], y: Tensor) -> Steps:
     span = power_of_two(triton.cdiv(k, _MAX_SPANS), least=_MIN_SPAN)
     sums = y.new_empty((triton.cdiv(k, span), m, n), dtype=torch.float32)
     lists = y.new_empty(len(sums) * span, dtype=torch.int32)
-    block_n = power_of_two(n, MIN_DOT, most=_ROW_BYTES // weight.itemsize // min(m, 2))
+    block_n = power_of_two(n, MIN_DOT, most=_WARP_BYTES // weight.itemsize)
     config = SkipConfig(
         block_m=1 if m == 1 else MIN_DOT,
         block_n=block_n,
         block_k=MIN_DOT,
         span=span,
         # For one row each thread keeps to its own columns, so no step waits at a barrier.
-        num_warps=power_of_two(block_n * weight.itemsize // _WARP_BYTES) if m == 1 else 4,
+        num_warps=1 if m == 1 else 4,
         pdl=gpu.has_pdl and call.preload_weights,
+        launches_sum=gpu.has_pdl,
         tf32=gpu.tf32 and weight.dtype == torch.float32,
     )
     binding = Binding()
