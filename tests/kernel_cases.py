@@ -6,8 +6,9 @@ import math
 import torch
 from numerics import DEVICE, randn
 
-from ntcompile.lowerings.gemm.codes import Float8, Integers, TilePacked
+from ntcompile.lowerings.gemm.codes import Float8
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
+from ntcompile.lowerings.gemm.integers import Integers, TilePacked
 from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
 from ntcompile.lowerings.gemm.scales import Rescaled
 from ntcompile.lowerings.gemm.weights import Dense, Rounded
@@ -217,6 +218,9 @@ _CODED = {
     "halves": {"rank": 12},
     "words_across": {},
     "tile_packed": {"columns": (104, 24), "offset": 0.0, "norm": SandwichNormed},
+    "tile_packed_wide": {"columns": (104,), "gate": (Activate("silu"),), "offset": 0.0},
+    "nibbles_wide": {"columns": (70, 33), "bias": True},
+    "words": {"residual": True},
 }
 
 
@@ -248,8 +252,15 @@ def quantised(kind, n, k, dtype):
         words = random_words(k // 8, n, dtype=torch.int32).T
         divisors = (randn(k // 32, n, dtype=dtype).abs() + 1).T * (3 / unit)
         return Rescaled(Integers(words, 4, True, tuple(range(0, 32, 4))), "div", divisors, 1, 32)
+    if kind == "nibbles_wide":
+        codes = Integers(random_words(n, k // 2, dtype=torch.int8), 4, True, (4, 0))
+        return scaled(codes, unit / 5, 1, 384)
+    if kind == "words":
+        codes = Integers(random_words(n, k // 8, dtype=torch.int32), 4, False, (*range(0, 32, 4),))
+        return scaled(Rescaled(codes, "sub", random_words(n, 1) % 16, 1, 0), unit / 6, 1, 0)
+    group = 128 if kind == "tile_packed_wide" else 64
     codes = TilePacked(random_words(n // 8, k // 128, 32, 4, dtype=torch.int32))
-    return scaled(scaled(Rescaled(codes, "sub", 8.0), unit / 5, 1, 64), unit, 1, 64, "add")
+    return scaled(scaled(Rescaled(codes, "sub", 8.0), unit / 5, 1, group), unit, 1, group, "add")
 
 
 @cases(**{kind: {"kind": kind} for kind in _CODED})

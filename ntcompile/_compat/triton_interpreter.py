@@ -41,6 +41,10 @@ def _cast(source: Any, target: Any) -> Any:
     return TensorHandle(values.bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _bfloat16(value: float) -> Any:
+    return _cast(_BUILDER.get_fp32(value), tl.bfloat16)
+
+
 def _dot(left: Any, right: Any, addend: Any, *_: Any) -> Any:
     """Summed in float64, so that the result does not depend on NumPy's order of additions."""
     product = np.matmul(*(_widened(factor).data.astype(np.float64) for factor in (left, right)))
@@ -69,6 +73,7 @@ def _as_on_a_gpu() -> Iterator[None]:
     with (
         _LOCK,
         patched(_BUILDER, cast_impl=_cast, create_dot=_dot, options=options),
+        patched(_BUILDER, create_fsub=_subtract, get_bf16=_bfloat16),
         patched(interpreter, _patch_lang_tensor=_patch_tensor),
         np.errstate(all="ignore"),
     ):
@@ -85,7 +90,7 @@ def interpret(function: Any, programs: int, arguments: list[tuple[Any, str]]) ->
 
 
 def _in_float32(operation: Any) -> Any:
-    """The interpreter would do arithmetic on the bits of a bfloat16. Our own kernels do none."""
+    """The interpreter would do arithmetic on the bits of a bfloat16."""
 
     def compute(*arguments: Any) -> Any:
         if arguments[0].dtype.scalar != tl.bfloat16:
@@ -95,6 +100,9 @@ def _in_float32(operation: Any) -> Any:
         return result if result.data.dtype == np.bool_ else _cast(result, tl.bfloat16)
 
     return compute
+
+
+_subtract = _in_float32(InterpreterBuilder.create_fsub)
 
 
 def _sum(reduction: Any, tile: Any, _original: Any = ReduceOps.sum) -> Any:
@@ -127,7 +135,6 @@ def stock_kernels() -> Iterator[None]:
     arithmetic = {
         "binary_op": _in_float32(InterpreterBuilder.binary_op),
         "create_fma": _in_float32(InterpreterBuilder.create_fma),
-        "get_bf16": lambda value: _cast(_BUILDER.get_fp32(value), tl.bfloat16),
     }
     # Without a GPU there is no driver to hide from another thread.
     driver = {} if torch.cuda.is_available() else {"_active": _absent_driver()}

@@ -48,6 +48,10 @@ class DeviceInfo:
         return 90 <= self.arch < 120
 
     @property
+    def has_wgmma(self) -> bool:
+        return self.has_async_mma and not self.has_tensor_memory
+
+    @property
     def has_tensor_memory(self) -> bool:
         return 100 <= self.arch < 120
 

@@ -16,7 +16,7 @@ CALLS = [
     "gemm-adapted_32:float16",
     "gemm-gated_70:bfloat16",
     "gemm-fp8_blocks_1:bfloat16",
-    "gemm-tile_packed_5:bfloat16",
+    "gemm-tile_packed_wide_5:bfloat16",
     "dequantize-nibbles:float16",
     "experts-one_token:bfloat16",
     "routed_experts-tokens_1:bfloat16",

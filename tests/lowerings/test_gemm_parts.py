@@ -9,7 +9,7 @@ import torch
 from kernel_cases import gemm, matmul_nnz
 from numerics import DEVICE, assert_within_promise, in_float64
 
-from ntcompile.lowerings.gemm.epilogues import Multiply
+from ntcompile.lowerings.gemm.epilogues import Activate, Multiply
 from ntcompile.ops.gemm import Epilogue, Weight
 from ntcompile.ops.parts import map_operands
 
@@ -74,3 +74,16 @@ def test_the_product_with_counts_shares_the_epilogues(sizes):
     call = matmul_nnz(torch.bfloat16, sizes, bias=True)
     floor = AtLeast(torch.linspace(-1, 1, sizes[0], device=DEVICE)[:, None])
     assert_right(dataclasses.replace(call, epilogue=(*call.epilogue, floor, Multiply(3.0))))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("codes", ["int8", "tile_packed_wide", "words"])
+def test_an_infinity_keeps_its_sign_where_scales_go_on_sums(codes, rows):
+    call = gemm(torch.bfloat16, rows, columns=(104,), codes=codes)
+    call.x[0, 700] = torch.inf
+    call = dataclasses.replace(call, projections=(call.projections[0].then(Activate("relu")),))
+    expected = call.reference()[0]
+    assert (expected[0] == 0).any() and expected[0].isinf().any()
+    torch.testing.assert_close(
+        call.run(force=True)[0].float(), expected, rtol=0.02, atol=0.02, equal_nan=True
+    )

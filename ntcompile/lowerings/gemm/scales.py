@@ -63,6 +63,14 @@ class Rescaled(Quantised):
     def group(self) -> int:
         return math.gcd(self.codes.group, self.block_k)
 
+    @property
+    def has_offset(self) -> bool:
+        return self.operation in ("add", "sub") or self.codes.has_offset
+
+    @property
+    def innermost(self) -> Quantised:
+        return self.codes.innermost
+
     def _repeated(self, run: int) -> Tensor:
         """A view with dimensions that multiply to at least (N, K / run)."""
         *stack, n, k = self.shape
@@ -79,8 +87,8 @@ class Rescaled(Quantised):
             operand = widen(self._repeated(1).flatten(-2).flatten(-3, -2)[..., :n, :k])
         return _apply(self.operation, self.codes.reference(), operand)
 
-    def bound_in_runs(self, bind: Bind, run: int) -> Rescaled:
-        codes, operand = self.codes.bound_in_runs(bind, run), self.operand
+    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Rescaled:
+        codes, operand = self.codes.bound_in_runs(bind, run, in_bytes), self.operand
         if not self.is_number:
             layout = {"row_dims": 2, "column_dims": 2, "columns": run, "is_streamed": False}
             operand = bind(self._repeated(run), **layout, padding=int(self.operation == "div"))
@@ -108,22 +116,23 @@ class Rescaled(Quantised):
             stored, rest = self.operand[step], ahead
         return stored, self.codes.load_rest(step, rest)
 
-    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
+    def _operand_of(self, tile: Tile, config: Any, ndim: int) -> tuple[Tile, Tile]:
+        """The operand, and the rest of the tile."""
         if self.is_number:
-            codes, operand = tile, self.operand
-        else:
-            stored, codes = tile
-            operand = ntl.reshape(f32(stored), (config.tile_rows, config.block_k // run, 1))
-        if config.dot_dtype == "torch.float32":  # Folding would round where the formula is exact.
-            weights = self.codes.affine(codes, step, config, run, 1.0, -0.0)
-            return _apply(self.operation, weights, operand) * a + b
+            return self.operand, tile
+        stored, codes = tile
+        operand = ntl.reshape(f32(stored), (config.tile_rows, config.block_k // self.block_k))
+        return operand if ndim == 2 else ntl.expand_dims(operand, 2), codes
+
+    def split(self, tile: Tile, config: Any, ndim: int, a: Tile, b: Tile) -> tuple[Tile, ...]:
+        operand, codes = self._operand_of(tile, config, ndim)
         if self.operation == "mul" or self.operation == "div":
-            return self.codes.affine(
-                codes, step, config, run, _apply(self.operation, a, operand), b
-            )
-        return self.codes.affine(
-            codes, step, config, run, a, _apply(self.operation, b, a * operand)
-        )
+            return self.codes.split(codes, config, ndim, _apply(self.operation, a, operand), b)
+        return self.codes.split(codes, config, ndim, a, _apply(self.operation, b, a * operand))
+
+    def unfolded(self, tile: Tile, step: Tile, config: Any, run: int) -> Tile:
+        operand, codes = self._operand_of(tile, config, 3)
+        return _apply(self.operation, self.codes.unfolded(codes, step, config, run), operand)
 
     def in_stored_order(self, values: Tile, config: Any) -> Tile:
         return self.codes.in_stored_order(values, config)

@@ -4,6 +4,9 @@ A tile holds `chunks` neighbouring runs of `block_k` elements from each of `bloc
 weight. The fewest rows of x each multiply it element by element, and each warp keeps to its own
 outputs. More rows use the tensor cores, and each warp keeps to its own chunk. Results are computed
 transposed.
+
+With `scales_sums`, one product takes every chunk of the weight times every chunk of x, and the
+blocks on its diagonal are kept. That costs less than the layouts of a batched product.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from ntcompile.lowerings.arranging import (
     tiled,
 )
 from ntcompile.lowerings.gemm.binding import apply_epilogue
+from ntcompile.lowerings.gemm.scaled_sums import add_scaled_dot, is_not_finite, row_sums
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import Stream, bind_streams
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot, partial_sums
@@ -40,6 +44,8 @@ def _in_chunks(
     tiles = tiled(runs, config.chunks, rows, block_k)
     if config.block_m == 1:  # Triton deals warps out along the first dimension.
         tiles.dtype = tiles.dtype.permute((1, 0, 2)) if is_weight else tiles.dtype.squeeze(1)
+    elif not config.is_batched:
+        tiles.dtype = tiles.dtype.flatten(0, 2)
     return looped(tiles, 1).squeeze((1, 2, 3))
 
 
@@ -73,23 +79,41 @@ def arrangement(config: SkinnyConfig, tensors: Operands) -> Operands:
     return arranged
 
 
+def _inputs(config: SkinnyConfig, row: Any, step: Tile) -> tuple[Tile, Tile]:
+    """What one step's weights multiply, and the prologue's terms."""
+    values, terms = f32(row.x[step]), 0.0
+    if row.prologue is not None:
+        values, terms = row.prologue.apply(values, step, row.statistics)
+    values = values[None, :, :]
+    if config.masks_x and config.width % (config.chunks * config.block_k):
+        values = ntl.where(config.columns(step) < config.width, values, 0.0)
+    return values, terms
+
+
+def _sums(config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, scaled: bool) -> Tile:
+    if scaled:
+        return row_sums(config, weight, tile, x)
+    return partial_sums(config, weight, f32(weight.decode(tile, step, config)) * x)
+
+
 def _add_step(config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_tile: Tile) -> None:
-    weights = f32(stream.weight.decode(tile, step, config))
-    inner = None
-    if inner_tile is not None:
-        inner = f32(stream.inner_weight.decode(inner_tile, step, config))
     for row in stream.rows:
-        values = f32(row.x[step])
+        x, terms = _inputs(config, row, step)
         if row.prologue is not None:
-            values, terms = row.prologue.apply(values, step, row.statistics)
             row.terms = row.terms + terms
-        values = values[None, :, :]
-        if config.masks_x and config.width % (config.chunks * config.block_k):
-            values = ntl.where(config.columns(step) < config.width, values, 0.0)
-        row.acc = row.acc + partial_sums(config, stream.weight, weights * values)
-        if inner is not None:
-            sums = partial_sums(config, stream.inner_weight, inner * values)
+        row.acc = row.acc + _sums(config, stream.weight, tile, step, x, config.scales_sums)
+        if inner_tile is not None:
+            sums = _sums(config, stream.inner_weight, inner_tile, step, x, config.scales_sums)
             row.inner_acc = row.inner_acc + sums
+
+
+def _sum_again(config: SkinnyConfig, weight: Any, row: Any) -> Tile:
+    acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
+    # Times one. If the compiler knew the step, it would hold on to the first pass's registers.
+    for step in range(config.steps * ntl.num_programs(1)):
+        x, _ = _inputs(config, row, step)
+        acc += _sums(config, weight, weight.load(step), step, x, False)
+    return ntl.sum(acc, 1)
 
 
 def _load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
@@ -136,20 +160,42 @@ def _project_each_row(config: SkinnyConfig, stream: Any) -> None:
 
     for row in stream.rows:
         factor = 1.0 if row.prologue is None else row.prologue.factor(config, row.terms)
-        inner = ntl.sum(row.inner_acc, 1)[:, None] * factor
-        row.output = apply_epilogue(row.epilogue, ntl.sum(row.acc, 1)[:, None] * factor, inner)
+        inner = ntl.sum(row.inner_acc, 1)
+        sums = ntl.sum(row.acc, 1)
+        if config.scales_sums and is_not_finite(sums if inner_tile is None else sums + inner):
+            sums = _sum_again(config, stream.weight, row)
+            if inner_tile is not None:
+                inner = _sum_again(config, stream.inner_weight, row)
+        row.output = apply_epilogue(row.epilogue, sums[:, None] * factor, inner[:, None] * factor)
         if row.prologue is not None:
             row.prologue.store(config, row.x, row.statistics, factor)
 
 
-def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
-    pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
-    pdl_launch_dependents(config)
-    _load_operands(config, rows)
+def _over_chunks(config: SkinnyConfig, acc: Tile) -> Tile:
     if config.chunks == 1:
-        acc = ntl.zeros((config.block_n, config.block_m), ntl.float32)
-    else:
+        return acc
+    if not config.scales_sums:
+        return ntl.sum(acc, 0)
+    blocks = ntl.reshape(acc, (config.chunks, config.block_n, config.chunks, config.block_m))
+    chunks = ntl.arange(0, config.chunks)
+    on_diagonal = chunks[:, None, None, None] == chunks[None, None, :, None]
+    return ntl.sum(ntl.sum(ntl.where(on_diagonal, blocks, 0.0), 2), 0)
+
+
+def _add_dot(
+    config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, acc: Tile, scaled: bool
+) -> Tile:
+    if scaled:
+        return add_scaled_dot(config, weight, tile, x, acc)
+    return add_dot(config, weight, tile, step, x, acc)
+
+
+def _dots(config: SkinnyConfig, stream: Any, rows: Any, scaled: bool) -> tuple[Tile, Tile]:
+    """The products of the stream's weight, and of its inner one."""
+    if config.is_batched:
         acc = ntl.zeros((config.chunks, config.block_n, config.block_m), ntl.float32)
+    else:
+        acc = ntl.zeros((config.tile_rows, config.chunks * config.block_m), ntl.float32)
     inner_acc = acc
     weight, inner = stream.weight, stream.inner_weight
     # A group's scales come one step ahead. With two, Triton would not pipeline the loop.
@@ -158,18 +204,26 @@ def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
     for step in range(config.steps):
         following = ntl.minimum(step + 1, config.steps - 1)
         x = for_dot(config, rows.x[step])
-        x = ntl.trans(x) if config.chunks == 1 else ntl.trans(x, 0, 2, 1)
+        x = ntl.trans(x, 0, 2, 1) if config.is_batched else ntl.trans(x)
         tile = weight.load_rest(step, ahead)
         ahead = weight.load_ahead(following)
-        acc = add_dot(config, weight, tile, step, x, acc)
+        acc = _add_dot(config, weight, tile, step, x, acc, scaled)
         if inner is not None:
             inner_tile = inner.load_rest(step, inner_ahead)
             inner_ahead = inner.load_ahead(following)
-            inner_acc = add_dot(config, inner, inner_tile, step, x, inner_acc)
-    if config.chunks == 1:
-        rows.output = apply_epilogue(rows.epilogue, acc, inner_acc)
-    else:
-        rows.output = apply_epilogue(rows.epilogue, ntl.sum(acc, 0), ntl.sum(inner_acc, 0))
+            inner_acc = _add_dot(config, inner, inner_tile, step, x, inner_acc, scaled)
+    sums = _over_chunks(config, acc)
+    return sums, sums if inner is None else _over_chunks(config, inner_acc)
+
+
+def _project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
+    pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
+    pdl_launch_dependents(config)
+    _load_operands(config, rows)
+    sums, inner_sums = _dots(config, stream, rows, config.scales_sums)
+    if config.scales_sums and is_not_finite(sums + inner_sums):
+        sums, inner_sums = _dots(config, stream, rows, False)
+    rows.output = apply_epilogue(rows.epilogue, sums, inner_sums)
 
 
 def _project(config: SkinnyConfig, stream: Any) -> None:

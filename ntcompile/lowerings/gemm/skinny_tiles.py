@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
+from ntcompile.lowerings.gemm import scaled_sums
 from ntcompile.lowerings.gemm.codes import Quantised
 from ntcompile.lowerings.gemm.weight_tiles import WeightConfig
 from ntcompile.ops import Gemm
@@ -36,10 +37,17 @@ class SkinnyConfig(WeightConfig):
     streams: Any = None
 
     @property
+    def is_batched(self) -> bool:
+        """Whether each chunk is a product of its own on the tensor cores."""
+        return self.chunks > 1 and not self.scales_sums
+
+    @property
     def tile_shape(self) -> tuple[int, ...]:
         if self.block_m == 1:
             return self.block_n, self.chunks, self.block_k
-        return (self.chunks,) * (self.chunks > 1) + (self.block_n, self.block_k)
+        if self.is_batched:
+            return self.chunks, self.block_n, self.block_k
+        return self.tile_rows, self.block_k
 
     def columns(self, step: Tile) -> Tile:
         starts = (step * self.chunks + ntl.arange(0, self.chunks)) * self.block_k
@@ -49,6 +57,8 @@ class SkinnyConfig(WeightConfig):
         return columns if self.chunks == 1 else columns[:, None, :]
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
+        if self.scales_sums and self.block_m > 1:
+            return {"block_n": (16, 32, 64), "num_stages": (2, 3, 4, 5, 6)}
         if self.block_m == 1:
             tiles = {"block_n": (1, 2, 4, 8, 16, 32), "block_k": (256, 512, 1024, 2048)}
             return {**tiles, "chunks": (1, 2, 4, 8), "num_warps": (2, 4, 8)}
@@ -91,7 +101,7 @@ def _one_dense_row(gpu: DeviceInfo, call: Gemm[Tensor], n: int, resident: bool) 
         return tiles | {"block_n": 1 if tiles["block_n"] <= 2 else min(tiles["block_n"], 8)}
     # Wider tiles share out what each program does once: a second row, or an adapter.
     if _is_gated(call) and not resident and len(call.x) > 1:
-        return tiles | {"block_n": max(tiles["block_n"], 2)}
+        return tiles | {"block_n": 2 * tiles["block_n"]}
     is_busy = len(call.x) > 1 or (_is_gated(call) and call.has_adapter)
     return tiles | {"block_n": min(tiles["block_n"] * (1 + is_busy), 32)}
 
@@ -121,6 +131,33 @@ def _one_row_of_codes(call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
     block_k = power_of_two(width, max(weight.min_block_k, fold), block_k)
     tiles = {"block_n": block_n, "chunks": 1, "block_k": block_k, "fold": fold}
     return tiles | {"num_warps": num_warps, "masks_x": call.prologue is not None}
+
+
+def _one_row_of_sums(
+    gpu: DeviceInfo, call: Gemm[Tensor], weight: Quantised, n: int
+) -> dict[str, Any]:
+    """With less to do for each code, a thread has room for more rows and for longer steps."""
+    width, per_load, normed = call.x.shape[1], weight.columns_per_load, call.prologue is not None
+    block_n, block_k, registers = 8, 64 * per_load, None
+    if per_load > 16 and normed and width <= 2 * block_k:  # One step, and three programs an SM.
+        block_k, registers = 2 * block_k, 168
+    elif per_load > 16 and _is_gated(call):
+        block_n = 4
+    elif per_load <= 16 and normed:
+        block_n = 8 if _is_gated(call) else 16
+    elif per_load <= 16:
+        block_n, block_k = (8, 2 * block_k) if width > 8 * block_k else (4, block_k)
+    block_n = power_of_two(n // (4 * gpu.num_sms) + 1, least=2, most=block_n // len(call.x))
+    block_k = power_of_two(width, max(weight.min_block_k, per_load), block_k)
+    tiles = {"block_n": block_n, "chunks": 1, "block_k": block_k, "fold": per_load}
+    return tiles | {"masks_x": normed, "scales_sums": True, "registers": registers}
+
+
+def _several_rows_of_sums(gpu: DeviceInfo, m: int, n: int) -> dict[str, Any]:
+    """wgmma takes 64 rows of the weight, and at least 16 of x. Chunks make up either."""
+    chunks = (1 if n >= 64 * gpu.num_sms and not gpu.interpreted else 2) * (2 if m <= 8 else 1)
+    tiles = {"block_n": 64 // chunks, "chunks": chunks, "block_k": scaled_sums.DOT_RUN}
+    return tiles | {"num_stages": 4, "scales_sums": True}
 
 
 def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) -> dict[str, Any]:
@@ -157,9 +194,15 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     quantised = [weight for weight in call.weights if isinstance(weight, Quantised)]
     resident = sum(matrix.nbytes for matrix in stored) <= _RESIDENT_BYTES * gpu.num_sms
     if each_row and quantised:
-        tiles = _one_row_of_codes(call, max(quantised, key=lambda weight: weight.min_block_k))
+        widest = max(quantised, key=lambda weight: weight.min_block_k)
+        if scaled_sums.suits_one_row(call):
+            tiles = _one_row_of_sums(gpu, call, widest, n)
+        else:
+            tiles = _one_row_of_codes(call, widest)
         if gpu.interpreted:
             tiles["block_n"] = power_of_two(n, most=256)
+    elif scaled_sums.suits_several_rows(call) and (gpu.has_wgmma or gpu.interpreted):
+        tiles = _several_rows_of_sums(gpu, m, n)
     elif gpu.interpreted:
         least = max([MIN_DOT, *(weight.min_block_k for weight in quantised)])
         block_k = power_of_two(width // 2, least, most=128)
@@ -178,6 +221,7 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
         width=width,
         dot_dtype=str(call.compute_dtype),
         has_fp8=gpu.has_fp8,
+        has_ptx=not gpu.interpreted,
         tf32=gpu.tf32 and call.compute_dtype == torch.float32,
     )
     return gpu.tuned(config)

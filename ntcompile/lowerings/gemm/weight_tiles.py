@@ -27,8 +27,11 @@ class WeightConfig(Config):
     dot_dtype: str
     tf32: bool = False
     has_fp8: bool = False
+    has_ptx: bool = False
     # For one row of x, the neighbouring columns that are summed at each step. One sums the chunks.
     fold: int = 1
+    # Scales and offsets go on the sums of runs of codes, and not on each code.
+    scales_sums: bool = False
 
     @property
     def num_sums(self) -> int:
@@ -45,6 +48,10 @@ class WeightConfig(Config):
     @property
     def tile_rows(self) -> int:
         return self.chunks * self.block_n
+
+    @property
+    def tile_size(self) -> int:
+        return self.tile_rows * self.block_k
 
     def columns(self, step: Tile) -> Tile:
         """Kernel: the place along K of each element of a tile, as it broadcasts."""

@@ -26,7 +26,8 @@ from ntcompile.fx.rule import (
 )
 from ntcompile.fx.sizes import known, static
 from ntcompile.fx.views import first_input
-from ntcompile.lowerings.gemm.codes import Integers, Quantised, TilePacked
+from ntcompile.lowerings.gemm.codes import Quantised
+from ntcompile.lowerings.gemm.integers import Integers, TilePacked
 from ntcompile.lowerings.gemm.scales import Rescaled
 from ntcompile.ops import Dequantize
 from ntcompile.ops.devices import runs_on

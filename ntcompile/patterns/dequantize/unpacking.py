@@ -28,7 +28,8 @@ from ntcompile.fx.layouts import (
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_pure, is_tensor, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import first_input, is_cast
-from ntcompile.lowerings.gemm.codes import Integers, Quantised
+from ntcompile.lowerings.gemm.codes import Quantised
+from ntcompile.lowerings.gemm.integers import Integers
 from ntcompile.lowerings.gemm.scales import Rescaled
 
 WORD_DTYPES = (torch.int8, torch.uint8, torch.int32)

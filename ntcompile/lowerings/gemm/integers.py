@@ -1,0 +1,231 @@
+"""The ways to store a weight's integer codes of 4 or 8 bits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ninetoothed.language as ntl
+import torch
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import Tile
+from ntcompile.lowerings.gemm.codes import LOAD_BYTES, Bind, Quantised, as_words, by_load, in_runs
+
+# A GPU converts integers to floats too slowly to keep up with its memory. Under this exponent, a
+# byte that is moved to bit 15 of a float32 reads as 256 + byte.
+_BYTE_PLACE, _EXPONENT_PLACE, _EXPONENT_OF_256 = 15, 23, 135
+# In the same way, with a nibble in their lowest bits, these read as 128 and 1,024 plus the nibble.
+_BFLOAT16_OF_128, _FLOAT16_OF_1024 = 0x4300, 0x6400
+_AND_XOR = "lop3.b32 $0, $1, 0x000F000F, $2, 0x6A;"
+_RISING = tuple(range(0, 32, 4))
+
+
+def _in_halves(config: Any, words: Tile, rest: int) -> Tile:
+    if config.has_ptx:  # With two constants, the compiler would take two instructions.
+        rests = ntl.full(words.shape, rest * 0x10001, ntl.int32)
+        both = ntl.inline_asm_elementwise(_AND_XOR, "=r,r,r", [words, rests], ntl.int32, True, 1)
+    else:
+        both = (words & 0x000F000F) ^ (rest * 0x10001)
+    return ntl.join(ntl.cast(both, ntl.int16), ntl.cast(both >> 16, ntl.int16))
+
+
+@dataclass(frozen=True)
+class Integers(Quantised):
+    """Each word holds a code of `bits` at each of `shifts`, for columns that are `span` apart."""
+
+    words: Any
+    bits: int = 8
+    signed: bool = False
+    shifts: tuple[int, ...] = (0,)
+    span: int = 1
+
+    @property
+    def count(self) -> int:
+        return len(self.shifts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.words.shape[:-1], self.words.shape[-1] * self.count
+
+    @property
+    def columns_per_load(self) -> int:
+        return LOAD_BYTES // self.words.itemsize * (self.count if self.span == 1 else 1)
+
+    @property
+    def reach_of_load(self) -> int | None:
+        return self.columns_per_load if self.span == 1 else None
+
+    @property
+    def has_nibble_pairs(self) -> bool:
+        is_in_order = self.shifts in ((0, 4), (4, 0), _RISING) and self.span == 1
+        is_full = self.count == 2 * self.words.itemsize
+        return is_in_order and is_full and self.words.stride(-1) == 1
+
+    @property
+    def sign_bit(self) -> int:
+        return self.signed << (self.bits - 1)
+
+    @property
+    def shift_table(self) -> int:
+        """The shifts in one number, counted in nibbles, with three bits for each."""
+        return sum((shift // 4) << (3 * index) for index, shift in enumerate(self.shifts))
+
+    def reference(self) -> Tensor:
+        blocks = self.words.int().unflatten(-1, (-1, self.span))
+        fields = [(blocks >> shift) & (2**self.bits - 1) for shift in self.shifts]
+        codes = torch.stack(fields, -2).flatten(-3)
+        return ((codes ^ self.sign_bit) - self.sign_bit).float()
+
+    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Quantised:
+        if in_bytes:
+            pairs = bind(self.words.view(torch.uint8), columns=2)
+            return replace(self, words=pairs, shifts=self.shifts[:2])
+        if self.span > 1:  # Its codes need not share a tile, so a word is loaded once for each.
+            blocks = self.words.unflatten(-1, (-1, 1, self.span))
+            repeated = blocks.expand(*blocks.shape[:-2], self.count, self.span)
+            return replace(self, words=bind(repeated, column_dims=3, is_streamed=False))
+        if (words := as_words(self.words)) is None:
+            return replace(self, words=bind(self.words, columns=self.count))
+        shifts = tuple(byte + shift for byte in (0, 8, 16, 24) for shift in self.shifts)
+        return replace(self, words=words, shifts=shifts).bound_in_runs(bind, run, in_bytes)
+
+    def load(self, step: Tile) -> Tile:
+        return self.words[step]
+
+    def _biased(self, words: Tile, shift: int) -> Tile:
+        """The code at `shift`, made unsigned, plus 256. In a byte's upper half, plus 16."""
+        if shift // 8 * 8 < _BYTE_PLACE:
+            moved = words << (_BYTE_PLACE - shift // 8 * 8)
+        else:
+            moved = words >> (shift // 8 * 8 - _BYTE_PLACE)
+        field = moved & ((2**self.bits - 1) << (_BYTE_PLACE + shift % 8))
+        exponent = (_EXPONENT_OF_256 - shift % 8) << _EXPONENT_PLACE
+        rest = exponent + (self.sign_bit << (_BYTE_PLACE + shift % 8))
+        # Times one, which hides the constant: the and and the xor are then one instruction.
+        return ntl.cast(field ^ (rest * ntl.num_programs(1)), ntl.float32, bitcast=True)
+
+    def _fields(self, words: Tile, first: int, stride: int) -> Tile:
+        """Every `stride`th code of each word, along new dimensions of two."""
+        if stride == self.count:
+            return self._biased(words, self.shifts[first])
+        evens = self._fields(words, first, 2 * stride)
+        odds = self._fields(words, first + stride, 2 * stride)
+        return ntl.join(evens, odds)
+
+    def _shift_of(self, index: Tile) -> Tile:
+        return ((self.shift_table >> (3 * (index % self.count))) & 7) * 4
+
+    def _less(self, config: Any, values: Tile, bias: int, a: Tile, b: Tile) -> Tile:
+        # Folded into `b`, the bias costs 8 bits, which only a 16-bit product can spare.
+        if config.dot_dtype == "torch.float32":
+            return (values - (bias + self.sign_bit)) * a + b
+        return values * a + (b - a * (bias + self.sign_bit))
+
+    def _unbiased(self, config: Any, values: Tile, is_upper: Tile, a: Tile, b: Tile) -> Tile:
+        """The compiler knows `is_upper` for each register, and so computes one side."""
+        upper, lower = self._less(config, values, 16, a, b), self._less(config, values, 256, a, b)
+        return ntl.where(is_upper[None, None, :], upper, lower)
+
+    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
+        words = ntl.cast(tile, ntl.int32)
+        if self.span > 1:
+            values = self._biased(words >> self._shift_of(config.columns(step) // self.span), 0)
+            return self._less(config, in_runs(config, values, run), 256, a, b)
+        values = in_runs(config, self._fields(words, 0, 1), run)
+        return self._unbiased(config, values, self._shift_of(ntl.arange(0, run)) % 8 > 0, a, b)
+
+    def _row_in_stored_order(self, x: Tile, config: Any) -> Tile:
+        return x
+
+    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile]:
+        inputs = by_load(config, self._row_in_stored_order(x, config), 1)
+        values = by_load(config, self._fields(ntl.cast(tile, ntl.int32), 0, 1), config.block_n)
+        is_upper = self._shift_of(ntl.arange(0, config.fold)) % 8 > 0
+        biases = ntl.where(is_upper, 16.0 + self.sign_bit, 256.0 + self.sign_bit)[None, None, :]
+        return ntl.sum(values * inputs, 2) - ntl.sum(biases * inputs, 2), ntl.sum(inputs, 2)
+
+    def _pair(self, config: Any, words: Tile) -> Tile:
+        """The lowest nibbles of each word's halves, along a new dimension."""
+        if config.dot_dtype == "torch.bfloat16":
+            halves = _in_halves(config, words, _BFLOAT16_OF_128 + self.sign_bit)
+            return ntl.cast(halves, ntl.bfloat16, bitcast=True) - (128.0 + self.sign_bit)
+        halves = _in_halves(config, words, _FLOAT16_OF_1024 + self.sign_bit)
+        return ntl.cast(halves, ntl.float16, bitcast=True) - (1024.0 + self.sign_bit)
+
+    def as_halves(self, tile: Tile, config: Any) -> Tile:
+        byte = ntl.cast(tile, ntl.int32)
+        apart = byte * 0x1001 if self.shifts[0] == 0 else byte * 0x100001 >> 4
+        return ntl.reshape(self._pair(config, apart), config.tile_shape)
+
+
+@dataclass(frozen=True)
+class TilePacked(Integers):
+    """The layout of PyTorch's `_weight_int4pack_mm`, which is that of a tensor core's operand.
+
+    `words` is (N / 8, K / (32 * depth), 8 rows x 4 lanes, depth). Nibble `4 * e + p` of a lane's
+    word `d` is column `32 * d + 8 * p + 2 * lane + e` of those `32 * depth`.
+    """
+
+    bits: int = 4
+    shifts: tuple[int, ...] = _RISING
+    depth: int = 4
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, tiles_n, tiles_k, _, _ = self.words.shape
+        return *stack, 8 * tiles_n, self.min_block_k * tiles_k
+
+    @property
+    def row_block(self) -> int:
+        return 8
+
+    @property
+    def min_block_k(self) -> int:
+        return 32 * self.depth
+
+    @property
+    def reach_of_load(self) -> int:
+        return self.min_block_k
+
+    @property
+    def has_nibble_pairs(self) -> bool:
+        return True
+
+    def _by_row(self) -> Tensor:
+        """(N / 8, 8, K / (32 * depth), lane, depth)"""
+        return self.words.unflatten(-2, (8, 4)).transpose(-4, -3)
+
+    def reference(self) -> Tensor:
+        nibbles = torch.stack([(self._by_row() >> shift) & 15 for shift in self.shifts], -1)
+        by_column = nibbles.unflatten(-1, (2, 4)).movedim((-4, -2), (-2, -1))
+        return by_column.reshape(self.shape).float()
+
+    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> TilePacked:
+        words = bind(self._by_row().flatten(-2), row_dims=2, column_dims=2, columns=8)
+        return replace(self, words=words)
+
+    def _by_column(self, values: Tile, size: int) -> Tile:
+        stored = ntl.reshape(values, (size // self.min_block_k, 4, self.depth, 2, 4))
+        return ntl.permute(stored, (0, 2, 4, 1, 3))
+
+    def _as_stored(self, values: Tile, size: int) -> Tile:
+        by_column = ntl.reshape(values, (size // self.min_block_k, self.depth, 4, 4, 2))
+        return ntl.permute(by_column, (0, 3, 1, 4, 2))
+
+    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
+        values = in_runs(config, self._by_column(self._fields(tile, 0, 1), config.tile_size), run)
+        return self._unbiased(config, values, ntl.arange(0, run) // 8 % 2 > 0, a, b)
+
+    def in_stored_order(self, values: Tile, config: Any) -> Tile:
+        return self._as_stored(values, config.tile_size)
+
+    def _row_in_stored_order(self, x: Tile, config: Any) -> Tile:
+        return self._as_stored(x, config.chunks * config.block_k)
+
+    def as_halves(self, tile: Tile, config: Any) -> Tile:
+        evens = ntl.join(self._pair(config, tile), self._pair(config, tile >> 8))
+        odds = ntl.join(self._pair(config, tile >> 4), self._pair(config, tile >> 12))
+        return ntl.reshape(
+            self._by_column(ntl.join(evens, odds), config.tile_size), config.tile_shape
+        )
