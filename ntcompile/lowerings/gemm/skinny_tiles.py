@@ -101,7 +101,7 @@ def _one_dense_row(gpu: DeviceInfo, call: Gemm[Tensor], n: int, resident: bool) 
         return tiles | {"block_n": 1 if tiles["block_n"] <= 2 else min(tiles["block_n"], 8)}
     # Wider tiles share out what each program does once: a second row, or an adapter.
     if _is_gated(call) and not resident and len(call.x) > 1:
-        return tiles | {"block_n": 2 * tiles["block_n"]}
+        return tiles | {"block_n": max(tiles["block_n"], 2)}
     is_busy = len(call.x) > 1 or (_is_gated(call) and call.has_adapter)
     return tiles | {"block_n": min(tiles["block_n"] * (1 + is_busy), 32)}
 
