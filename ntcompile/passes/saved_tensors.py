@@ -132,6 +132,8 @@ def match_attention(backward: Node) -> Match | None:
         # The forward gets the copy. The partitioner may put off one that only the backward reads.
         if output in writable:
             writable.add(given := early.copy(result))
+            if "recompute" in forward.meta:  # Or a checkpoint would save what the caller gets.
+                given.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         edit.substitute(output, given)
         edit.substitute(statistics, kept)
         edit.update(backward, **copies, output=result)

@@ -78,17 +78,15 @@ class Reference:
         """Eager runs a checkpointed block again in the backward, with its writes to the inputs."""
         if self.program.checkpoint is None:
             return False
-        program = dataclasses.replace(self.program, after=[])  # Only a checkpoint may allow them.
-        twice = Reference(program).eager
-        once = Reference(dataclasses.replace(program, checkpoint=None)).eager
+        twice = self.undisturbed.eager
+        once = Reference(dataclasses.replace(self.undisturbed.program, checkpoint=None)).eager
         inputs = (label for label in once if "input" in label)
         return any(not torch.equal(once[k].nan_to_num(), twice[k].nan_to_num()) for k in inputs)
 
     @functools.cached_property
     def undisturbed(self):
-        """Without the writes to inputs before the backward, which a checkpoint would read."""
-        after = [line for line in self.program.after if line.startswith("outputs")]
-        return Reference(dataclasses.replace(self.program, after=after))
+        """Without the writes before the backward, which eager's checkpoint reads unawares."""
+        return Reference(dataclasses.replace(self.program, after=[]))
 
     @functools.cached_property
     def by_definition(self):

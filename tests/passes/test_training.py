@@ -49,12 +49,12 @@ def check_steps(steps, function, inductor=False, fused=ONE):
     return backend
 
 
-def saving_attention(q, k, v):
+def saving_attention(q, k, v, block=sdpa):
     def policy(_, op, *args, **kwargs):
         return "attention" in str(op)
 
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-    return checkpoint(sdpa, q, k, v, use_reentrant=False, context_fn=contexts)
+    return checkpoint(block, q, k, v, use_reentrant=False, context_fn=contexts)
 
 
 @pytest.mark.parametrize(
@@ -156,3 +156,17 @@ def test_a_checkpoint_policy_that_saves_sdpa_saves_our_attention(saves, forwards
         return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
 
     assert check(model, qkv(FUSED)[0], fused=ONE).calls["ntcompile.attention"] == forwards
+
+
+def test_a_checkpoint_recomputes_nothing_from_a_result_that_the_caller_may_write_to():
+    def block(q, k, v):
+        merged = sdpa(q, k, v).transpose(1, 2).flatten(2).clone()
+        return merged, merged.relu().sin()
+
+    def steps(function, dtype):
+        inputs = [randn(*FUSED).to(dtype).requires_grad_() for _ in range(3)]
+        merged, activated = function(*inputs)
+        merged.add_(1)
+        return torch.autograd.grad(activated.sum(), inputs)
+
+    check_steps(steps, lambda q, k, v: saving_attention(q, k, v, block), inductor=True)
