@@ -286,9 +286,9 @@ def test_pytorchs_int8_product():
     assert runs_only(agrees(torch._weight_int8pack_mm, exact, x, q, s), "ntcompile.gemm")
 
 
-@pytest.mark.parametrize("depth", [1, 2, 4])
-def test_pytorchs_int4_product_of_a_padded_weight(depth, tile_packing):
-    x, codes, pairs = randn(depth, K, **BF16), random_words(N, 2 * K) % 16, scales(8, N, 2)
+@pytest.mark.parametrize(("depth", "rows"), [(1, 1), (2, 2), (4, 4), (4, 70)])
+def test_pytorchs_int4_product_of_a_padded_weight(depth, rows, tile_packing):
+    x, codes, pairs = randn(rows, K, **BF16), random_words(N, 2 * K) % 16, scales(8, N, 2)
     words = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 2 * depth)
     scale, offset = pairs.double().repeat_interleave(GROUP, 0).unbind(2)
     exact = x.double() @ ((codes.T - 8.0) * scale + offset)[:K]
@@ -296,7 +296,8 @@ def test_pytorchs_int4_product_of_a_padded_weight(depth, tile_packing):
     def product(x, words, pairs):
         return torch._weight_int4pack_mm(F.pad(x, (0, K)), words, GROUP, pairs)
 
-    assert runs_only(agrees(product, exact, x, words, pairs), "ntcompile.gemm")
+    runners = ["ntcompile.gemm"] if rows <= 32 else ["ntcompile.dequantize", "aten.mm"]
+    assert runs_only(agrees(product, exact, x, words, pairs), *runners)
 
 
 def to_fp8(x):

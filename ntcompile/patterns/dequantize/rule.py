@@ -35,9 +35,13 @@ from ntcompile.ops.gemm import MAX_ROWS
 from ntcompile.patterns.dequantize.formula import build_weight, is_made_of_codes, read_formula
 
 
-def _product(matmul: Node, operands: Callable[[Editor], tuple[Node, Quantised]]) -> Match | None:
+def _product(
+    matmul: Node, operands: Callable[[Editor], tuple[Node, Quantised]], few_rows_only: bool = True
+) -> Match | None:
     rows = shape(matmul)[0]
-    if known(rows > MAX_ROWS) or not known(rows > 0) or not runs_on(value(matmul).device):
+    if (few_rows_only and known(rows > MAX_ROWS)) or not known(rows > 0):
+        return None
+    if not runs_on(value(matmul).device):
         return None
     require_no_gradients(matmul)
     require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
@@ -117,7 +121,8 @@ def match_int4(matmul: Node) -> Match | None:
             weight = Rescaled(weight, operation, operand, 1, group)
         return x, weight
 
-    return _product(matmul, operands)
+    # PyTorch's kernel reads the weight again for every few rows. Writing it out once is faster.
+    return _product(matmul, operands, few_rows_only=False)
 
 
 RULES = [
