@@ -126,6 +126,8 @@ def _one_row_of_codes(call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
     else:
         is_busy = len(call.x) > 1 or _is_gated(call) or call.prologue is not None
         block_n, block_k, fold = 4 if is_busy or per_load <= 16 else 8, 64 * per_load, per_load
+        if per_load > 16 and len(call.x) > 1 and _is_gated(call):  # Or its registers spill.
+            block_n = 2
         if width > 8 * block_k:  # Long rows are few, so more warps share each.
             block_k, num_warps = 2 * block_k, 8
     block_k = power_of_two(width, max(weight.min_block_k, fold), block_k)
@@ -138,16 +140,16 @@ def _one_row_of_sums(
 ) -> dict[str, Any]:
     """With less to do for each code, a thread has room for more rows and for longer steps."""
     width, per_load, normed = call.x.shape[1], weight.columns_per_load, call.prologue is not None
-    block_n, block_k, registers = 8, 64 * per_load, None
-    if per_load > 16 and normed and width <= 2 * block_k:  # One step, and three programs an SM.
-        block_k, registers = 2 * block_k, 168
-    elif per_load > 16 and _is_gated(call):
-        block_n = 4
-    elif per_load <= 16 and normed:
+    block_k, registers = 64 * per_load, None
+    if per_load > 16:
+        block_n = 4 if _is_gated(call) else 8
+        if normed and width <= 2 * block_k:  # One step. The second pass would take every register.
+            block_k, registers = 2 * block_k, 168
+    elif normed:
         block_n = 8 if _is_gated(call) else 16
-    elif per_load <= 16:
+    else:
         block_n, block_k = (8, 2 * block_k) if width > 8 * block_k else (4, block_k)
-    block_n = power_of_two(n // (4 * gpu.num_sms) + 1, least=2, most=block_n // len(call.x))
+    block_n = power_of_two(n // (4 * gpu.num_sms) + 1, least=2, most=block_n)
     block_k = power_of_two(width, max(weight.min_block_k, per_load), block_k)
     tiles = {"block_n": block_n, "chunks": 1, "block_k": block_k, "fold": per_load}
     return tiles | {"masks_x": normed, "scales_sums": True, "registers": registers}
@@ -157,7 +159,9 @@ def _several_rows_of_sums(gpu: DeviceInfo, m: int, n: int) -> dict[str, Any]:
     """wgmma takes 64 rows of the weight, and at least 16 of x. Chunks make up either."""
     chunks = (1 if n >= 64 * gpu.num_sms and not gpu.interpreted else 2) * (2 if m <= 8 else 1)
     tiles = {"block_n": 64 // chunks, "chunks": chunks, "block_k": scaled_sums.DOT_RUN}
-    return tiles | {"num_stages": 4, "scales_sums": True}
+    # Two programs that start early on one SM would leave another without any.
+    late = {"pdl": False} if n <= tiles["block_n"] * gpu.num_sms else {}
+    return tiles | {"num_stages": 4, "scales_sums": True} | late
 
 
 def _several_rows(gpu: DeviceInfo, call: Gemm[Tensor], itemsize: int, n: int) -> dict[str, Any]:
@@ -195,7 +199,7 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     resident = sum(matrix.nbytes for matrix in stored) <= _RESIDENT_BYTES * gpu.num_sms
     if each_row and quantised:
         widest = max(quantised, key=lambda weight: weight.min_block_k)
-        if scaled_sums.suits_one_row(call):
+        if m == 1 and scaled_sums.suits_one_row(call):  # Two rows share their decoding.
             tiles = _one_row_of_sums(gpu, call, widest, n)
         else:
             tiles = _one_row_of_codes(call, widest)
