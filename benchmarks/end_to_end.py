@@ -95,7 +95,7 @@ def _experts() -> Iterator[Case]:
     yield Case("experts, prefill, A3B/8", Model(A3B, layers=8), Prefill(), GRAPHS)
     for name, attention in ((MIXTRAL, "sdpa"), (GPT_OSS, "eager")):
         model = Model(name, attention, layers=4, experts="batched_mm")
-        step = Replayed(filled=64, checked_steps=20)
+        step = Replayed(checked_steps=20)
         yield Case(f"experts, batch 1, {name}/4", model, step, REPLAYED)
         yield Case(f"experts, prefill, {name}/4", Model(name, attention, 4), Prefill(), GRAPHS)
     yield Case(f"whole {A3B}, generate", Model(A3B), Generate(), IN_OUR_LOOP[1:])

@@ -20,3 +20,7 @@ def compile_on_any_device(compile_config: Any) -> None:
 def has_experts(model: Any) -> bool:
     """Whether `set_experts_implementation` applies. transformers has no public test."""
     return model._can_set_experts_implementation()
+
+
+def experts_implementation(model: Any) -> str | None:
+    return model.config._experts_implementation

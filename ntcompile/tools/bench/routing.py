@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ntcompile._compat.tools import experts_implementation
+
 
 def expert_layers(model: Any) -> list[nn.Module]:
     return [
@@ -31,6 +33,16 @@ def _reroute(by_token: bool, experts: Any, arguments: tuple[Any, ...]) -> tuple[
     top_k = ids.shape[-1]
     fixed_shares = (slots % top_k + 1) / (top_k * (top_k + 1) / 2)
     return x, slots % (experts.num_experts if by_token else top_k), fixed_shares.to(shares.dtype)
+
+
+@contextlib.contextmanager
+def grouped_experts(model: Any) -> Iterator[None]:
+    """For reading a prompt, for which `batched_mm` would copy the weights of every token."""
+    with contextlib.ExitStack() as restore:
+        if experts_implementation(model) == "batched_mm":
+            restore.callback(model.set_experts_implementation, "batched_mm")
+            model.set_experts_implementation("grouped_mm")
+        yield
 
 
 @contextlib.contextmanager

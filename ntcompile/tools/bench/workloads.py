@@ -13,6 +13,7 @@ from torch import Tensor
 from ntcompile._compat.tools import compile_backward_with_forward, compile_on_any_device
 from ntcompile.dependencies import require_module
 from ntcompile.generation import generate
+from ntcompile.tools.bench.routing import grouped_experts
 
 # The arguments of `torch.compile`, or None for eager.
 Compile = dict[str, Any] | None
@@ -38,8 +39,9 @@ def _loss(model: Any, tokens: Tensor) -> Tensor:
 
 def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
     """In chunks, so that a long prompt fits in any precision."""
-    for chunk in prompt.split(_CHUNK, 1):
-        logits = model(chunk, past_key_values=cache, logits_to_keep=1).logits
+    with grouped_experts(model):
+        for chunk in prompt.split(_CHUNK, 1):
+            logits = model(chunk, past_key_values=cache, logits_to_keep=1).logits
     return logits
 
 
