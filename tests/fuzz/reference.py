@@ -119,7 +119,7 @@ class Reference:
         """What is wrong with these values, or None."""
         fault = self._fault(label, actual, may_skip_keys)
         is_disturbed = self.program.checkpoint is not None and self.program.after
-        if fault and "gradient" in label and is_disturbed:
+        if fault and is_disturbed:
             fault = self.undisturbed._fault(label, actual, may_skip_keys) and fault
         if fault and "gradient" in label and "finfo" in "".join(self.program.body):
             # SDPA's kernel loses a row's sum beside a huge maximum, in float64 too.
