@@ -69,8 +69,9 @@ class Graphs:
         """Not by `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache."""
         pool = next((other.pool() for other in self.graphs.values() if other), None)
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.current_blas_handle()  # A new thread cannot make one while it records.
         with torch.cuda.stream(self.stream):
+            # A new thread cannot make one while it records. The stream gets its workspace too.
+            torch.cuda.current_blas_handle()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 launch()
