@@ -100,7 +100,7 @@ def test_every_kernel_compiles_and_fits(archs, calls):
         assert {name.removeprefix("ntops_") for name in streaming} == STREAMING
         # A small change to this loop's scales makes Triton give up its pipeline, with no warning.
         *_, product = (
-            kernel for kernel in kernels if kernel["case"] == "gemm-tile_packed_5:bfloat16"
+            kernel for kernel in kernels if kernel["case"] == "gemm-tile_packed_wide_5:bfloat16"
         )
         assert "cp.async.cg" in product["uses"]
 

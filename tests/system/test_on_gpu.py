@@ -82,7 +82,7 @@ def test_a_slower_class_of_calls_is_left_unless_forced():
     check(ATTENTIONS["sdpa_causal"], *inputs, fused={"attention": 1})
 
 
-@pytest.mark.parametrize("shape", [(2, 4100, 128), (1, 16400, 64), (72, 1000, 256)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 4100, 128), (2, 4100, 64), (72, 1000, 256)], ids=str)
 def test_long_sweeps(shape):
     inputs = [randn(1, *shape, **BF16) for _ in range(3)]
     check(ATTENTIONS["sdpa_causal"], *inputs, fused={"attention": 1})

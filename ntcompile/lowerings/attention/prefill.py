@@ -108,8 +108,6 @@ def _for_long_sweeps(
         return replace(tall, block_n=64, num_stages=2) if size == 256 and fills_the_gpu else config
     if length < _LONG_SWEEP:
         return config
-    if size <= 64 and length >= 4 * _LONG_SWEEP:
-        return replace(tall, block_n=128, num_stages=2, registers=128)
     return replace(tall, num_stages=2 if size > 64 else 3, registers=128)
 
 
