@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from dropout import TrainWithDropout, bert_base, gpt2
 from replayed import Replayed
 from selection import run
@@ -62,6 +63,16 @@ def _liger() -> Iterator[Contender]:
     if importlib.util.find_spec("liger_kernel"):
         for name, fused_loss in (("liger", False), ("liger, fused loss", True)):
             yield Contender(name, {}, functools.partial(_apply_liger, fused_loss=fused_loss))
+
+
+class TrainFlattened(Train):
+    """Inductor's `auto_chunker` gives up at the view of the logits in transformers' own loss."""
+
+    @staticmethod
+    def loss_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+        hidden = model.model(tokens, use_cache=False).last_hidden_state.flatten(0, 1)
+        labels = F.pad(tokens[:, 1:], (0, 1), value=-100).flatten()
+        return F.cross_entropy(model.lm_head(hidden).float(), labels)
 
 
 def _other_decode_steps() -> Iterator[Case]:
@@ -141,8 +152,10 @@ def cases() -> Iterator[Case]:
     )
     yield Case(f"train, {SMALL}", Model(SMALL), Train(), [*_liger(), *DEFAULT_MODE, fewer])
     chunker = inductor("inductor, auto_chunker", options={"auto_chunker.enable": True})
-    peers = [*_liger(), chunker, *DEFAULT_MODE]
+    peers = [*_liger(), *DEFAULT_MODE]
     yield Case(f"train, loss alone, {SMALL}", Model(SMALL), Train(loss_alone=True), peers)
+    flattened = TrainFlattened(loss_alone=True)
+    yield Case(f"train, loss flattened, {SMALL}", Model(SMALL), flattened, [chunker, *DEFAULT_MODE])
     yield Case("train, dropout, BERT-base", bert_base, TrainWithDropout(16, 512), DEFAULT_MODE)
     yield Case("train, dropout, GPT-2", gpt2, TrainWithDropout(8, 1024), DEFAULT_MODE)
 

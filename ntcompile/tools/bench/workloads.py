@@ -33,10 +33,6 @@ def _tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(vocabulary, shape, generator=generator).to(model.device)
 
 
-def _loss(model: Any, tokens: Tensor) -> Tensor:
-    return model(tokens, labels=tokens, use_cache=False).loss
-
-
 def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
     """In chunks, so that a long prompt fits in any precision."""
     with grouped_experts(model):
@@ -256,14 +252,18 @@ class Train(Workload):
     length: int = 2048
     loss_alone: bool = False
 
+    @staticmethod
+    def loss_of(model: Any, tokens: Tensor) -> Tensor:
+        return model(tokens, labels=tokens, use_cache=False).loss
+
     def setup(self, model: Any, compile: Compile) -> None:
         # Or every contender holds its activations at once, while its backward compiles.
         compile_backward_with_forward()
         super().setup(model.train(), compile)
         self.tokens = _tokens(model, self.batch, self.length)
-        self.loss = functools.partial(_loss, self.call)
+        self.loss = functools.partial(self.loss_of, self.call)
         if self.loss_alone and compile is not None:
-            self.loss = functools.partial(torch.compile(_loss, **compile), model)
+            self.loss = functools.partial(torch.compile(self.loss_of, **compile), model)
 
     def step(self) -> None:
         self.model.zero_grad()
@@ -275,7 +275,7 @@ class Train(Workload):
 
     def reference(self) -> list[Tensor]:
         for row in self.tokens.split(1):  # One at a time, to fit in float32.
-            (_loss(self.model, row) / self.batch).backward()
+            (self.loss_of(self.model, row) / self.batch).backward()
         return self._gradients()
 
     def _gradients(self) -> list[Tensor]:
