@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
+from ntcompile.lowerings.arithmetic import dot, f32
 from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.weight_tiles import Matrix, bind_weight
@@ -51,6 +53,19 @@ class Stream:
     @property
     def has_operands(self) -> bool:
         return bool(self.rows[0].epilogue.loads)
+
+
+def load_epilogue(config: SkinnyConfig, rows: Any) -> None:
+    """Before the sums, so that the epilogue does not wait for them."""
+    for load in rows.epilogue.loads:
+        if load.left is None:
+            load.variable = f32(load.operand)
+        elif config.block_m == 1:
+            load.variable = ntl.sum(f32(load.operand) * f32(load.left), 1)[:, None] * load.scale
+        else:
+            load.variable = (
+                dot(f32(load.operand), ntl.trans(f32(load.left)), None, False) * load.scale
+            )
 
 
 class _Binder(Binding):
