@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from ntcompile.patterns.dequantize.unpacking import (
     is_stored,
     moves_weights,
     read_codes,
+    value_range,
 )
 
 _OPERATIONS = {aten.add: "add", aten.sub: "sub", aten.mul: "mul", aten.div: "div"}
@@ -98,6 +100,14 @@ def operand_layout(node: Node, product: torch.dtype) -> Layout:
     return Layout.whole(node, generic_shape(node))
 
 
+def _stays_in_range(total: Node, data: Node, other: Node) -> bool:
+    if torch.bool in map(dtype, (data, other)):
+        return False
+    sign, limits = -1 if calls(total, aten.sub) else 1, torch.iinfo(dtype(total))
+    corners = itertools.product(value_range(data), value_range(other))
+    return all(limits.min <= a + sign * b <= limits.max for a, b in corners)
+
+
 def _step(node: Node, product: torch.dtype) -> tuple[Node, Step] | None:
     """The operand that holds the codes, and what `node` does to it."""
     operation = _OPERATIONS.get(getattr(node.target, "overloadpacket", None))
@@ -115,7 +125,7 @@ def _step(node: Node, product: torch.dtype) -> tuple[Node, Step] | None:
         if operation == "mul" or _source(other) is _source(data):
             return None
         wraps = f"its zero point is applied in {dtype(node)}, where the result may wrap around"
-        require(dtype(node).itemsize >= 4, wraps)
+        require(dtype(node).itemsize >= 4 or _stays_in_range(node, data, other), wraps)
     return data, Step(operation, operand_layout(other, product).repeated(generic_shape(node)))
 
 

@@ -6,6 +6,7 @@ results are compared with those of each possible field.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
@@ -107,7 +108,9 @@ def _read_anew(node: Node, seen: dict[Node, Any]) -> Codes | _Constants:
         return _Constants(Layout.whole(None, sizes), _evaluated(node).reshape(1, -1))
     if is_stored(node):
         require(dtype(node) in WORD_DTYPES, f"its codes are stored as {dtype(node)}")
-        return Codes(Layout.whole(node, static_shape(node)), one_field, _samples(dtype(node)))
+        return Codes(
+            Layout.whole(_first_alike(node), static_shape(node)), one_field, _samples(dtype(node))
+        )
     if calls(node, aten.cat):
         parts = [_read(part, seen) for part in first_input(node)]
         return _joined(parts, argument(node, 1, "dim", 0), dtype(node), interleaved=False)
@@ -132,6 +135,20 @@ def is_stored(node: Node) -> bool:
     return node.op in ("placeholder", "get_attr")
 
 
+def _first_alike(stored: Node) -> Node:
+    """A program may view its words as another type once for each field."""
+    if not calls(stored, aten.view.dtype):
+        return stored
+    views = first_input(stored).users
+    return min(n for n in views if calls(n, aten.view.dtype) and dtype(n) == dtype(stored))
+
+
+def _read_one_byte(tables: Tensor) -> bool:
+    """Whether each field of these stacked tables changes with just one byte of the word."""
+    changes = (tables != tables[:, :1]).any(0).unflatten(0, (-1, 256)).any(1)
+    return bool(changes.sum(0).max() <= 1)
+
+
 def _computed(node: Node, inputs: dict[Node, Any]) -> Codes | _Constants:
     codes = [part for part in inputs.values() if isinstance(part, Codes)]
     is_one = all(part.words == codes[0].words for part in codes)
@@ -142,8 +159,7 @@ def _computed(node: Node, inputs: dict[Node, Any]) -> Codes | _Constants:
     if codes and not (is_bitwise and len(codes) == 1 and inputs[first_input(node)] is codes[0]):
         # The samples cover a function of several bytes only if it treats each bit by itself.
         tables = torch.stack(torch.broadcast_tensors(*(part.table.double() for part in codes)))
-        bytes_read = (tables != tables[:, :1]).any(0).unflatten(0, (-1, 256)).any(1).sum(0)
-        require(bytes_read.max() <= 1, "its codes have more than 8 bits")
+        require(_read_one_byte(tables), "its codes have more than 8 bits")
 
     def table(operand: Node) -> Tensor:  # A tensor of no dimensions is promoted like a number.
         found = inputs[operand].table
@@ -192,6 +208,14 @@ def read_codes(node: Node) -> Codes:
     codes = _read(node, {})
     require(isinstance(codes, Codes), "its codes are constants")
     return codes
+
+
+def value_range(node: Node) -> tuple[int, int]:
+    """The least and the largest value that a tensor of integers can hold."""
+    with contextlib.suppress(Decline):
+        if _read_one_byte((table := _read(node, {}).table)[None]):
+            return int(table.min()), int(table.max())
+    return torch.iinfo(dtype(node)).min, torch.iinfo(dtype(node)).max
 
 
 def _field(samples: Tensor, results: Tensor) -> tuple[int, tuple[int, bool, float]]:
