@@ -31,6 +31,7 @@ from ntcompile.ops.base import strides_in_order
 # A size of at least this has a symbol in it.
 SYMBOLIC = 2**40
 
+_MAX_SEARCHED = 32
 _SCATTERED = "its elements are moved in a way that strides cannot follow"
 
 
@@ -92,6 +93,17 @@ def is_gather(node: Any) -> bool:
     indices = argument(node, 1) if calls(node, aten.index.Tensor) else []
     is_one = len(indices) == 1 and indices[0] is not None
     return is_one and dtype(indices[0]) in (torch.int32, torch.int64)
+
+
+def gather_before(node: Node) -> Node | None:
+    """The nearest gather of matrices that `node` is computed from, with no product between."""
+    pending = [node]
+    for node in pending:
+        if is_gather(node) and value(first_input(node)).ndim > 2:
+            return node
+        if len(pending) < _MAX_SEARCHED and not calls(node, aten.mm, aten.addmm, aten.bmm):
+            pending += [source for source in node.all_input_nodes if source not in pending]
+    return None
 
 
 def is_move(node: Any) -> bool:

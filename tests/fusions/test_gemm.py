@@ -74,6 +74,27 @@ def test_a_weight_that_is_cast_is_read_where_it_lies(product, rows):
     check(product, *inputs, gone=["aten.mm", "prims.convert_element_type"])
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: torch.einsum("btk,nk->btn", x, w),
+        lambda x, w: torch.einsum("btk,hdk->bthd", x, w.view(4, 8, 32)).flatten(2),
+        lambda x, w: F.linear(x.transpose(0, 1), w).transpose(0, 1).contiguous(),
+        lambda x, w: torch.bmm(x, w.to(x.dtype).expand(2, -1, -1)),
+    ],
+    ids=["einsum", "by_heads", "not_viewed_as_rows", "expanded"],
+)
+def test_a_batched_product_with_one_weight(product):
+    inputs = randn(2, 3, 32, **BF16), *weights((32, 32))
+    compiled = check(lambda x, w: product(x, w) + x, *inputs, gone=["aten.bmm"])
+    assert compiled.report.fusions["linear"] == 1
+
+
+def test_a_batched_product_with_several_weights_is_no_near_miss():
+    compiled = check(torch.bmm, randn(2, 3, 32, **BF16), *weights((2, 32, 32)))
+    assert not compiled.report.fusions and not compiled.report.declined
+
+
 def test_a_residual_in_a_wider_type():
     inputs = randn(2, 32, **BF16), *weights((24, 32)), randn(2, 24)
     compiled = check(lambda x, w, residual: residual + F.linear(x, w), *inputs)

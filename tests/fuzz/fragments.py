@@ -148,6 +148,17 @@ def gate(w):
     return _gated(w, w.let(f"{parts}[0]"), w.let(f"{parts}[1]"))
 
 
+def _product(w, x, weight, bias):
+    added = f" + {bias}" * bool(bias)
+    if w.chance(0.75):
+        return w.let(f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T{added}")
+    return w.let(
+        f"torch.einsum('...k,nk->...n', {x}, {weight}){added}",
+        f"torch.einsum('nk,...k->...n', {weight}, {x}){added}",
+        f"{x} @ {weight}.T.expand(*{x}.shape[:-2], -1, -1){added}",
+    )
+
+
 def counts(w):
     w.program.outputs += [w.stream] * bool(w.stream)
     shape, leading = w.pick(("B * S, 16", "0"), ("B, S, 16", "(0, 1)"))
@@ -349,6 +360,10 @@ def _codes(w, shape, depth):
         low, high = w.let(f"{q} & 15", f"{q} % 16"), w.let(f"{q} >> 4", f"{q} >> 4 & 15")
         pair = w.pick(f"[{low}, {high}]", f"[{high}, {low}]")
         codes = w.let(f"torch.stack({pair}, -1).flatten(-2)", f"torch.cat({pair}, -1)")
+    if w.chance(0.15):
+        zero = w.input("zeros", f"words({w.random.randrange(1000)}, {shape}, 1, dtype=torch.int8)")
+        zero = w.let(f"{zero} & 15", f"{zero} >> 4", zero)
+        codes = w.let(f"{codes}.to(torch.int8) - {zero}")
     centred = w.pick(
         "{}.to(DTYPE) - 8", "({}.int() - 8).to(DTYPE)", "(({}.to(torch.int8) ^ 8) - 8).to(DTYPE)"
     )
@@ -373,7 +388,7 @@ def _dequantised(w, shape, depth):
 def _linear(w, x, width, depth):
     bias = w.tensor("bias", width) if w.chance(0.3) else None
     if w.chance(0.15):
-        return w.let(f"F.linear({x}, {_dequantised(w, width, depth)}, {bias})")
+        return _product(w, x, _dequantised(w, width, depth), bias)
     if w.chance(0.2):
         return w.let(f"{x} @ {w.tensor('w', f'{depth}, {width}', scale=0.2)}")
     weight = w.tensor("w", f"{width}, {depth}", scale=0.2)
@@ -382,7 +397,7 @@ def _linear(w, x, width, depth):
         weight = w.let(f"{weight}.to(DTYPE)")
     elif w.chance(0.3):  # A static input may be preloaded, and keeps its sizes when others change.
         w.program.before.append(f"torch._dynamo.mark_static_address({weight})")
-    y = w.let(f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T" + f" + {bias}" * bool(bias))
+    y = _product(w, x, weight, bias)
     if w.chance(0.12):
         down, up = w.tensor("a", f"4, {depth}", scale=0.2), w.tensor("b", f"{width}, 4")
         for name in (down, up):

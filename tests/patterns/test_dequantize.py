@@ -57,6 +57,13 @@ def packed_down_columns(q, s, z):
     return ((codes.reshape(-1, GROUP, N) - z[:, None].int()) * s[:, None]).reshape(K, N).T
 
 
+def packed_zero_points(q, s, z):
+    def unpacked(words):
+        return (words[..., None] >> shifts(0, 32, 4)).to(torch.int8).flatten(1) & 15
+
+    return grouped(unpacked(q).view(N, -1, GROUP) - (unpacked(z).T[..., None] + 1), s)
+
+
 def blocks(q, s):
     return q.to(s.dtype) * s.repeat_interleave(16, 0).repeat_interleave(48, 1)[:N, :K]
 
@@ -97,6 +104,10 @@ WEIGHTS = {
     "high_first": (assigned, nibbles),
     "halves": (lambda q, s: grouped(torch.cat([q >> 4, q & 0xF], 1).int() - 8, s), nibbles),
     "halves_of_groups": (halves_of_groups, nibbles),
+    "viewed_twice": (
+        lambda q, s: grouped(torch.stack([q.view(torch.uint8) >> n & 15 for n in (0, 4)], -1), s),
+        lambda: [int8(N, K // 2), by_group()],
+    ),
     "sign_extended": (sign_extended, nibbles),
     "signed_shifts": (
         lambda q, s: grouped(torch.stack([q << 4 >> 4, q >> 4], 2), s),
@@ -133,6 +144,34 @@ def test_a_weight_is_read_where_it_lies(name):
     x = randn(1 + 2 * (list(WEIGHTS).index(name) % 2), K, **BF16)
     compiled = check(product_with(weight), x, *operands(), fused={"dequantize": 1})
     assert runs_only(compiled, "ntcompile.gemm")
+
+
+def test_a_zero_point_in_int8_that_cannot_wrap_around():
+    operands = int32(N, K // 8), by_group(), int32(K // GROUP, N // 8)
+    check(product_with(packed_zero_points), randn(1, K, **BF16), *operands, fused={"dequantize": 1})
+
+
+@pytest.mark.parametrize(
+    ("product", "dynamic"),
+    [
+        (lambda x, weight: torch.einsum("btk,nk->btn", x, weight), False),
+        (lambda x, weight: torch.einsum("nk,btk->btn", weight, x), False),
+        (lambda x, weight: weight @ x[0].T, False),
+        (lambda x, weight: F.linear(x[:, 1:], weight), False),
+        (lambda x, weight: F.linear(x[:, 1:], weight), True),
+    ],
+)
+def test_the_product_in_other_spellings(product, dynamic):
+    x, backend = randn(2, 3, K, **BF16), Compiled()
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+
+    def layer(x, q, s):
+        return product(x, q.to(s.dtype) * s)
+
+    compiled = torch.compile(layer, backend=backend)
+    assert_same_function(lambda _, *rest: compiled(x, *rest), layer, x, int8(N, K), scales(N, 1))
+    assert backend.report.fused == {"dequantize": 1} and backend.report.fusions == {"linear": 1}
 
 
 def test_float32_keeps_its_precision():
@@ -187,6 +226,10 @@ LOOK_ALIKES = {
     "may wrap around": (
         lambda q, z, s: (q - z) * s,
         lambda: [int8(N, K), int8(N, 1), scales(N, 1)],
+    ),
+    "in torch.uint8, where": (
+        lambda q, z, s: ((q & 15) - (z & 15)) * s,
+        lambda: [random_words(N, K), random_words(N, 1), scales(N, 1)],
     ),
     "more than 8 bits": (
         lambda q, s: grouped(torch.stack([q + 256 >> 12 & 15, q >> 4 & 15], -1), s),

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, producer, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
 from ntcompile.fx.sizes import hint, known, static
@@ -47,7 +48,7 @@ def _quantised(chain: list[Node]) -> Weight[Node] | None:
 def _weight(edit: Editor, chain: list[Node]) -> Weight[Node]:
     if (weight := _quantised(chain)) is not None:
         return weight
-    matrix = edit.permute(_stored(edit, chain), (1, 0))
+    matrix = edit.permute(as_matrix(edit, _stored(edit, chain)), (1, 0))
     if dtype(chain[0]) in (dtype(matrix), torch.float32):
         return Dense(matrix)
     return Rounded(matrix, dtype(chain[0]) == torch.bfloat16)
@@ -76,30 +77,35 @@ def _require_a_stored_weight(chain: list[Node]) -> None:
 
 
 def match(matmul: Node) -> Match | None:
-    *bias, x, transposed = matmul.args
-    assert isinstance(x, Node) and isinstance(transposed, Node)
-    rows = shape(x)[0]
+    if (product := Matmul.of(matmul)) is None:
+        return None
+    x, rows = product.x, product.rows
     # A data-dependent count may be zero, and a call that launches nothing is no barrier for PDL.
     if known(rows > MAX_ROWS) or not known(rows > 0) or not runs_on(value(x).device):
         return None
-    chain = list(walk_while(transposed, lambda node: is_view(node) or is_cast(node)))
+    chain = list(walk_while(product.matrix, lambda node: is_view(node) or is_cast(node)))
     is_stored = chain[-1].op in ("placeholder", "get_attr") or _quantised(chain)
+    # Others may be those of an attention, which Inductor's own rewrite would look for.
+    if calls(matmul, aten.bmm) and not (is_stored and value(chain[-1]).ndim < 4):
+        return None
     if (not is_stored or is_training(matmul.graph)) and (hint(rows) or 0) > MAX_ROWS:
         return None
     require_no_gradients(matmul)
     if not _quantised(chain):
         _require_a_stored_weight(chain)
-    require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
+    require(not product.is_scaled, "the product is scaled")
     require_supported(map(value, matmul.all_input_nodes))
     require(dtype(x) == dtype(matmul), "the product has another type than its operands")
 
     def rewrite(edit: Editor) -> None:
-        projection: Any = Projection(_weight(edit, chain), tuple(map(Add, bias)))
+        added = (Add(product.bias),) if product.bias else ()
+        projection: Any = Projection(_weight(edit, chain), added)
         types = dict.fromkeys(("dtype", "dot_dtype"), dtype(matmul))
-        call = Gemm(x=_before_a_cast(edit, x), projections=(projection,), **types)  # type: ignore[arg-type]
+        flat = _before_a_cast(edit, as_rows(edit, x))
+        call = Gemm(x=flat, projections=(projection,), **types)  # type: ignore[arg-type]
         edit.replace(matmul, *edit.op(call))
 
     return Match(root=matmul, rewrite=rewrite)
 
 
-RULES = [Rule("linear", Stage.FUSION, (aten.mm.default, aten.addmm.default), match)]
+RULES = [Rule("linear", Stage.FUSION, MATMULS, match)]

@@ -6,6 +6,7 @@ The fusion `linear` then takes that weight into the product, and nothing is writ
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,8 @@ from torch.fx import Node
 
 from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.layouts import static_shape
+from ntcompile.fx.layouts import gather_before, static_shape
+from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
 from ntcompile.fx.rule import (
     Decline,
@@ -36,9 +38,12 @@ from ntcompile.patterns.dequantize.formula import build_weight, is_made_of_codes
 
 
 def _product(
-    matmul: Node, operands: Callable[[Editor], tuple[Node, Quantised]], few_rows_only: bool = True
+    matmul: Node,
+    operands: Callable[[Editor], tuple[Node, Quantised]],
+    few_rows_only: bool = True,
+    is_transposed: bool = False,
 ) -> Match | None:
-    rows = shape(matmul)[0]
+    rows = shape(matmul)[-1] if is_transposed else math.prod(shape(matmul)[:-1])
     if (few_rows_only and known(rows > MAX_ROWS)) or not known(rows > 0):
         return None
     if not runs_on(value(matmul).device):
@@ -52,27 +57,51 @@ def _product(
         x, weight = operands(edit)
         matrix = edit.permute(edit.op(Dequantize(weight=weight, dtype=dtype(x)))[0], (1, 0))
         if calls(matmul, aten.addmm):
-            edit.replace(matmul, edit.call(aten.addmm.default, first_input(matmul), x, matrix))
+            result = edit.call(aten.addmm.default, first_input(matmul), x, matrix)
         else:
-            edit.replace(matmul, edit.call(aten.mm.default, x, matrix))
+            result = edit.call(aten.mm.default, x, matrix)
+        edit.replace(matmul, edit.permute(result, (1, 0)) if is_transposed else result)
 
     return Match(root=matmul, inputs=matmul.all_input_nodes, rewrite=rewrite)
 
 
-def match_formula(matmul: Node) -> Match | None:
-    *_, x, transposed = matmul.args
-    assert isinstance(x, Node) and isinstance(transposed, Node)
-    if not value(transposed).is_floating_point() or not is_made_of_codes(transposed):
+def _is_quantised(matrix: Node) -> bool:
+    is_an_experts = value(matrix).ndim > 2 and gather_before(matrix)
+    return value(matrix).is_floating_point() and is_made_of_codes(matrix) and not is_an_experts
+
+
+def _weight(edit: Editor, matrix: Node, order: tuple[int, int]) -> Quantised:
+    sizes = static_shape(matrix)[-2:]
+    weight = build_weight(
+        edit, read_formula(matrix).map(lambda m: m.reshaped(sizes).permuted(order))
+    )
+    if not isinstance(weight, Quantised):
+        raise Decline("its codes are not the weight's")
+    return weight
+
+
+def _match_on_the_left(matmul: Node) -> Match | None:
+    """`weight @ x.T`"""
+    if calls(matmul, aten.addmm) or not known(math.prod(shape(matmul)[:-2]) == 1):
+        return None
+    matrix, columns = argument(matmul, 0), argument(matmul, 1)
+    if not _is_quantised(matrix):
         return None
 
     def operands(edit: Editor) -> tuple[Node, Quantised]:
-        static_shape(transposed)
-        weight = build_weight(edit, read_formula(transposed).map(lambda m: m.permuted((1, 0))))
-        if not isinstance(weight, Quantised):
-            raise Decline("its codes are not the weight's")
-        return x, weight
+        return edit.permute(as_matrix(edit, columns), (1, 0)), _weight(edit, matrix, (0, 1))
 
-    return _product(matmul, operands)
+    return _product(matmul, operands, is_transposed=True)
+
+
+def match_formula(matmul: Node) -> Match | None:
+    if (product := Matmul.of(matmul)) is None:
+        return None
+    if not _is_quantised(product.matrix):
+        return _match_on_the_left(matmul)
+    return _product(
+        matmul, lambda edit: (as_rows(edit, product.x), _weight(edit, product.matrix, (1, 0)))
+    )
 
 
 def match_int8(matmul: Node) -> Match | None:
@@ -126,7 +155,7 @@ def match_int4(matmul: Node) -> Match | None:
 
 
 RULES = [
-    Rule("dequantize", Stage.PATTERN, (aten.mm.default, aten.addmm.default), match_formula),
+    Rule("dequantize", Stage.PATTERN, MATMULS, match_formula),
     Rule("dequantize", Stage.PATTERN, (aten._weight_int8pack_mm.default,), match_int8),
     Rule("dequantize", Stage.PATTERN, (aten._weight_int4pack_mm.default,), match_int4),
 ]

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from ntcompile.fx.layouts import Layout, generic_shape, is_gather, moved_from
+from ntcompile.fx.layouts import Layout, gather_before, generic_shape, moved_from
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
 from ntcompile.fx.rule import Decline, require, require_supported
-from ntcompile.fx.views import first_input
 from ntcompile.patterns.dequantize.formula import (
     Formula,
     Step,
@@ -20,19 +19,6 @@ from ntcompile.patterns.dequantize.formula import (
 )
 from ntcompile.patterns.experts.operands import count, flat, repeating, sources
 from ntcompile.patterns.experts.routing import Sorting, is_grouped_matmul
-
-_MAX_SEARCHED = 32
-
-
-def gather_before(node: Node) -> Node | None:
-    """The nearest gather of matrices that `node` is computed from, with no product between."""
-    pending = [node]
-    for node in pending:
-        if is_gather(node) and value(first_input(node)).ndim > 2:
-            return node
-        if len(pending) < _MAX_SEARCHED and not calls(node, aten.mm, aten.addmm, aten.bmm):
-            pending += [source for source in node.all_input_nodes if source not in pending]
-    return None
 
 
 def is_routed_matmul(node: Any) -> bool:
