@@ -58,8 +58,11 @@ def is_tensor(node: Any) -> bool:
 
 
 def calls(node: Any, *operators: Any) -> bool:
-    """Whether `node` calls one of `operators`, each an overload or a packet of them."""
-    if not isinstance(node, Node) or node.op != "call_function":
+    """Whether `node` calls one of `operators`, each an overload or a packet of them.
+
+    In Dynamo's graph it may also be a function, or the name of a method.
+    """
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return False
     return node.target in operators or getattr(node.target, "overloadpacket", None) in operators
 

@@ -204,15 +204,20 @@ def loss(w):
     logits = w.let(logits, logits, f"{logits} / 0.7", f"torch.tanh({logits} * 0.5) * 3")
     if w.scope["S"] > 1 and w.chance(0.3):
         logits, labels = w.let(f"{logits}[:, :-1]"), w.let(f"{labels}[:, 1:]")
+    if w.chance(0.2):
+        logits, labels = w.let(f"{logits}.swapaxes(0, 1)"), w.let(f"{labels}.T")
+    if is_normalised := w.chance(0.4):
+        logits = w.let(f"{logits}.log_softmax(-1)", f"F.log_softmax({logits}.mT, 1).mT")
     given = w.pick(
         f"{logits}.flatten(0, 1), {labels}.flatten()",
         f"{logits}.mT, {labels}",
         f"{logits}.transpose(1, 2), {labels}",
     )
     options = f"reduction='{w.pick('mean', 'sum', 'none')}', ignore_index={w.pick(-100, 0, 7)}"
-    w.program.outputs.append(
-        w.let(f"F.cross_entropy({given}, {options}, label_smoothing={w.pick(0.0, 0.0, 0.2)})")
-    )
+    losses = [f"F.cross_entropy({given}, {options}, label_smoothing={w.pick(0.0, 0.0, 0.2)})"]
+    if is_normalised:
+        losses += [f"F.nll_loss({given}, {options})", f"{logits}.gather(2, {labels}[..., None])"]
+    w.program.outputs.append(w.let(*losses))
     return x
 
 

@@ -54,6 +54,31 @@ def last_token(x, w, b, labels):
     return F.cross_entropy(F.linear(x, w, b)[:, -1], labels[:, -1], ignore_index=5)
 
 
+def by_nll_loss(x, w, b, labels):
+    scores = F.log_softmax(F.linear(x, w, b), dim=-1, dtype=wide(x).dtype)
+    return torch.nn.NLLLoss()(scores.permute(0, 2, 1).contiguous(), labels)
+
+
+def log_probabilities(x, w, b, labels):
+    scores = (F.linear(x, w, b)[:, :-1] / 0.7).log_softmax(-1)
+    picked = torch.gather(scores, dim=2, index=labels[:, 1:, None].clamp(min=0)).squeeze(2)
+    return (picked * (labels[:, 1:] >= 0)).sum(-1)
+
+
+def gathered(x, w, b, labels):
+    return F.linear(x, w, b).log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])
+
+
+def tokens_first(x, w, b, labels):
+    logits = F.linear(x, w, b).swapaxes(0, 1).narrow(0, 1, 20)
+    return F.cross_entropy(input=logits.reshape(-1, CLASSES), target=labels.T[1:21].flatten())
+
+
+def classes_first(x, w, b, labels):
+    scores = torch.addmm(b, x[0], w.T).T[None, :, 2:].unflatten(2, (3, 7)).log_softmax(1)
+    return scores.gather(1, labels[1, 2:].view(1, 1, 3, 7))
+
+
 def tied(x, w, b, labels):
     return plain(x + F.embedding(labels.clamp(min=0), w), w, b, labels)
 
@@ -69,6 +94,10 @@ SPELLINGS = [
     scaled_in_place,
     classes_second,
     last_token,
+    by_nll_loss,
+    log_probabilities,
+    tokens_first,
+    classes_first,
     tied,
     checkpointed,
 ]
@@ -112,11 +141,12 @@ def test_under_autocast_through_inductor():
     check(loss, *operands(), fused=FUSED, inductor=True)
 
 
-def test_one_graph_serves_every_length():
+@pytest.mark.parametrize("function", [shifted, by_nll_loss, gathered])
+def test_one_graph_serves_every_length(function):
     backend = Compiled()
-    compiled = torch.compile(shifted, backend=backend, dynamic=True)
+    compiled = torch.compile(function, backend=backend, dynamic=True)
     for length in (23, 5, 40):
-        assert_same_function(compiled, shifted, *operands(length=length))
+        assert_same_function(compiled, function, *operands(length=length))
     assert (backend.compiles, backend.report.fused) == (1, FUSED), backend.reasons
 
 
@@ -143,6 +173,17 @@ def test_gradients_have_eagers_strides(lay_out, fused, reduction):
     )
     torch.testing.assert_close(ours, eager, check_stride=True)
     assert backend.report.fused == fused, backend.reasons
+
+
+def test_rows_in_another_order_leave_the_gradients_strides():
+    x, w, b, labels = operands()
+    backend = Compiled()
+    ours, eager = (
+        torch.autograd.grad(function(x, w, b, labels), (x, w))
+        for function in (torch.compile(tokens_first, backend=backend), tokens_first)
+    )
+    torch.testing.assert_close(ours, eager, check_stride=True)
+    assert backend.report.fused == FUSED, backend.reasons
 
 
 def test_a_class_that_the_bias_rules_out():
@@ -227,6 +268,17 @@ def test_a_label_out_of_bounds_is_an_error():
         torch.compile(plain, backend=Compiled())(x, w, b, labels)
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the GPU's context")
+@pytest.mark.parametrize("label", [-100, -1])
+def test_a_gather_ignores_no_label(label):
+    def picked(x, w, labels):
+        return (x @ w.T).log_softmax(-1).gather(-1, labels[..., None])
+
+    x, w, _, labels = operands()
+    with pytest.raises(RuntimeError, match="label of cross_entropy is out of bounds"):
+        torch.compile(picked, backend=Compiled())(x, w, labels.fill_(label))
+
+
 def returned(x, w, b, labels):
     logits = F.linear(x, w, b)
     return flat_loss(logits, labels), logits
@@ -240,7 +292,7 @@ def edited(x, w, b, labels):
 
 
 def over_positions(x, w, b, labels):
-    scores = F.linear(x, w, b)[..., :23].transpose(0, 1)
+    scores = F.linear(x, w[:23], b[:23]).transpose(0, 1)
     return F.cross_entropy(scores, labels.clamp(0, 1)[0].expand(23, 23))
 
 
@@ -269,6 +321,14 @@ LOOK_ALIKES = {
     lambda x, w, b, t: flat_loss(F.linear(x, w, b), t, weight=b.detach().abs()): "have weights",
     lambda x, w, b, t: flat_loss(F.linear(x, w, b)[..., 1:], t % 9): "more than their rows",
     lambda x, w, b, t: flat_loss(F.linear(x, w, b).double(), t).to(x.dtype): "converted",
+    lambda x, w, b, t: flat_loss(F.linear(x, w, b).clamp(max=1), t): "by `clamp`",
+    lambda x, w, b, t: flat_loss(F.linear(x, w, b).chunk(2)[0], t[0]): "by `chunk`",
+    lambda x, w, b, t: flat_loss(torch.einsum("btk,nk->btn", x, w) + b, t): "an einsum",
+    lambda x, w, b, t: F.nll_loss(F.linear(x, w, b).mT, t): "no log-softmax",
+    lambda x, w, b, t: F.nll_loss(F.linear(x, w, b).log_softmax(1).mT, t): "product's columns",
+    lambda x, w, b, t: F.nll_loss(F.linear(x, w, b).log_softmax(2).mT * 2, t): "followed by `mul`",
+    lambda x, w, b, t: F.linear(x, w, b).log_softmax(2).gather(2, t[None] % 9): "one class of each",
+    lambda x, w, b, t: F.linear(x, w, b).log_softmax(2).gather(1, t[..., None] % 9): "its classes",
 }
 
 

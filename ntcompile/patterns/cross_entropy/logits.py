@@ -1,46 +1,33 @@
-"""Read the logits of a loss back to their product, in Dynamo's graph.
-
-That graph has the program's own calls, so one step has several spellings, some of them in place.
-"""
+"""Read the logits of a loss back to their product, in Dynamo's graph."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ntcompile.fx.nodes import argument, dtype, is_tensor, operands, shape, value
+from ntcompile.fx.nodes import argument, dtype, is_tensor, operands, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
-from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, holds, same_strides
+from ntcompile.fx.views import holds
+from ntcompile.patterns.cross_entropy import spellings
+from ntcompile.patterns.cross_entropy.moves import Move, is_move, read_move
+from ntcompile.patterns.cross_entropy.spellings import input_of, name_of, spells
 
-# A string is the name of a method.
-_MATMULS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
-_RESHAPES = (torch.reshape, torch.flatten, torch.squeeze, "view", "reshape", "flatten", "squeeze")
-_COPIES = ("contiguous", "clone", "float", "double", "half", "bfloat16", "to", "type", "type_as")
-_TRANSPOSES = (torch.transpose, torch.permute, torch.movedim, "transpose", "permute", "movedim")
-_TIMES = (operator.mul, operator.imul, torch.mul, "mul", "mul_")
-_OVER = (operator.truediv, operator.itruediv, torch.div, "div", "div_")
-_PLUS = (operator.add, operator.iadd, torch.add, "add", "add_")
-_TANH = (torch.tanh, F.tanh, "tanh", "tanh_")
-_LAYOUT_QUERIES = ("size", "numel", "stride")
+_ARITHMETIC = (*spellings.TIMES, *spellings.OVER, *spellings.PLUS)
+_KNOWN = (*_ARITHMETIC, *spellings.COPIES, *spellings.TANH, *spellings.LOG_SOFTMAX)
 _MAX_STEPS = 16
-
-
-def spells(node: Any, *targets: Any) -> bool:
-    is_call = isinstance(node, Node) and node.op in ("call_function", "call_method")
-    return is_call and node.target in targets and bool(node.args) and "out" not in node.kwargs
+# A product behind many unknown steps is no near miss.
+_COST_OF_AN_UNKNOWN_STEP = 5
 
 
 @dataclasses.dataclass
 class Logits:
-    """`softcap * tanh(scale * (x @ weight.T + bias))`, with its rows reshaped or sliced."""
+    """`softcap * tanh(scale * (x @ weight.T + bias))`, or its log-softmax, with its rows moved."""
 
     # From the product to the logits, each the operand of the next.
     steps: list[Node]
@@ -51,9 +38,16 @@ class Logits:
     bias_step: Node | None = None
     scale: float = 1.0
     softcap: float | None = None
-    # The steps that move rows, which may move those of `x` instead.
-    moves: list[Node] = dataclasses.field(default_factory=list)
+    is_normalised: bool = False
+    moves: list[Move] = dataclasses.field(default_factory=list)
     obstacle: str | None = None
+
+    @property
+    def class_dim(self) -> int:
+        return self.moves[-1].class_dim if self.moves else value(self.steps[0]).ndim - 1
+
+    def has_classes_in(self, dim: Any) -> bool:
+        return dim in (self.class_dim, self.class_dim - value(self.steps[-1]).ndim)
 
     def times(self, factor: float | None) -> None:
         if factor is None or not math.isfinite(factor):
@@ -67,85 +61,85 @@ class Logits:
         for step, following in zip(self.steps, [*self.steps[1:], loss]):
             others = (user for user in step.users if user is not following)
             require(
-                all(spells(user, *_LAYOUT_QUERIES) for user in others),
+                all(spells(user, *spellings.LAYOUT_QUERIES) for user in others),
                 "the logits are also returned or used elsewhere, so they are kept whole; "
                 "compile a function that returns the loss alone to save their memory",
             )
 
 
 def _product(node: Node) -> Logits | None:
+    def arguments(*names: str) -> list[Any]:
+        return [argument(node, *named) for named in enumerate(names)]
+
+    obstacle = None
     if spells(node, F.linear):
-        x, weight, bias = (argument(node, *p) for p in enumerate(("input", "weight", "bias")))
-    elif spells(node, *_MATMULS) and (pair := operands(node)):
+        x, weight, bias = arguments("input", "weight", "bias")
+    elif spells(node, *spellings.MATMULS) and (pair := operands(node)):
         (x, weight), bias = pair, None
+    elif spells(node, *spellings.ADDMM):
+        bias, x, weight = arguments("input", "mat1", "mat2")
+        is_plain = node.kwargs.get("alpha", 1) == node.kwargs.get("beta", 1) == 1
+        obstacle = None if is_plain and len(node.args) <= 3 else "its product is scaled"
+    elif spells(node, torch.einsum) and len(node.all_input_nodes) == 2:
+        # Autograd gives its factors' gradients other strides than a matmul's.
+        (x, weight), bias = node.all_input_nodes, None
+        obstacle = "its product is an einsum; write it as a Linear or a matmul"
     else:
         return None
-    is_plain = is_tensor(x) and value(weight).ndim == 2
-    return Logits([], x, weight, not spells(node, F.linear), bias, node) if is_plain else None
+    if not (is_tensor(x) and is_tensor(weight) and value(weight).ndim == 2):
+        return None
+    return Logits([], x, weight, not spells(node, F.linear), bias, node, obstacle=obstacle)
 
 
-def _slices_rows(node: Node) -> bool:
-    index = argument(node, 1) if isinstance(argument(node, 1), tuple) else (argument(node, 1),)
-    is_basic = all(isinstance(part, slice) or type(part) is int or part is ... for part in index)
-    reaches_columns = ... in index or len(index) == value(first_input(node)).ndim
-    return is_basic and (not reaches_columns or index[-1] in (..., slice(None)))
-
-
-def _take_step(logits: Logits, node: Node, source: Node) -> None:
+def _compute(logits: Logits, node: Node, source: Node) -> None:
     others = [side for side in operands(node) if side is not source]
-    is_first = first_input(node) is source
-    if spells(node, *_RESHAPES, operator.getitem):
-        keeps_columns = equal(shape(node)[-1:], shape(source)[-1:]) and dtype(node) == dtype(source)
-        if not keeps_columns or (spells(node, operator.getitem) and not _slices_rows(node)):
-            logits.obstacle = "its logits are indexed or reshaped in more than their rows"
-        logits.moves.append(node)
-    elif spells(node, *_COPIES):
-        if not holds(dtype(node), dtype(source)) or value(node).device != value(source).device:
-            logits.obstacle = f"its logits are converted to {dtype(node)} on {value(node).device}"
-    elif spells(node, *_TANH) and logits.softcap is None:
+    if logits.is_normalised:
+        logits.obstacle = f"its log-softmax is followed by `{name_of(node)}`"
+    elif spells(node, *spellings.TANH) and logits.softcap is None:
         logits.softcap = 1.0
-    elif spells(node, *_TIMES) and len(others) == 1:
+    elif spells(node, *spellings.TIMES) and len(others) == 1:
         logits.times(None if is_tensor(others[0]) else constant(others[0]))
-    elif spells(node, *_OVER) and len(others) == 1 and is_first:
+    elif spells(node, *spellings.OVER) and len(others) == 1 and input_of(node) is source:
         divisor = None if is_tensor(others[0]) else constant(others[0])
         logits.times(1 / divisor if divisor else None)
-    elif spells(node, *_PLUS) and len(others) == 1 and len(logits.steps) == 1 and not logits.bias:
+    elif spells(node, *spellings.PLUS) and others and len(logits.steps) == 1 and not logits.bias:
         logits.bias, logits.bias_step = others[0], node
         if not (is_tensor(others[0]) and dtype(others[0]) == dtype(source)):
             logits.obstacle = "its bias is not a tensor of the product's type"
     else:
-        logits.obstacle = "its logits are more than scaled and capped"
+        logits.obstacle = f"its logits are more than scaled and capped, by `{name_of(node)}`"
 
 
-def read_logits(node: Any, depth: int = _MAX_STEPS) -> Logits | None:
-    if not is_tensor(node) or depth == 0:
-        return None
-    logits = _product(node)
-    if logits is None:
-        is_arithmetic = spells(node, *_TIMES, *_OVER, *_PLUS)
-        if not (is_arithmetic or spells(node, *_RESHAPES, operator.getitem, *_COPIES, *_TANH)):
-            return None
-        sources = (read_logits(side, depth - 1) for side in node.args[: 1 + is_arithmetic])
-        if (logits := next(filter(None, sources), None)) is None:
-            return None
-        _take_step(logits, node, logits.steps[-1])
-    logits.steps.append(node)
-    return logits
-
-
-def read_classes(scores: Node) -> Logits | None:
-    """The logits of `scores`, which has its classes in the second dimension."""
-    if value(scores).ndim <= 2:
-        return read_logits(scores)
-    is_transposed = spells(scores, *_TRANSPOSES) or (
-        spells(scores, getattr) and scores.args[1] == "mT"
-    )
-    if not is_transposed or (logits := read_logits(first_input(scores))) is None:
-        return None
-    given, source = value(scores), value(first_input(scores))
-    order = [0, *range(2, given.ndim), 1]
-    sizes, strides = ([of[dim] for dim in order] for of in (given.shape, given.stride()))
-    if not (equal(sizes, source.shape) and same_strides(sizes, strides, source.stride())):
+def _take_step(logits: Logits, node: Node) -> None:
+    source = logits.steps[-1]
+    if is_move(node):
+        if move := read_move(node, logits.class_dim):
+            logits.moves.append(move)
+        else:
+            logits.obstacle = "its logits are indexed or reshaped in more than their rows"
+    elif not spells(node, *spellings.COPIES, *spellings.LOG_SOFTMAX):
+        _compute(logits, node, source)
+    elif not holds(dtype(node), dtype(source)) or value(node).device != value(source).device:
+        logits.obstacle = f"its logits are converted to {dtype(node)} on {value(node).device}"
+    elif spells(node, *spellings.LOG_SOFTMAX) and not logits.has_classes_in(
+        argument(node, 1, "dim")
+    ):
         logits.obstacle = "its classes are not the product's columns"
-    logits.steps.append(scores)
+
+
+def read_logits(node: Node, budget: int = _MAX_STEPS) -> Logits | None:
+    if budget <= 0 or not isinstance(value(node), (torch.Tensor, list, tuple)):
+        return None
+    if (logits := _product(node)) is None:
+        is_known = is_move(node) or spells(node, *_KNOWN)
+        is_unary = is_known and not spells(node, *_ARITHMETIC)
+        budget -= 1 if is_known else _COST_OF_AN_UNKNOWN_STEP
+        sources = [input_of(node)] if is_unary else node.all_input_nodes
+        found = filter(None, (read_logits(source, budget) for source in sources))
+        if (logits := min(found, key=lambda each: bool(each.obstacle), default=None)) is None:
+            return None
+        if logits.obstacle is None:
+            _take_step(logits, node)
+        logits.is_normalised |= spells(node, *spellings.LOG_SOFTMAX)
+    logits.steps.append(node)
     return logits

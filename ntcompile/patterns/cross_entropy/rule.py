@@ -7,35 +7,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
 from ntcompile._compat.fx import switches_grad_mode
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import as_op, aten, dtype, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
-from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import is_dense
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.ops.cross_entropy import TRAINABLE, taken_in_forward
-from ntcompile.patterns.cross_entropy.logits import Logits, read_classes, spells
+from ntcompile.patterns.cross_entropy.logits import Logits
+from ntcompile.patterns.cross_entropy.losses import LOSSES, read_loss
 
 _NAME = "linear_cross_entropy"
-_DEFAULTS = {
-    "input": None,
-    "target": None,
-    "weight": None,
-    "size_average": None,
-    "ignore_index": -100,
-    "reduce": None,
-    "reduction": "mean",
-    "label_smoothing": 0.0,
-}
 
 
 def _operands(edit: Editor, logits: Logits) -> list[Any]:
@@ -48,11 +36,12 @@ def _operands(edit: Editor, logits: Logits) -> list[Any]:
 
     x, weight = as_read(logits.x, product), as_read(logits.weight, product)
     width = edit.size(x, -1)
+    # Through rows and back, so that its gradient is dense in its own order, as a matmul's is.
+    rows = edit.call(aten.reshape.default, x, [-1, width])
+    x = edit.call(aten.reshape.default, rows, edit.find_sizes(shape(x)))
     for move in logits.moves:
-        if spells(move, operator.getitem):
-            x = edit.call(operator.getitem, x, move.args[1])
-        else:
-            x = edit.call(aten.reshape.default, x, [*edit.find_sizes(shape(move)[:-1]), width])
+        x = move.apply(edit, x)
+    x = edit.call(aten.movedim.int, x, logits.class_dim, -1)
     return [
         edit.call(aten.reshape.default, x, [-1, width]),
         edit.call(aten.t.default, weight) if logits.is_transposed else weight,
@@ -60,16 +49,15 @@ def _operands(edit: Editor, logits: Logits) -> list[Any]:
     ]
 
 
-def _assert_in_bounds(edit: Editor, labels: Node, is_counted: Node, classes: Any) -> None:
-    is_outside = edit.call(
+def _assert_in_bounds(edit: Editor, labels: Node, is_counted: Node | None, classes: Any) -> None:
+    is_wrong = edit.call(
         aten.logical_or.default,
         edit.call(aten.lt.Scalar, labels, 0),
         edit.call(aten.ge.Scalar, labels, classes),
     )
-    is_wrong = edit.call(
-        aten.any.default, edit.call(aten.logical_and.default, is_outside, is_counted)
-    )
-    is_fine = edit.call(aten.logical_not.default, is_wrong)
+    if is_counted is not None:
+        is_wrong = edit.call(aten.logical_and.default, is_wrong, is_counted)
+    is_fine = edit.call(aten.logical_not.default, edit.call(aten.any.default, is_wrong))
     edit.call(aten._assert_async.msg, is_fine, "a label of cross_entropy is out of bounds")
 
 
@@ -81,20 +69,12 @@ def _mean(edit: Editor, total: Node, is_counted: Node) -> Node:
 
 
 def match(loss: Node) -> Match | None:
-    given: dict[str, Any] = _DEFAULTS | dict(zip(_DEFAULTS, loss.args)) | dict(loss.kwargs)
-    if (logits := read_classes(given["input"])) is None:
+    if (found := read_loss(loss)) is None:
         return None
-    require(logits.obstacle is None, logits.obstacle or "")
-    labels, reduction, ignore_index = given["target"], given["reduction"], given["ignore_index"]
-    product, smoothing = logits.steps[0], constant(given["label_smoothing"])
+    logits, labels, reduction = found.logits, found.labels, found.reduction
+    product = logits.steps[0]
     classes = shape(product)[-1]
     require(dtype(labels) == torch.int64, "its targets are not class indices")
-    require(given["weight"] is None, "its classes have weights")
-    require(given["size_average"] is given["reduce"] is None, "it has a deprecated argument")
-    is_constant = smoothing is not None and constant(ignore_index) is not None
-    require(is_constant, "its smoothing or its `ignore_index` may change")
-    require(abs(constant(ignore_index) or 0) < 2**31, "its `ignore_index` exceeds 2^31")
-    require(0 <= (smoothing or 0) <= 1, "its smoothing is no share")
     require(not logits.bias or equal(shape(logits.bias), [classes]), "the bias is not one row")
     tensors = [node for node in (logits.x, logits.weight, logits.bias) if node is not None]
     require_plain_autograd(loss, map(value, (*tensors, labels)))
@@ -111,8 +91,10 @@ def match(loss: Node) -> Match | None:
     def rewrite(edit: Editor) -> None:
         x, weight, bias = _operands(edit, logits)
         flat = edit.call(aten.reshape.default, labels, [-1])
+        ignores = found.ignore_index is not None
+        ignore_index = -1 if found.ignore_index is None else found.ignore_index
         is_counted = edit.call(aten.ne.Scalar, flat, ignore_index)
-        _assert_in_bounds(edit, flat, is_counted, edit.size(weight, 0))
+        _assert_in_bounds(edit, flat, is_counted if ignores else None, edit.size(weight, 0))
         trained = [name for name, n in zip(TRAINABLE, tensors) if trains and value(n).requires_grad]
         call = LinearCrossEntropy(
             x=x,
@@ -121,14 +103,16 @@ def match(loss: Node) -> Match | None:
             labels=flat,
             scale=logits.scale,
             softcap=logits.softcap,
-            ignore_index=int(constant(ignore_index) or 0),
-            label_smoothing=smoothing or 0.0,
+            ignore_index=ignore_index,
+            label_smoothing=found.smoothing,
             summed=reduction != "none",
             wanted=taken_in_forward(trained, dtype(product), summed=reduction != "none"),
         )
         result = edit.op(call)[0]
         if reduction == "mean":
             result = _mean(edit, result, is_counted)
+        if found.is_negated:
+            result = edit.call(aten.neg.default, result)
         result = edit.call(aten.reshape.default, result, edit.find_sizes(shape(loss)))
         result = edit.call(aten.to.dtype, result, dtype(loss), False, True)
         result.meta = dict(loss.meta)
@@ -154,6 +138,6 @@ def match_traced(node: Node) -> Match:
 
 
 RULES = [
-    Rule(_NAME, Stage.PRESERVE, (F.cross_entropy,), match),
+    Rule(_NAME, Stage.PRESERVE, LOSSES, match),
     Rule(_NAME, Stage.PATTERN, (LinearCrossEntropy.overload,), match_traced),
 ]
