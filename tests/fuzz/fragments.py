@@ -164,7 +164,7 @@ def counts(w):
     shape, leading = w.pick(("B * S, 16", "0"), ("B, S, 16", "(0, 1)"))
     a, bias = w.tensor("a", shape, "integers"), w.tensor("bias", "D", "integers")
     if w.chance(0.5):
-        y = w.let(f"F.linear({a}, {w.tensor('b', 'D, 16', 'integers')}, {w.pick(bias, None)})")
+        y = _product(w, a, w.tensor("b", "D, 16", "integers"), w.pick(bias, None))
     else:
         y = w.let(f"{a} @ {w.tensor('b', '16, D', 'integers')}" + w.pick("", f" + {bias}"))
     y = w.let(y, f"{y}.relu()", f"{y}.clamp(min=0)", f"F.relu({y}).square()")
@@ -179,11 +179,18 @@ def _count(w, y, column, leading):
     limit = w.tensor("limit", "D", "integers") if w.chance(0.15) else w.pick(0, 0, 1.5, -2)
     flags = w.let(
         f"{y} != 0", f"{y}.bool()", f"{y} == 0", f"{y} > {limit}", f"{y}.abs() >= {limit}",
-        f"~({y} < {limit})",
+        f"~({y} < {limit})", f"torch.where({y} > {limit}, 0, 1)", f"1 - ({y} > {limit}).int()",
     )  # fmt: skip
     if w.chance(0.25):
         rows = w.tensor("rows", column, "integers")
-        flags = w.let(f"{flags} & ({rows} > 0)", f"{flags} * {rows}.long()", f"{flags} * {rows}")
+        flags = w.let(
+            f"{flags} & ({rows} > 0)", f"{flags} * {rows}.long()", f"{flags} * {rows}",
+            f"{flags}.masked_fill({rows} > 0, 0)", f"torch.where({rows} > 0, {flags}, 0)",
+        )  # fmt: skip
+    if w.chance(0.15):
+        first, second = (w.pick("sum", "sum", "any", "all") for _ in range(2))
+        keeps = w.pick(False, True)
+        return w.let(f"{flags}.{first}(0, {keeps}).{w.pick(first, first, second)}({w.pick(0, -1)})")
     dims = w.pick(leading, leading, "-1", "None")
     return w.let(
         f"torch.count_nonzero({w.pick(y, flags)}, {dims})",

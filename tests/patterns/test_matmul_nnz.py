@@ -42,6 +42,25 @@ def test_linear_of_three_dimensions():
     check(layer, integers(3, 9, 16), integers(70, 16), integers(70), fused=ONE, gone=GONE)
 
 
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, weight: torch.einsum("btk,nk->btn", x, weight),
+        lambda x, weight: x @ weight.T.expand(3, -1, -1),
+    ],
+    ids=["einsum", "expanded"],
+)
+def test_a_batched_product_with_one_weight(product, trained):
+    def layer(x, weight, bias):
+        y = (product(x, weight) + bias).relu()
+        return y, (y > 0).sum((0, 1)), (y > 0).sum(-1)
+
+    inputs = (tensor.requires_grad_(trained) for tensor in layer_inputs()[:3])
+    backend = check(layer, *inputs, fused=ONE, dynamic=trained)
+    assert backend.report.fusions == {"further_count": 1}, backend.reasons
+
+
 STATISTICS = {
     "threshold": lambda y, mask, limit: (y > 2.999).sum((0, 1)),
     "magnitude": lambda y, mask, limit: (y.abs() >= 3).float().mean((0, 1)),
@@ -58,6 +77,16 @@ STATISTICS = {
     "by_token": lambda y, mask, limit: (y > 0).sum(-1),
     "by_sequence": lambda y, mask, limit: (~(y > 0)).float().mean((1, 2), keepdim=True),
     "total": lambda y, mask, limit: y.flatten().count_nonzero(),
+    "selected": lambda y, mask, limit: torch.where(y > 0, 0, 1).sum((0, 1)),
+    "subtracted": lambda y, mask, limit: (1 - (y > 0).float()).mean((0, 1)),
+    "filled": lambda y, mask, limit: (y > 0).masked_fill(mask[..., None] == 0, 0).sum((0, 1)),
+    "kept": lambda y, mask, limit: torch.where(mask[..., None] > 0, (y > 0).long(), 0).sum(-1),
+    "two_sums": lambda y, mask, limit: (y > 0).sum(1).sum(0),
+    "two_means": lambda y, mask, limit: (y > 0).float().mean(0, keepdim=True).mean(1),
+    "three_sums": lambda y, mask, limit: (y > 0).sum(0).sum(0, keepdim=True).sum(),
+    "columns_last": lambda y, mask, limit: (y > 0).sum(0).sum(-1),
+    "any_twice": lambda y, mask, limit: (y > 12).any(0).any(0),
+    "all_twice": lambda y, mask, limit: (y < 12).all(1).all(0),
 }
 
 
@@ -164,9 +193,16 @@ def test_counts_follow_the_rounded_values(count, expected):
         (lambda a, b, bias: ((y := a @ b) > y[0]).sum(0), "computed from the product"),
         (lambda a, b, bias: ((y := a @ b).relu() * y).count_nonzero(0), "before its activation"),
         (lambda a, b, bias: (a @ b).floor().count_nonzero(0), "more than a bias"),
-        (lambda a, b, bias: ((a @ b > 0) & (bias > 0)).sum(1), None),
-        (lambda a, b, bias: ((a @ b > 0) * a[:, :1].long()).any(0), None),
-        (lambda a, b, bias: (a @ b).T.count_nonzero(0), None),
+        (lambda a, b, bias: ((a @ b > 0) & (bias > 0)).sum(1), "more than one comparison"),
+        (lambda a, b, bias: (((y := a @ b) > 0) & (y < 3)).sum(0), "more than one comparison"),
+        (lambda a, b, bias: torch.where(a @ b > 0, 2, 0).sum(0), "more than one comparison"),
+        (lambda a, b, bias: (2 - (a @ b > 0).int()).sum(0), "more than one comparison"),
+        (lambda a, b, bias: ((a @ b).view(5, 13, 70) > 0).any(0).sum(0), "some rows apart"),
+        (lambda a, b, bias: (~((a @ b).view(5, 13, 70) > 9).any(0)).any(0), "some rows apart"),
+        (lambda a, b, bias: ((a @ b).view(5, 13, 70) > 0).sum(0, dtype=bool).sum(0), "rows apart"),
+        (lambda a, b, bias: (a @ b)[1:].count_nonzero(0), "more than a bias"),
+        (lambda a, b, bias: ((a @ b > 0) * a[:, :1].long()).any(0), "more than one comparison"),
+        (lambda a, b, bias: (a @ b).T.count_nonzero(0), "more than a bias"),
         (lambda a, b, bias: (a @ b).view(70, 65).count_nonzero(0), "another shape"),
         (lambda a, b, bias: (a @ b).clamp(min=1).count_nonzero(0), "more than a bias"),
         (lambda a, b, bias: (a @ b + a[:, :1]).count_nonzero(0), "one row"),
@@ -176,6 +212,11 @@ def test_counts_follow_the_rounded_values(count, expected):
 )
 def test_look_alike(function, reason):
     check(function, *operands(), fused={}, declined=reason)
+
+
+def test_a_sum_of_values_is_no_near_miss():
+    backend = check(lambda a, b, _: ((y := a @ b) * (y > 0)).sum(0), *operands(), fused={})
+    assert "matmul_nnz" not in {declined.pattern for declined in backend.report.declined}
 
 
 @pytest.mark.parametrize("product", ["linear", "relu", "squared"])

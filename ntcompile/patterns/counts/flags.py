@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, shape, value
+from ntcompile.fx.nodes import (
+    FLOATS,
+    argument,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    operands,
+    shape,
+    value,
+)
 from ntcompile.fx.rule import require, require_supported
 from ntcompile.fx.scalars import as_stored, constant
 from ntcompile.fx.sizes import equal, known
@@ -58,6 +69,8 @@ class Flags:
     weights: Node | None = None
     # The shape in which the weights are broadcast.
     weighted_shape: list[Any] = dataclasses.field(default_factory=list)
+    # Whether they are a mask of the rows to leave out.
+    masks_out: bool = False
     complemented: bool = False
 
     @property
@@ -91,7 +104,7 @@ class Flags:
             require_supported(map(value, (product, stored)), floats=False)
 
     def count(self, edit: Editor, product: Node, per: str) -> Count[Node]:
-        rows, width = edit.find_sizes(shape(product))
+        rows, width = edit.find_sizes([math.prod(shape(product)[:-1]), shape(product)[-1]])
         threshold, weights = self.threshold, self.weights
         # A lone number is compared in the type of the tensor.
         if is_tensor(threshold):
@@ -102,6 +115,7 @@ class Flags:
             threshold = float(as_stored(constant(threshold), dtype(self.compared)))
         if weights is not None:
             stored = edit.cast(_stored(weights), torch.bool if self.are_binary else torch.int64)
+            stored = edit.call(aten.logical_not.default, stored) if self.masks_out else stored
             weights = edit.reshape(stored, edit.find_sizes(shape(weights)))
             column = [*edit.find_sizes(self.weighted_shape[:-1]), 1]
             weights = edit.reshape(edit.call(aten.expand.default, weights, column), [rows])
@@ -128,14 +142,43 @@ def _comparison(test: Node, steps: int) -> Flags | None:
     return None
 
 
-def _weighted(node: Node, steps: int) -> Flags | None:
-    for inner, weights in itertools.permutations(filter(is_tensor, operands(node)), 2):
-        is_by_row = all(known(size == 1) for size in shape(weights)[-1:])
-        is_whole = equal(shape(inner), shape(node))
-        if is_by_row and is_whole and (flags := read_flags(inner, steps)) and not flags.weights:
-            flags.weights, flags.weighted_shape = weights, shape(node)
-            return flags
+def _weighted(node: Node, inner: Node, weights: Node, steps: int) -> Flags | None:
+    is_by_row = all(known(size == 1) for size in shape(weights)[-1:])
+    is_whole = equal(shape(inner), shape(node))
+    if is_by_row and is_whole and (flags := read_flags(inner, steps)) and not flags.weights:
+        return dataclasses.replace(flags, weights=weights, weighted_shape=shape(node))
     return None
+
+
+def _product(node: Node, steps: int) -> Flags | None:
+    pairs = itertools.permutations(filter(is_tensor, operands(node)), 2)
+    return next(filter(None, (_weighted(node, *pair, steps) for pair in pairs)), None)
+
+
+def _opposite(flags: Flags | None) -> Flags | None:
+    if flags is None or not flags.are_binary:
+        return None
+    if flags.weights is None:
+        return dataclasses.replace(flags, negated=not flags.negated)
+    return dataclasses.replace(flags, complemented=not flags.complemented)
+
+
+def _selected(node: Node, steps: int) -> Flags | None:
+    """`where(test, 1, 0)`, or flags with zeros in the rows of a mask."""
+    condition, first, second = (argument(node, index) for index in range(3))
+    if {constant(first), constant(second)} == {0, 1} and equal(shape(condition), shape(node)):
+        flags = read_flags(condition, steps)
+        return flags if constant(first) else _opposite(flags)
+    for inner, filling in ((first, second), (second, first)):
+        if constant(filling) == 0 and (flags := _weighted(node, inner, condition, steps)):
+            return dataclasses.replace(flags, masks_out=filling is first)
+    return None
+
+
+def _subtracted(node: Node, steps: int) -> Flags | None:
+    one, inner = operands(node) or (None, None)
+    is_whole = is_tensor(inner) and equal(shape(inner), shape(node))
+    return _opposite(read_flags(inner, steps)) if is_whole and constant(one) == 1 else None
 
 
 def read_flags(node: Node, steps: int = _MAX_STEPS) -> Flags | None:
@@ -146,14 +189,15 @@ def read_flags(node: Node, steps: int = _MAX_STEPS) -> Flags | None:
     if calls(node, *_COMPARISONS):
         return _comparison(node, steps)
     if calls(node, aten.logical_not) or (is_bool and calls(node, aten.bitwise_not)):
-        if flags := read_truth(first_input(node), steps):
-            flags.negated ^= flags.weights is None
-            flags.complemented ^= flags.weights is not None
-        return flags
+        return _opposite(read_truth(first_input(node), steps))
     if is_cast(node):
         flags = (read_truth if is_bool else read_flags)(first_input(node), steps)
     elif calls(node, aten.mul) or (is_bool and calls(node, aten.logical_and, aten.bitwise_and)):
-        flags = _weighted(node, steps)
+        flags = _product(node, steps)
+    elif calls(node, aten.where):
+        flags = _selected(node, steps)
+    elif calls(node, aten.sub):
+        flags = _subtracted(node, steps)
     else:
         return None
     return flags if flags and (flags.are_binary or dtype(node).itemsize >= 4) else None

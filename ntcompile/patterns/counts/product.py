@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from ntcompile.fx.matmuls import Matmul
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
@@ -14,17 +15,16 @@ from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import (
     first_input,
     is_cast,
+    is_reshape,
     is_widening,
-    keeps_columns,
     same_values,
-    skip_while,
+    walk_while,
     widened,
 )
 
 
 class Product(NamedTuple):
-    matmul: Node
-    bias: Node | None
+    matmul: Matmul
     # The value before the square and the factor.
     unsquared: Node
     is_rectified: bool
@@ -32,12 +32,16 @@ class Product(NamedTuple):
     factor: Node | None = None
 
 
-def _rows(node: Any) -> Any:
-    return skip_while(node, keeps_columns)
+def _rows(node: Any, through: Any = is_reshape) -> Any:
+    """The earliest node with these rows. An `einsum` reaches it through other shapes."""
+    if not is_tensor(node):
+        return node
+    sources = walk_while(node, through)
+    return [source for source in sources if equal(shape(source)[-1:], shape(node)[-1:])][-1]
 
 
 def _exact(node: Any) -> Any:
-    return skip_while(node, lambda node: keeps_columns(node) or is_widening(node))
+    return _rows(node, lambda node: is_reshape(node) or is_widening(node))
 
 
 def _rectified(node: Node) -> Node | None:
@@ -62,19 +66,16 @@ def _squared(node: Node) -> Node | None:
     return pair[0] if pair and same_values(*pair) else None
 
 
-def _affine(node: Node) -> tuple[Node, Any] | None:
-    """The product that `node` is, and its bias."""
-    if calls(node, aten.mm):
-        return node, None
-    if calls(node, aten.addmm):
-        require(all(scale == 1 for scale in node.kwargs.values()), "the product is scaled")
-        return node, first_input(node)
-    if calls(node, aten.add):
-        for product, bias in itertools.permutations(operands(node), 2):
-            if calls(_rows(product), aten.mm) and is_tensor(bias):
-                require(dtype(node) == dtype(product), "the bias has a wider type than the product")
-                require(equal(shape(node), shape(product)), "the bias is larger than the product")
-                return _rows(product), bias
+def _affine(node: Node) -> Matmul | None:
+    """The product that `node` is, with its bias."""
+    if matmul := Matmul.of(node):
+        require(not matmul.is_scaled, "the product is scaled")
+        return matmul
+    for product, bias in itertools.permutations(operands(node) * calls(node, aten.add), 2):
+        if (matmul := Matmul.of(_rows(product))) and not matmul.bias and is_tensor(bias):
+            require(dtype(node) == dtype(product), "the bias has a wider type than the product")
+            require(equal(shape(node), shape(product)), "the bias is larger than the product")
+            return matmul._replace(bias=bias)
     return None
 
 
@@ -98,7 +99,7 @@ def _ungated(y: Node) -> Product | None:
     if inner is None and squared is not None:
         return None
     affine = _affine(y if inner is None else _exact(inner))
-    return affine and Product(*affine, relu, inner is not None, squared is not None)
+    return Product(affine, relu, inner is not None, squared is not None) if affine else None
 
 
 def read_product(y: Node) -> Product | None:

@@ -7,75 +7,28 @@ total, a share or an `any` of that.
 from __future__ import annotations
 
 import dataclasses
-import math
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.matmuls import Matmul, as_matrix, as_rows
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import (
-    aten,
-    calls,
-    dtype,
-    is_tensor,
-    outputs_of,
-    producer,
-    reduced_dims,
-    shape,
-    value,
-)
+from ntcompile.fx.nodes import calls, dtype, is_tensor, outputs_of, producer, shape, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, widened
+from ntcompile.fx.views import first_input, is_cast, is_view, widened
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Multiply
 from ntcompile.ops import MatmulNnz
-from ntcompile.patterns.counts.flags import Flags, exact, read_flags, read_truth
+from ntcompile.patterns.counts.flags import exact
 from ntcompile.patterns.counts.product import feeds_only, read_product
+from ntcompile.patterns.counts.total import REDUCTIONS, Total
 
-_REDUCTIONS = (aten.sum, aten.mean, aten.any)
 _MAX_COUNTS = 8
-_MAX_SEARCHED = 8
-
-
-def _flags(total: Node) -> Flags | None:
-    source = first_input(total)
-    if calls(total, aten.any.dims) and total.args[1:2] == ([],):  # It reduces nothing.
-        return None
-    flags = (read_truth if calls(total, aten.any) else read_flags)(source)
-    if flags and flags.complemented and flags.weights is None and known(value(total).numel() == 1):
-        # Subtracting it from the size would take a launch.
-        flags = dataclasses.replace(flags, negated=not flags.negated, complemented=False)
-    return flags if flags and (flags.are_binary or dtype(total).itemsize >= 4) else None
-
-
-def _counted_per(total: Node, product: Node) -> str:
-    sizes, dims = shape(first_input(total)), reduced_dims(total)
-    kept = [dim for dim, size in enumerate(sizes) if dim not in dims and not known(size == 1)]
-    if not kept:
-        return "all"
-    require(equal(sizes[-1:], shape(product)[-1:]), "it counts in another shape than the product's")
-    if kept == [len(sizes) - 1]:
-        return "column"
-    require(len(sizes) - 1 not in kept, "it counts the columns of some rows apart from the others'")
-    return "row"
-
-
-def _replace_total(edit: Editor, total: Node, flags: Flags, counts: Node, per: str) -> None:
-    sizes, dims = shape(first_input(total)), reduced_dims(total)
-    if per == "row" and not known(value(total).numel() == value(counts).numel()):
-        by_token = edit.reshape(counts, [*edit.find_sizes(sizes[:-1]), 1])
-        counts = edit.call(aten.sum.dim_IntList, by_token, dims)
-    (size,) = edit.find_sizes([math.prod(sizes[dim] for dim in dims)])
-    if flags.complemented:
-        counts = edit.call(aten.add.Tensor, edit.call(aten.neg.default, counts), size)
-    if calls(total, aten.mean):
-        counts = edit.call(aten.div.Tensor, edit.cast(counts, torch.float64), size)
-    elif calls(total, aten.any):
-        counts = edit.call(aten.gt.Scalar, counts, 0)
-    edit.replace(total, edit.cast(counts, dtype(total)))
+_MAX_SEARCHED = 12
 
 
 def _hoisted(needed: list[Any], place: Node) -> list[Node]:
@@ -86,41 +39,52 @@ def _hoisted(needed: list[Any], place: Node) -> list[Node]:
     return late
 
 
-def _follows(node: Node, *targets: Any) -> bool:
-    """Whether a few elementwise steps on floats lead from a call of `targets` to `node`."""
+def _nearby(node: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
+    """`node`, and what a few elementwise steps and views compute it from."""
     pending = [node]
     for node in pending:
-        if calls(first_input(node) if calls(node, operator.getitem) else node, *targets):
-            return True
-        if len(pending) < _MAX_SEARCHED and torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            sources = map(exact, filter(is_tensor, node.all_input_nodes))
-            pending += (source for source in sources if value(source).is_floating_point())
-    return False
+        yield node
+        is_step = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if len(pending) < _MAX_SEARCHED and (is_step or is_view(node) or is_cast(node)):
+            pending += filter(through, map(exact, filter(is_tensor, node.all_input_nodes)))
 
 
-def match(total: Node) -> Match | None:
-    if (flags := _flags(total)) is None:
+def _follows(node: Node, is_product: Callable[[Node], Any]) -> bool:
+    return any(map(is_product, _nearby(node, lambda step: value(step).is_floating_point())))
+
+
+def _is_counted(node: Node) -> bool:
+    return calls(node, operator.getitem) and calls(first_input(node), MatmulNnz.overload)
+
+
+def _require_no_other_test(reduction: Node) -> None:
+    def is_product(node: Node) -> bool:
+        return _is_counted(node) or Matmul.of(node) is not None
+
+    source = exact(first_input(reduction))
+    if value(source).is_floating_point() and _follows(source, is_product):
+        return  # It adds up values, and counts nothing.
+    tests = (node for node in _nearby(source, is_tensor) if dtype(node) == torch.bool)
+    is_near = any(_follows(test, is_product) for test in tests)
+    require(not is_near, "its test is more than one comparison and a mask of the rows")
+
+
+def match(reduction: Node) -> Match | None:
+    if (total := Total.of(reduction)) is None:
+        _require_no_other_test(reduction)
         return None
+    flags = total.flags
     if (product := read_product(y := flags.tested)) is None:
         steps = "a bias, a ReLU, its square and a gate"
-        require(
-            not _follows(y, aten.mm, aten.addmm),
-            f"more than {steps} lies between it and the product",
-        )
+        require(not _follows(y, Matmul.of), f"more than {steps} lies between it and the product")
         return None
-    matmul, bias, unsquared, factor = (
-        product.matmul,
-        product.bias,
-        product.unsquared,
-        product.factor,
-    )
-    a, b = matmul.args[-2:]
-    assert isinstance(a, Node) and isinstance(b, Node)
-    require(equal(shape(y)[-1:], shape(b)[1:]), "it counts in another shape than the product's")
-    per = _counted_per(total, matmul)
+    matmul, a, b, bias = product.matmul
+    unsquared, factor = product.unsquared, product.factor
+    require(equal(shape(y)[-1:], shape(b)[-1:]), "it counts in another shape than the product's")
+    per = total.counted_per(matmul)
     if bias is not None:
         is_row = all(known(size == 1) for size in shape(bias)[:-1])
-        require(is_row and equal(shape(bias)[-1:], shape(b)[1:]), "the bias is not one row")
+        require(is_row and equal(shape(bias)[-1:], shape(b)[-1:]), "the bias is not one row")
     require_supported(value(node) for node in (a, b, y, bias, factor) if node is not None)
     flags.require_fit(matmul)
     require(dtype(matmul) == dtype(a), "the product has another type than its operands")
@@ -131,11 +95,11 @@ def match(total: Node) -> Match | None:
     def rewrite(edit: Editor) -> None:
         early = edit.at(unsquared)
         early.hoist(late)
-        added = (Add(early.reshape(widened(bias), [early.size(b, 1)])),) if bias else ()
-        sizes = early.find_sizes(shape(matmul))
+        sizes = early.find_sizes([product.matmul.rows, shape(b)[-1]])
+        added = (Add(early.reshape(widened(bias), sizes[1:])),) if bias else ()
         call = MatmulNnz(
-            a=a,
-            b=b,
+            a=as_rows(early, a),
+            b=as_matrix(early, b),
             epilogue=(*added, Activate("relu")) if product.is_rectified else added,
             counts=(flags.count(early, matmul, per),),
             squared=product.is_squared,
@@ -144,20 +108,21 @@ def match(total: Node) -> Match | None:
             dtype=dtype(y) if unsquared is not y else None,
         )
         result, counts, *kept = early.op(call)
-        _replace_total(edit, total, flags, counts, per)
+        total.replace(edit, counts, per)
         for old, new in zip((y, unsquared), (result, *kept)):
             edit.at(old).replace(old, edit.at(old).cast(new, dtype(old)))
 
-    return Match(root=total, inputs=[a, b, bias, factor, *flags.operands], rewrite=rewrite)
+    return Match(root=total.node, inputs=[a, b, bias, factor, *flags.operands], rewrite=rewrite)
 
 
-def match_further(total: Node) -> Match | None:
+def match_further(reduction: Node) -> Match | None:
     """Another count of a product that is counted already."""
-    if (flags := _flags(total)) is None or not _follows(y := flags.tested, MatmulNnz.overload):
+    if (total := Total.of(reduction)) is None or not _follows(total.flags.tested, _is_counted):
         return None
+    flags, y = total.flags, total.flags.tested
     call: Any = producer(y, MatmulNnz)
     require(call, "the product's first count tests another step of it")
-    node, per = first_input(y), _counted_per(total, y)
+    node, per = first_input(y), total.counted_per(y)
     flags.require_fit(y)
     late = _hoisted(flags.operands, node)
 
@@ -170,14 +135,14 @@ def match_further(total: Node) -> Match | None:
         counted = new[1 + counts.index(count)]
         if count in call.counts:  # The program has two tensors, and may write to one.
             counted = edit.copy(counted)
-        _replace_total(edit, total, flags, counted, per)
+        total.replace(edit, counted, per)
         for index, old in outputs_of(node).items():
             edit.substitute(old, new[index if index <= len(call.counts) else -1])
 
-    return Match(root=total, rewrite=rewrite)
+    return Match(root=total.node, rewrite=rewrite)
 
 
 RULES = [
-    Rule("matmul_nnz", Stage.PATTERN, _REDUCTIONS, match),
-    Rule("further_count", Stage.FUSION, _REDUCTIONS, match_further),
+    Rule("matmul_nnz", Stage.PATTERN, REDUCTIONS, match),
+    Rule("further_count", Stage.FUSION, REDUCTIONS, match_further),
 ]
