@@ -40,6 +40,8 @@ class Match:
     rewrite: Callable[[Editor], None]
     # Further results of the subgraph, in a backward pass.
     gradients: Sequence[Node] = ()
+    # Why a part that the rule usually takes in is left to Inductor.
+    left_out: str | None = None
 
     def interior(self) -> set[Node]:
         """The tensors between the inputs and the root, both ends left out."""

@@ -144,6 +144,8 @@ class Passes(CustomGraphPass):
                 counts[rule.stage][rule.name] += 1
             else:
                 self._decline(rule, node, left)
+        if match.left_out is not None:
+            self._decline(rule, node, match.left_out)
         edit.commit()
         return True
 

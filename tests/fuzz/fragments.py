@@ -516,20 +516,35 @@ def _gathered_experts(w, x, ids, shares):
 
     y = _expert(w, w.let(f"{x}[:, None]"), ids, multiply)
     return w.let(
-        f"({y} * {shares}[..., None]).sum(1)", f"torch.einsum('tai,ta->ti', {y}, {shares})"
+        f"({y} * {shares}[..., None]).sum(1)",
+        f"torch.einsum('tai,ta->ti', {y}, {shares})",
+        w.pick(f"{y}.mean(1)", f"{y}.sum(1)", f"{y}[:, 0] * {shares}[:, :1] + {y}[:, 1]"),
     )
 
 
 def _sorted_experts(w, x, ids, shares):
     pairs = w.let(f"({w.pick(ids, ids, f'({ids} + 1)')} % 4).flatten().sort()")
     ids, order = w.let(f"{pairs}[0]"), w.let(f"{pairs}[1]")
-    offsets = w.let(f"torch.histc({ids}.float(), 4, 0, 3).cumsum(0, dtype=torch.int32)")
+    counts = w.let(
+        f"torch.histc({ids}.float(), 4, 0, {w.pick(3, 3, 4)})",
+        f"F.one_hot({ids}, 4).sum(0)",
+        f"{ids}.new_zeros(4).scatter_add(0, {ids}, torch.ones_like({ids}))",
+    )
+    summed = f"{counts}.cumsum(0, dtype=torch.int32)"
+    offsets = w.let(summed, summed, f"torch.searchsorted({ids}, arange(4), right=True).int()")
 
     def multiply(rows, width, depth):
         return w.let(f"grouped_mm({rows}, {_stack(w, width, depth)}.mT, {offsets})")
 
-    y = _expert(w, w.let(f"{x}[{order} // 2]"), ids, multiply)
+    token = w.let(f"{order} // 2", f"arange(len({x})).repeat_interleave(2)[{order}]")
+    y = _expert(w, w.let(f"{x}[{token}]", f"{x}.repeat_interleave(2, 0)[{order}]"), ids, multiply)
     y = w.let(f"{y} * {shares}.flatten()[{order}][:, None]")
+    if w.chance(0.4):
+        start = w.let(x, f"torch.zeros_like({x})")
+        return w.let(
+            f"{start}.index_add(0, {token}, {y})",
+            f"{start}.scatter_add(0, {token}[:, None].expand_as({y}), {y})",
+        )
     inverse = w.let(
         f"{order}.argsort()", f"torch.empty_like({order}).index_put(({order},), arange(len({y})))"
     )

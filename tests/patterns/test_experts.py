@@ -1,11 +1,12 @@
 """Routed MLPs in each spelling. The routing is given, so that no near tie decides a result."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import Compiled, assert_same_function, check
+from compiled import Compiled, assert_same_function, check, wide
 from kernel_cases import random_words
 from numerics import DEVICE, assert_within_promise, randn
 from tiny_models import tiny_model
@@ -240,40 +241,175 @@ def test_another_router_still_feeds_the_experts():
     check(layer, *inputs, fused={"experts": 1}, declined="straight from topk")
 
 
+def slot_by_slot(x, ids, shares, up, down):
+    return sum(
+        shares[:, slot, None] * (down[chosen] @ F.gelu(up[chosen] @ x[..., None]))[..., 0]
+        for slot, chosen in enumerate(ids.T)
+    )
+
+
+def averaged(x, ids, shares, up, down):
+    hidden = torch.einsum("ti,taoi->tao", x, up[ids]).relu()
+    return torch.einsum("tao,taio->tai", hidden, down[ids]).mean(1)
+
+
+def weighted_input(x, ids, shares, up, down):
+    return (down[ids] @ F.silu(up[ids] @ (x[:, None] * shares[..., None])[..., None])).sum(1)
+
+
+def over_the_tokens(x, ids, shares, up, down):
+    results = down[ids] @ (up[ids] @ x[:, None, :, None]).relu()
+    return (results[..., 0] * shares[..., None]).sum(0)
+
+
 def with_results(x, ids, shares, up, down):
     results = down[ids] @ F.gelu(up[ids] @ x[:, None, :, None])
     return (results[..., 0] * shares[..., None]).sum(1), results
+
+
+OTHER_SUMS = {
+    slot_by_slot: "not summed",
+    averaged: "not summed",
+    weighted_input: "not each scaled",
+    with_results: "also used elsewhere",
+    over_the_tokens: "only their matmuls",
+    lambda x, ids, shares, up, down: (
+        (down[ids] @ (up[ids] @ x[:, None, :, None]).relu())[..., 0] * shares.T[..., None].sin()[0]
+    ).sum(1): "not each scaled",
+    lambda x, ids, shares, up, down: (
+        (down[ids] @ (up[ids] @ x[None, :, :, None]).relu())[..., 0] * shares[..., None]
+    ).sum(1): "different inputs",
+}
+
+
+@pytest.mark.parametrize(("layer", "reason"), OTHER_SUMS.items(), ids=list(OTHER_SUMS.values()))
+def test_weights_are_read_in_place_before_any_other_sum(layer, reason):
+    inputs = *routed(TOP_K), *three_stacks()[1:]
+    fused = {"experts": TOP_K if layer is slot_by_slot else 1}
+    check(layer, *inputs, fused=fused, declined=reason, gone=["aten.index", "aten.bmm"])
+
+
+def test_one_expert_a_token_in_layer_after_layer():
+    def layers(x, ids, shares, up, down):
+        for chosen in ids.T:
+            x = x + (down[chosen] @ (up[chosen] @ x[..., None]).relu())[..., 0]
+        return x
+
+    x, *rest = *routed(3), *three_stacks()[1:]
+    check(layers, x, *rest, fused={"experts": TOP_K}, inductor=True)
+
+
+def grouped_mm(rows, stack, offsets):
+    if rows.dtype != torch.float64:
+        return F.grouped_mm(rows, stack.mT, offs=offsets.int())
+    chosen = torch.searchsorted(offsets, torch.arange(len(rows), device=DEVICE), right=True)
+    return (stack[chosen] @ rows[..., None])[..., 0]
+
+
+def arange(*bounds):
+    return torch.arange(*bounds, device=DEVICE)
+
+
+def zeros(ids):
+    return ids.new_zeros(EXPERTS)
+
+
+OFFSETS = {
+    "histc": lambda ids, _: torch.histc(ids.float(), EXPERTS, 0, EXPERTS).cumsum(0),
+    "one_hot": lambda ids, _: F.one_hot(ids, EXPERTS).sum((0, 1)).cumsum(0),
+    "added": lambda _, ids: zeros(ids).scatter_add(0, ids, torch.ones_like(ids)).cumsum(0),
+    "left": lambda _, ids: torch.searchsorted(ids, arange(1, EXPERTS + 1)),
+    "right": lambda _, ids: torch.searchsorted(ids, arange(EXPERTS), right=True),
+}
+ROWS = {
+    "divided": lambda x, order: x[order // TOP_K],
+    "repeated": lambda x, order: x.repeat_interleave(TOP_K, 0)[order],
+    "looked_up": lambda x, order: x[arange(len(x)).repeat_interleave(TOP_K)[order]],
+    "gathered": lambda x, order: x.gather(0, (order // TOP_K)[:, None].expand(-1, WIDTH)),
+}
+
+
+def weighted(y, shares, order):
+    return y * shares.flatten()[order, None]
+
+
+SUMS = {
+    "index_add": lambda x, y, shares, order: torch.zeros_like(x).index_add(
+        0, order // TOP_K, weighted(y, shares, order)
+    ),
+    "widened": lambda x, y, shares, order: (
+        wide(x).index_add(0, order // TOP_K, wide(weighted(y, shares, order))).to(x.dtype)
+    ),
+    "scatter_add": lambda x, y, shares, order: x.scatter_add(
+        0, (order // TOP_K)[:, None].expand_as(y), weighted(y, shares, order)
+    ),
+    "bmm": lambda x, y, shares, order: (
+        shares[:, None] @ torch.zeros_like(y).index_copy(0, order, y).view(-1, TOP_K, WIDTH)
+    ),
+}
+
+
+def sorted_by_hand(offsets=OFFSETS["left"], rows=ROWS["divided"], total=SUMS["index_add"]):
+    def layer(x, ids, shares, up, down):
+        ids = ids % EXPERTS
+        in_order, order = ids.flatten().sort()
+        ends = offsets(ids, in_order)
+        y = grouped_mm(F.silu(grouped_mm(rows(x, order), up, ends)), down, ends)
+        return total(x, y, shares, order)
+
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("offsets", "rows", "total"), list(zip(OFFSETS, itertools.cycle(ROWS), itertools.cycle(SUMS)))
+)
+def test_a_sort_by_hand(offsets, rows, total):
+    layer = sorted_by_hand(OFFSETS[offsets], ROWS[rows], SUMS[total])
+    compiled = check(layer, *routed(5), *three_stacks()[1:], fused={"experts": 1})
+    casts = {"prims.convert_element_type"} if total == "widened" else set()
+    assert launches(compiled).keys() == {"aten.remainder", "ntcompile.experts", *casts}
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"offsets": lambda _, ids: torch.searchsorted(ids, arange(1, EXPERTS + 1), right=True)},
+        {"offsets": lambda ids, _: F.one_hot(ids, EXPERTS).sum((0, 1)).flip(0).cumsum(0)},
+        {"offsets": lambda ids, _: torch.histc(ids.float(), EXPERTS, 0, 2 * EXPERTS).cumsum(0)},
+        {"rows": lambda x, order: x.repeat(TOP_K, 1)[order]},
+        {"rows": lambda x, order: x[arange(len(x)).repeat(TOP_K)[order]]},
+        {
+            "total": lambda x, y, shares, order: x.index_add(
+                0, order // 3, weighted(y, shares, order)
+            )
+        },
+    ],
+)
+def test_a_sort_by_hand_that_does_something_else(changed):
+    compiled = check(sorted_by_hand(**changed), *routed(5), *three_stacks()[1:], fused={})
+    assert compiled.reasons
+
+
+def with_hidden(x, ids, shares, up, down):
+    hidden = F.gelu(up[ids] @ x[:, None, :, None])
+    return ((down[ids] @ hidden)[..., 0] * shares[..., None]).sum(1), hidden
 
 
 NEAR_MISSES = {
     "different ids": lambda x, ids, shares, up, down: (
         (down[ids.flip(1)] @ (up[ids] @ x[:, None, :, None]).relu())[..., 0] * shares[..., None]
     ).sum(1),
-    "not each scaled": lambda x, ids, shares, up, down: (
-        (down[ids] @ (up[ids] @ x[:, None, :, None]).relu())[..., 0] * shares.T[..., None].sin()[0]
-    ).sum(1),
-    "different inputs": lambda x, ids, shares, up, down: (
-        (down[ids] @ (up[ids] @ x[None, :, :, None]).relu())[..., 0] * shares[..., None]
-    ).sum(1),
     "none that we know": lambda *given: by_matmul(*given, activation=torch.sin),
     "rounds to": lambda *given: by_matmul(
         *given, activation=lambda y: y.to(torch.float8_e4m3fn).to(y.dtype).relu()
     ),
-    "also used elsewhere": with_results,
+    "also used elsewhere": with_hidden,
 }
 
 
 @pytest.mark.parametrize("reason", NEAR_MISSES)
 def test_a_near_miss_is_declined(reason):
     check(NEAR_MISSES[reason], *routed(TOP_K), *three_stacks()[1:], fused={}, declined=reason)
-
-
-def test_a_sum_over_the_tokens_is_no_sum_over_the_experts():
-    def layer(x, ids, shares, up, down):
-        results = down[ids] @ (up[ids] @ x[:, None, :, None]).relu()
-        return (results[..., 0] * shares[..., None]).sum(0)
-
-    check(layer, *routed(TOP_K), *three_stacks()[1:], fused={}, gone=["ntcompile.experts"])
 
 
 def test_no_tokens():

@@ -176,7 +176,9 @@ def _selected(node: Node, steps: int) -> Flags | None:
 
 
 def _subtracted(node: Node, steps: int) -> Flags | None:
-    one, inner = operands(node) or (None, None)
+    if not (pair := operands(node)):
+        return None
+    one, inner = pair
     is_whole = is_tensor(inner) and equal(shape(inner), shape(node))
     return _opposite(read_flags(inner, steps)) if is_whole and constant(one) == 1 else None
 

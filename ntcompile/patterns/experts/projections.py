@@ -17,6 +17,7 @@ from ntcompile.patterns.dequantize.formula import (
     operand_layout,
     read_formula,
 )
+from ntcompile.patterns.experts.offsets import require_offsets
 from ntcompile.patterns.experts.operands import count, flat, repeating, sources
 from ntcompile.patterns.experts.routing import Sorting, is_grouped_matmul
 
@@ -110,7 +111,7 @@ class Reader:
         assert self.sorting is not None
         rows, stack = argument(matmul, 0), argument(matmul, 1)
         require((value(rows).ndim, value(stack).ndim) == (2, 3), "its groups are not of rows")
-        self.sorting.require_offsets(argument(matmul, 2, "offs"), generic_shape(stack)[0])
+        require_offsets(self.sorting, argument(matmul, 2, "offs"), generic_shape(stack)[0])
         return rows, read_formula(stack).map(lambda layout: layout.permuted((0, 2, 1)))
 
     def projection(self, node: Node) -> Stacked:

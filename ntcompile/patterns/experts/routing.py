@@ -5,26 +5,25 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
+from ntcompile.fx.layouts import generic_shape
 from ntcompile.fx.nodes import (
     GROUPED_MM_FALLBACK,
     argument,
     aten,
     calls,
     dtype,
-    prims,
     shape,
     value,
 )
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, is_cast, is_reshape, skip_while
-from ntcompile.patterns.experts.operands import flat, indexed
+from ntcompile.fx.views import first_input, is_reshape, skip_while
+from ntcompile.patterns.experts.operands import count, flat, indexed, is_range, repeating, sources
 
-_UNSORTED = "its tokens are grouped in a way that is new to us"
+UNSORTED = "its tokens are grouped in a way that is new to us"
 
 
 def is_grouped_matmul(node: Any) -> bool:
@@ -51,10 +50,6 @@ def _item(node: Any, index: int, *producers: Any) -> Node | None:
     return first_input(node) if is_item and calls(first_input(node), *producers) else None
 
 
-def _is_iota(node: Node) -> bool:
-    return calls(node, prims.iota) and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
-
-
 class Sorting(NamedTuple):
     """The pairs in the order of their ids, as a grouped product wants them."""
 
@@ -68,14 +63,31 @@ class Sorting(NamedTuple):
             rows, inverse = pair
             if again := _item(inverse, 1, aten.sort):
                 sort = _item(first_input(again), 1, aten.sort) if _is_ascending(again) else None
-            elif (scattered := cls.undone_by(inverse)) and _is_iota(scattered[1]):
+            elif (scattered := cls.undone_by(inverse)) and is_range(scattered[1]):
                 sort = scattered[0].sort
         elif calls(node, aten.index_put) and len(argument(node, 1)) == 1:
             rows = argument(node, 2)
             if not argument(node, 3, "accumulate") and equal(shape(rows), shape(node)):
                 sort = _item(argument(node, 1)[0], 1, aten.sort)
-        is_plain = sort and _is_ascending(sort) and value(first_input(sort)).ndim == 1
-        return (cls(sort), rows) if sort and is_plain else None
+        return (cls(sort), rows) if sort and _is_plain(sort) else None
+
+    @classmethod
+    def of_tokens(cls, index: Node) -> tuple[Sorting, int] | None:
+        """The sorting and the count of ids a token, if `index` is each sorted pair's token."""
+        index = skip_while(index, is_reshape)
+        if calls(index, aten.div.Tensor_mode, aten.floor_divide):
+            order, top_k = first_input(index), argument(index, 1)
+        elif pair := indexed(index):
+            tokens, order = pair
+            origin = [*sources(tokens)][-1].base
+            top_k = count(tokens) // count(origin)
+            sizes = count(origin), top_k
+            if not is_range(origin) or repeating(sources(tokens), sizes, repeated=1) is not origin:
+                return None
+        else:
+            return None
+        sort = _item(order, 1, aten.sort)
+        return (cls(sort), top_k) if sort and _is_plain(sort) and type(top_k) is int else None
 
     @property
     def ids(self) -> Node:
@@ -95,26 +107,22 @@ class Sorting(NamedTuple):
     def before(self, node: Node) -> Node:
         """The tensor that `node` has in sorted order."""
         pair = indexed(flat(node))
-        require(pair and self.is_order(pair[1]), _UNSORTED)
+        require(pair and self.is_order(pair[1]), UNSORTED)
         return pair[0]  # type: ignore[index]
 
     def tokens(self, rows: Node, top_k: int) -> Node:
         """x, if `rows` is its token for each sorted pair."""
-        pair = indexed(flat(rows))
-        if pair is None or not calls(pair[1], aten.div.Tensor_mode, aten.floor_divide):
-            raise Decline(_UNSORTED)
+        if (pair := indexed(flat(rows))) is None:
+            raise Decline(UNSORTED)
         x, index = pair
-        require(self.is_order(first_input(index)) and argument(index, 1) == top_k, _UNSORTED)
-        return x
-
-    def require_offsets(self, offsets: Any, num_experts: int) -> None:
-        """They must be the running counts of the ids."""
-        require(calls(offsets, aten.cumsum), _UNSORTED)
-        counts = skip_while(first_input(offsets), _keeps_counts)
-        bins = [argument(counts, index) for index in (1, 2, 3)] if calls(counts, aten.histc) else []
-        require(bins == [num_experts, 0, num_experts - 1], _UNSORTED)
-        ids = skip_while(first_input(counts), _keeps_counts)
-        require(self.is_sorted_ids(ids) or flat(ids) is flat(self.ids), _UNSORTED)
+        if Sorting.of_tokens(index) == (self, top_k):
+            return x
+        pairs = count(self.ids)
+        sizes = pairs // top_k, top_k, count(x) // pairs
+        is_repeated = self.is_order(index) and generic_shape(x)[0] == pairs
+        if not (is_repeated and (once := repeating(sources(x), sizes, repeated=1))):
+            raise Decline(UNSORTED)
+        return once
 
     def unmasked(self, node: Node) -> tuple[Node, Any]:
         """What `node` is for ids below some number, and that number, if it is zero for others."""
@@ -139,5 +147,5 @@ def _is_ascending(sort: Node) -> bool:
     return not argument(sort, 2, "descending")
 
 
-def _keeps_counts(node: Any) -> bool:
-    return is_cast(node) and dtype(node) in (torch.int32, torch.int64, torch.float32)
+def _is_plain(sort: Node) -> bool:
+    return _is_ascending(sort) and value(first_input(sort)).ndim == 1

@@ -1,20 +1,20 @@
 """sum(share * down[id] @ activation(up[id] @ x) for each of a token's ids)  ->  ntcompile::experts
 
 A rule starts at the last product of the experts, finds the weighted sum after it, and reads back
-from there.
+from there. Gathered weights are worth reading in place even where that sum is none that we know.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout, generic_shape
+from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout
 from ntcompile.fx.nodes import (
     FLOATS,
     GROUPED_MM_FALLBACK,
@@ -25,8 +25,6 @@ from ntcompile.fx.nodes import (
     is_tensor,
     operands,
     producer,
-    reduced_dims,
-    users,
     value,
 )
 from ntcompile.fx.rule import (
@@ -46,65 +44,16 @@ from ntcompile.ops import Experts, GatedActivation
 from ntcompile.ops.gemm import Projection
 from ntcompile.patterns.activation import lone_activation
 from ntcompile.patterns.dequantize.formula import build_weight, is_as_fine
-from ntcompile.patterns.experts.operands import broadcast_sources, count, flat, repeating, sources
+from ntcompile.patterns.experts.operands import count, flat, sources
 from ntcompile.patterns.experts.projections import Reader, Stacked, is_routed_matmul, name_of
-from ntcompile.patterns.experts.routing import Sorting, unclamped
+from ntcompile.patterns.experts.routing import unclamped
+from ntcompile.patterns.experts.sums import WeightedSum, sum_after, without_a_sum
 
 _CURVES = (aten.sigmoid, aten.exp, aten.erf, aten.tanh)
 _MAX_SEARCHED = 48
 
 # Makes the first projection and says which of its rows are the gate's, if they alternate.
 Build = Callable[[Editor], tuple[Projection[Node], int | None]]
-
-
-class _WeightedSum(NamedTuple):
-    """`results` has (tokens, top_k, width) elements, and `shares` one for each row of them."""
-
-    results: Node
-    shares: Node
-    sizes: tuple[int, int, int]
-    sorting: Sorting | None = None
-
-
-def _summed_products(total: Node) -> _WeightedSum:
-    sizes, dims = generic_shape(first_input(total)), reduced_dims(total)
-    require(len(dims) == 1, "it sums over more than a token's experts")
-    sizes = math.prod(sizes[: dims[0]]), sizes[dims[0]], math.prod(sizes[dims[0] + 1 :])
-    terms = flat(first_input(total))
-    sorting, terms = Sorting.undone_by(terms) or (None, terms)
-    terms = flat(terms)
-    for results, factor in itertools.permutations(operands(terms) * calls(terms, aten.mul), 2):
-        shares = repeating(broadcast_sources(factor, terms), sizes, repeated=2)
-        if shares is not None and count(results) == count(terms):
-            if sorting is not None:
-                return _WeightedSum(results, sorting.before(shares), sizes, sorting)
-            sorting, results = Sorting.undone_by(flat(results)) or (None, results)
-            return _WeightedSum(results, shares, sizes, sorting)
-    raise Decline("the experts' results are not each scaled by a routing weight and summed")
-
-
-def _contracted(total: Node) -> _WeightedSum:
-    """The same sum as an `einsum` writes it."""
-    (tokens, rows, columns), top_k = generic_shape(total), generic_shape(first_input(total))[2]
-    sizes = tokens, top_k, rows * columns
-    factor, results = total.args if rows == 1 else reversed(total.args)
-    layouts = (m if rows == 1 else m.permuted((0, 2, 1)) for m in sources(results))  # type: ignore[arg-type]
-    in_order = repeating(layouts, sizes, repeated=None)
-    require(in_order and 1 in (rows, columns), "the experts' results are not summed by token")
-    return _WeightedSum(in_order, factor, sizes)  # type: ignore[arg-type]
-
-
-def _sum_after(matmul: Node) -> Node | None:
-    """The reduction that this product leads to, unless another of the experts comes first."""
-    pending = users(matmul)
-    for node in pending:
-        if is_routed_matmul(node):
-            return None
-        if calls(node, aten.sum, aten.bmm):
-            return node
-        require(len(pending) < _MAX_SEARCHED, "the experts' results are not summed")
-        pending += [user for user in users(node) if user not in pending]
-    raise Decline("the experts' results are not summed")
 
 
 def _projection(edit: Editor, stacked: Stacked, has_weight: bool = True) -> Projection[Node]:
@@ -185,12 +134,21 @@ def _bounds(reader: Reader, down: Stacked) -> tuple[Any, str]:
     return reader.sorting.ids, "skip"
 
 
-def match(matmul: Node) -> Match | None:
-    if not is_routed_matmul(matmul) or (total := _sum_after(matmul)) is None:
-        return None
+def _repeated_rows(edit: Editor, x: Node, copies: int, sizes: list[Any]) -> Node:
+    if copies > 1:
+        by_token = edit.reshape(x, [-1, 1, sizes[1]])
+        x = edit.call(aten.expand.default, by_token, [-1, copies, -1])
+    return edit.reshape(x, sizes)
+
+
+def _ones(edit: Editor, sizes: list[Any], like: Node) -> Node:
+    return edit.call(aten.full.default, sizes, 1.0, dtype=dtype(like), device=value(like).device)
+
+
+def _match(matmul: Node, summed: WeightedSum) -> Match:
+    total = summed.total
     require_no_gradients(matmul)
-    require_supported(map(value, (matmul, total)))
-    summed = (_contracted if calls(total, aten.bmm) else _summed_products)(total)
+    require_supported([value(total)])
     tokens, top_k, width = summed.sizes
     require(max(top_k, width) < SYMBOLIC, "its count of experts for a token is dynamic")
     reader = Reader(tokens * top_k, summed.sorting)
@@ -198,7 +156,10 @@ def match(matmul: Node) -> Match | None:
     require(reader.matmuls[0] is matmul, "a routing weight comes from another expert")
     require(count(down.rows) == reader.pairs * down.shape[2], "a token's experts share a row")
     parts, build = _first_half(reader, down.rows)
-    x, *others = (reader.tokens(part, top_k) for part in parts)
+    # An einsum gives a token's row to all of its experts at once.
+    copies = 1 if summed.shares else reader.pairs * parts[0].shape[2] // count(parts[0].rows)
+    require(copies < SYMBOLIC, "its count of experts for a token is dynamic")
+    x, *others = (reader.tokens(part, top_k * copies) for part in parts)
     require(all(same_values(x, other) for other in others), "gate and up have different inputs")
     is_aligned = all(part.shape[:2] == down.shape[::2] for part in parts)
     require(is_aligned and down.shape[1] == width, "its products differ in their sizes")
@@ -206,34 +167,58 @@ def match(matmul: Node) -> Match | None:
     ids, bounds = _bounds(reader, down)
     root = with_rounding(total)
     root = root if dtype(root) in FLOATS else total
-    require_supported(map(value, (root, x, summed.shares, matmul)))
+    require_supported(map(value, filter(None, (root, x, summed.shares, matmul))))
     require_supported(map(value, (x, ids)), floats=False)
 
     def rewrite(edit: Editor) -> None:
         rows = edit.find_sizes([value(total).numel() // width])
         up, gate_parity = build(edit)
         call = Experts(
-            x=edit.reshape(x, [*rows, parts[0].shape[2]]),
+            x=_repeated_rows(edit, x, copies, [*rows, parts[0].shape[2]]),
             ids=edit.reshape(ids, [*rows, top_k]),
-            shares=edit.reshape(summed.shares, [*rows, top_k]),
+            shares=edit.reshape(summed.shares or _ones(edit, rows, root), [*rows, top_k]),
             up=up,
             gate_parity=gate_parity,
             down=build_weight(edit, down.weight),
             down_bias=_bias(edit, down),
             bounds=bounds,
-            dtype=dtype(root),
+            dtype=dtype(total if summed.start else root),
             dot_dtype=dtype(matmul),
         )
-        edit.replace(root, *edit.op(call))
+        (result,) = edit.op(call)
+        if summed.start is not None:
+            result = edit.cast(edit.call(aten.add.Tensor, summed.start, result), dtype(root))
+        edit.replace(root, result)
 
-    found = Match(root=root, inputs=[x, ids, summed.shares], rewrite=rewrite)
+    found = Match(root=root, inputs=[x, ids, summed.shares, summed.start], rewrite=rewrite)
     inside = found.interior()
     results = _computed_from(reader.matmuls, inside)
-    require_private(results, {root, *inside}, "an expert's result is")
+    require_private(set(results) - {root}, {root, *inside}, "an expert's result is")
     for node in filter(is_tensor, results):
         is_fine = is_as_fine(dtype(node), dtype(matmul))
         require(is_fine, f"it rounds to {dtype(node)} part of the way")
     return found
+
+
+def _match_alone(matmul: Node) -> Match | None:
+    try:
+        require(calls(matmul, aten.bmm), "a grouped product copies no weights")
+        return _match(matmul, without_a_sum(matmul))
+    except Decline:
+        return None
+
+
+def match(matmul: Node) -> Match | None:
+    if not is_routed_matmul(matmul):
+        return None
+    require_supported([value(matmul)])
+    try:
+        summed = sum_after(matmul)
+        return _match(matmul, summed) if summed else _match_alone(matmul)
+    except Decline as decline:
+        if (alone := _match_alone(matmul)) is None:
+            raise
+        return dataclasses.replace(alone, left_out=f"{decline}, so only their matmuls are fused")
 
 
 def _computed_from(matmuls: list[Node], inside: set[Node]) -> list[Node]:
