@@ -144,7 +144,7 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
         return
     chunk_rows = min(triton.cdiv(rows, 8 * count) * 8, rows)
     starts = range(0, rows, chunk_rows)
-    scratch = call.x.new_empty((chunk_rows, stride))[:, :classes]
+    scratch, gaps = call.x.new_empty((chunk_rows, stride)).split([classes, stride - classes], 1)
     losses = outputs[0].new_empty(rows) if call.summed else outputs[0]
     grads = dict(zip(call.wanted.split(), outputs[1:]))
     widened = ("bias", "weight") if len(starts) > _CHUNKS_IN_PLACE else ("bias",)
@@ -164,6 +164,8 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
     }
 
     steps: Steps = [TorchCall(Tensor.zero_, (total,)) for total in totals.values()]
+    if grads and stride > classes:  # oneDNN reads past a row's end, and multiplies that by zero.
+        steps.append(TorchCall(Tensor.zero_, (gaps,)))
     for index, start in enumerate(starts):
         chunk = slice(start, start + chunk_rows)
         x = call.x[chunk]

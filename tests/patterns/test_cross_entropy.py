@@ -133,6 +133,15 @@ def test_many_chunks_add_up_without_drift():
     check(plain, *operands(torch.bfloat16, length=500, classes=40), fused=FUSED)
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="cuBLAS is deterministic only if it is set up so")
+def test_no_uninitialised_memory_reaches_a_gradient():
+    torch.use_deterministic_algorithms(True)  # It fills each new tensor with NaN.
+    try:
+        check(plain, *operands(torch.bfloat16), fused=FUSED)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_under_autocast_through_inductor():
     def loss(x, w, b, labels):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=x.dtype != torch.float64):

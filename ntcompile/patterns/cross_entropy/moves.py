@@ -31,7 +31,8 @@ class Move(NamedTuple):
 
 
 def _is_transpose(node: Node) -> bool:
-    return spells(node, *TRANSPOSES) or (spells(node, getattr) and node.args[1] in ("T", "mT"))
+    is_property = spells(node, getattr) and node.args[1] in ("T", "mT")
+    return is_property or spells(node, *TRANSPOSES)
 
 
 def is_move(node: Node) -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ntcompile.fx.nodes import argument, calls
+from ntcompile.fx.nodes import argument, aten, calls
 
 
 def _function_or_method(*names: str) -> tuple[Any, ...]:
@@ -25,8 +25,10 @@ RESHAPES = (
     *_function_or_method("reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("view", "view_as", "reshape_as"),
 )
-TRANSPOSES = _function_or_method(
-    "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis"
+TRANSPOSES = (
+    *_function_or_method("t", "transpose", "swapaxes", "swapdims"),
+    *_function_or_method("permute", "movedim", "moveaxis"),
+    *(aten.numpy_T, aten.mT),
 )
 NARROW = _function_or_method("narrow")
 COPIES = (
