@@ -29,7 +29,7 @@ class Replayed(Decode):
         if self.graph is None:
             self.token, self.graph = self.tokens[0].clone(), torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):
-                self.logits = self.call(self.token, past_key_values=self.cache).logits
+                self.logits = self.call(self.token, **self.cache_argument).logits
         self.token.copy_(next(self.pending))
         self.graph.replay()
         return self.logits

@@ -7,7 +7,7 @@ import torch
 import transformers
 from compiled import Compiled
 from numerics import DEVICE, assert_within_promise
-from tiny_models import tiny_model, tokens
+from tiny_models import cached, tiny_model, tokens
 from torchao import quantization
 
 import ntcompile
@@ -17,8 +17,8 @@ from ntcompile.tools.quantize import quantize
 @torch.no_grad()
 def step(model, call, ids):
     cache = transformers.StaticCache(model.config, max_cache_len=32)
-    model(ids[:, :-1], past_key_values=cache)
-    return call(ids[:, -1:], past_key_values=cache).logits
+    model(ids[:, :-1], **cached(model, cache))
+    return call(ids[:, -1:], **cached(model, cache)).logits
 
 
 def check_step(model, exact, ids):

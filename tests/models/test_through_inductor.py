@@ -8,7 +8,7 @@ import torch
 import transformers
 from compiled import Compiled
 from numerics import DEVICE, assert_within_promise
-from tiny_models import tiny_model, tokens
+from tiny_models import cached, tiny_model, tokens
 from torch._inductor.utils import run_and_get_code
 
 import ntcompile
@@ -21,9 +21,9 @@ def decode(model, call, prompt, steps, cache=None):
     if cache is None:
         cache = transformers.StaticCache(model.config, max_cache_len=256)
     cache.reset()
-    model(prompt[:, :-steps], past_key_values=cache)
+    model(prompt[:, :-steps], **cached(model, cache))
     following = (token.contiguous() for token in prompt[:, -steps:].split(1, 1))
-    return torch.cat([call(token, past_key_values=cache).logits.clone() for token in following])
+    return torch.cat([call(token, **cached(model, cache)).logits.clone() for token in following])
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_decode_is_accurate_repeatable_and_follows_the_weights(family, batch):
 def test_a_decode_layer_is_five_ops(family):
     model = tiny_model(family, dtype=BF16)
     cache = transformers.StaticCache(model.config, max_cache_len=256)
-    model(tokens(1, 5), past_key_values=cache)
-    report = ntcompile.explain(model)(tokens(1, 1), past_key_values=cache)
+    model(tokens(1, 5), **cached(model, cache))
+    report = ntcompile.explain(model)(tokens(1, 1), **cached(model, cache))
     ours = {op.name: op.calls for op in report.coverage if op.runner == "ninetoothed"}
     assert ours == {
         "ntcompile.gemm": 2 * 4 + 1,

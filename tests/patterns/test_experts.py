@@ -367,7 +367,10 @@ def test_a_sort_by_hand(offsets, rows, total):
     layer = sorted_by_hand(OFFSETS[offsets], ROWS[rows], SUMS[total])
     compiled = check(layer, *routed(5), *three_stacks()[1:], fused={"experts": 1})
     casts = {"prims.convert_element_type"} if total == "widened" else set()
-    assert launches(compiled).keys() == {"aten.remainder", "ntcompile.experts", *casts}
+    left = launches(compiled).keys()
+    if offsets == "one_hot":  # Newer versions of torch check its range, which must stay.
+        left -= {"aten.ge", "aten.lt", "aten.any", "aten.logical_not"}
+    assert left == {"aten.remainder", "ntcompile.experts", *casts}
 
 
 @pytest.mark.parametrize(

@@ -33,11 +33,17 @@ def _tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(vocabulary, shape, generator=generator).to(model.device)
 
 
+def _cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    from ntcompile._compat.transformers import cache_parameter  # transformers is optional.
+
+    return {cache_parameter(model): cache}
+
+
 def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
     """In chunks, so that a long prompt fits in any precision."""
     with grouped_experts(model):
         for chunk in prompt.split(_CHUNK, 1):
-            logits = model(chunk, past_key_values=cache, logits_to_keep=1).logits
+            logits = model(chunk, **_cache_argument(model, cache), logits_to_keep=1).logits
     return logits
 
 
@@ -123,6 +129,7 @@ class Decode(Workload):
         else:
             self.cache.reset()
         _read_prompt(self.model, self.prompt, self.cache)
+        self.cache_argument = _cache_argument(self.model, self.cache)
         self._queue_tokens()
 
     def begin_turn(self) -> None:
@@ -138,7 +145,7 @@ class Decode(Workload):
         self.pending = iter([token.clone() for token in self.tokens])
 
     def arguments(self) -> Arguments:
-        return [next(self.pending)], {"past_key_values": self.cache}
+        return [next(self.pending)], self.cache_argument
 
     def outputs(self) -> list[Tensor]:
         return [torch.stack([_sample(self.step()) for _ in range(self.checked_steps)])]
