@@ -40,8 +40,10 @@ __all__ = [
     "faking",
     "has_declared_range",
     "is_erased",
+    "is_marked_dynamic",
     "is_transformed",
     "parameter_names",
+    "range_of",
     "saved_for_backward",
     "shape_env_of",
     "switches_grad_mode",
@@ -112,18 +114,34 @@ def switches_grad_mode(node: Node) -> bool:
     return node.target in switches
 
 
-def has_declared_range(size: torch.SymInt) -> bool:
-    """Whether `mark_dynamic` gave a range to a symbol of `size`. Any guard on it is an error."""
-    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
-
+def _marks(size: torch.SymInt) -> list[Any]:
+    """What `mark_dynamic` demands of the symbols of `size`."""
     symbols = size.node.expr.free_symbols
-    return any(
-        isinstance(constraint, StrictMinMaxConstraint)
-        and isinstance(declared, torch.SymInt)
-        and not symbols.isdisjoint(declared.node.expr.free_symbols)
+    return [
+        constraint
         for tracked in size.node.shape_env.tracked_fakes or ()
         for declared, constraint in zip(
             getattr(tracked.fake, "shape", ()),
             getattr(tracked.symbolic_context, "constraint_sizes", None) or (),
         )
-    )
+        if constraint is not None
+        and not constraint.warn_only
+        and isinstance(declared, torch.SymInt)
+        and not symbols.isdisjoint(declared.node.expr.free_symbols)
+    ]
+
+
+def is_marked_dynamic(size: torch.SymInt) -> bool:
+    """If so, a guard that makes it a constant is an error."""
+    return bool(_marks(size))
+
+
+def has_declared_range(size: torch.SymInt) -> bool:
+    """Whether `mark_dynamic` gave a range to a symbol of `size`. Narrowing it is an error."""
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+
+    return any(isinstance(mark, StrictMinMaxConstraint) for mark in _marks(size))
+
+
+def range_of(size: torch.SymInt) -> Any:
+    return size.node.shape_env.bound_sympy(size.node.expr)

@@ -15,6 +15,8 @@ from ntcompile._compat.fx import (
     as_constant,
     expression_of,
     has_declared_range,
+    is_marked_dynamic,
+    range_of,
     shape_env_of,
 )
 from ntcompile._compat.torch import size_hint as hint
@@ -54,15 +56,26 @@ def equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(known(a == b) for a, b in zip(left, right))
 
 
+def _breaks_a_mark(size: Any, other: Any) -> bool:
+    """Whether a guard that the two are equal would rule out what `mark_dynamic` allows `size`."""
+    if static(size) is not None or not is_marked_dynamic(size):
+        return False
+    if static(other) is not None:
+        return True
+    return has_declared_range(size) and not range_of(size).issubset(range_of(other))
+
+
+def _guard_equal(a: Any, b: Any) -> bool:
+    return not _breaks_a_mark(a, b) and not _breaks_a_mark(b, a) and guard_or_false(a == b)
+
+
 def unify(left: Sequence[Any], right: Sequence[Any]) -> bool:
     """`equal`, for sizes that an operator needs to agree but that may have separate symbols.
 
     This adds a guard, which no input fails unless the operator rejects or broadcasts it.
     """
     pairs = zip(left, right)
-    return len(left) == len(right) and all(
-        known(a == b) or guard_or_false(a == b) for a, b in pairs
-    )
+    return len(left) == len(right) and all(known(a == b) or _guard_equal(a, b) for a, b in pairs)
 
 
 def static(size: Any) -> int | None:

@@ -127,6 +127,29 @@ def test_a_declared_range_stays_whole():
     assert backend.compiles == 1 and backend.report.fused == {"attention": 1}
 
 
+@pytest.mark.parametrize(
+    ("rows", "labels", "is_fused"),
+    [
+        (None, {}, False),
+        ({}, None, False),
+        ({"min": 2, "max": 64}, {"min": 2, "max": 32}, False),
+        ({"min": 2, "max": 64}, {"min": 2, "max": 64}, True),
+        ({"min": 2, "max": 64}, {}, True),
+    ],
+)
+def test_sizes_are_taken_as_equal_only_if_their_marks_allow(rows, labels, is_fused):
+    def loss(x, w, index):  # A gather takes fewer labels than there are rows, too.
+        return (x @ w.T).log_softmax(1).gather(1, index[:, None])
+
+    x, w, index = randn(8, 16), randn(40, 16), torch.arange(8, device=DEVICE)
+    for tensor, bounds in ((x, rows), (index, labels)):
+        if bounds is not None:
+            torch._dynamo.mark_dynamic(tensor, 0, **bounds)
+    compiled = torch.compile(loss, backend=(backend := Compiled()))
+    torch.testing.assert_close(compiled(x, w, index), loss(x, w, index))
+    assert backend.report.fused["linear_cross_entropy"] == is_fused, backend.reasons
+
+
 def _chain(step, x, length=400):
     for _ in range(length):
         x = step(x)
