@@ -21,6 +21,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 # A backend is named through Dynamo alone.
 register_backend = torch._dynamo.register_backend
@@ -28,7 +29,7 @@ maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
 # Tells the tracer that a condition on sizes holds.
 check = torch._check
 
-COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
+CompileError, RecompileLimitHit = TorchDynamoException, FailOnRecompileLimitHit
 _copies = itertools.count()
 
 
@@ -63,6 +64,11 @@ def caching_only_if_sound(module: GraphModule) -> contextlib.AbstractContextMana
     return contextlib.nullcontext()
 
 
+def skips_every_frame() -> bool:
+    """Newer versions then raise under `fullgraph=True`."""
+    return config.disable or _get_current_dispatch_mode() is not None
+
+
 def is_dynamic_by_default() -> bool:
     """Whether `dynamic=True` is in force. Otherwise a float is an input because it has changed."""
     return not config.assume_static_by_default
@@ -73,6 +79,11 @@ def current_frame() -> tuple[int | None, bool] | None:
     if (compile_id := CompileContext.current_compile_id()) is None:
         return None
     return compile_id.frame_id, not (compile_id.frame_compile_id or _specialised)
+
+
+def traced_code() -> types.CodeType | None:
+    """The code of the frame that is being compiled."""
+    return next(iter(TracingContext.get_traced_code() or ()), None)
 
 
 # The names that we added to Dynamo's set, which is one for the process and is never emptied.
@@ -158,7 +169,7 @@ def apart_from_other_compiles() -> Iterator[Callable[[], None]]:
     had_entries: dict[types.CodeType, bool] = {}
 
     def note_frame() -> None:
-        for code in (TracingContext.get_traced_code() or [])[:1]:
+        if code := traced_code():
             had_entries.setdefault(code, bool(eval_frame._debug_get_cache_entry_list(code)))
 
     history, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState)

@@ -29,6 +29,11 @@ def attention_of(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation
 
 
+def is_checkpointed(model: torch.nn.Module) -> bool:
+    """The property for this has another name in newer versions."""
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
 def updates_its_own_inputs(model: Any) -> bool:
     """Whether the model has its own way to go from one step's arguments to the next's."""
     name = "_update_model_kwargs_for_generation"

@@ -108,7 +108,8 @@ def as_stored(number: Any, target: torch.dtype) -> Any:
     if not number.is_extended_real:
         return None
     with outside_tracing():
-        return as_sympy(torch.tensor(float(number), dtype=torch.float64).to(target).item())
+        exact = torch.tensor(float(number), dtype=torch.float64, device="cpu")
+        return as_sympy(exact.to(target).item())
 
 
 def constant(node: Any) -> float | None:

@@ -85,8 +85,8 @@ class Chooser:
         self.seen, self.finished = flags(batch, vocabulary + 1), flags(batch, 1)
         self.banned, self.is_end = flags(vocabulary), flags(vocabulary)
         self.pad = torch.zeros(1, dtype=torch.int64, device=device)
-        self.numbers = torch.zeros(4, device=device)
-        self.logits = torch.zeros(batch, vocabulary, device=device)
+        self.numbers = torch.zeros(4, dtype=torch.float32, device=device)
+        self.logits = torch.zeros(batch, vocabulary, dtype=torch.float32, device=device)
         self.settings: Settings | None = None
         self.pads = False
 
@@ -105,7 +105,7 @@ class Chooser:
         if settings.samples or settings.penalty != 1:
             top_p = max(settings.top_p, 1e-30)  # The likeliest token always stays.
             numbers = settings.penalty, settings.temperature, top_p, settings.min_p
-            self.numbers.copy_(torch.tensor(numbers), non_blocking=True)
+            self.numbers.copy_(torch.tensor(numbers, dtype=torch.float32), non_blocking=True)
         if settings.penalty != 1:
             self._mark_seen(prompt.to(self.seen.device, torch.int64), settings.unpenalised)
         if settings.banned_until_then is not None:

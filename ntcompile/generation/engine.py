@@ -87,15 +87,19 @@ class Engine:
         """
         batch = len(buffers.tokens)
         if (kind := (batch > 1, count > 1)) not in self.functions:
-            backend = functools.partial(_compile, weakref.ref(self), count > 1)
             function = dynamo.with_its_own_cache(forward)
+            backend = functools.partial(_compile, weakref.ref(self), function.__name__, count > 1)
             self.functions[kind] = torch.compile(
                 function, backend=backend, fullgraph=True, dynamic=False
             )
         self._call, self._replay = (buffers, chooser, batch * count), None
         try:
             with torch.inference_mode(False), torch.no_grad():
-                self.functions[kind](model, self.interface, buffers, buffers.offsets(count))
+                offsets = buffers.offsets(count)
+                logits = self.functions[kind](model, self.interface, buffers, offsets)
+                # Only `launch` takes the logits, and a stance may bypass the backend.
+                if logits is not None and chooser is not None:
+                    chooser.choose(logits, buffers)
             return self._replay
         finally:
             self._call = self._replay = None
@@ -126,11 +130,18 @@ def _backend_and_options(config: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _compile(
-    reference: weakref.ref[Engine], is_prefill: bool, module: GraphModule, inputs: list[Any]
+    reference: weakref.ref[Engine],
+    name: str,
+    is_prefill: bool,
+    module: GraphModule,
+    inputs: list[Any],
 ) -> Callable[..., Any]:
     """The backend. Dynamo keeps its result for good, so that holds the engine weakly."""
     from ntcompile.backend import backend
 
+    # A stance may leave `forward` to eager, and offer the functions that it calls instead.
+    if (code := dynamo.traced_code()) is None or code.co_name != name:
+        return module.forward
     engine: Any = reference()
     if len(module.graph.output_node().all_input_nodes) != 1:
         raise RuntimeError("its forward keeps tensors for itself")

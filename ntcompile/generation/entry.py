@@ -6,6 +6,7 @@ import copy
 import warnings
 from typing import Any
 
+import torch
 from transformers import StoppingCriteriaList, StopStringCriteria
 
 from ntcompile._compat.transformers import CACHE
@@ -15,6 +16,7 @@ from ntcompile.generation.loop import run
 from ntcompile.generation.request import Request
 
 
+@torch.compiler.disable  # A caller that is compiled must not trace the loop.
 def serve(model: Any, input_ids: Any, kwargs: dict[str, Any]) -> Any:
     if not callable(getattr(model, "generate", None)):
         raise TypeError(f"a {type(model).__name__} is no transformers model that can generate")
@@ -24,7 +26,7 @@ def serve(model: Any, input_ids: Any, kwargs: dict[str, Any]) -> Any:
         return _through_our_loop(model, dict(kwargs))
     except HandOver as reason:
         message = f"ntcompile.generate leaves this request to transformers' loop, because {reason}"
-    warnings.warn(message, FallbackWarning, stacklevel=3)
+    warnings.warn(message, FallbackWarning, stacklevel=4)
     return model.generate(**kwargs)
 
 

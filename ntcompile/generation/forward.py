@@ -76,8 +76,9 @@ class _Layer(StaticLayer):
         self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.keys.index_copy_(2, self.slots, keys)
-        self.values.index_copy_(2, self.slots, values)
+        # Under autocast the two may differ in type, and a dynamic cache then widens the values.
+        self.keys.index_copy_(2, self.slots, keys.to(self.keys.dtype))
+        self.values.index_copy_(2, self.slots, values.to(self.values.dtype))
         return self.keys, self.values
 
 

@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache, StaticCache, cache_utils
 from transformers.generation import GenerationMode
 
+from ntcompile._compat import dynamo
 from ntcompile._compat import transformers as compat
 from ntcompile.generation.request import Request
 
@@ -55,6 +56,7 @@ def require_servable(model: Any, request: Request) -> None:
     for name in ("disable_compile", "output_attentions", "output_hidden_states", "is_assistant"):
         require(not getattr(config, name), f"it sets `{name}`")
     require(config.use_cache, "it turns the cache off")
+    require(not dynamo.skips_every_frame(), "Dynamo is disabled, or a dispatch mode is active")
     _require_model(model)
     _require_inputs(request)
     _require_cache(request)
@@ -67,7 +69,7 @@ def _require_model(model: Any) -> None:
     require(not compat.updates_its_own_inputs(model), "the model prepares each step in its own way")
     attention = compat.attention_of(model)
     require(attention in ("sdpa", "eager"), f"the model's attention is {attention}")
-    is_checkpointed = model.training and model.is_gradient_checkpointing
+    is_checkpointed = model.training and compat.is_checkpointed(model)
     require(not is_checkpointed, "the model is training with gradient checkpointing")
     require(not compat.has_foreign_hooks(model), "a CUDA graph would skip the model's hooks")
 

@@ -47,7 +47,9 @@ class Sequences:
                 with decoding(self.model):
                     self.engine.run(self.model, self.buffers, 1, None)
             self._read_prompt()
-        except dynamo.COMPILE_ERRORS as error:
+        except dynamo.RecompileLimitHit as error:
+            raise HandOver("the model has changed more often than Dynamo recompiles") from error
+        except dynamo.CompileError as error:
             cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             raise HandOver(f"the model does not compile as one graph: {cause}") from error
         self.length += 1

@@ -159,7 +159,7 @@ def _gpu_timer(call: Op[Tensor]) -> Timer:
     device = inputs[0].device
 
     def timer(runs: list[Run]) -> list[float]:
-        flush = torch.empty(_FLUSH_BYTES // 4, device=device)
+        flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         events: list[list[Any]] = [[] for _ in runs]
         for _ in range(_ROUNDS):  # In turns, so that a GPU that slows down slows them all.
             for run, pairs in zip(runs, events):
