@@ -114,6 +114,12 @@ def switches_grad_mode(node: Node) -> bool:
     return node.target in switches
 
 
+def give_assertions_a_value(graph: torch.fx.Graph) -> None:
+    """Under a memory budget, older partitioners raise on a node that has none."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
+        node.meta.setdefault("val", ())
+
+
 def _marks(size: torch.SymInt) -> list[Any]:
     """What `mark_dynamic` demands of the symbols of `size`."""
     symbols = size.node.expr.free_symbols

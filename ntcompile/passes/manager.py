@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from ntcompile._compat.fx import give_assertions_a_value
 from ntcompile._compat.inductor import CustomGraphPass
 from ntcompile.errors import BugWarning
 from ntcompile.fx.editing import Editor, detach_sizes, refresh_views
@@ -84,6 +85,7 @@ class Passes(CustomGraphPass):
         with self._contained("inductor_rewrite"):
             inductor_rewrite.allow_only_where_right(graph)
         self._give_run_options(graph)
+        give_assertions_a_value(graph)
         graph.lint()
         self._log("ntops_graph_after", graph)
         if not self.cacheable:

@@ -39,6 +39,7 @@ def observe(tensors: dict[str, Tensor], dtype: torch.dtype, **options: Any) -> E
         FakeTensorMode(),
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
+        torch.autograd.set_detect_anomaly(False),  # It would read the fakes' values.
         torch.autocast(tensors["query"].device.type, dtype, dtype != tensors["query"].dtype),
     ):
         given: Any = {name: _stand_in(tensor) for name, tensor in tensors.items()}

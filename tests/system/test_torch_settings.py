@@ -1,0 +1,33 @@
+"""A training step keeps its fusions and its gradients under settings that are PyTorch's own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled import check
+from numerics import DEVICE, randn
+from torch._functorch import config as functorch_config
+
+SETTINGS = {
+    "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
+    "memory_budget": lambda: functorch_config.patch(activation_memory_budget=0.5),
+    "no_memory_budget": lambda: functorch_config.patch(activation_memory_budget=0.0),
+    "save_on_cpu": torch.autograd.graph.save_on_cpu,
+}
+
+
+def step(x, qkv, packed, head, labels):
+    q, k, v = F.linear(F.rms_norm(x, [32], eps=1e-5), qkv).view(2, 7, 3, 2, 16).unbind(2)
+    heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    x = x + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+    gate, up = F.linear(x, packed).chunk(2, -1)
+    return F.cross_entropy(F.linear(F.silu(gate) * up, head).flatten(0, 1), labels)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_training_step(setting):
+    weights = (randn(rows, 32, scale=0.2) for rows in (96, 64, 50))
+    inputs = [tensor.requires_grad_() for tensor in (randn(2, 7, 32), *weights)]
+    labels = torch.randint(50, (14,), device=DEVICE)
+    fused = {"rms_norm": 1, "attention": 1, "silu_mul": 1, "linear_cross_entropy": 1}
+    with SETTINGS[setting]():
+        check(step, *inputs, labels, fused=fused)
