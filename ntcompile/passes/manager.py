@@ -85,11 +85,11 @@ class Passes(CustomGraphPass):
         with self._contained("inductor_rewrite"):
             inductor_rewrite.allow_only_where_right(graph)
         self._give_run_options(graph)
-        give_assertions_a_value(graph)
         graph.lint()
         self._log("ntops_graph_after", graph)
         if not self.cacheable:
             self.report._operators.update(count_operators(graph, self.options.force))
+        give_assertions_a_value(graph)  # Last, or they would count as operators.
 
     def _recognise(self, graph: Graph) -> None:
         for node in calls_of(graph, *RESTORE.anchors):
