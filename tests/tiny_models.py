@@ -4,7 +4,6 @@ import torch
 import transformers
 from numerics import DEVICE
 
-from ntcompile._compat.transformers import cache_parameter
 from ntcompile.tools.survey.tiny import randomise
 
 SIZES = {
@@ -59,10 +58,6 @@ def tiny_model(family, attention="sdpa", dtype=torch.float32, **overrides):
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return randomised(model, dtype)
-
-
-def cached(model, cache):
-    return {cache_parameter(model): cache}
 
 
 def tokens(batch, length):

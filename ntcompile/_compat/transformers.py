@@ -20,6 +20,10 @@ def cache_parameter(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    return {cache_parameter(model): cache}
+
+
 def supports_a_static_cache(model: Any) -> bool:
     quantizer = getattr(model, "hf_quantizer", None)
     return model._can_compile_fullgraph and (quantizer is None or quantizer.is_compileable)

@@ -8,7 +8,9 @@ import torch
 import transformers
 from compiled import Compiled
 from numerics import assert_within_promise
-from tiny_models import cached, tiny_model, tokens
+from tiny_models import tiny_model, tokens
+
+from ntcompile._compat.transformers import cache_argument
 
 
 def counts(norms, rope=4, attention=2, **gates):
@@ -64,8 +66,8 @@ def logits(model, call, phase, prompt):
         cache = transformers.StaticCache(model.config, max_cache_len=140)
     else:
         cache = transformers.DynamicCache(config=model.config)
-    model(prompt[:, :-1], **cached(model, cache))
-    return call(prompt[:, -1:].contiguous(), **cached(model, cache)).logits
+    model(prompt[:, :-1], **cache_argument(model, cache))
+    return call(prompt[:, -1:].contiguous(), **cache_argument(model, cache)).logits
 
 
 def route_by_position(model):

@@ -7,18 +7,19 @@ import torch
 import transformers
 from compiled import Compiled
 from numerics import DEVICE, assert_within_promise
-from tiny_models import cached, tiny_model, tokens
+from tiny_models import tiny_model, tokens
 from torchao import quantization
 
 import ntcompile
+from ntcompile._compat.transformers import cache_argument
 from ntcompile.tools.quantize import quantize
 
 
 @torch.no_grad()
 def step(model, call, ids):
     cache = transformers.StaticCache(model.config, max_cache_len=32)
-    model(ids[:, :-1], **cached(model, cache))
-    return call(ids[:, -1:], **cached(model, cache)).logits
+    model(ids[:, :-1], **cache_argument(model, cache))
+    return call(ids[:, -1:], **cache_argument(model, cache)).logits
 
 
 def check_step(model, exact, ids):

@@ -8,10 +8,11 @@ import torch
 import transformers
 from compiled import Compiled
 from numerics import DEVICE, assert_within_promise
-from tiny_models import cached, tiny_model, tokens
+from tiny_models import tiny_model, tokens
 from torch._inductor.utils import run_and_get_code
 
 import ntcompile
+from ntcompile._compat.transformers import cache_argument
 
 BF16 = torch.bfloat16
 STEPS = 200 if DEVICE == "cuda" else 4
@@ -21,9 +22,11 @@ def decode(model, call, prompt, steps, cache=None):
     if cache is None:
         cache = transformers.StaticCache(model.config, max_cache_len=256)
     cache.reset()
-    model(prompt[:, :-steps], **cached(model, cache))
+    model(prompt[:, :-steps], **cache_argument(model, cache))
     following = (token.contiguous() for token in prompt[:, -steps:].split(1, 1))
-    return torch.cat([call(token, **cached(model, cache)).logits.clone() for token in following])
+    return torch.cat(
+        [call(token, **cache_argument(model, cache)).logits.clone() for token in following]
+    )
 
 
 @pytest.mark.parametrize(
@@ -57,8 +60,8 @@ def test_decode_is_accurate_repeatable_and_follows_the_weights(family, batch):
 def test_a_decode_layer_is_five_ops(family):
     model = tiny_model(family, dtype=BF16)
     cache = transformers.StaticCache(model.config, max_cache_len=256)
-    model(tokens(1, 5), **cached(model, cache))
-    report = ntcompile.explain(model)(tokens(1, 1), **cached(model, cache))
+    model(tokens(1, 5), **cache_argument(model, cache))
+    report = ntcompile.explain(model)(tokens(1, 1), **cache_argument(model, cache))
     ours = {op.name: op.calls for op in report.coverage if op.runner == "ninetoothed"}
     assert ours == {
         "ntcompile.gemm": 2 * 4 + 1,

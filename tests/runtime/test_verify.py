@@ -7,9 +7,10 @@ import transformers
 from compiled import Compiled
 from kernel_cases import CASES
 from numerics import DTYPES, randn
-from tiny_models import cached, tiny_model, tokens
+from tiny_models import tiny_model, tokens
 
 import ntcompile
+from ntcompile._compat.transformers import cache_argument
 from ntcompile.lowerings import activation
 from ntcompile.ops import GatedActivation
 from ntcompile.runtime import LOWERINGS
@@ -45,9 +46,9 @@ def test_a_verified_decode_step_changes_the_cache_as_a_plain_one_does():
 
     def step(options):
         cache = transformers.StaticCache(model.config, max_cache_len=200)
-        model(prompt, **cached(model, cache))
+        model(prompt, **cache_argument(model, cache))
         compiled = torch.compile(model, backend=Compiled(), options=options)
-        logits = compiled(prompt[:, :1], **cached(model, cache)).logits
+        logits = compiled(prompt[:, :1], **cache_argument(model, cache)).logits
         return logits, [(x.keys, x.values, x.cumulative_length) for x in cache.layers]
 
     torch.testing.assert_close(step(VERIFY), step({}), rtol=0, atol=0)

@@ -33,17 +33,13 @@ def _tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(vocabulary, shape, generator=generator).to(model.device)
 
 
-def _cache_argument(model: Any, cache: Any) -> dict[str, Any]:
-    from ntcompile._compat.transformers import cache_parameter  # transformers is optional.
-
-    return {cache_parameter(model): cache}
-
-
 def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
     """In chunks, so that a long prompt fits in any precision."""
+    from ntcompile._compat.transformers import cache_argument  # transformers is optional.
+
     with grouped_experts(model):
         for chunk in prompt.split(_CHUNK, 1):
-            logits = model(chunk, **_cache_argument(model, cache), logits_to_keep=1).logits
+            logits = model(chunk, **cache_argument(model, cache), logits_to_keep=1).logits
     return logits
 
 
@@ -122,6 +118,8 @@ class Decode(Workload):
 
     def rewind(self) -> None:
         transformers = require_module("transformers", extra="models")
+        from ntcompile._compat.transformers import cache_argument
+
         if self.slots is None:
             self.cache = transformers.DynamicCache(config=self.model.config)
         elif self.cache is None:
@@ -129,7 +127,7 @@ class Decode(Workload):
         else:
             self.cache.reset()
         _read_prompt(self.model, self.prompt, self.cache)
-        self.cache_argument = _cache_argument(self.model, self.cache)
+        self.cache_argument = cache_argument(self.model, self.cache)
         self._queue_tokens()
 
     def begin_turn(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ntcompile._compat import inductor
-from ntcompile._compat.transformers import cache_parameter
+from ntcompile._compat.transformers import cache_argument
 from ntcompile.backend import compile_graph
 from ntcompile.dependencies import require_module
 from ntcompile.fx.nodes import is_tensor, our_op, value
@@ -67,10 +67,10 @@ def launches_per_layer(model: Any, tokens: torch.Tensor) -> float | None:
     try:
         model = copy.deepcopy(model)
         cache = require_module("transformers").StaticCache(model.config, max_cache_len=8)
-        name = cache_parameter(model)
-        model(tokens[:1, :3], **{name: cache}, use_cache=True)
+        arguments = cache_argument(model, cache) | {"use_cache": True}
+        model(tokens[:1, :3], **arguments)
         step = torch.compile(model, backend=backend, fullgraph=True)
-        step(tokens[:1, 3:4], **{name: cache}, use_cache=True)
+        step(tokens[:1, 3:4], **arguments)
     except Exception:  # Each family refuses a static cache in its own way.
         return None
     launches, layers = counts[-1]
