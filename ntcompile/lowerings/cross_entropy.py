@@ -83,12 +83,13 @@ def application(
 
     if config.writes_gradient:
         factor = ntl.where(is_ignored, 0.0, 1.0 if loss_grad is None else f32(loss_grad))[:, None]
+        inverse_sum = (1 / row_sum)[:, None]  # `log_sum` in the exponent would round more.
         for block in range(logits.shape[0]):
             values, slope = _capped(logits[block], scale, softcap)
             target = f32(logits[block].offsets(1)[None, :] == label)
             if smoothing is not None:
                 target = target * (1 - smoothing) + smoothing / classes
-            shares = ntl.exp(values - row_max[:, None] - log_sum[:, None])
+            shares = ntl.exp(values - row_max[:, None]) * inverse_sum
             logits[block] = (shares - target) * factor * slope
 
 

@@ -7,8 +7,7 @@ error, and one in eager would widen the bound enough to hide one.
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,14 +24,20 @@ def expert_layers(model: Any) -> list[nn.Module]:
     ]
 
 
-def _reroute(by_token: bool, experts: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if len(arguments) != 3 or arguments[1].is_floating_point():
-        return None
-    x, ids, shares = arguments
-    slots = torch.arange(ids.numel(), device=ids.device, dtype=ids.dtype).view_as(ids)
-    top_k = ids.shape[-1]
-    fixed_shares = (slots % top_k + 1) / (top_k * (top_k + 1) / 2)
-    return x, slots % (experts.num_experts if by_token else top_k), fixed_shares.to(shares.dtype)
+def _rerouted(experts: Any, by_token: bool) -> Callable[..., Any]:
+    forward, num_experts = experts.forward, experts.num_experts
+
+    def rerouted(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) != 3 or arguments[1].is_floating_point():
+            return forward(*arguments, **options)
+        x, ids, shares = arguments
+        slots = torch.arange(ids.numel(), device=ids.device, dtype=ids.dtype).view_as(ids)
+        top_k = ids.shape[-1]
+        fixed_shares = (slots % top_k + 1) / (top_k * (top_k + 1) / 2)
+        fixed_ids = slots % (num_experts if by_token else top_k)
+        return forward(x, fixed_ids, fixed_shares.to(shares.dtype), **options)
+
+    return rerouted
 
 
 @contextlib.contextmanager
@@ -48,8 +53,9 @@ def grouped_experts(model: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def fixed_routing(model: Any, by_token: bool) -> Iterator[None]:
     """With `by_token`, a token's place in the call decides its experts. Or all have the same."""
-    hook = functools.partial(_reroute, by_token)
-    with contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as restore:
         for experts in expert_layers(model):
-            hooks.enter_context(experts.register_forward_pre_hook(hook))
+            # With a hook instead, `generate` would hand over, and eager would be checked.
+            experts.forward = _rerouted(experts, by_token)
+            restore.callback(delattr, experts, "forward")
         yield
