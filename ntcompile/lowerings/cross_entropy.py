@@ -143,7 +143,8 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
     if count == 0:
         yield [TorchCall(Tensor.zero_, (output,)) for output in outputs]
         return
-    chunk_rows = min(triton.cdiv(rows, 8 * count) * 8, rows)
+    # A forced call has chunks too. They also shorten the sum in the weight's gradient.
+    chunk_rows = min(triton.cdiv(rows, 8 * max(count, 2)) * 8, rows)
     starts = range(0, rows, chunk_rows)
     scratch, gaps = call.x.new_empty((chunk_rows, stride)).split([classes, stride - classes], 1)
     losses = outputs[0].new_empty(rows) if call.summed else outputs[0]

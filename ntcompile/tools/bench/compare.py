@@ -166,6 +166,7 @@ def _compare_together(cases: list[Case]) -> list[Result]:
 
         # The models follow by message: as arguments, they would start one process at a time.
         models = {build: build() for build in dict.fromkeys(case.build for case in cases)}
+        torch.cuda.empty_cache()  # Quantising a model leaves most of its memory free.
         for case, group in zip(cases, groups):
             _progress(f"{case.name}: compiling")
             for process in group:
