@@ -222,6 +222,13 @@ _CODED = {
     "nibbles_wide": {"columns": (70, 33), "bias": True},
     "words": {"residual": True},
 }
+# More tiles of outputs than any GPU holds programs for.
+_TALL = {
+    "nibbles": {"columns": (5501,)},
+    "tile_packed_wide": {"columns": (5512, 24), "gate": (), "norm": SandwichNormed},
+    "nibbles_wide": {"columns": (33, 5501), "offset": 0.0, "shared": True},
+    "words": {"columns": (5501,)},
+}
 
 
 def random_words(*shape, dtype=torch.uint8):
@@ -281,13 +288,17 @@ def dequantize(dtype, kind):
         "columns": (104,),
     },
     shared_transposed={"rows": 1, "offset": 0.0, "shared": True, "layout": "transposed"},
+    **{
+        f"{n}_rounds": {**_CODED[n], **o, "rows": 1, "codes": n, "width": 1920}
+        for n, o in _TALL.items()
+    },
     nibbles_70={**_CODED["nibbles"], "rows": 70, "codes": "nibbles"},
 )
 def gemm(
     dtype, rows, columns=(100,), bias=False, residual=False, layout=None, gate=(), offset=None,
-    stored=None, norm=RmsNormed, rank=0, codes=None, shared=False,
+    stored=None, norm=RmsNormed, rank=0, codes=None, shared=False, width=None,
 ):  # fmt: skip
-    width = 1152 if codes else 1096
+    width = width or (1152 if codes else 1096)
 
     def projection(n):
         matrix = laid_out(layout, n, width, dtype=stored or dtype, scale=width**-0.5)

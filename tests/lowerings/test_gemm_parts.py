@@ -6,12 +6,16 @@ from typing import Any
 import ninetoothed.language as ntl
 import pytest
 import torch
-from kernel_cases import gemm, matmul_nnz
+from kernel_cases import CASES, gemm, matmul_nnz
 from numerics import DEVICE, assert_within_promise, in_float64
 
 from ntcompile.lowerings.gemm.epilogues import Activate, Multiply
 from ntcompile.ops.gemm import Epilogue, Weight
 from ntcompile.ops.parts import map_operands
+from ntcompile.runtime.candidates import plans
+from ntcompile.runtime.device import device_info
+
+SHORT, TALL = {"columns": (104,)}, {"columns": (5512,), "width": 1920}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +80,12 @@ def test_the_product_with_counts_shares_the_epilogues(sizes):
     assert_right(dataclasses.replace(call, epilogue=(*call.epilogue, floor, Multiply(3.0))))
 
 
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    ("rows", "sizes"), [(1, SHORT), (5, SHORT), (1, TALL)], ids=["one", "five", "rounds"]
+)
 @pytest.mark.parametrize("codes", ["int8", "tile_packed_wide", "words"])
-def test_an_infinity_keeps_its_sign_where_scales_go_on_sums(codes, rows):
-    call = gemm(torch.bfloat16, rows, columns=(104,), codes=codes)
+def test_an_infinity_keeps_its_sign_where_scales_go_on_sums(codes, rows, sizes):
+    call = gemm(torch.bfloat16, rows, codes=codes, **sizes)
     call.x[0, 700] = torch.inf
     call = dataclasses.replace(call, projections=(call.projections[0].then(Activate("relu")),))
     expected = call.reference()[0]
@@ -87,3 +93,26 @@ def test_an_infinity_keeps_its_sign_where_scales_go_on_sums(codes, rows):
     torch.testing.assert_close(
         call.run(force=True)[0].float(), expected, rtol=0.02, atol=0.02, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.endswith("_rounds")])
+def test_a_tall_weight_of_nibbles_is_taken_in_rounds(case):
+    call = CASES[case](torch.bfloat16)
+    (launch,) = next(plans(device_info(call.x.device), call)).launches
+    assert launch.config.rounds > 1
+
+
+@pytest.mark.parametrize("power", [-120, -75, -68, -60, 36, 42, 120])
+@pytest.mark.parametrize("codes", ["int8", "tile_packed_wide"])
+def test_codes_that_are_read_as_subnormals_take_any_x(codes, power):
+    call = gemm(torch.bfloat16, 1, codes=codes, **SHORT)
+    call.x[0, 1::2] = -call.x[0, ::2]  # No plain sum tells how small they are.
+    assert_right(dataclasses.replace(call, x=call.x * 2.0**power))
+
+
+def test_a_host_that_flushes_subnormals():
+    torch.set_flush_denormal(True)
+    try:
+        assert_right(gemm(torch.bfloat16, 1, codes="words", **SHORT))
+    finally:
+        torch.set_flush_denormal(False)

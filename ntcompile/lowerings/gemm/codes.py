@@ -66,8 +66,6 @@ class Quantised(Weight[Any]):
         if config.block_k < self.min_block_k:
             raise ValueError(f"a tile of {config.block_k} columns is too narrow for this weight")
         run = math.gcd(self.group, config.block_k)
-        if config.scales_sums and config.fold > 1 and self.group:
-            run = config.fold  # Each thread loads its own scales, and shares none.
         return self.bound_in_runs(bind, run, in_bytes=config.scales_sums and config.fold == 1)
 
     def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Quantised:

@@ -15,18 +15,20 @@ from ntcompile.lowerings.gemm.weight_tiles import partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 
 
-def _inputs(config: SkinnyConfig, row: Any, step: Tile) -> tuple[Tile, Tile]:
+def inputs_of(config: SkinnyConfig, row: Any, step: Tile) -> tuple[Tile, Tile]:
     """What one step's weights multiply, and the prologue's terms."""
     values, terms = f32(row.x[step]), 0.0
     if row.prologue is not None:
         values, terms = row.prologue.apply(values, step, row.statistics)
-    values = values[None, :, :]
     if config.masks_x and config.width % (config.chunks * config.block_k):
-        values = ntl.where(config.columns(step) < config.width, values, 0.0)
-    return values, terms
+        # In three dimensions, Triton would go on to sum x across threads.
+        values = ntl.where(config.columns_by_chunk(step) < config.width, values, 0.0)
+    return values[None, :, :], terms
 
 
-def _sums(config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, scaled: bool) -> Tile:
+def step_sums(
+    config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, scaled: bool
+) -> Tile:
     if scaled:
         return row_sums(config, weight, tile, x)
     return partial_sums(config, weight, f32(weight.decode(tile, step, config)) * x)
@@ -34,12 +36,12 @@ def _sums(config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, sc
 
 def _add_step(config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_tile: Tile) -> None:
     for row in stream.rows:
-        x, terms = _inputs(config, row, step)
+        x, terms = inputs_of(config, row, step)
         if row.prologue is not None:
             row.terms = row.terms + terms
-        row.acc = row.acc + _sums(config, stream.weight, tile, step, x, config.scales_sums)
+        row.acc = row.acc + step_sums(config, stream.weight, tile, step, x, config.scales_sums)
         if inner_tile is not None:
-            sums = _sums(config, stream.inner_weight, inner_tile, step, x, config.scales_sums)
+            sums = step_sums(config, stream.inner_weight, inner_tile, step, x, config.scales_sums)
             row.inner_acc = row.inner_acc + sums
 
 
@@ -47,12 +49,12 @@ def _sum_again(config: SkinnyConfig, weight: Any, row: Any) -> Tile:
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     # Times one. If the compiler knew the step, it would hold on to the first pass's registers.
     for step in range(config.steps * ntl.num_programs(1)):
-        x, _ = _inputs(config, row, step)
-        acc += _sums(config, weight, weight.load(step), step, x, False)
+        x, _ = inputs_of(config, row, step)
+        acc += step_sums(config, weight, weight.load(step), step, x, False)
     return ntl.sum(acc, 1)
 
 
-def _load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
+def load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
     tile = stream.weight.load(step)
     return tile, None if stream.inner_weight is None else stream.inner_weight.load(step)
 
@@ -60,7 +62,7 @@ def _load_tiles(stream: Any, step: Tile) -> tuple[Tile, Tile]:
 def project_each_row(config: SkinnyConfig, stream: Any) -> None:
     """Each step loads the weights' tiles for the next, and the first are loaded before the wait."""
     pdl_launch_dependents(config)
-    tile, inner_tile = _load_tiles(stream, 0)
+    tile, inner_tile = load_tiles(stream, 0)
     pdl_wait(config)
     for row in stream.rows:
         load_epilogue(config, row)
@@ -74,7 +76,7 @@ def project_each_row(config: SkinnyConfig, stream: Any) -> None:
             row.terms = ntl.zeros((config.chunks, config.block_k), ntl.float32)
             row.statistics = row.prologue.statistics(config, row.x)
     for step in ntl.range(0, config.steps - 1, loop_unroll_factor=config.unroll):
-        next_tile, next_inner_tile = _load_tiles(stream, step + 1)
+        next_tile, next_inner_tile = load_tiles(stream, step + 1)
         _add_step(config, stream, step, tile, inner_tile)
         tile = next_tile
         if inner_tile is not None:

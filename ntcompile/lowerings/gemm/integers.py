@@ -9,7 +9,7 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile
+from ntcompile.lowerings.arithmetic import INFINITY, Tile
 from ntcompile.lowerings.gemm.codes import LOAD_BYTES, Bind, Quantised, as_words, by_load, in_runs
 
 # A GPU converts integers to floats too slowly to keep up with its memory. Under this exponent, a
@@ -17,6 +17,10 @@ from ntcompile.lowerings.gemm.codes import LOAD_BYTES, Bind, Quantised, as_words
 _BYTE_PLACE, _EXPONENT_PLACE, _EXPONENT_OF_256 = 15, 23, 135
 # In the same way, with a nibble in their lowest bits, these read as 128 and 1,024 plus the nibble.
 _BFLOAT16_OF_128, _FLOAT16_OF_1024 = 0x4300, 0x6400
+# A code that is left in the lowest 24 bits of its word reads as a subnormal float32, with no bias.
+# Its x is scaled by this power of two, so that the products are normal numbers.
+_SUBNORMAL_BITS, _X_POWER = 24, 88
+_UNSCALE = 2.0 ** (149 - _X_POWER)
 _AND_XOR = "lop3.b32 $0, $1, 0x000F000F, $2, 0x6A;"
 _RISING = tuple(range(0, 32, 4))
 
@@ -28,6 +32,14 @@ def _in_halves(config: Any, words: Tile, rest: int) -> Tile:
     else:
         both = (words & 0x000F000F) ^ (rest * 0x10001)
     return ntl.join(ntl.cast(both, ntl.int16), ntl.cast(both >> 16, ntl.int16))
+
+
+def _unscale(inputs: Tile) -> Tile:
+    """Infinite, so that the sums are made again, if they underflow or subnormals are flushed."""
+    size = ntl.sum(ntl.abs(inputs), 2)
+    smallest = ntl.cast(ntl.full(size.shape, 1, ntl.int32), ntl.float32, bitcast=True)
+    is_lost = (size > 0) & (size * 2.0 ** (_X_POWER - _SUBNORMAL_BITS) * smallest == 0)
+    return ntl.where(is_lost, INFINITY, _UNSCALE)
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,12 @@ class Integers(Quantised):
     @property
     def sign_bit(self) -> int:
         return self.signed << (self.bits - 1)
+
+    @property
+    def sign_bits(self) -> int:
+        """Those of a whole word, as an int32."""
+        bits = sum(self.sign_bit << shift for shift in self.shifts)
+        return bits - (bits >> 31 << 32)
 
     @property
     def shift_table(self) -> int:
@@ -105,12 +123,22 @@ class Integers(Quantised):
         # Times one, which hides the constant: the and and the xor are then one instruction.
         return ntl.cast(field ^ (rest * ntl.num_programs(1)), ntl.float32, bitcast=True)
 
-    def _fields(self, words: Tile, first: int, stride: int) -> Tile:
+    def _subnormal(self, words: Tile, shift: int) -> Tile:
+        """The code at `shift`, made unsigned. One in the top byte moves down by a byte."""
+        if shift < _SUBNORMAL_BITS:
+            field = (words ^ self.sign_bits) & ((2**self.bits - 1) << shift)
+        else:
+            field = ((words ^ self.sign_bits) >> 8) & ((2**self.bits - 1) << (shift - 8))
+        return ntl.cast(field, ntl.float32, bitcast=True)
+
+    def _fields(self, words: Tile, subnormal: bool, first: int = 0, stride: int = 1) -> Tile:
         """Every `stride`th code of each word, along new dimensions of two."""
+        if stride == self.count and subnormal:
+            return self._subnormal(words, self.shifts[first])
         if stride == self.count:
             return self._biased(words, self.shifts[first])
-        evens = self._fields(words, first, 2 * stride)
-        odds = self._fields(words, first + stride, 2 * stride)
+        evens = self._fields(words, subnormal, first, 2 * stride)
+        odds = self._fields(words, subnormal, first + stride, 2 * stride)
         return ntl.join(evens, odds)
 
     def _shift_of(self, index: Tile) -> Tile:
@@ -132,7 +160,7 @@ class Integers(Quantised):
         if self.span > 1:
             values = self._biased(words >> self._shift_of(config.columns(step) // self.span), 0)
             return self._less(config, in_runs(config, values, run), 256, a, b)
-        values = in_runs(config, self._fields(words, 0, 1), run)
+        values = in_runs(config, self._fields(words, False), run)
         return self._unbiased(config, values, self._shift_of(ntl.arange(0, run)) % 8 > 0, a, b)
 
     def _row_in_stored_order(self, x: Tile, config: Any) -> Tile:
@@ -140,10 +168,13 @@ class Integers(Quantised):
 
     def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile]:
         inputs = by_load(config, self._row_in_stored_order(x, config), 1)
-        values = by_load(config, self._fields(ntl.cast(tile, ntl.int32), 0, 1), config.block_n)
-        is_upper = self._shift_of(ntl.arange(0, config.fold)) % 8 > 0
-        biases = ntl.where(is_upper, 16.0 + self.sign_bit, 256.0 + self.sign_bit)[None, None, :]
-        return ntl.sum(values * inputs, 2) - ntl.sum(biases * inputs, 2), ntl.sum(inputs, 2)
+        values = by_load(config, self._fields(ntl.cast(tile, ntl.int32), True), config.block_n)
+        shifts = self._shift_of(ntl.arange(0, config.fold))[None, None, :]
+        places = ntl.where(shifts < _SUBNORMAL_BITS, shifts, shifts - 8)
+        powers = ntl.cast((127 + _X_POWER - places) << _EXPONENT_PLACE, ntl.float32, bitcast=True)
+        sums = ntl.sum(values * (inputs * powers), 2) * _unscale(inputs)
+        totals = ntl.sum(inputs, 2)
+        return sums - totals * self.sign_bit if self.signed else sums, totals
 
     def _pair(self, config: Any, words: Tile) -> Tile:
         """The lowest nibbles of each word's halves, along a new dimension."""
@@ -214,7 +245,7 @@ class TilePacked(Integers):
         return ntl.permute(by_column, (0, 3, 1, 4, 2))
 
     def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
-        values = in_runs(config, self._by_column(self._fields(tile, 0, 1), config.tile_size), run)
+        values = in_runs(config, self._by_column(self._fields(tile, False), config.tile_size), run)
         return self._unbiased(config, values, ntl.arange(0, run) // 8 % 2 > 0, a, b)
 
     def in_stored_order(self, values: Tile, config: Any) -> Tile:

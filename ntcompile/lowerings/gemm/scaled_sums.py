@@ -50,9 +50,17 @@ def suits_several_rows(call: Gemm[Tensor]) -> bool:
     )
 
 
+def _for_each_load(config: WeightConfig, by_run: Tile, run: int) -> Tile:
+    """Reshaping the sums into runs instead would make Triton sum x across threads."""
+    ones = ntl.full((config.tile_rows, config.block_k // run, run // config.fold), 1.0, ntl.float32)
+    return ntl.reshape(by_run * ones, (config.block_n, config.num_sums))
+
+
 def row_sums(config: WeightConfig, weight: Any, tile: Tile, x: Tile) -> Tile:
     """What `partial_sums` gives for the decoded tile times `x`."""
-    codes, a, b = weight.split(tile, config, 2, 1.0, -0.0)
+    codes, a, b = weight.split(tile, config, 3, 1.0, -0.0)
+    if weight.group:
+        a, b = _for_each_load(config, a, weight.group), _for_each_load(config, b, weight.group)
     sums, totals = weight.innermost.sums_by_load(codes, config, x)
     return sums * a + totals * b if weight.has_offset else sums * a
 

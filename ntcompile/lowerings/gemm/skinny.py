@@ -20,11 +20,16 @@ from ntcompile.lowerings.arranging import (
     tiled,
 )
 from ntcompile.lowerings.gemm.each_row import project_each_row
+from ntcompile.lowerings.gemm.rounds import project_in_rounds
 from ntcompile.lowerings.gemm.several_rows import project_rows
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import Stream, bind_streams
 from ntcompile.ops import Gemm
 from ntcompile.runtime import Kernel, Launch, Operands
+
+
+def _in_rounds(config: SkinnyConfig, tiles: Arranged) -> Arranged:
+    return tiles.tile((config.rounds,)) if config.rounds > 1 else tiles
 
 
 def _in_chunks(
@@ -38,6 +43,8 @@ def _in_chunks(
         tiles.dtype = tiles.dtype.permute((1, 0, 2)) if is_weight else tiles.dtype.squeeze(1)
     elif not config.is_batched:
         tiles.dtype = tiles.dtype.flatten(0, 2)
+    if is_weight and config.rounds > 1:
+        return _in_rounds(config, tiles.squeeze((1, 2, 3)))
     return looped(tiles, 1).squeeze((1, 2, 3))
 
 
@@ -52,7 +59,7 @@ def _arrange_stream(config: SkinnyConfig, stream: Stream, tensors: Operands) -> 
                 left = tiled(tensors[load.left.name], config.block_m, width).squeeze(1)
                 shared[load.left.name] = left[:1].expand((stream.end,))
             own[name] = tiled(tensors[name], config.block_n, width)
-    own = {name: tiles.squeeze(1) for name, tiles in own.items()}
+    own = {name: _in_rounds(config, tiles.squeeze(1)) for name, tiles in own.items()}
     for weight in filter(None, (stream.weight, stream.inner_weight)):
         for matrix in weight.operands:
             tile = config.block_n, config.block_k // matrix.columns
@@ -74,7 +81,10 @@ def arrangement(config: SkinnyConfig, tensors: Operands) -> Operands:
 def _project(config: SkinnyConfig, stream: Any) -> None:
     """Run the stream that this program belongs to: `stream`, or one of those that follow it."""
     if stream.following is None or ntl.program_id(0) < stream.end:
-        if config.block_m == 1:
+        if config.rounds > 1:
+            for row in stream.rows:
+                project_in_rounds(config, stream, row)
+        elif config.block_m == 1:
             project_each_row(config, stream)
         else:
             for rows in stream.rows:

@@ -9,6 +9,7 @@ import ninetoothed.language as ntl
 import torch
 import triton
 from torch import Tensor
+from triton.language import TRITON_MAX_TENSOR_NUMEL
 
 from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
@@ -21,6 +22,8 @@ from ntcompile.runtime import DeviceInfo
 
 # The bytes of weights that one SM can hold in registers while it waits for its input.
 _RESIDENT_BYTES = 150 << 10
+# The registers of an SM, and those that a thread needs for x and for two rounds' codes.
+_SM_REGISTERS, _ROUND_REGISTERS = 1 << 16, 128
 # Up to this many rows each multiply the weights element by element, with their prologue inside.
 MAX_SEPARATE_ROWS = 2
 # The bytes that one warp reads with one load.
@@ -31,6 +34,8 @@ _WARP_BYTES = 512
 class SkinnyConfig(WeightConfig):
     block_m: int
     unroll: int = 1
+    # The tiles of outputs that a program takes in turn. With several, each is one step.
+    rounds: int = 1
     # Past the last column a norm may give any value, and so may a code of zero.
     masks_x: bool = False
     # The call's parts, bound to the launch's operands.
@@ -49,9 +54,12 @@ class SkinnyConfig(WeightConfig):
             return self.chunks, self.block_n, self.block_k
         return self.tile_rows, self.block_k
 
-    def columns(self, step: Tile) -> Tile:
+    def columns_by_chunk(self, step: Tile) -> Tile:
         starts = (step * self.chunks + ntl.arange(0, self.chunks)) * self.block_k
-        columns = starts[:, None] + ntl.arange(0, self.block_k)[None, :]
+        return starts[:, None] + ntl.arange(0, self.block_k)[None, :]
+
+    def columns(self, step: Tile) -> Tile:
+        columns = self.columns_by_chunk(step)
         if self.block_m == 1:
             return columns[None, :, :]
         return columns if self.chunks == 1 else columns[:, None, :]
@@ -59,6 +67,8 @@ class SkinnyConfig(WeightConfig):
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         if self.scales_sums and self.block_m > 1:
             return {"block_n": (16, 32, 64), "num_stages": (2, 3, 4, 5, 6)}
+        if self.rounds > 1:
+            return {"block_n": (2, 4, 8)}
         if self.block_m == 1:
             tiles = {"block_n": (1, 2, 4, 8, 16, 32), "block_k": (256, 512, 1024, 2048)}
             return {**tiles, "chunks": (1, 2, 4, 8), "num_warps": (2, 4, 8)}
@@ -103,6 +113,9 @@ def _one_dense_row(gpu: DeviceInfo, call: Gemm[Tensor], n: int, resident: bool) 
     if _is_gated(call) and not resident and len(call.x) > 1:
         return tiles | {"block_n": max(tiles["block_n"], 2)}
     is_busy = len(call.x) > 1 or (_is_gated(call) and call.has_adapter)
+    is_one_step = call.x.shape[1] <= tiles["chunks"] * tiles["block_k"]
+    if resident and _is_gated(call) and is_one_step and not is_busy and n > 64 * gpu.num_sms:
+        return tiles | {"registers": 96}  # So that an SM holds a fifth program, and none waits.
     return tiles | {"block_n": min(tiles["block_n"] * (1 + is_busy), 32)}
 
 
@@ -155,6 +168,25 @@ def _one_row_of_sums(
     return tiles | {"masks_x": normed, "scales_sums": True, "registers": registers}
 
 
+def _in_rounds(gpu: DeviceInfo, call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
+    """Each thread loads one piece of a row, and there are as many programs as the GPU holds."""
+    width, per_load = call.x.shape[1], weight.columns_per_load
+    block_k = power_of_two(width)
+    block_n = 2 if _is_gated(call) and weight.group % 128 else 4  # Scales take registers too.
+    if gpu.interpreted:
+        block_n = TRITON_MAX_TENSOR_NUMEL // block_k
+    num_warps = block_k // (32 * per_load)
+    # Wider codes are bound by memory as it is.
+    if per_load <= 16 or call.has_adapter or not 1 <= num_warps <= 8 or 4 * width < 3 * block_k:
+        return {}
+    tiles = sum(triton.cdiv(part.weight.shape[0], block_n) for part in call.projections)
+    per_sm = 1 if gpu.interpreted else _SM_REGISTERS // (_ROUND_REGISTERS * 32 * num_warps)
+    if (rounds := triton.cdiv(tiles, per_sm * gpu.num_sms)) < 2:
+        return {}
+    shape = {"block_n": block_n, "block_k": block_k, "rounds": rounds}
+    return shape | {"num_warps": num_warps, "registers": _ROUND_REGISTERS}
+
+
 def _several_rows_of_sums(gpu: DeviceInfo, m: int, n: int) -> dict[str, Any]:
     """wgmma takes 64 rows of the weight, and at least 16 of x. Chunks make up either."""
     chunks = (1 if n >= 64 * gpu.num_sms and not gpu.interpreted else 2) * (2 if m <= 8 else 1)
@@ -200,10 +232,10 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     if each_row and quantised:
         widest = max(quantised, key=lambda weight: weight.min_block_k)
         if m == 1 and scaled_sums.suits_one_row(call):  # Two rows share their decoding.
-            tiles = _one_row_of_sums(gpu, call, widest, n)
+            tiles = _one_row_of_sums(gpu, call, widest, n) | _in_rounds(gpu, call, widest)
         else:
             tiles = _one_row_of_codes(call, widest)
-        if gpu.interpreted:
+        if gpu.interpreted and "rounds" not in tiles:
             tiles["block_n"] = power_of_two(n, most=256)
     elif scaled_sums.suits_several_rows(call) and (gpu.has_wgmma or gpu.interpreted):
         tiles = _several_rows_of_sums(gpu, m, n)

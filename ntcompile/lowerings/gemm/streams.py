@@ -99,7 +99,8 @@ class _Binder(Binding):
             stored = self.operand(output[part].T, f"{columns} {self.m}", "output")
             variables = (Symbol(f"{stored.name}_{name}") for name in _VARIABLES)
             rows.append(Rows(x, prologue, epilogue, stored, *variables))
-        end, inner = start + triton.cdiv(width, self.config.block_n), projection.inner
+        end = start + triton.cdiv(width, self.config.block_n * self.config.rounds)
+        inner = projection.inner
         return Stream(
             start,
             end,
