@@ -113,9 +113,6 @@ def _one_dense_row(gpu: DeviceInfo, call: Gemm[Tensor], n: int, resident: bool) 
     if _is_gated(call) and not resident and len(call.x) > 1:
         return tiles | {"block_n": max(tiles["block_n"], 2)}
     is_busy = len(call.x) > 1 or (_is_gated(call) and call.has_adapter)
-    is_one_step = call.x.shape[1] <= tiles["chunks"] * tiles["block_k"]
-    if resident and _is_gated(call) and is_one_step and not is_busy and n > 64 * gpu.num_sms:
-        return tiles | {"registers": 96}  # So that an SM holds a fifth program, and none waits.
     return tiles | {"block_n": min(tiles["block_n"] * (1 + is_busy), 32)}
 
 
