@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib.util
 import sys
@@ -105,14 +104,13 @@ def _experts() -> Iterator[Case]:
             model, step = Model(A3B, layers=8, experts=spelling), Replayed(batch, checked_steps=20)
             yield Case(f"experts, batch {batch}, {spelling}, A3B/8", model, step, REPLAYED)
     yield Case("experts, prefill, A3B/8", Model(A3B, layers=8), Prefill(), GRAPHS)
-    mixtral, gpt_oss = Model(MIXTRAL, layers=4), Model(GPT_OSS, "eager", layers=4)
-    gathered = functools.partial(dataclasses.replace, experts="batched_mm")
-    step = Replayed(checked_steps=20)
-    yield Case(f"experts, batch 1, {MIXTRAL}/4", gathered(mixtral), step, REPLAYED)
+    model = Model(MIXTRAL, layers=4, experts="batched_mm")
+    yield Case(f"experts, batch 1, {MIXTRAL}/4", model, Replayed(checked_steps=20), REPLAYED)
     # Its windows keep their length in a Python int, which a replayed step would capture.
+    model = Model(GPT_OSS, "eager", layers=4, experts="batched_mm")
     text = Generate(length=8, new_tokens=256)
-    yield Case(f"experts, generate, {GPT_OSS}/4", gathered(gpt_oss), text, IN_OUR_LOOP)
-    for model in (mixtral, gpt_oss):
+    yield Case(f"experts, generate, {GPT_OSS}/4", model, text, IN_OUR_LOOP)
+    for model in (Model(MIXTRAL, layers=4), Model(GPT_OSS, "eager", layers=4)):
         yield Case(f"experts, prefill, {model.name}/4", model, Prefill(), GRAPHS)
     yield Case(f"whole {A3B}, generate", Model(A3B), Generate(), IN_OUR_LOOP[1:])
 

@@ -124,12 +124,10 @@ class Integers(Quantised):
         return ntl.cast(field ^ (rest * ntl.num_programs(1)), ntl.float32, bitcast=True)
 
     def _subnormal(self, words: Tile, shift: int) -> Tile:
-        """The code at `shift`, made unsigned. One in the top byte moves down by a byte."""
-        if shift < _SUBNORMAL_BITS:
-            field = (words ^ self.sign_bits) & ((2**self.bits - 1) << shift)
-        else:
-            field = ((words ^ self.sign_bits) >> 8) & ((2**self.bits - 1) << (shift - 8))
-        return ntl.cast(field, ntl.float32, bitcast=True)
+        """The unsigned code at `shift`. One in the top byte moves down by a byte."""
+        if shift >= _SUBNORMAL_BITS:
+            return self._subnormal(words >> 8, shift - 8)
+        return ntl.cast(words & ((2**self.bits - 1) << shift), ntl.float32, bitcast=True)
 
     def _fields(self, words: Tile, subnormal: bool, first: int = 0, stride: int = 1) -> Tile:
         """Every `stride`th code of each word, along new dimensions of two."""
@@ -168,7 +166,8 @@ class Integers(Quantised):
 
     def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile]:
         inputs = by_load(config, self._row_in_stored_order(x, config), 1)
-        values = by_load(config, self._fields(ntl.cast(tile, ntl.int32), True), config.block_n)
+        unsigned = ntl.cast(tile, ntl.int32) ^ self.sign_bits
+        values = by_load(config, self._fields(unsigned, True), config.block_n)
         shifts = self._shift_of(ntl.arange(0, config.fold))[None, None, :]
         places = ntl.where(shifts < _SUBNORMAL_BITS, shifts, shifts - 8)
         powers = ntl.cast((127 + _X_POWER - places) << _EXPONENT_PLACE, ntl.float32, bitcast=True)

@@ -66,7 +66,7 @@ def project_in_rounds(config: SkinnyConfig, stream: Any, row: Any) -> None:
     if is_not_finite(checked):
         ntl.debug_barrier()  # The stores below replace those above.
         for again in range(config.rounds):
-            # Times one. If the compiler knew the step, it would hold on to the first pass's x.
+            # Step zero. If the compiler knew that, it would hold on to the first pass's x.
             same_x, _ = inputs_of(config, row, ntl.num_programs(1) - 1)
             codes, inner_codes = load_tiles(stream, again)
             _round(config, stream, row, again, codes, inner_codes, same_x, factor, False)

@@ -165,7 +165,7 @@ def _one_row_of_sums(
     return tiles | {"masks_x": normed, "scales_sums": True, "registers": registers}
 
 
-def _in_rounds(gpu: DeviceInfo, call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
+def _with_rounds(gpu: DeviceInfo, call: Gemm[Tensor], weight: Quantised) -> dict[str, Any]:
     """Each thread loads one piece of a row, and there are as many programs as the GPU holds."""
     width, per_load = call.x.shape[1], weight.columns_per_load
     block_k = power_of_two(width)
@@ -229,7 +229,7 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> SkinnyConfig:
     if each_row and quantised:
         widest = max(quantised, key=lambda weight: weight.min_block_k)
         if m == 1 and scaled_sums.suits_one_row(call):  # Two rows share their decoding.
-            tiles = _one_row_of_sums(gpu, call, widest, n) | _in_rounds(gpu, call, widest)
+            tiles = _one_row_of_sums(gpu, call, widest, n) | _with_rounds(gpu, call, widest)
         else:
             tiles = _one_row_of_codes(call, widest)
         if gpu.interpreted and "rounds" not in tiles:

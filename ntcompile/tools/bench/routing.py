@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ntcompile._compat.overrides import patched
 from ntcompile._compat.tools import experts_implementation
 
 
@@ -56,6 +57,5 @@ def fixed_routing(model: Any, by_token: bool) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         for experts in expert_layers(model):
             # With a hook instead, `generate` would hand over, and eager would be checked.
-            experts.forward = _rerouted(experts, by_token)
-            restore.callback(delattr, experts, "forward")
+            restore.enter_context(patched(experts, forward=_rerouted(experts, by_token)))
         yield
