@@ -17,6 +17,7 @@ from ntcompile.lowerings.attention.config import (
     attention_fields,
     fitting_tile,
     shrinking,
+    stays_unscaled,
 )
 from ntcompile.lowerings.attention.dropout import dropped, kept_in_block
 from ntcompile.lowerings.attention.grid import (
@@ -31,7 +32,7 @@ from ntcompile.ops import AttentionBackward
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, lowers
 
-_BY_QUERY = ("maxes", "log_sums", "deltas", "sinks", "sink_grad", "query_noise")
+_BY_QUERY = ("maxes", "log_sums", "shifts", "deltas", "sinks", "sink_grad", "query_noise")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,11 @@ def _weights(scores: Tile, row_max: Tile, log_sum: Tile) -> Tile:
     return ntl.exp2((scores - row_max) * LOG2_E - log_sum)
 
 
+def _weights_of_unscaled(scores: Tile, scale: Tile, shift: Tile) -> Tile:
+    """One fused multiply-add, where `_weights` and the scale take three instructions."""
+    return ntl.exp2(scores * (scale * LOG2_E) - shift)
+
+
 def _score_grad(
     config: BackwardConfig, logit_grad: Tile, scores: Tile, unmasked: Tile, softcap: Tile
 ) -> Tile:
@@ -89,7 +95,7 @@ def query_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
 
 
 def query_application(
-    config, query_grad, deltas, query, key, value, mask, block_mask, output, output_grad,
+    config, query_grad, deltas, shifts, query, key, value, mask, block_mask, output, output_grad,
     maxes, log_sums, scale, softcap, fill, lower, upper, sinks, sink_grad,
     query_noise, key_noise, least_kept, rescale,
 ) -> None:  # fmt: skip
@@ -122,6 +128,9 @@ def query_application(
             total += ntl.sum(weights, 1)
         log_sum += ntl.log2(ntl.where(total > 0, total, 1.0))[:, None]
     deltas = delta
+    if config.unscaled:
+        shift = maxes * LOG2_E + log_sums
+        shifts = shift
     if sinks is not None:
         sink_grad = -delta * ntl.sum(_weights(f32(sinks)[:, None], row_max, log_sum), 1)
 
@@ -133,8 +142,11 @@ def query_application(
         kept = kept_in_block(words, key_noise, block, least_kept)
         weight_grad = dot(upstream, ntl.trans(value[block]), None, config.tf32)
         centred = dropped(weight_grad, kept, rescale) - delta[:, None]
-        logit_grad = _weights(scores, row_max, log_sum) * centred
-        score_grad = _score_grad(config, logit_grad, scores, unmasked, softcap)
+        if config.unscaled:
+            weights = _weights_of_unscaled(scores, scale, shift[:, None])
+        else:
+            weights = _weights(scores, row_max, log_sum)
+        score_grad = _score_grad(config, weights * centred, scores, unmasked, softcap)
         acc = dot(rounded(score_grad, key), keys, acc, config.tf32)
     query_grad = acc * scale
 
@@ -147,7 +159,7 @@ def key_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
 
 def key_application(
     config, key_grad, value_grad, query, key, value, mask, block_mask, output_grad,
-    maxes, log_sums, deltas, scale, softcap, fill, lower, upper,
+    maxes, log_sums, shifts, deltas, scale, softcap, fill, lower, upper,
     query_noise, key_noise, least_kept, rescale,
 ) -> None:  # fmt: skip
     """The transpose of `query_application`: the mask and the band come transposed too."""
@@ -165,7 +177,10 @@ def key_application(
         scale, softcap, fill, lower, upper,
     ):  # fmt: skip
         upstream = output_grad[block]
-        weights = _weights(scores, maxes[block][None, :], log_sums[block][None, :])
+        if config.unscaled:
+            weights = _weights_of_unscaled(scores, scale, shifts[block][None, :])
+        else:
+            weights = _weights(scores, maxes[block][None, :], log_sums[block][None, :])
         kept = kept_in_block(words, query_noise, block, least_kept)
         applied = rounded(dropped(weights, kept, rescale), key)
         value_acc = dot(applied, upstream, value_acc, config.tf32)
@@ -207,6 +222,8 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         "log_sums": by_group(call, call.statistics[1]),
         "deltas": by_group(call, call.statistics.new_empty(call.statistics.shape[1:])),
     }
+    if unscaled := stays_unscaled(call, keeps_statistics=True):
+        common["shifts"] = by_group(call, call.statistics.new_empty(call.statistics.shape[1:]))
     mask, lower, upper = common["mask"], common["lower"], common["upper"]
     transposed = {
         "mask": None if mask is None else mask.mT,
@@ -221,6 +238,7 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         "block_n": tile,
         "num_stages": 3 if call.key.itemsize == 2 and fields["key_size"] <= 64 else 2,
         "num_warps": 8 if fields["key_size"] + fields["value_size"] > 256 else 4,
+        "unscaled": unscaled,
         "masks_gradients": call.masks_gradients,
         "refines_delta": call.key.itemsize == 4 and not fields["tf32"],
         "largest_block": 128 if call.mask is None else TILE,

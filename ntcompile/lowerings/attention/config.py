@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
-from ntcompile.ops.attention.attention import Attending, Attention
+from ntcompile.ops.attention.attention import Attending
 from ntcompile.runtime import Config, DeviceInfo
 
 ConfigType = TypeVar("ConfigType", bound="AttentionConfig")
@@ -40,10 +40,10 @@ def attention_fields(gpu: DeviceInfo, call: Any) -> dict[str, Any]:
     }
 
 
-def stays_unscaled(call: Attention[Tensor]) -> bool:
+def stays_unscaled(call: Attending[Tensor], keeps_statistics: bool) -> bool:
     selects = call.mask is None or (call.mask.dtype == torch.bool and call.fill is None)
     # Its shift is rounded once more than the backward's, which float32 would show.
-    is_narrow = call.query.itemsize == 2 or not call.keep_statistics
+    is_narrow = call.query.itemsize == 2 or not keeps_statistics
     return selects and is_narrow and call.softcap is None and call.softmax_scale() > 0
 
 

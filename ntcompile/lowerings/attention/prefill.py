@@ -122,7 +122,7 @@ def lower_many_queries(
         block_n=keys,
         num_stages=3 if call.key.itemsize == 2 else 2,
         num_warps=8 if call.key.itemsize == 4 and keys == TILE else 4,
-        unscaled=stays_unscaled(call),
+        unscaled=stays_unscaled(call, call.keep_statistics),
         empty_is_nan=call.empty_is_nan,
         largest_block=128 if call.block_mask is None else TILE,
     )

@@ -49,7 +49,7 @@ def lower_few_queries(
         **fields,
         block_m=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
         block_n=tile,
-        unscaled=stays_unscaled(call),
+        unscaled=stays_unscaled(call, call.keep_statistics),
         num_stages=num_stages,
         programs_per_sm=4 if has_room or keys >= _LONG_CACHE else 2,
         pdl=pdl,
