@@ -25,6 +25,7 @@ from ntcompile.ops import (
     LinearCrossEntropy,
     MatmulNnz,
     RmsNorm,
+    RmsNormBackward,
     RmsNormDynamicEps,
     Rope,
     Route,
@@ -91,6 +92,31 @@ def rms_norm(
         eps=1e-3,
         offset=offset,
         dtype=dtype,
+        order=order or list(range(len(shape))),
+    )
+
+
+@cases(
+    plain={},
+    summed={"uses": 3, "residual": True},
+    many_rows={"shape": (1030, 200), "uses": 2},
+    no_rows={"shape": (0, 64)},
+    no_eps={"eps": 0.0},
+    widest={"shape": (3, 8192), "uses": 3, "residual": True},
+    heads={"shape": (2, 3, 5, 80), "order": [0, 2, 1, 3]},
+    **LAYOUTS,
+)
+def rms_norm_backward(
+    dtype, shape=(3, 7, 96), layout=None, uses=1, residual=False, eps=1e-3, order=None
+):
+    return RmsNormBackward(
+        x=laid_out(layout, *shape, dtype=dtype),
+        weight=randn(shape[-1], dtype=dtype),
+        output_grads=[randn(*shape, dtype=dtype) for _ in range(uses)],
+        residual_grad=randn(*shape, dtype=dtype) if residual else None,
+        eps=eps,
+        dtype=dtype,
+        weight_dtype=dtype,
         order=order or list(range(len(shape))),
     )
 

@@ -1,6 +1,6 @@
 """Each op's kernel: its arrangement, its application and its choice of tiles."""
 
-from ntcompile.lowerings import activation, cross_entropy, norm, rope
+from ntcompile.lowerings import activation, cross_entropy, norm, norm_backward, rope
 from ntcompile.lowerings.attention import backward, block_mask, forward
 from ntcompile.lowerings.experts import experts, router
 from ntcompile.lowerings.gemm import gemm, matmul_nnz
@@ -15,6 +15,7 @@ __all__ = [
     "gemm",
     "matmul_nnz",
     "norm",
+    "norm_backward",
     "rope",
     "router",
 ]

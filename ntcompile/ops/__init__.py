@@ -9,7 +9,7 @@ from ntcompile.ops.cross_entropy import LinearCrossEntropy
 from ntcompile.ops.experts import Experts, Route, RoutedExperts
 from ntcompile.ops.gemm import Dequantize, Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
-from ntcompile.ops.norm import LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
+from ntcompile.ops.norm import LayerNorm, RmsNorm, RmsNormBackward, RmsNormDynamicEps, SandwichNorm
 from ntcompile.ops.rope import Rope
 from ntcompile.ops.user_kernel import UserKernel
 
@@ -28,6 +28,7 @@ __all__ = [
     "MatmulNnz",
     "Op",
     "RmsNorm",
+    "RmsNormBackward",
     "RmsNormDynamicEps",
     "Rope",
     "Route",

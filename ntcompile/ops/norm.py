@@ -9,6 +9,8 @@ from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
 
 # A program of the norms other than the plain RMSNorm holds whole rows.
 MAX_WHOLE_ROW = 1 << 14
+# The backward holds several. It adds the gradients of as many uses as q, k and v are.
+MAX_BACKWARD_ROW, MAX_OUTPUT_GRADS = 1 << 13, 3
 
 
 def normalise(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
@@ -93,3 +95,33 @@ class SandwichNorm(RmsNorm[T]):
             torch.promote_types(self.first_dtype, self.residual.dtype)
         )
         return [normalise(total, self.weight, self.eps, self.offset), total]
+
+
+@operator("rms_norm_backward")
+@dataclass(kw_only=True)
+class RmsNormBackward(Op[T]):
+    """The gradients of an RMSNorm's `x` and `weight`, from the sum of `output_grads`.
+
+    `residual_grad` is added to the first.
+    """
+
+    x: T
+    weight: T
+    output_grads: list[T]
+    residual_grad: T | None = None
+    eps: float
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+    order: list[int]
+
+    def allocate(self: RmsNormBackward[Tensor]) -> list[Tensor]:
+        x_grad = empty_in_order(self.x, self.x.shape, self.order, self.dtype)
+        return [x_grad, x_grad.new_empty(self.weight.shape, dtype=self.weight_dtype)]
+
+    def reference(self: RmsNormBackward[Tensor]) -> list[Tensor]:
+        x, grad = widen(self.x), torch.stack(list(map(widen, self.output_grads))).sum(0)
+        factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+        normed, scaled = x * factor, grad * self.weight
+        x_grad = factor * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
+        x_grad = x_grad if self.residual_grad is None else x_grad + self.residual_grad
+        return [x_grad, (grad * normed).sum_to_size(self.weight.shape)]

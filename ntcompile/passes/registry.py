@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ntcompile.fusions import centred_norm, residual_norm, rope_qk, sandwich_norm
+from ntcompile.fusions import centred_norm, norm_backward, residual_norm, rope_qk, sandwich_norm
 from ntcompile.fusions.experts import choice, router
 from ntcompile.fusions.experts import residual as experts_residual
 from ntcompile.fusions.gemm import (
@@ -33,6 +33,7 @@ _IN_ORDER = (
     *(layer_norm, norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
     *(gqa, masks, layout, saved_tensors, block_mask),
+    norm_backward,  # It starts from a norm that has taken in no sum.
     # A decode step's fusions come before those that would take its norms and rotations.
     *(centred_norm, kv_cache, matmul, scaled, lora, epilogue, gated, group),
     # A sum that the experts take in is no near miss for the matmul that made its other term.

@@ -87,6 +87,11 @@ def _writable_after(forward: Node) -> set[Node]:
     return set() if is_recomputed else _writable_by_caller(forward.graph)
 
 
+def may_be_overwritten(operand: Node, forward: Node) -> bool:
+    is_stale = operand in _stale_in_backward(forward.graph)
+    return is_stale or _owner(operand) in _writable_after(forward)
+
+
 def _at_risk(
     forward: Node, names: Iterable[str], eager_saves: Container[str] = ()
 ) -> dict[str, Node]:

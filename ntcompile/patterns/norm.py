@@ -72,7 +72,7 @@ def mean_square(node: Any) -> Node | None:
     return x
 
 
-def _split_eps(total: Node) -> tuple[Node, float | Node] | None:
+def split_eps(total: Node) -> tuple[Node, float | Node] | None:
     """The x and the eps of `mean(x ** 2, -1) + eps`. The eps may be a tensor of one element."""
     readings: list[tuple[Any, Any]] = [shifted(total)]
     if calls(inner := uncast(total), aten.add) and readings[0][0] is total:
@@ -131,7 +131,7 @@ def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float | Nod
 def match(root_mean: Node) -> Match | None:
     if exponent(root_mean) not in (0.5, -0.5) or not isinstance(first_input(root_mean), Node):
         return None
-    if (split := _split_eps(first_input(root_mean))) is None:
+    if (split := split_eps(first_input(root_mean))) is None:
         return None
     x, eps = split
     shapes = follow_single_user(root_mean, lambda node: is_reshape(node) or is_conversion(node))

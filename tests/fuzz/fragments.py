@@ -57,6 +57,9 @@ def norm(w):
         x = _normed(w, x, shape[-1]) if w.chance(0.3) else x
         x = w.let(f"{x} + {w.tensor('r', shape)}")
         w.program.outputs += [x] * w.chance(0.7)
+    elif w.chance(0.4):  # A residual block, whose backward has several gradients to add.
+        y = _normed(w, x := w.let(f"{x}.tanh()"), shape[-1])
+        return w.let(f"{x} + {y}", f"{x} + {y}.sin() + {y}.cos()", f"{y} * {y}.sigmoid() - {x}")
     return _normed(w, x, shape[-1])
 
 
