@@ -141,7 +141,8 @@ def _x_grad(formulas: _Formulas, row_sum: Node) -> tuple[Node, Node, Node | None
             and _is_one(-through_mean * sympy.sqrt(V) ** 3 / (X * mean))
             for direct, through_mean in pairs
         )
-        if is_whole and all(equal(shape(part), shape(x)) for part in (node, *passed)):
+        is_ready = all(part < row_sum for part in passed)  # A later one is an earlier layer's.
+        if is_whole and is_ready and all(equal(shape(part), shape(x)) for part in (node, *passed)):
             found = node, formulas.nodes[scaled], next(iter(passed), None)
     return found
 

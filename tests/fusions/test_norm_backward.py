@@ -58,6 +58,15 @@ def test_it_adds_the_gradients_of_the_residual_and_of_each_use(dtype, dynamic):
     assert all(len(call.args[2]) == 3 and call.args[3] is not None for call in calls)
 
 
+def test_a_last_norm_does_not_wait_for_the_gradient_of_the_layer_before():
+    def model(x, first, w, second):
+        hidden = x @ first
+        return llama(hidden + llama(hidden, w) @ second, 2 * w)
+
+    compiled = check(model, *inputs(), randn(40, 40, scale=0.1))
+    assert made(compiled) == 2, compiled.reasons
+
+
 def test_checkpointed():
     def recomputed(function, *operands):
         return checkpoint(function, *operands, use_reentrant=False)
