@@ -37,6 +37,11 @@ def dot(left: Tile, right: Tile, addend: Tile, tf32: bool) -> Tile:
     return ntl.dot(left, right, addend, input_precision="ieee")
 
 
+def finite(row_max: Tile) -> Tile:
+    """A row that has seen nothing has no maximum to subtract."""
+    return ntl.where(row_max == -INFINITY, 0.0, row_max)
+
+
 def apply_norm_weight(values: Tile, weight: Tile, offset: float) -> Tile:
     """The scaling that ends an RMSNorm, if it has a weight."""
     if weight is None:

@@ -6,7 +6,7 @@ Neither needs atomics, so the gradients are the same from run to run.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ninetoothed.language as ntl
 from torch import Tensor
@@ -213,6 +213,16 @@ KEY_KERNEL = Kernel(
 )
 
 
+def _for_small_heads(
+    call: AttentionBackward[Tensor], queries: QueryGradConfig, keys: KeyGradConfig
+) -> tuple[QueryGradConfig, KeyGradConfig]:
+    """Their exponentials take as long as their matmuls. One more program on an SM overlaps them."""
+    if call.dropout or call.mask is not None:
+        queries = replace(queries, block_n=32, registers=128)
+    keys = replace(keys, block_m=32) if call.dropout else replace(keys, num_stages=2)
+    return queries, replace(keys, registers=168)
+
+
 @lowers(AttentionBackward)
 def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor]) -> Candidates:
     query_grad, key_grad, value_grad = (by_group(call, output) for output in outputs[:3])
@@ -248,8 +258,10 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         sinks = call.sinks[:, None].expand(call.query.shape[:3])
         for_queries |= {"sinks": by_group(call, sinks), "sink_grad": by_group(call, outputs[3])}
     for_keys = common | transposed | {"key_grad": key_grad, "value_grad": value_grad}
-    configs = zip(shrinking(QueryGradConfig(**fields)), shrinking(KeyGradConfig(**fields)))
-    for query_config, key_config in configs:
+    configs = QueryGradConfig(**fields), KeyGradConfig(**fields)
+    if gpu.has_async_mma and unscaled and max(fields["key_size"], fields["value_size"]) <= 64:
+        configs = _for_small_heads(call, *configs)
+    for query_config, key_config in zip(*map(shrinking, configs)):
         yield [
             QUERY_KERNEL(gpu.tuned(query_config), **for_queries),
             KEY_KERNEL(gpu.tuned(key_config), **for_keys),

@@ -6,7 +6,7 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
+from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, finite, rounded
 from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.dropout import dropped
 
@@ -18,11 +18,6 @@ def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
         ntl.zeros((config.block_m,), ntl.float32),
         ntl.zeros((config.block_m, config.value_size), ntl.float32),
     )
-
-
-def finite(row_max: Tile) -> Tile:
-    """A row that has seen nothing has no maximum to subtract."""
-    return ntl.where(row_max == -INFINITY, 0.0, row_max)
 
 
 def accumulate(
