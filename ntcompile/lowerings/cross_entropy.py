@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile, f32, tanh
+from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, f32, finite, tanh
 from ntcompile.lowerings.arranging import looped, power_of_two, tiled
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.runtime import (
@@ -29,8 +29,10 @@ _CHUNK_BYTES = 1 << 30
 _INTERPRETER_ROWS = 32
 # Each chunk that cuBLAS adds to the weight's gradient rounds it. More than these add up in float32.
 _CHUNKS_IN_PLACE = 4
-# cuBLAS's fastest kernels need aligned rows, which a vocabulary of 50,257 does not give.
+# Wide loads, and cuBLAS's fastest kernels, need aligned rows. A vocabulary of 50,257 has none.
 _ROW_ALIGNMENT = 64
+# The neighbouring columns that one thread holds.
+_RUN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class CrossEntropyConfig(Config):
     block_m: int
     block_n: int
     writes_gradient: bool
+    # The rows are padded beyond this.
+    classes: int
 
 
 def arrangement(config: CrossEntropyConfig, tensors: Operands) -> Operands:
@@ -54,50 +58,74 @@ def _capped(product: Tile, scale: Tile, softcap: Tile) -> tuple[Tile, Tile]:
     return softcap * bounded, scale * softcap * (1 - bounded * bounded)
 
 
+def _in_runs(config: CrossEntropyConfig, values: Tile) -> Tile:
+    return ntl.reshape(values, (config.block_m, config.block_n // _RUN, _RUN))
+
+
+def _exp(values: Tile) -> Tile:
+    """`ntl.exp` takes three more instructions, for results that are subnormal."""
+    return ntl.exp2(values * LOG2_E)
+
+
 def application(
     config, losses, logits, labels, loss_grad, scale, softcap, ignore_index, smoothing
 ) -> None:
-    classes = logits.source.shape[1]
-    label = ntl.expand_dims(labels, 1)
-    row_max = ntl.full((config.block_m,), -INFINITY, ntl.float32)
-    row_sum = ntl.zeros((config.block_m,), ntl.float32)
-    picked = ntl.zeros((config.block_m,), ntl.float32)
-    total = ntl.zeros((config.block_m,), ntl.float32)
-    for block in range(logits.shape[0]):
-        columns = logits[block].offsets(1)[None, :]
-        values, _slope = _capped(logits[block], scale, softcap)
-        picked += ntl.sum(ntl.where(columns == label, values, 0.0), 1)
+    classes, blocks = config.classes, logits.shape[0]
+    rows = ntl.program_id(0) * config.block_m + ntl.arange(0, config.block_m)
+    is_class = (rows < logits.source.shape[0]) & (labels >= 0) & (labels < classes)
+    start = logits.source.data_ptr() + ntl.cast(rows, ntl.int64) * logits.source.stride(0)
+    picked, _ = _capped(ntl.load(start + labels, is_class, 0.0), scale, softcap)
+    # Each run has its own sums, so the loop has no barrier.
+    run_max = ntl.full((config.block_m, config.block_n // _RUN), -INFINITY, ntl.float32)
+    run_sum = ntl.zeros((config.block_m, config.block_n // _RUN), ntl.float32)
+    run_total = run_sum
+    tile = logits[0]
+    for block in range(blocks):
+        inside = logits[block].offsets(1)[None, :] < classes
+        values, _slope = _capped(tile, scale, softcap)
+        tile = logits[ntl.minimum(block + 1, blocks - 1)]
         if smoothing is not None:
-            total += ntl.sum(ntl.where(columns < classes, values, 0.0), 1)
-        values = ntl.where(columns < classes, values, -INFINITY)
-        new_max = ntl.maximum(row_max, ntl.max(values, 1))
-        shift = ntl.where(new_max == -INFINITY, 0.0, new_max)
-        row_sum = row_sum * ntl.exp(row_max - shift) + ntl.sum(ntl.exp(values - shift[:, None]), 1)
-        row_max = new_max
+            run_total += ntl.sum(_in_runs(config, ntl.where(inside, values, 0.0)), 2)
+        parts = _in_runs(config, ntl.where(inside, values, -INFINITY))
+        new_max = ntl.maximum(run_max, ntl.max(parts, 2))
+        shift = finite(new_max)
+        run_sum = run_sum * _exp(run_max - shift) + ntl.sum(_exp(parts - shift[:, :, None]), 2)
+        run_max = new_max
+    row_max = ntl.max(run_max, 1)
+    row_sum = ntl.sum(run_sum * _exp(run_max - finite(row_max)[:, None]), 1)
     log_sum = ntl.log(row_sum)
     loss = log_sum - (picked - row_max)
     if smoothing is not None:
-        loss = (1 - smoothing) * loss + smoothing * (log_sum - (total / classes - row_max))
+        mean = ntl.sum(run_total, 1) / classes
+        loss = (1 - smoothing) * loss + smoothing * (log_sum - (mean - row_max))
     is_ignored = labels == ignore_index
     losses = ntl.where(is_ignored, 0.0, loss)
 
     if config.writes_gradient:
         factor = ntl.where(is_ignored, 0.0, 1.0 if loss_grad is None else f32(loss_grad))[:, None]
         inverse_sum = (1 / row_sum)[:, None]  # `log_sum` in the exponent would round more.
-        for block in range(logits.shape[0]):
-            values, slope = _capped(logits[block], scale, softcap)
-            target = f32(logits[block].offsets(1)[None, :] == label)
+        label = ntl.cast(labels, ntl.int32)[:, None]
+        for turn in range(blocks):
+            block = blocks - 1 - turn  # Backwards, since L2 still holds what was read last.
+            values, slope = _capped(tile, scale, softcap)
+            tile = logits[ntl.maximum(block - 1, 0)]
+            columns = logits[block].offsets(1)[None, :]
+            target = f32(columns == label)
             if smoothing is not None:
                 target = target * (1 - smoothing) + smoothing / classes
-            shares = ntl.exp(values - row_max[:, None]) * inverse_sum
-            logits[block] = (shares - target) * factor * slope
+            shares = _exp(values - row_max[:, None]) * inverse_sum
+            grad = (shares - target) * (factor * slope)
+            # oneDNN reads past a row's end, and multiplies that by zero.
+            if classes < logits.source.shape[1]:
+                grad = ntl.where(columns < classes, grad, 0.0)
+            logits[block] = grad
 
 
 KERNEL = Kernel(
     "cross_entropy",
     arrangement,
     application,
-    logits="rows CLASSES",
+    logits="rows PADDED",
     **dict.fromkeys(("losses", "labels", "loss_grad"), "rows"),
 )
 
@@ -146,17 +174,21 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
     # A forced call has chunks too. They also shorten the sum in the weight's gradient.
     chunk_rows = min(triton.cdiv(rows, 8 * max(count, 2)) * 8, rows)
     starts = range(0, rows, chunk_rows)
-    scratch, gaps = call.x.new_empty((chunk_rows, stride)).split([classes, stride - classes], 1)
+    padded = call.x.new_empty((chunk_rows, stride))
     losses = outputs[0].new_empty(rows) if call.summed else outputs[0]
     grads = dict(zip(call.wanted.split(), outputs[1:]))
     widened = ("bias", "weight") if len(starts) > _CHUNKS_IN_PLACE else ("bias",)
     totals = {n: torch.empty_like(grads[n], dtype=torch.float32) for n in widened if n in grads}
-    block_n = power_of_two(classes, least=16, most=256 if gpu.interpreted else 8192)
+    # Long rows take an SM each, so that L2 holds more of them until the second pass.
+    widest = 16384 if classes > 1 << 16 else 8192
+    block_n = power_of_two(stride, most=256 if gpu.interpreted else widest)
     config = CrossEntropyConfig(
         block_m=_INTERPRETER_ROWS if gpu.interpreted else 1,
         block_n=block_n,
         num_warps=power_of_two(block_n // 512),
+        registers=64,
         writes_gradient=bool(grads),
+        classes=classes,
     )
     constants = {
         "scale": call.scale,
@@ -166,17 +198,15 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
     }
 
     steps: Steps = [TorchCall(Tensor.zero_, (total,)) for total in totals.values()]
-    if grads and stride > classes:  # oneDNN reads past a row's end, and multiplies that by zero.
-        steps.append(TorchCall(Tensor.zero_, (gaps,)))
     for index, start in enumerate(starts):
         chunk = slice(start, start + chunk_rows)
         x = call.x[chunk]
-        logits = scratch[: len(x)]
+        logits = padded[: len(x), :classes]
         by_row = {"losses": losses, "labels": call.labels, "loss_grad": call.loss_grad}
         operands = {name: row[chunk] for name, row in by_row.items() if row is not None}
         bias = () if call.bias is None else (call.bias,)
         steps.append(TorchCall(_linear, (logits, x, call.weight, *bias)))
-        steps.append(KERNEL(config, logits=logits, **operands, **constants))
+        steps.append(KERNEL(config, logits=padded[: len(x)], **operands, **constants))
         if "x" in grads:
             steps.append(TorchCall(_linear, (grads["x"][chunk], logits, call.weight.T)))
         if (grad := grads.get("weight")) is not None:
