@@ -370,14 +370,15 @@ def skip_zeros(dtype, rows, least=1):
 @cases(
     summed={"summed": True, "wanted": "x weight bias"},
     capped={"softcap": 3.0, "scale": 0.4, "label_smoothing": 0.1, "wanted": "weight"},
+    long_rows={"rows": 12, "classes": 5 << 14, "wanted": "weight"},
 )
-def cross_entropy(dtype, **options):
+def cross_entropy(dtype, rows=70, classes=301, **options):
     return LinearCrossEntropy(
-        x=randn(70, 24, dtype=dtype),
-        weight=randn(301, 24, dtype=dtype, scale=0.3),
-        bias=randn(301, dtype=dtype),
-        labels=torch.randint(5, 301, (70,), device=DEVICE) * (randn(70) > -1),
-        loss_grad=randn(70),
+        x=randn(rows, 24, dtype=dtype),
+        weight=randn(classes, 24, dtype=dtype, scale=0.3),
+        bias=randn(classes, dtype=dtype),
+        labels=torch.randint(5, classes, (rows,), device=DEVICE) * (randn(rows) > -1),
+        loss_grad=randn(rows),
         ignore_index=0,
         **options,
     )
@@ -393,7 +394,8 @@ _EXPERTS = {
 
 @cases(
     **{f"{n}_{t}": {**o, "tokens": t} for n, o in _EXPERTS.items() for t in (2, 9)},
-    one_token={"tokens": 1, "residual": True},
+    **{f"{n}_short_tile": {**o, "tokens": 68, "spread": 0} for n, o in _EXPERTS.items()},
+    **{f"{n}_1": {**o, "tokens": 1} for n, o in _EXPERTS.items()},
     one_expert_has_all={"tokens": 350, "bounds": "clamp", "spread": 0},
 )
 def experts(

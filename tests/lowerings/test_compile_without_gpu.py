@@ -7,6 +7,7 @@ from processes import ROOT, run
 # One call for each kernel. `--exhaustive` compiles every case in two dtypes.
 CALLS = [
     "rms_norm-residual:bfloat16",
+    "rms_norm_backward-summed:bfloat16",
     "gate-clamped:float16",
     "rope-interleaved:float32",
     "matmul_nnz-gated:float32",
@@ -19,9 +20,9 @@ CALLS = [
     "gemm-tile_packed_wide_5:bfloat16",
     "gemm-words_rounds:float16",
     "dequantize-nibbles:float16",
-    "experts-one_token:bfloat16",
+    "experts-gated_1:bfloat16",
     "routed_experts-tokens_1:bfloat16",
-    "experts-alternating_9:bfloat16",
+    "experts-alternating_short_tile:bfloat16",
     "route-softmax:bfloat16",
     "block_mask-minimum:float32",
     "attention-window_130:bfloat16",
@@ -34,6 +35,8 @@ CALLS = [
 ]
 PORTABLE = {
     "rms_norm",
+    "rms_norm_backward",
+    "column_sum",
     "gate",
     "rope",
     "matmul_nnz",

@@ -45,6 +45,8 @@ class GroupedConfig(StackConfig):
     block_m: int
     # Neighbouring programs share a tile of the weights, and not one of x, which is read again.
     shares_weights: bool
+    # An expert's last tile is partly empty. With at most these pairs, it multiplies only them.
+    short_m: int
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         schedule = {"num_warps": (4, 8), "num_stages": (2, 3, 4, 5)}
@@ -58,6 +60,8 @@ def arrange_product(config: GroupedConfig, tensors: Operands) -> Operands:
         "experts": tiled(tensors["experts"], 1).unsqueeze(1).expand((-1, columns)),
         "pairs": tiled(tensors["pairs"], config.block_m),
     }
+    if config.short_m:
+        arranged["first_pairs"] = tiled(tensors["first_pairs"], config.short_m)
     grid = arranged["experts"].shape
     arranged |= arrange_stacks(config, tensors, width)
     arranged = {name: broadcast(tiles, grid) for name, tiles in arranged.items()}
@@ -71,38 +75,45 @@ def _addresses(matrix: Tile, rows: Tile, columns: Tile) -> Tile:
     return matrix.source.data_ptr() + offsets
 
 
-def apply_product(config, experts, pairs, x, output) -> None:
+def _multiply(config: GroupedConfig, expert: Tile, chosen: Tile, x: Tile, output: Tile) -> None:
     """The weights are the left operand, which wgmma wants to have at least 64 rows."""
-    expert = ntl.sum(experts)
-    if expert >= 0:
-        chosen = pairs
-        rows = (ntl.maximum(chosen, 0) // config.sharers)[None, :]
-        acc = ntl.zeros((config.block_n, config.block_m), ntl.float32)
-        inner_acc = acc
-        for step in range(config.steps):
-            along_k = (step * config.block_k + ntl.arange(0, config.block_k))[:, None]
-            if config.width % config.block_k:
-                values = ntl.load(_addresses(x, rows, along_k), along_k < config.width, 0.0)
-            else:
-                values = ntl.load(_addresses(x, rows, along_k))
-            values = for_dot(config, values)
-            acc = add_dot(
-                config, config.weight, config.weight.load((expert, step)), step, values, acc
-            )
-            if config.inner_weight is not None:
-                inner = config.inner_weight
-                inner_acc = add_dot(
-                    config, inner, inner.load((expert, step)), step, values, inner_acc
-                )
-        result = finish(config, expert, ntl.trans(acc), ntl.trans(inner_acc))
-
-        if config.shares_weights:
-            tile_n = ntl.program_id(0) // experts.source.shape[0]
+    rows = (ntl.maximum(chosen, 0) // config.sharers)[None, :]
+    acc = ntl.zeros((config.block_n, chosen.shape[0]), ntl.float32)
+    inner_acc = acc
+    for step in range(config.steps):
+        along_k = (step * config.block_k + ntl.arange(0, config.block_k))[:, None]
+        if config.width % config.block_k:
+            values = ntl.load(_addresses(x, rows, along_k), along_k < config.width, 0.0)
         else:
-            tile_n = ntl.program_id(0) % ntl.cdiv(output.source.shape[1], config.outputs)
-        columns = (tile_n * config.outputs + ntl.arange(0, config.outputs))[None, :]
-        inside = (chosen >= 0)[:, None] & (columns < output.source.shape[1])
-        ntl.store(_addresses(output, chosen[:, None], columns), rounded(result, output), inside)
+            values = ntl.load(_addresses(x, rows, along_k))
+        values = for_dot(config, values)
+        acc = add_dot(config, config.weight, config.weight.load((expert, step)), step, values, acc)
+        if config.inner_weight is not None:
+            inner = config.inner_weight
+            inner_acc = add_dot(config, inner, inner.load((expert, step)), step, values, inner_acc)
+    result = finish(config, expert, ntl.trans(acc), ntl.trans(inner_acc))
+
+    column_tiles = ntl.cdiv(output.source.shape[1], config.outputs)
+    if config.shares_weights:
+        tile_n = ntl.program_id(0) // (ntl.num_programs(0) // column_tiles)
+    else:
+        tile_n = ntl.program_id(0) % column_tiles
+    columns = (tile_n * config.outputs + ntl.arange(0, config.outputs))[None, :]
+    inside = (chosen >= 0)[:, None] & (columns < output.source.shape[1])
+    ntl.store(_addresses(output, chosen[:, None], columns), rounded(result, output), inside)
+
+
+def apply_product(config, experts, pairs, first_pairs, x, output) -> None:
+    expert, chosen = ntl.sum(experts), pairs
+    is_left = expert >= 0
+    if first_pairs is not None:
+        is_short = ntl.sum(ntl.cast(chosen >= 0, ntl.int32)) <= config.short_m
+        if is_left & is_short:  # No `else` follows, where Triton would want equal shapes.
+            few = first_pairs
+            _multiply(config, expert, few, x, output)
+        is_left &= ~is_short
+    if is_left:
+        _multiply(config, expert, chosen, x, output)
 
 
 PRODUCT = Kernel(
@@ -111,6 +122,7 @@ PRODUCT = Kernel(
     apply_product,
     experts="tiles",
     pairs="tiles M",
+    first_pairs="tiles _",
     x="rows K",
     output="pairs N",
 )
@@ -170,6 +182,8 @@ def _product(
     elif gpu.interpreted:
         block_n, block_k = power_of_two(n, MIN_DOT, 256), power_of_two(width, MIN_DOT, 256)
     stage_bytes = (streams * block_n + block_m) * block_k * operands["x"].itemsize
+    has_several_tiles = len(operands["output"]) > given["num_experts"] * block_m
+    is_x_cheap = operands["x"].nbytes <= _CACHED_BYTES or 4 * width <= n
     config = GroupedConfig(
         block_m=block_m,
         block_n=block_n,
@@ -177,12 +191,14 @@ def _product(
         num_warps=8 if streams * block_n * block_m > 128 * 128 else 4,
         num_stages=2 if is_small else min(max(gpu.shared_memory // stage_bytes, 2), 4),
         width=width,
-        shares_weights=operands["x"].nbytes <= _CACHED_BYTES or 4 * width <= n,
+        shares_weights=has_several_tiles and is_x_cheap,
+        short_m=block_m // 4 if block_m >= 4 * MIN_DOT and not is_small else 0,
         **given,
     )
     binding = Binding()
     config = bind_stacks(binding, gpu.tuned(config), projection, operands["output"].shape[1])
-    return PRODUCT(config, binding.tensors, **operands)
+    first_pairs = operands["pairs"][:, : config.short_m] if config.short_m else None
+    return PRODUCT(config, binding.tensors, **operands, first_pairs=first_pairs)
 
 
 def steps(
@@ -194,7 +210,7 @@ def steps(
     block_m = power_of_two(
         tokens * top_k // shared["num_experts"], MIN_DOT, 64 if is_small else 128
     )
-    group = grouping.launch(grouping.GroupingConfig(**routing, block_m=block_m), call.ids)
+    group = grouping.launch(call.ids, **routing, block_m=block_m)
     tiles = {name: group.operands[name] for name in ("experts", "pairs")}
     hidden = output.new_empty((tokens * top_k, call.down.shape[2]), dtype=call.dot_dtype)
     results = hidden.new_empty((len(hidden), width))

@@ -194,6 +194,29 @@ def _tiles(gpu: DeviceInfo, weight: Weight[Tensor], rows: int) -> dict[str, Any]
     return tiles | {"width": width, "num_warps": num_warps}
 
 
+def _is_dense_across(weight: Weight[Tensor]) -> bool:
+    stored = weight.operands[0]
+    return not isinstance(weight, Quantised) and stored.stride(1) < stored.stride(2)
+
+
+def _up_tiles(gpu: DeviceInfo, call: Experts[Tensor]) -> dict[str, Any]:
+    is_paired = call.up.inner is not None and call.up.inner.weight is not None
+    tiles = _tiles(gpu, call.up.weight, 2 if is_paired else 4)
+    if _is_dense_across(call.up.weight) and not is_paired:  # Whole lines of L2.
+        return tiles | {"block_n": 2 * tiles["block_n"]}
+    if tiles["repeats_x"] and len(call.x) == 1 and tiles["width"] <= 2 * tiles["block_k"]:
+        return tiles | {"registers": 64}  # The assembler would take fewer, and load in turns.
+    return tiles
+
+
+def _down_tiles(gpu: DeviceInfo, call: Experts[Tensor]) -> dict[str, Any]:
+    tiles = _tiles(gpu, call.down, 8)
+    programs = len(call.x) * call.down.shape[1] // tiles["block_n"]
+    if _is_dense_across(call.down) and programs < 2 * gpu.num_sms:  # So each needs more loads.
+        return tiles | {"block_k": 2 * tiles["block_k"], "num_warps": 16}
+    return tiles | ({"registers": 128} if tiles["repeats_x"] else {})
+
+
 def steps(
     gpu: DeviceInfo,
     call: Experts[Tensor],
@@ -206,8 +229,7 @@ def steps(
     shared |= {"pdl": gpu.has_pdl, "reads_once": tokens == 1}
     hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
 
-    is_paired = call.up.inner is not None and call.up.inner.weight is not None
-    tiles, binding = _tiles(gpu, call.up.weight, 2 if is_paired else 4), Binding()
+    tiles, binding = _up_tiles(gpu, call), Binding()
     up = gpu.tuned(UpConfig(**tiles, **shared, sharers=top_k, gate_parity=call.gate_parity))
     up = bind_stacks(binding, up, call.up, hidden.shape[2])
     choice, copies = {"ids": call.ids}, 1
@@ -218,7 +240,7 @@ def steps(
     choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
     first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, **choice)
 
-    tiles, binding = _tiles(gpu, call.down, 8), Binding()
+    tiles, binding = _down_tiles(gpu, call), Binding()
     down = gpu.tuned(DownConfig(**tiles, **shared, sharers=1, top_k=top_k))
     bias = () if call.down_bias is None else (Add(call.down_bias),)
     down = bind_stacks(binding, down, Projection(call.down, bias), output.shape[1])

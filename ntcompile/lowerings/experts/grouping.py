@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import ninetoothed.language as ntl
 import torch
@@ -17,14 +18,14 @@ from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tile
 from ntcompile.lowerings.experts.stacks import expert_of
 from ntcompile.runtime import Config, Kernel, Launch, Operands
 
-_BLOCK = 1024
-
 
 @dataclass(frozen=True, kw_only=True)
 class GroupingConfig(Config):
     num_experts: int
     bounds: str
     block_m: int
+    # The ids that are read at a time.
+    block_n: int
 
     @property
     def bins(self) -> int:
@@ -34,12 +35,12 @@ class GroupingConfig(Config):
 
 def arrangement(config: GroupingConfig, tensors: Operands) -> Operands:
     """A program for each expert. Each reads all the ids, so none waits for another."""
-    ids = looped(tiled(tensors["ids"].flatten(), _BLOCK), 0).expand((config.num_experts,))
+    ids = looped(tiled(tensors["ids"].flatten(), config.block_n), 0).expand((config.num_experts,))
     return {"ids": ids, **{name: as_pointer(tensors[name]) for name in ("pairs", "experts")}}
 
 
 def _bins(config: GroupingConfig, ids: Tile, step: Tile) -> tuple[Tile, Tile]:
-    places = step * _BLOCK + ntl.arange(0, _BLOCK)
+    places = step * config.block_n + ntl.arange(0, config.block_n)
     expert, exists = expert_of(config, ids[step])
     inside = places < ids.source.shape[0] * ids.source.shape[1]
     return places, ntl.where(inside & exists, expert, config.num_experts)
@@ -77,8 +78,10 @@ KERNEL = Kernel(
 )
 
 
-def launch(config: GroupingConfig, ids: Tensor) -> Launch:
+def launch(ids: Tensor, **fields: Any) -> Launch:
     """Each expert that has a pair may leave one tile partly empty."""
+    num_warps = 8 if ids.numel() > 1024 else 4
+    config = GroupingConfig(**fields, block_n=256 * num_warps, num_warps=num_warps)
     tiles = triton.cdiv(ids.numel(), config.block_m) + min(config.num_experts, ids.numel())
     pairs = ids.new_empty((tiles, config.block_m), dtype=torch.int32)
     return KERNEL(config, ids=ids, pairs=pairs, experts=pairs.new_empty(tiles))
