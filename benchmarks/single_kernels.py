@@ -93,6 +93,17 @@ class Varied(Replay):
         self.firsts = [model.inputs[0].detach().roll(shift, -1) for shift in range(self.repeats)]
 
 
+class WithGradients(Replay):
+    """A forward and a backward pass of a formula whose result has its first input's shape."""
+
+    trains = True
+
+    def setup(self, model: Any, compile: Compile) -> None:
+        super().setup(model, compile)
+        forward, upstream = self.call, model.inputs[0].detach().roll(1)
+        self.call = lambda first: torch.autograd.grad(forward(first), [*model.inputs], upstream)
+
+
 def rms_norm(x: Tensor, weight: Tensor) -> list[Tensor]:
     wide = x.float()
     return [weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)]
@@ -210,6 +221,10 @@ def cases() -> Iterator[Case]:
         (silu_mul, [rows, rows]),
     ):
         yield case(function.__name__, function, shapes, [*PEERS, OURS, TUNED], memory_bound=True)
+
+    for width in (896, 4096):
+        build = functools.partial(Formula, rms_norm, [(8192, width), (width,)], torch.bfloat16)
+        yield Case(f"rms_norm, gradients, {width}", build, WithGradients(), [*PEERS, ntops()])
 
     uncounted = calling("ntops, no count", uncounted_product, ours=True)
     for m, n, k in ((4096, 16384, 4096), (2048, 8192, 2048), (600, 3000, 5000)):

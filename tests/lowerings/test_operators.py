@@ -25,6 +25,7 @@ from ntcompile.runtime.plan import placeholder
 ONE_OF_EACH = [
     "rms_norm-residual",
     "rms_norm_dynamic_eps-plain",
+    "rms_norm_backward-summed",
     "layer_norm-residual",
     "sandwich_norm-plain",
     "gate-transposed",
@@ -32,7 +33,7 @@ ONE_OF_EACH = [
     "matmul_nnz-relu_squared",
     "gemm-qkv_5",
     "dequantize-nibbles",
-    "experts-one_token",
+    "experts-gated_1",
     "route-softmax",
     "routed_experts-tokens_1",
     "cross_entropy-summed",

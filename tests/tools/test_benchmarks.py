@@ -12,8 +12,8 @@ from tiny_models import tiny_model, tokens
 
 from ntcompile.tools.bench import widening
 from ntcompile.tools.bench.compare import Case, compare
-from ntcompile.tools.bench.contender import Contender, Runner, ntops
-from ntcompile.tools.bench.workloads import Prefill, Workload
+from ntcompile.tools.bench.contender import EAGER, Contender, Runner, ntops
+from ntcompile.tools.bench.workloads import Decode, Prefill, Workload
 
 
 @pytest.mark.parametrize("benchmark_name", ["end_to_end", "single_kernels"])
@@ -63,13 +63,22 @@ def test_a_huge_model_is_widened_one_module_at_a_time(family, monkeypatch):
     assert lean.get_parameter(weight).data_ptr() == model.get_parameter(weight).data_ptr()
 
 
+@pytest.mark.parametrize("spelling", ["batched_mm", "grouped_mm"])
+@torch.no_grad()
+def test_float32_experts_have_a_reference(spelling):
+    model = tiny_model("qwen3_moe", dtype=torch.float32, num_hidden_layers=1)
+    model.set_experts_implementation(spelling)
+    eager = Runner(EAGER, Decode(filled=3, slots=64, checked_steps=2), model)
+    torch.testing.assert_close(eager.reference(), eager.prepare()["outputs"])
+
+
 @pytest.mark.slow
 @torch.no_grad()
 def test_experts_are_checked_under_one_routing_and_timed_under_their_own():
     model = tiny_model("qwen3_moe", dtype=torch.bfloat16, num_hidden_layers=1)
     model.set_experts_implementation("batched_mm")
     workload, backend = Prefill(length=3), Compiled()
-    eager = Runner(Contender("eager"), copy.copy(workload), model)
+    eager = Runner(EAGER, copy.copy(workload), model)
     (exact,), (expected,) = eager.reference(), eager.prepare()["outputs"]
 
     model.model.layers[0].mlp.gate.weight.neg_()  # Now it chooses the others.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ntcompile.tools.bench.routing import expert_layers
+
 # Beyond this, the wide weights would crowd the contenders out of the GPU.
 MAX_WIDE_BYTES = 16 << 30
 
@@ -31,6 +33,8 @@ def widened(model: Any) -> Any:
         for w in weights
     }
     wide = copy.deepcopy(model, dict(copies)).to(dtype)
+    if dtype == torch.float64 and expert_layers(wide):  # `grouped_mm` has no float64.
+        wide.set_experts_implementation("eager")
     narrow = {id(copies[key]): source for key, source in sources.items()}
     for module in wide.modules():
         for weight in module.parameters(recurse=False):

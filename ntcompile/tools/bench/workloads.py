@@ -34,11 +34,11 @@ def _tokens(model: Any, *shape: int) -> Tensor:
 
 
 def _read_prompt(model: Any, prompt: Tensor, cache: Any) -> Tensor:
-    """In chunks, so that a long prompt fits in any precision."""
+    """In chunks, so that a long prompt or a large batch fits in any precision."""
     from ntcompile._compat.transformers import cache_argument  # transformers is optional.
 
     with grouped_experts(model):
-        for chunk in prompt.split(_CHUNK, 1):
+        for chunk in prompt.split(max(_CHUNK // len(prompt), 1), 1):
             logits = model(chunk, **cache_argument(model, cache), logits_to_keep=1).logits
     return logits
 
