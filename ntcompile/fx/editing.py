@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -172,6 +172,10 @@ class Editor:
         """Change some arguments of one of our ops. Its outputs keep their layout."""
         call = dataclasses.replace(OPS[node.target].from_arguments(node.args), **changes)
         self._pending.arguments[node] = tuple(call.arguments().values())
+
+    def redirect(self, node: Node, operands: Mapping[Node, Node]) -> None:
+        """Give `node` other operands, wherever they are among its arguments."""
+        self._pending.arguments[node] = map_arg(node.args, lambda old: operands.get(old, old))
 
     def hoist(self, late: Sequence[Node]) -> None:
         """Move what `late_inputs` found to before the place. That changes no value."""

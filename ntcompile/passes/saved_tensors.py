@@ -44,16 +44,34 @@ def _exposed(graph: Graph) -> list[Any]:
     return [*graph.find_nodes(op="placeholder"), *argument(graph.output_node(), 0)]
 
 
+def _is_recomputed(node: Node) -> bool:
+    return node.meta.get("recompute", True) not in SAVING
+
+
+def _with_sources(nodes: Iterable[Node]) -> set[Node]:
+    """These, and all that a checkpoint reads to make them again."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            if _is_recomputed(node) and not is_size(node):
+                pending += node.all_input_nodes
+    return found
+
+
+def _read_in_backward(graph: Graph) -> list[Node]:
+    forward = (node for node in graph.nodes if not is_backward(node))
+    return [n for n in forward if any(is_backward(u) and not is_size(u) for u in n.users)]
+
+
 @per_graph
 def saved_by_eager(graph: Graph) -> set[int]:
     """The places among the inputs and outputs of those that the backward reads where they lie."""
     if not is_training(graph):
         return set()
-    read = {
-        skip_while(node, is_view)
-        for node in graph.nodes
-        if not is_backward(node) and any(is_backward(u) and not is_size(u) for u in node.users)
-    }
+    direct = _read_in_backward(graph)
+    sources = (node for node in _with_sources(direct) if not _is_recomputed(node))
+    read = {skip_while(node, is_view) for node in (*direct, *sources)}
     return {
         i
         for i, node in enumerate(_exposed(graph))
@@ -82,9 +100,8 @@ def _stale_in_backward(graph: Graph) -> set[Node]:
 
 
 def _writable_after(forward: Node) -> set[Node]:
-    """A checkpointed block reads only its own inputs, as it does in eager."""
-    is_recomputed = forward.meta.get("recompute", True) not in SAVING
-    return set() if is_recomputed else _writable_by_caller(forward.graph)
+    """An op that a checkpoint runs again saves nothing. `match_recomputed` guards its sources."""
+    return set() if _is_recomputed(forward) else _writable_by_caller(forward.graph)
 
 
 def may_be_overwritten(operand: Node, forward: Node) -> bool:
@@ -174,7 +191,30 @@ def match_loss(backward: Node) -> Match | None:
     return Match(root=backward, rewrite=rewrite)
 
 
+@per_graph
+def _needed_in_backward(graph: Graph) -> set[Node]:
+    return _with_sources(_read_in_backward(graph))
+
+
+def match_recomputed(forward: Node) -> Match | None:
+    """Run again for one result, an op also reads what its others need, such as a threshold."""
+    if not (_is_recomputed(forward) and forward in _needed_in_backward(forward.graph)):
+        return None
+    writable = _writable_by_caller(forward.graph)
+    at_risk = [
+        operand
+        for operand in filter(is_tensor, forward.all_input_nodes)
+        if any(_owner(n) in writable for n in _with_sources([operand]) if not _is_recomputed(n))
+    ]
+
+    def rewrite(edit: Editor) -> None:
+        edit.redirect(forward, {operand: _saved_copy(edit, operand) for operand in at_risk})
+
+    return Match(root=forward, rewrite=rewrite) if at_risk else None
+
+
 RULES = [
     Rule("saved_tensors", Stage.PREPARE, (AttentionBackward.overload,), match_attention),
     Rule("saved_tensors", Stage.PREPARE, (LinearCrossEntropy.overload,), match_loss),
+    Rule("saved_tensors", Stage.CLEAN_UP, tuple(OPS), match_recomputed),
 ]

@@ -170,3 +170,23 @@ def test_a_checkpoint_recomputes_nothing_from_a_result_that_the_caller_may_write
         return torch.autograd.grad(activated.sum(), inputs)
 
     check_steps(steps, lambda q, k, v: saving_attention(q, k, v, block), inductor=True)
+
+
+@pytest.mark.parametrize("overwritten", ["threshold", "padding"])
+def test_a_checkpoint_recomputes_a_counted_product_without_what_only_the_count_reads(overwritten):
+    def model(x, weight, threshold, padding):
+        def block(x):
+            y = (x @ weight).relu()
+            return y.sin(), ((y > threshold) & ~padding[:, None]).sum(0)
+
+        return checkpoint(block, x, use_reentrant=False)
+
+    def steps(function, dtype):
+        x, weight = (randn(16, 16).to(dtype).requires_grad_() for _ in range(2))
+        counted = {"threshold": randn(16).to(dtype), "padding": randn(16) > 0}
+        activated, _ = function(x, weight, *counted.values())
+        counted[overwritten].fill_(1)
+        return torch.autograd.grad(activated.sum(), (x, weight))
+
+    backend = check_steps(steps, model, fused={"matmul_nnz": 1})
+    assert backend.calls["aten.maximum"] == 2  # The factors, which eager reads too, are not copied.
