@@ -80,8 +80,13 @@ class Reference:
             return False
         twice = self.undisturbed.eager
         once = Reference(dataclasses.replace(self.undisturbed.program, checkpoint=None)).eager
-        inputs = (label for label in once if "input" in label)
-        return any(not torch.equal(once[k].nan_to_num(), twice[k].nan_to_num()) for k in inputs)
+        repeated = (k for k in once if "input" in k and once[k]._version != twice[k]._version)
+        # A write of the same values shows too, where it undoes one made before the backward.
+        return any(
+            not torch.equal(once[k].nan_to_num(), run[k].nan_to_num())
+            for k in repeated
+            for run in (twice, self.eager)
+        )
 
     @functools.cached_property
     def undisturbed(self):
