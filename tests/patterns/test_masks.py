@@ -107,3 +107,20 @@ def test_hidden_tiles_are_not_read(queries):
     k[:, :, 128:] = v[:, :, 128:] = math.nan
     actual = torch.compile(lambda *x: sdpa(*x), backend=Compiled())(q, k, v, mask)
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("length", [8, 200])
+@pytest.mark.parametrize("firsts", [(math.inf, -1), (1, -math.inf)], ids=["query", "key"])
+def test_a_query_with_no_finite_score_does_not_affect_the_others(length, firsts):
+    def attend(q, k, v, visible):
+        bias = torch.where(visible, 0.0, torch.finfo(q.dtype).min)
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+    q, k, v = qkv(length, length)
+    q[..., 0].abs_()
+    q[..., 0, 0], k[..., 0, 0] = firsts
+    visible = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+    backend = Compiled()
+    actual = torch.compile(attend, backend=backend)(q, k, v, visible)
+    assert backend.report.fused == ONE
+    torch.testing.assert_close(actual[:, :, 1:], attend(q, k, v, visible)[:, :, 1:])
