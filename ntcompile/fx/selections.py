@@ -2,9 +2,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from ntcompile.fx.nodes import aten, calls, dtype
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.nodes import aten, calls, dtype, value
 from ntcompile.fx.scalars import as_stored, constant
 from ntcompile.fx.views import is_broadcast, is_cast, is_conversion, walk_while
 
@@ -25,3 +27,12 @@ def as_selection(bias: Node) -> tuple[Node, bool, float] | None:
     for cast in filter(is_cast, reversed(steps)):
         fill = float(as_stored(fill, dtype(cast)))
     return condition, chosen == 0, fill
+
+
+def bias_where(edit: Editor, visible: Node, fill: float, bias_dtype: torch.dtype) -> Node:
+    """`where(visible, 0, fill)`."""
+    sides = (
+        edit.call(aten.full.default, [], side, dtype=bias_dtype, device=value(visible).device)
+        for side in (0.0, fill)
+    )
+    return edit.call(aten.where.self, visible, *sides)

@@ -109,18 +109,43 @@ def test_hidden_tiles_are_not_read(queries):
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("length", [8, 200])
-@pytest.mark.parametrize("firsts", [(math.inf, -1), (1, -math.inf)], ids=["query", "key"])
-def test_a_query_with_no_finite_score_does_not_affect_the_others(length, firsts):
-    def attend(q, k, v, visible):
-        bias = torch.where(visible, 0.0, torch.finfo(q.dtype).min)
-        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+def under_lowest_bias(q, k, v, visible):
+    lowest = q.new_full((), torch.finfo(q.dtype).min)
+    return (q @ k.mT / 4 + torch.where(visible, q.new_zeros(()), lowest)).softmax(-1) @ v
 
-    q, k, v = qkv(length, length)
-    q[..., 0].abs_()
-    q[..., 0, 0], k[..., 0, 0] = firsts
+
+def under_bias_and_selection(q, k, v, visible):
+    scores = q @ k.mT / 4 + torch.where(visible, 0.0, torch.finfo(q.dtype).min)
+    return scores.masked_fill(visible[2].roll(3), -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("length", [8, 200])
+@pytest.mark.parametrize(
+    "attend, dtype",
+    [
+        (under_lowest_bias, torch.float32),
+        (under_lowest_bias, torch.float16),
+        (under_bias_and_selection, torch.float32),
+    ],
+)
+def test_an_added_mask_does_not_hide_an_infinite_query(attend, dtype, length):
+    q, k, v = (x.to(dtype) for x in qkv(length, length))
+    q[..., 0, 0], k[..., 0, 0] = math.inf, -1
     visible = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+    assert attend(q, k, v, visible)[:, :, 0].isnan().all()
     backend = Compiled()
     actual = torch.compile(attend, backend=backend)(q, k, v, visible)
     assert backend.report.fused == ONE
-    torch.testing.assert_close(actual[:, :, 1:], attend(q, k, v, visible)[:, :, 1:])
+    assert actual[:, :, 0].isnan().all() and actual[:, :, 1:].isfinite().all()
+
+
+@pytest.mark.parametrize("length", [8, 200])
+def test_a_query_with_no_finite_score_does_not_affect_the_others(length):
+    q, k, v = qkv(length, length)
+    q[..., 0].abs_()
+    k[..., 0, 0] = -math.inf
+    visible = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+    backend = Compiled()
+    actual = torch.compile(under_lowest_bias, backend=backend)(q, k, v, visible)
+    assert backend.report.fused == ONE
+    torch.testing.assert_close(actual[:, :, 1:], under_lowest_bias(q, k, v, visible)[:, :, 1:])

@@ -17,7 +17,7 @@ from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import aten, calls, dtype, is_tensor, shape
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.scalars import as_sympy
-from ntcompile.fx.selections import as_selection
+from ntcompile.fx.selections import as_selection, bias_where
 from ntcompile.fx.views import is_broadcast, simplest, skip_while
 from ntcompile.ops import OPS, Attention, AttentionBackward
 from ntcompile.ops.attention.masking import NEGLIGIBLE, Masked
@@ -104,14 +104,18 @@ def match(node: Node) -> Match | None:
     queries, keys = shape(call.query)[2], shape(call.key)[2]
     band, selection = Band(call.lower, call.upper, call.from_end), _read(call)
     bias = skip_while(simplest(call.mask), is_broadcast)
-    identity = (selection or (bias, call.fill), band, as_sympy(queries), as_sympy(keys))
+    adds = dtype(call.mask) != torch.bool and call.fill != NEGLIGIBLE
+    identity = (selection or (bias, call.fill), adds, band, as_sympy(queries), as_sympy(keys))
 
     def simplified(edit: Editor) -> Masked[Any]:
         if selection is None:
             return Masked(mask=bias, fill=call.fill, **band._asdict())
         proved, rest = _split(band, *selection, queries, keys)
-        fill = selection[1] if rest else None
-        return Masked(mask=_conjunction(edit, rest), fill=fill, **proved._asdict())
+        mask, fill = _conjunction(edit, rest), selection[1] if rest else None
+        if adds and mask is not None and fill is not None:
+            # In place of an infinite score, a finite fill would hide eager's NaN.
+            mask, fill = bias_where(edit, mask, fill, dtype(call.mask)), None
+        return Masked(mask=mask, fill=fill, **proved._asdict())
 
     def rewrite(edit: Editor) -> None:
         maskings = _maskings(node.graph)

@@ -13,7 +13,7 @@ from torch.fx import Node
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, dtype, shape, value
 from ntcompile.fx.rule import require, require_supported
-from ntcompile.fx.selections import as_selection
+from ntcompile.fx.selections import as_selection, bias_where
 from ntcompile.fx.sizes import equal, known
 from ntcompile.ops.attention.masking import NEGLIGIBLE
 from ntcompile.patterns.attention.scores import Bias, Scores, Selection
@@ -70,12 +70,15 @@ def _centred(edit: Editor, bias: Node) -> Node:
     return edit.cast(edit.call(aten.where.self, is_moderate, centred, bias), torch.float32)
 
 
-def _lowest_as_selection(mask: Bias | Selection) -> Bias | Selection:
+def _lowest_in_float32(edit: Editor, mask: Bias | Selection, has_floor: bool) -> Bias | Selection:
     """Adding float16's lowest value swallows a score there, but not in a float32 kernel."""
     if isinstance(mask, Bias) and mask.factor == 1 and dtype(mask.tensor) == torch.float16:
         selection = as_selection(mask.tensor)
         if selection is not None and selection[2] == torch.finfo(torch.float16).min:
-            return Selection(*selection[:2], torch.finfo(torch.float32).min)
+            lowest = Selection(*selection[:2], torch.finfo(torch.float32).min)
+            if has_floor:  # It lifts the fill again, which then swallows nothing.
+                return lowest
+            return Bias(bias_where(edit, _visible(edit, lowest), lowest.fill, torch.float32), 1)
     return mask
 
 
@@ -93,7 +96,7 @@ def build_mask(edit: Editor, scores: Scores, centres: bool) -> dict[str, Any]:
         return {}
     sizes = max(scores.masked_shapes, key=len)
     masks: list[Any] = [
-        _moved(edit, _lowest_as_selection(mask), own_sizes, sizes)
+        _moved(edit, _lowest_in_float32(edit, mask, scores.floor is not None), own_sizes, sizes)
         for mask, own_sizes in zip(scores.masks, scores.masked_shapes)
     ]
     fill, floor = None, -math.inf if scores.floor is None else scores.floor
@@ -106,8 +109,9 @@ def build_mask(edit: Editor, scores: Scores, centres: bool) -> dict[str, Any]:
             mask = _centred(edit, _as_bias(edit, masks, torch.float64))
         else:
             mask = _as_bias(edit, masks, torch.float32)
-        if any(isinstance(mask, Selection) for mask in masks):
-            fill = NEGLIGIBLE  # A selection drops its score, even a NaN.
+        # A selection drops its score, even a NaN.
+        if fills := [mask.fill for mask in masks if isinstance(mask, Selection)]:
+            fill = -math.inf if max(floor, *fills) == -math.inf else NEGLIGIBLE
         if scores.floor is not None:
             mask = edit.call(aten.clamp_min.default, edit.cast(mask, torch.float32), floor)
 
