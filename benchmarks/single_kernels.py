@@ -224,7 +224,9 @@ def cases() -> Iterator[Case]:
 
     for width in (896, 4096):
         build = functools.partial(Formula, rms_norm, [(8192, width), (width,)], torch.bfloat16)
-        yield Case(f"rms_norm, gradients, {width}", build, WithGradients(), [*PEERS, ntops()])
+        forward = ntops("ntops, forward only", options={"ntops.disable": ["rms_norm_backward"]})
+        contenders = [*PEERS, ntops(), forward]
+        yield Case(f"rms_norm, gradients, {width}", build, WithGradients(), contenders)
 
     uncounted = calling("ntops, no count", uncounted_product, ours=True)
     for m, n, k in ((4096, 16384, 4096), (2048, 8192, 2048), (600, 3000, 5000)):

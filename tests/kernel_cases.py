@@ -27,6 +27,7 @@ from ntcompile.ops import (
     RmsNorm,
     RmsNormBackward,
     RmsNormDynamicEps,
+    RmsNormWithRstd,
     Rope,
     Route,
     RoutedExperts,
@@ -119,6 +120,18 @@ def rms_norm_backward(
         weight_dtype=dtype,
         order=order or list(range(len(shape))),
     )
+
+
+@cases(
+    plain={},
+    residual={"residual": True},
+    one_row={"shape": (1, 576)},
+    wide={"shape": (2, 20000), "residual": True},
+    heads={"shape": (2, 3, 5, 80), "order": [0, 2, 1, 3]},
+    **LAYOUTS,
+)
+def rms_norm_with_rstd(dtype, **changes):
+    return RmsNormWithRstd(**rms_norm(dtype, **changes).arguments())
 
 
 @cases(plain={})

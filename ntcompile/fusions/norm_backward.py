@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -24,6 +23,7 @@ from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import (
     aten,
     calls,
+    downstream,
     dtype,
     is_tensor,
     is_training,
@@ -107,14 +107,6 @@ def _is_pointwise(node: Node) -> bool:
     return is_product(node) or calls(node, aten.pow, aten.expand, aten.add, aten.sub)
 
 
-def _downstream(start: Node, through: Any, depth: int) -> Iterator[Node]:
-    level = [start]
-    for _ in range(depth):
-        level = list(dict.fromkeys(user for node in level for user in node.users))
-        yield from level
-        level = list(filter(through, level))
-
-
 def _is_one(ratio: Any) -> bool:
     return close(sympy.cancel(ratio), 1)
 
@@ -130,7 +122,7 @@ def _x_grad(formulas: _Formulas, row_sum: Node) -> tuple[Node, Node, Node | None
         return None
     mean = formulas.symbol(row_sum) / by_row / as_sympy(shape(x)[-1])
     found = None
-    for node in _downstream(row_sum, _is_pointwise, _DEPTH):
+    for node in downstream(row_sum, _is_pointwise, _DEPTH):
         if not (calls(node, *_ARITHMETIC) or is_conversion(node)):
             continue
         terms = sympy.Add.make_args(sympy.expand(formulas.of(node)))
@@ -169,7 +161,7 @@ def match(node: Node) -> Match | None:
         return None
     norm = RmsNorm.from_arguments(node.args)
     x, formulas = norm.x, _Formulas(norm)
-    sums = [n for n in _downstream(x, is_product, 6) if calls(n, aten.sum)]
+    sums = [n for n in downstream(x, is_product, 6) if calls(n, aten.sum)]
     sums = [total for total in sums if equal(shape(first_input(total)), shape(x))]
     *rows, last = range(value(x).ndim)
     by_column = [total for total in sums if reduced_dims(total) == rows]

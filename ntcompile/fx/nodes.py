@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -114,6 +114,15 @@ def is_training(graph: torch.fx.Graph) -> bool:
 def users(node: Node) -> list[Node]:
     """The forward nodes that need this one's elements."""
     return [user for user in node.users if not _only_backward(user)]
+
+
+def downstream(start: Node, through: Callable[[Node], bool], depth: int) -> Iterator[Node]:
+    """The users of `start`, breadth first, and theirs where `through` holds."""
+    level = [start]
+    for _ in range(depth):
+        level = list(dict.fromkeys(user for node in level for user in node.users))
+        yield from level
+        level = list(filter(through, level))
 
 
 def _only_backward(node: Node) -> bool:

@@ -23,7 +23,7 @@ from ntcompile.lowerings.arranging import (
 )
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
-from ntcompile.ops import LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
+from ntcompile.ops import LayerNorm, RmsNorm, RmsNormDynamicEps, RmsNormWithRstd, SandwichNorm
 from ntcompile.ops.norm import MAX_WHOLE_ROW
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
@@ -45,7 +45,7 @@ class RmsNormConfig(Config):
 
 def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
     rows = {name: tensors.pop(name) for name in _PARAMETERS if name in tensors}
-    eps = tensors.pop("dynamic_eps", None)
+    eps, rstd = tensors.pop("dynamic_eps", None), tensors.pop("rstd", None)
     arranged = {
         name: looped(tiled(tensor.flatten(0, tensor.ndim - 1), config.block_m, config.block_n), 1)
         for name, tensor in tensors.items()
@@ -54,6 +54,8 @@ def arrangement(config: RmsNormConfig, tensors: Operands) -> Operands:
         tiles = tiled(row, 1, config.block_n)
         chunks = tiles if config.one_chunk else looped(tiles, 1)
         arranged[name] = broadcast(chunks, arranged["x"].shape)
+    if rstd is not None:
+        arranged["rstd"] = tiled(rstd.flatten(0, rstd.ndim - 1), config.block_m, 1)
     return arranged if eps is None else arranged | {"dynamic_eps": as_pointer(eps)}
 
 
@@ -67,8 +69,9 @@ def _summed(x: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool) -> T
 
 
 def application(
-    config, output, total, x, residual, weight, bias, first_weight, eps, first_eps, dynamic_eps
-) -> None:
+    config, output, total, rstd, x, residual, weight, bias, first_weight,
+    eps, first_eps, dynamic_eps,
+) -> None:  # fmt: skip
     pdl_launch_dependents(config)
     pdl_wait(config)
     width = x.source.shape[-1]
@@ -84,7 +87,8 @@ def application(
         if config.centred:
             inside = ntl.arange(0, config.block_n)[None, :] < width
             values = ntl.where(inside, values - ntl.sum(values, 1)[:, None] / width, 0.0)
-        normed = rms_norm(values, width, epsilon, weight, config.offset)
+        factor = inverse_rms(values * values, width, epsilon)
+        normed = apply_norm_weight(values * factor, weight, config.offset)
         output[0] = normed if bias is None else normed + f32(bias)
     else:  # The row does not fit in registers, so it is read twice.
         squares = ntl.zeros((config.block_m, config.block_n), ntl.float32)
@@ -96,6 +100,8 @@ def application(
             normed = _summed(x, residual, total, chunk, False) * factor
             weights = None if weight is None else weight[chunk]
             output[chunk] = apply_norm_weight(normed, weights, config.offset)
+    if rstd is not None:
+        rstd = factor
 
 
 KERNEL = Kernel(
@@ -103,6 +109,7 @@ KERNEL = Kernel(
     arrangement,
     application,
     **dict.fromkeys(("output", "total", "x", "residual"), "*rows WIDTH"),
+    rstd="*rows _",
     **dict.fromkeys(_PARAMETERS, "_ WIDTH"),
     dynamic_eps="_",
 )
@@ -110,6 +117,7 @@ KERNEL = Kernel(
 
 @lowers(RmsNorm)
 @lowers(RmsNormDynamicEps)
+@lowers(RmsNormWithRstd)
 @lowers(LayerNorm)
 @lowers(SandwichNorm)
 def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Candidates:
@@ -117,9 +125,10 @@ def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Cand
     if width > MAX_WHOLE_ROW and isinstance(call, (LayerNorm, SandwichNorm)):
         return
     total = None if call.residual is None else outputs[1]
-    output, total, x, residual = as_rows([outputs[0], total, call.x, call.residual], call.order)
+    rstd = outputs[-1] if isinstance(call, RmsNormWithRstd) else None
+    by_row = as_rows([outputs[0], total, rstd, call.x, call.residual], call.order)
     block_n = power_of_two(width) if width <= MAX_WHOLE_ROW else 4096
-    tile = row_tile(gpu, x.numel() // width, block_n)
+    tile = row_tile(gpu, call.x.numel() // width, block_n)
     config = RmsNormConfig(
         **tile,
         block_n=block_n,
@@ -128,7 +137,7 @@ def lower(gpu: DeviceInfo, call: RmsNorm[Tensor], outputs: list[Tensor]) -> Cand
         first_offset=getattr(call, "first_offset", 0.0),
         centred=isinstance(call, LayerNorm),
     )
-    operands = {"output": output, "total": total, "x": x, "residual": residual}
+    operands = dict(zip(("output", "total", "rstd", "x", "residual"), by_row))
     operands |= {name: getattr(call, name, None) for name in ("eps", "first_eps", "dynamic_eps")}
     for name in _PARAMETERS:
         if (row := getattr(call, name, None)) is not None:

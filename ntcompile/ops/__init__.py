@@ -9,7 +9,14 @@ from ntcompile.ops.cross_entropy import LinearCrossEntropy
 from ntcompile.ops.experts import Experts, Route, RoutedExperts
 from ntcompile.ops.gemm import Dequantize, Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
-from ntcompile.ops.norm import LayerNorm, RmsNorm, RmsNormBackward, RmsNormDynamicEps, SandwichNorm
+from ntcompile.ops.norm import (
+    LayerNorm,
+    RmsNorm,
+    RmsNormBackward,
+    RmsNormDynamicEps,
+    RmsNormWithRstd,
+    SandwichNorm,
+)
 from ntcompile.ops.rope import Rope
 from ntcompile.ops.user_kernel import UserKernel
 
@@ -30,6 +37,7 @@ __all__ = [
     "RmsNorm",
     "RmsNormBackward",
     "RmsNormDynamicEps",
+    "RmsNormWithRstd",
     "Rope",
     "Route",
     "RoutedExperts",

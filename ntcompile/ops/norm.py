@@ -13,9 +13,12 @@ MAX_WHOLE_ROW = 1 << 14
 MAX_BACKWARD_ROW, MAX_OUTPUT_GRADS = 1 << 13, 3
 
 
+def _rstd(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(widen(x).square().mean(-1, keepdim=True) + eps)
+
+
 def normalise(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
-    x = widen(x)
-    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    normed = widen(x) * _rstd(x, eps)
     return normed if weight is None else normed * (widen(weight) + offset)
 
 
@@ -56,6 +59,20 @@ class RmsNormDynamicEps(RmsNorm[T]):
 
     def reference(self: RmsNormDynamicEps[Tensor]) -> list[Tensor]:
         return RmsNorm.reference(replace(self, eps=self.dynamic_eps))  # type: ignore[arg-type]
+
+
+@operator("rms_norm_with_rstd")
+@dataclass(kw_only=True)
+class RmsNormWithRstd(RmsNorm[T]):
+    """A last output holds each row's `rsqrt(mean(x ** 2) + eps)` in float32."""
+
+    def allocate(self: RmsNormWithRstd[Tensor]) -> list[Tensor]:
+        column = [*self.x.shape[:-1], 1]
+        return [*RmsNorm.allocate(self), empty_in_order(self.x, column, self.order, torch.float32)]
+
+    def reference(self: RmsNormWithRstd[Tensor]) -> list[Tensor]:
+        total = self.x if self.residual is None else self.x + self.residual
+        return [*RmsNorm.reference(self), _rstd(total, self.eps)]
 
 
 @operator("layer_norm")
@@ -120,7 +137,7 @@ class RmsNormBackward(Op[T]):
 
     def reference(self: RmsNormBackward[Tensor]) -> list[Tensor]:
         x, grad = widen(self.x), torch.stack(list(map(widen, self.output_grads))).sum(0)
-        factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+        factor = _rstd(x, self.eps)
         normed, scaled = x * factor, grad * self.weight
         x_grad = factor * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
         x_grad = x_grad if self.residual_grad is None else x_grad + self.residual_grad

@@ -18,7 +18,7 @@ from ntcompile.fusions.gemm import (
 )
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
-from ntcompile.passes import clean_up, saved_tensors
+from ntcompile.passes import clean_up, saved_rstd, saved_tensors
 from ntcompile.passes.attention import block_mask, gqa, layout, masks
 from ntcompile.patterns import activation, layer_norm, norm, rope
 from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
@@ -32,6 +32,7 @@ _IN_ORDER = (
     *(cross_entropy, preserve_sdpa, library, decomposed, counts, dequantize),
     *(layer_norm, norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
+    saved_rstd,  # `saved_tensors` guards the op that it makes too.
     *(gqa, masks, layout, saved_tensors, block_mask),
     norm_backward,  # It starts from a norm that has taken in no sum.
     # A decode step's fusions come before those that would take its norms and rotations.

@@ -105,8 +105,11 @@ def _writable_after(forward: Node) -> set[Node]:
 
 
 def may_be_overwritten(operand: Node, forward: Node) -> bool:
-    is_stale = operand in _stale_in_backward(forward.graph)
-    return is_stale or _owner(operand) in _writable_after(forward)
+    """Unlike under Inductor, which saves an input of the graph where it lies too."""
+    if operand in _stale_in_backward(forward.graph):
+        return True
+    is_input = skip_while(operand, is_view).op == "placeholder"
+    return not is_input and _owner(operand) in _writable_after(forward)
 
 
 def _at_risk(

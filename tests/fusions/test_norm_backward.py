@@ -108,9 +108,31 @@ def test_a_backward_of_the_programs_own(edit):
     assert made(compiled) == (not edit), compiled.reasons
 
 
-def test_the_caller_may_overwrite_an_input_that_eager_does_not_save():
+def test_an_input_of_the_graph():
     x, w = trained(9, 40, dtype=torch.bfloat16), trained(40, dtype=torch.bfloat16)
-    assert not made(check(llama, x, w, fused={"rms_norm": 1}, declined="may be overwritten"))
+    assert made(check(llama, x, w, fused={"rms_norm": 1})) == 1
+
+
+def returning_its_input(x, first, w):
+    hidden = x @ first + 1
+    return hidden, llama(hidden, w)
+
+
+def test_the_caller_may_overwrite_an_output_that_eager_does_not_save():
+    assert not made(check(returning_its_input, *inputs(torch.bfloat16), declined="overwritten"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", [name for name in FUSED_SPELLINGS if name != "power"])
+def test_inductors_backward_gets_the_factor_from_the_forward(name, dynamic):
+    def model(x, first, w):
+        hidden = RMS_NORMS[name](x @ first, w)
+        return RMS_NORMS[name](hidden.tanh() + x @ first, 2 * w)
+
+    options = {"ntops.disable": ["rms_norm_backward"]}
+    compiled = check(model, *inputs(torch.bfloat16), options=options, dynamic=dynamic)
+    assert compiled.calls["ntcompile.rms_norm_with_rstd"] == 2
+    assert compiled.report.fusions["residual_norm"] == 1 and not compiled.calls["aten.mean"]
 
 
 def test_runs_give_the_same_bits():

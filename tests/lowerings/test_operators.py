@@ -25,6 +25,7 @@ from ntcompile.runtime.plan import placeholder
 ONE_OF_EACH = [
     "rms_norm-residual",
     "rms_norm_dynamic_eps-plain",
+    "rms_norm_with_rstd-residual",
     "rms_norm_backward-summed",
     "layer_norm-residual",
     "sandwich_norm-plain",

@@ -1,0 +1,60 @@
+"""Have an RMSNorm's kernel save each row's factor for a backward that Inductor compiles.
+
+Made again there, it would cost the weight's gradient a second pass over the rows.
+"""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from ntcompile.fx.editing import Editor
+from ntcompile.fx.motion import late_inputs
+from ntcompile.fx.nodes import aten, calls, downstream, dtype, is_training, outputs_of, shape
+from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.sizes import equal
+from ntcompile.fx.views import first_input
+from ntcompile.ops import RmsNorm, RmsNormWithRstd
+from ntcompile.patterns.norm import split_eps
+
+# The square, the sum, a division, the eps and the root, with room for casts between them.
+_STEPS = 9
+
+
+def _root_of_mean_square(x: Node, eps: float) -> Node | None:
+    """Not one spelled as a power, whose gradient reads the mean square itself."""
+    column = [*shape(x)[:-1], 1]
+
+    def leads_there(node: Node) -> bool:
+        return not calls(node, aten.add) or equal(shape(node), column)
+
+    for node in downstream(x, leads_there, _STEPS):
+        is_root = calls(node, aten.rsqrt, aten.sqrt) and equal(shape(node), column)
+        if is_root and split_eps(first_input(node)) == (x, eps):
+            return node
+    return None
+
+
+def match(node: Node) -> Match | None:
+    norm, outputs = RmsNorm.from_arguments(node.args), outputs_of(node)
+    x = norm.x if norm.residual is None else outputs.get(1)
+    if x is None or not is_training(node.graph):
+        return None
+    if (root := _root_of_mean_square(x, norm.eps)) is None:
+        return None
+    place = min(node, root)
+    if (late := late_inputs(node.all_input_nodes, place)) is None:
+        return None
+
+    def rewrite(edit: Editor) -> None:
+        edit = edit.at(place, like=node)
+        edit.hoist(late)
+        *results, rstd = edit.op(RmsNormWithRstd(**norm.arguments()))
+        for index, output in outputs.items():
+            edit.substitute(output, results[index])
+        saved = rstd if calls(root, aten.rsqrt) else edit.call(aten.reciprocal.default, rstd)
+        edit.replace(root, edit.cast(saved, dtype(root)))
+
+    return Match(root=node, rewrite=rewrite)
+
+
+RULES = [Rule("saved_rstd", Stage.CLEAN_UP, (RmsNorm.overload,), match)]
