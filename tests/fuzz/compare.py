@@ -148,6 +148,10 @@ def _judge(program, reference, codegen):
         # It is up to us to keep Inductor's attention rewrite from what it gets wrong.
         plain = _run(program, reference, _inductor(codegen, pattern_matcher=False))
         excused = {key for key in excused if "values" not in key[0] or key in plain.differences}
+    if program.after and ("raises RuntimeError", "") in excused:
+        # It stops at a write before the backward. Without those, it shows its other faults.
+        calm, plain = reference.undisturbed, _inductor(codegen, pattern_matcher=False)
+        excused |= set(_run(calm.program, calm, plain).differences)
     if any(kind.startswith("raises") for kind, _ in excused):
         # Whether AOTAutograd notices a second derivative depends on what the graph saves.
         is_unsupported = any("double backward" in detail for detail in peer.differences.values())
