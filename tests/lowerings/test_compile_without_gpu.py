@@ -6,7 +6,7 @@ from processes import ROOT, run
 
 # One call for each kernel. `--exhaustive` compiles every case in two dtypes.
 CALLS = [
-    "rms_norm-residual:bfloat16",
+    "rms_norm_with_rstd-residual:bfloat16",
     "rms_norm_backward-summed:bfloat16",
     "gate-clamped:float16",
     "rope-interleaved:float32",
