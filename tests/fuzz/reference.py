@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import itertools
+import math
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import keystr, tree_leaves_with_path
@@ -36,6 +38,17 @@ class _Ties(TorchFunctionMode):
             ordered = args[0].detach().nan_to_num().sort().values
             self.found |= bool((ordered.diff() == 0).any())
         return function(*args, **(kwargs or {}))
+
+
+class _HiddenKeysUnread(TorchFunctionMode):
+    """SDPA adds its mask, so a key that is infinite spreads to the queries that cannot see it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_masked = function is F.scaled_dot_product_attention and len(args) == 4 and not kwargs
+        if not is_masked or getattr(args[3], "dtype", None) != torch.bool:
+            return function(*args, **(kwargs or {}))
+        q, k, v, visible = args
+        return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~visible, -math.inf).softmax(-1) @ v
 
 
 class Reference:
@@ -108,7 +121,8 @@ class Reference:
             for dropped in itertools.combinations(planted, count):
                 before = [line for line in self.program.before if line not in dropped]
                 runs.append(Reference(dataclasses.replace(self.program, before=before)).exact)
-        return runs
+        with _HiddenKeysUnread():  # One value may be hidden from some of the queries only.
+            return [*runs, Reference(self.program).exact]
 
     @functools.cached_property
     def nudged(self):
