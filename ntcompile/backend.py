@@ -16,7 +16,7 @@ require_module("triton")
 require_module("ninetoothed")
 
 from ntcompile._compat import dynamo, inductor
-from ntcompile.ops.devices import REQUIREMENT, runs_on
+from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
 from ntcompile.options import parse
 from ntcompile.passes.manager import Passes
 from ntcompile.report import Report
@@ -54,6 +54,8 @@ def compile_graph(
     if ours.descent and fuses:  # passes/descent.py says why.
         patches["coordinate_descent_tuning"] = False
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
+    if INTERPRETED and fuses:
+        inner_compile = inductor.keeping_write_order(inner_compile)
     with dynamo.forgetting_constants(), dynamo.caching_only_if_sound(module):
         return inductor.compile_fx(module, inputs, inner_compile, patches)
 

@@ -12,9 +12,12 @@ from torch._inductor import config, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.dependencies import WeakDep
 from torch._inductor.pattern_matcher import Match, PatternMatcherPass
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+
+from ntcompile._compat.overrides import patched
 
 __all__ = [
     "CustomGraphPass",
@@ -25,6 +28,7 @@ __all__ = [
     "config",
     "config_patches",
     "is_fallback",
+    "keeping_write_order",
     "reset_cuda_graphs",
     "skip_codegen",
     "trace",
@@ -34,6 +38,21 @@ __all__ = [
 def config_patches(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a mode and options stand for, checked as Inductor's backend checks them."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def keeping_write_order(inner_compile: Callable[..., Any]) -> Callable[..., Any]:
+    """When torch 2.11's C++ backend fuses a write, it forgets the reads that must come first."""
+    from torch._inductor.scheduler import SchedulerNode
+
+    recompute = SchedulerNode.recompute_size_and_body
+
+    def remembering(node: Any, *args: Any, **kwargs: Any) -> None:
+        readers = [dep for dep in node.read_writes.reads if isinstance(dep, WeakDep)]
+        recompute(node, *args, **kwargs)
+        for dep in readers:
+            node.add_fake_dep(dep)
+
+    return patched(SchedulerNode, recompute_size_and_body=remembering)(inner_compile)
 
 
 def reset_cuda_graphs() -> None:

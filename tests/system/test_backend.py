@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch._inductor.config
 from compiled import Compiled, assert_same_function, check
-from numerics import randn
+from numerics import DEVICE, randn
 from processes import run
 from spellings import ATTENTIONS, RMS_NORMS, SILU_GATES
 from torch._dynamo.utils import counters
@@ -132,3 +132,15 @@ def test_planned_calls_skip_the_dispatcher_but_not_a_lazy_negation(monkeypatch):
         patch.setattr(RmsNorm, "overload", None)
         torch.testing.assert_close(compiled(z.imag, w), norm(z.imag, w))
     torch.testing.assert_close(compiled(z.conj().imag, w), norm(-z.imag, w))
+
+
+def test_an_input_is_written_after_the_kernel_that_reads_its_old_values():
+    def attend(q, k, v, visible, zero):
+        keys, values = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        v[..., :1].zero_()
+        bias = torch.where(visible, zero, torch.finfo().min)
+        return torch.nn.functional.scaled_dot_product_attention(q, keys, values, bias)
+
+    q, k, v = randn(2, 2, 5, 16), randn(2, 1, 11, 16), randn(2, 1, 11, 16)
+    visible = torch.ones(5, 11, dtype=torch.bool, device=DEVICE).tril()
+    check(attend, q, k, v, visible, q.new_zeros(()), fused={"attention": 1}, inductor=True)
