@@ -7,6 +7,7 @@ import re
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -121,8 +122,11 @@ class Program:
     def runs_in_eager(self):
         try:
             module = self.load()
-            with sdpa_kernel(SDPBackend.MATH):  # Its kernels read out of bounds on unequal lengths.
-                module.run(module.f, 0)
+            # These raise where eager would read garbage: on unequal lengths, and at an unset index.
+            unset = mock.patch("torch.empty_like", lambda ids: torch.full_like(ids, 1 << 30))
+            with sdpa_kernel(SDPBackend.MATH), unset:
+                for call in range(self.calls):
+                    module.run(module.f, call)
             results = [module.run(module.f, call) for call in range(self.calls)]
         except Exception:
             return False
