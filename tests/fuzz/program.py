@@ -123,7 +123,7 @@ class Program:
         try:
             module = self.load()
             # These raise where eager would read garbage: on unequal lengths, and at an unset index.
-            unset = mock.patch("torch.empty_like", lambda ids: torch.full_like(ids, 1 << 30))
+            unset = mock.patch("torch.empty_like", lambda like: torch.full_like(like, 10_000))
             with sdpa_kernel(SDPBackend.MATH), unset:
                 for call in range(self.calls):
                     module.run(module.f, call)
