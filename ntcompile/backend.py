@@ -56,7 +56,11 @@ def compile_graph(
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
     if INTERPRETED and fuses:
         inner_compile = inductor.keeping_write_order(inner_compile)
-    with dynamo.forgetting_constants(), dynamo.caching_only_if_sound(module):
+    with (
+        dynamo.forgetting_constants(),
+        dynamo.caching_only_if_sound(module),
+        inductor.saving_no_tuples(),
+    ):
         return inductor.compile_fx(module, inputs, inner_compile, patches)
 
 

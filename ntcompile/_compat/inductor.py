@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
+from torch._functorch import partitioners
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -14,7 +17,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.dependencies import WeakDep
 from torch._inductor.pattern_matcher import Match, PatternMatcherPass
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ntcompile._compat.overrides import patched
@@ -30,6 +33,7 @@ __all__ = [
     "is_fallback",
     "keeping_write_order",
     "reset_cuda_graphs",
+    "saving_no_tuples",
     "skip_codegen",
     "trace",
 ]
@@ -53,6 +57,22 @@ def keeping_write_order(inner_compile: Callable[..., Any]) -> Callable[..., Any]
             node.add_fake_dep(dep)
 
     return patched(SchedulerNode, recompute_size_and_body=remembering)(inner_compile)
+
+
+def saving_no_tuples() -> contextlib.AbstractContextManager[None]:
+    """Under a memory budget, torch 2.11 saves a call that has several results whole, and raises."""
+    if functorch_config.activation_memory_budget == 1:
+        return contextlib.nullcontext()
+    choose = partitioners.choose_saved_values_set
+
+    def results(node: Node) -> list[Node]:
+        return list(node.users) if isinstance(node.meta.get("val"), (tuple, list)) else [node]
+
+    def choose_results(*args: Any, **kwargs: Any) -> list[Node]:
+        chosen = choose(*args, **kwargs)
+        return list(dict.fromkeys(result for node in chosen for result in results(node)))
+
+    return patched(partitioners, choose_saved_values_set=choose_results)
 
 
 def reset_cuda_graphs() -> None:

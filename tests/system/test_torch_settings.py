@@ -1,11 +1,14 @@
 """A training step keeps its fusions and its gradients under settings that are PyTorch's own."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from compiled import check
 from numerics import DEVICE, randn
 from torch._functorch import config as functorch_config
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 SETTINGS = {
     "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
@@ -23,11 +26,31 @@ def step(x, qkv, packed, head, labels):
     return F.cross_entropy(F.linear(F.silu(gate) * up, head).flatten(0, 1), labels)
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_a_training_step(setting):
+def check_step(function):
     weights = (randn(rows, 32, scale=0.2) for rows in (96, 64, 50))
     inputs = [tensor.requires_grad_() for tensor in (randn(2, 7, 32), *weights)]
     labels = torch.randint(50, (14,), device=DEVICE)
     fused = {"rms_norm": 1, "attention": 1, "silu_mul": 1, "linear_cross_entropy": 1}
+    return check(function, *inputs, labels, fused=fused)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_training_step(setting):
     with SETTINGS[setting]():
-        check(step, *inputs, labels, fused=fused)
+        check_step(step)
+
+
+@pytest.mark.parametrize(
+    ("saved", "attentions"), [("scaled_dot_product", 1), ("aten.mm", 2), ("aten.mul", 2)]
+)
+def test_a_checkpoint_policy_holds_under_a_memory_budget(saved, attentions):
+    def policy(_, op, *args, **kwargs):
+        return saved in str(op)
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+
+    def checkpointed(*inputs):
+        return checkpoint(step, *inputs, use_reentrant=False, context_fn=contexts)
+
+    with functorch_config.patch(activation_memory_budget=0.05):
+        assert check_step(checkpointed).calls["ntcompile.attention"] == attentions
