@@ -39,6 +39,13 @@ def fresh_state(request):
             os._exit(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def checked_accesses():
+    from bounds import check_every_access
+
+    check_every_access()
+
+
 @pytest.fixture(scope="session")
 def tile_packing():
     from tile_packing import register

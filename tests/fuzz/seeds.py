@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 
 import torch
+from bounds import check_every_access
 
 from fuzz.compare import FAILED, UPSTREAM, Verdict, check
 from fuzz.mutations import generate
@@ -49,6 +50,7 @@ def _start_worker():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     faulthandler.enable()
+    check_every_access()
     # Tracing makes millions of objects, and the collector would keep looking through torch's own.
     gc.freeze()
     gc.set_threshold(100_000)
