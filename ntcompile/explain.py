@@ -36,7 +36,7 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
             note_frame()
             compile_graph(module, inputs, mode, options, found, inductor.skip_codegen)
             report._add(found)
-            return dynamo.without_checkpoint_policies(module).forward
+            return dynamo.without_aot_autograd(module)
 
         with dynamo.apart_from_other_compiles() as note_frame:
             torch.compile(_with_own_code(model), backend=record, **compile_kwargs)(*args, **kwargs)

@@ -21,6 +21,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 # A backend is named through Dynamo alone.
@@ -131,12 +132,27 @@ def wrap_checkpoint_policy(module: GraphModule, wrap: Callable[[Any], Any]) -> N
     module.meta["_checkpoint_context_fn"] = wrapped_contexts
 
 
-def without_checkpoint_policies(module: GraphModule) -> GraphModule:
-    """A policy changes no value, and fails outside AOTAutograd if its block takes a gradient."""
+def without_aot_autograd(module: GraphModule) -> Callable[..., Any]:
+    """Runs the graph in eager, and has Dynamo trace what follows it as after a compiled one."""
+    # A policy changes no value, and fails in eager if its block takes a gradient.
     for block in module.modules():
         if isinstance(block, GraphModule):
             block.meta.pop("_checkpoint_context_fn", None)
-    return module
+    outputs: Any = module.graph.output_node().args[0]
+    dynamic_dims = [
+        (place, dim)
+        for place, node in enumerate(outputs)
+        for dim, size in enumerate(getattr(node.meta.get("example_value"), "shape", ()))
+        if not is_concrete_int(size)
+    ]
+
+    def run(*inputs: Any) -> Any:
+        results = module.forward(*inputs)
+        for place, dim in dynamic_dims:
+            maybe_mark_dynamic(results[place], dim)
+        return results
+
+    return run
 
 
 def uncompiled(model: Any) -> Any:

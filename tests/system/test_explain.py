@@ -63,6 +63,17 @@ def test_graph_breaks_add_up():
         assert ntcompile.explain(broken)(randn(4, 16)).fused == {"rms_norm": 2}
 
 
+def test_a_size_stays_dynamic_across_a_graph_break():
+    def broken(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return F.silu(y) * x
+
+    x = randn(4, 32)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert ntcompile.explain(broken, options={"ntops.force": True})(x).fused == {"silu_mul": 1}
+
+
 @torch._dynamo.config.patch(trace_autograd_ops=True)
 def test_a_selectively_checkpointed_block_may_take_a_gradient():
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
