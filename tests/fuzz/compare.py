@@ -160,6 +160,9 @@ def _judge(program, reference, codegen):
         }
     elif ours.graphs > peer.graphs:
         ours.differences["more graphs", ""] = f"{ours.graphs}, and Inductor has {peer.graphs}"
+    if any(kind == "gradient missing" for kind, _ in excused):
+        # Where it does not notice, it drops the second derivative. Saying so is no worse.
+        excused |= {key for key, detail in ours.differences.items() if "double backward" in detail}
 
     faults = [key for key in ours.differences if key not in excused]
     if faults and reference.repeats_a_write:  # No compiled program does.
