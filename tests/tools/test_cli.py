@@ -17,7 +17,7 @@ BAD_CONFIGS = {
     "heads": {"num_key_value_heads": 3},
     "width": {"hidden_size": "wide"},
     "gpt2": {"model_type": "gpt2"},
-    "gptj": {"model_type": "gptj", "rotary_dim": 8},
+    "bloom": {"model_type": "bloom"},
 }
 BAD_WEIGHTS = {
     "pointer": "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
@@ -81,7 +81,7 @@ def test_survey():
         (["explain", "{folder}/rope.json"], "knows no rope_type 'spiral'"),
         (["explain", "{folder}/heads.json"], "does not run in eager"),
         (["explain", "{folder}/width.json"], "'hidden_size' expected int"),
-        (["explain", "{folder}/gptj.json", "--attention=sdpa"], "does not support an attention"),
+        (["explain", "{folder}/bloom.json", "--attention=sdpa"], "does not support an attention"),
         (["explain", "{folder}/pointer"], "`git lfs pull`: model.safetensors"),
         (["explain", "{folder}/damaged"], "cannot load"),
         (["explain", "{folder}"], "To use random weights"),
