@@ -20,9 +20,11 @@ from torch._dynamo.source import DictGetItemSource, GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, TracingContext
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import guard_scalar, is_concrete_int
 from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils.checkpoint import checkpoint
 
 # A backend is named through Dynamo alone.
 register_backend = torch._dynamo.register_backend
@@ -41,6 +43,10 @@ class FloatInput(NamedTuple):
     source: str
     value: float
     is_argument: bool
+
+
+def _graph_modules(module: GraphModule) -> list[GraphModule]:
+    return [inner for inner in module.modules() if isinstance(inner, GraphModule)]
 
 
 def float_input(placeholder: Node) -> FloatInput | None:
@@ -98,6 +104,22 @@ def retrace_with_constants(symbols: set[str]) -> NoReturn:
     raise TensorifyScalarRestartAnalysis
 
 
+def is_specialised(symbol: str) -> bool:
+    """Whether the frame has been traced again to make a constant of this float."""
+    return TensorifyState.should_specialize(symbol)
+
+
+def specialise(module: GraphModule, symbols: set[str]) -> None:
+    """Replace each read of these floats by its value, under a guard."""
+    for inner in _graph_modules(module):
+        for read in inner.graph.find_nodes(op="call_method", target="item"):
+            number = read.meta.get("example_value")
+            if isinstance(number, torch.SymFloat) and str(number.node._expr) in symbols:
+                read.replace_all_uses_with(guard_scalar(number))  # type: ignore[arg-type]
+                inner.graph.erase_node(read)
+                inner.recompile()
+
+
 @contextlib.contextmanager
 def forgetting_constants() -> Iterator[None]:
     """Once a graph is done, a float of the same name in another function is free again."""
@@ -132,12 +154,17 @@ def wrap_checkpoint_policy(module: GraphModule, wrap: Callable[[Any], Any]) -> N
     module.meta["_checkpoint_context_fn"] = wrapped_contexts
 
 
+def _use_eager_checkpoints(module: GraphModule) -> None:
+    """Dynamo's only tag their blocks for AOTAutograd, and fail in eager if one takes a gradient."""
+    for inner in _graph_modules(module):
+        for node in inner.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+            node.target, node.kwargs = checkpoint, {"use_reentrant": False}
+        inner.recompile()
+
+
 def without_aot_autograd(module: GraphModule) -> Callable[..., Any]:
     """Runs the graph in eager, and has Dynamo trace what follows it as after a compiled one."""
-    # A policy changes no value, and fails in eager if its block takes a gradient.
-    for block in module.modules():
-        if isinstance(block, GraphModule):
-            block.meta.pop("_checkpoint_context_fn", None)
+    _use_eager_checkpoints(module)
     outputs: Any = module.graph.output_node().args[0]
     dynamic_dims = [
         (place, dim)

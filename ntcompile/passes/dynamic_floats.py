@@ -38,6 +38,15 @@ def find_settings(module: GraphModule) -> dict[int, dynamo.FloatInput]:
     }
 
 
+def specialise_overlooked(
+    module: GraphModule, settings: dict[int, dynamo.FloatInput]
+) -> dict[int, dynamo.FloatInput]:
+    """Dynamo keeps a float that we named if a subgraph reads it. Returns the other settings."""
+    overlooked = set(filter(dynamo.is_specialised, (found.symbol for found in settings.values())))
+    dynamo.specialise(module, overlooked)
+    return {index: found for index, found in settings.items() if found.symbol not in overlooked}
+
+
 class Settings:
     """The settings of a functional graph, which has only a tensor for each."""
 

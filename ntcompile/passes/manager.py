@@ -61,6 +61,7 @@ class Passes(CustomGraphPass):
 
     def preserve(self, module: GraphModule) -> None:
         """The first stage, also in subgraphs such as a checkpointed block."""
+        self.settings = dynamic_floats.specialise_overlooked(module, self.settings)
         modules = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
         for inner in modules:
             if self._run(Stage.PRESERVE, inner.graph):

@@ -200,6 +200,16 @@ def make_a_constant_a_tensor(program, random):
 
 
 @mutation(2.5)
+def make_a_constant_a_setting(program, random):
+    """Under `dynamic=True` it is an input, until a rule asks for its value. Some change later."""
+    (value, replace), name = _a_number(program, random), f"settings.s{len(program.before)}"
+    replace(name)
+    program.before.append(f"{name} = {value} * (1 + call // 2)")
+    program.options["dynamic"] = True
+    program.calls = random.choice([program.calls, 4])
+
+
+@mutation(2.5)
 def make_a_constant_an_argument(program, random):
     """It mostly changes from call to call, and may stand for other constants too."""
     (value, replace), name = _a_number(program, random), program.new_name("s")

@@ -1,5 +1,6 @@
 import functools  # noqa: F401
 import math  # noqa: F401
+import types
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The float64 reference replaces these three. STORED stays, so that it reads the same numbers.
 DTYPE, WIDE, HALF = torch.float32, torch.float32, torch.bfloat16
 STORED = torch.float32
+# Numbers that a program reads as a module reads its attributes.
+settings = types.SimpleNamespace()
 
 
 def randn(seed, *shape, scale=1.0):

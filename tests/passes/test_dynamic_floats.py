@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compiled import Compiled, assert_same_function
 from numerics import randn
 from torch._dynamo.symbolic_convert import TensorifyState
+from torch.utils.checkpoint import checkpoint
 
 VALUES = (2.0, 4.0, 0.5, 16.0)
 
@@ -68,6 +69,48 @@ def test_a_setting_is_a_constant_until_it_changes():
         assert_same_function(compiled, model, *qkv())
     assert backend.compiles == 2 and backend.report.fused == {"attention": 1}
     assert "dynamic factor" in backend.reasons
+
+
+class Normed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, model):
+        context.eps = model.eps
+        return rms(x, model.eps)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.eps, None
+
+
+class InABlock(torch.nn.Module):
+    eps = 1.0
+
+    def norm(self, x):
+        return rms(x, self.eps)
+
+    def checkpointed(self, x):
+        return checkpoint(self.norm, x, use_reentrant=False)
+
+    def nested(self, x):
+        return checkpoint(self.checkpointed, x.sin(), use_reentrant=False)
+
+    def and_outside(self, x):
+        return self.checkpointed(self.norm(x).sin())
+
+    def function(self, x):
+        return Normed.apply(x, self)
+
+
+@pytest.mark.parametrize(
+    ("method", "norms"), [("checkpointed", 1), ("nested", 1), ("and_outside", 2), ("function", 1)]
+)
+def test_a_setting_that_a_subgraph_reads_is_a_constant_until_it_changes(method, norms):
+    model, backend = InABlock(), Compiled()
+    function = getattr(model, method)
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    for model.eps in VALUES:
+        assert_same_function(compiled, function, randn(4, 16).requires_grad_())
+    assert backend.compiles == 2 and backend.report.fused == {"rms_norm": 2 * norms}
 
 
 def test_a_constant_is_forgotten_after_its_graph():
