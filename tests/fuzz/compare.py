@@ -12,6 +12,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
 import ntcompile
+from fuzz.program import names_in
 from fuzz.reference import Reference, results
 
 PASSED, FAILED, UPSTREAM, NEEDS_CODEGEN = "passed", "FAILED", "upstream", "passed with codegen only"
@@ -105,6 +106,11 @@ def _may_skip(program, report):
     return bool(report.fused["attention"] or report.fusions["linear_skip_zeros"] or slices_logits)
 
 
+def _changes_a_setting(program):
+    """That costs one more graph, by another of those limits."""
+    return program.calls > 2 and "settings" in names_in(*program.body)
+
+
 def _run(program, reference, backend):
     torch._dynamo.reset()
     counters.clear()
@@ -158,7 +164,7 @@ def _judge(program, reference, codegen):
         excused |= {
             key for key in ours.differences if is_unsupported or key[0].startswith("raises")
         }
-    elif ours.graphs > peer.graphs:
+    elif ours.graphs > peer.graphs + _changes_a_setting(program):
         ours.differences["more graphs", ""] = f"{ours.graphs}, and Inductor has {peer.graphs}"
     if any(kind == "gradient missing" for kind, _ in excused):
         # Where it does not notice, it drops the second derivative. Saying so is no worse.
