@@ -45,7 +45,8 @@ def assume_even_if_halved(sizes: Iterable[Any]) -> None:
     for size in sizes:
         if not isinstance(size, torch.SymInt) or has_declared_range(size):
             continue
-        halved = expression_of(size).atoms(FloorDiv)
+        # A sum of sizes is even also where they are both odd.
+        halved = (h for h in expression_of(size).atoms(FloorDiv) if len(h.free_symbols) == 1)
         for symbol in {symbol for half in halved for symbol in half.free_symbols}:
             shape_env = shape_env_of(size)
             if shape_env.backed_var_to_val.get(symbol, 1) % 2 == 0:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from compiled import check
+from compiled import Compiled, assert_same_function, check
 from numerics import DEVICE, randn
 from spellings import ROPES, rotate_half
 
@@ -129,3 +129,15 @@ def _product_counted_twice(x, y, z):
 @pytest.mark.parametrize("function", [_swapped_counted_twice, _product_counted_twice])
 def test_one_product_is_not_both_terms(function):
     check(function, *(randn(4, 16) for _ in range(3)), fused={})
+
+
+def test_a_width_that_is_a_sum_of_sizes_takes_one_graph():
+    def joined(left, right, cos, sin):
+        first, second = (x := torch.cat([left, right], -1)).chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin
+
+    compiled = torch.compile(joined, backend=(backend := Compiled()), dynamic=True)
+    for left, right in ((4, 6), (7, 9)):
+        widths = left, right, left + right, left + right
+        assert_same_function(compiled, joined, *(randn(3, width) for width in widths))
+    assert backend.compiles == 1
