@@ -32,12 +32,22 @@ def known(condition: Any) -> bool:
         return False
     # PyTorch records that a size is even, but does not conclude that its halves are equal.
     expression, shape_env = expression_of(condition), shape_env_of(condition)
-    doubled = {
-        symbol: 2 * sympy.Dummy(integer=True, positive=True)
-        for symbol in expression.free_symbols
-        if Mod(symbol, 2) in shape_env.divisible and shape_env.var_to_range[symbol].lower > 0
-    }
-    return bool(doubled) and expression.xreplace(doubled) is sympy.true
+    for whole in (*_halved(expression), *expression.free_symbols):
+        if Mod(whole, 2) in shape_env.divisible and shape_env.bound_sympy(whole).lower > 0:
+            term = whole.as_ordered_terms()[0]
+            doubled = 2 * sympy.Dummy(integer=True, positive=True)
+            expression = expression.subs(term, doubled - (whole - term))
+    return expression is sympy.true
+
+
+def _halved(expression: Any) -> set[Any]:
+    """The sizes that it divides. A sum counts whole: it is even also where its terms are odd."""
+    return {sympy.Add(*half.free_symbols) for half in expression.atoms(FloorDiv) if _is_plain(half)}
+
+
+def _is_plain(half: Any) -> bool:
+    """Whether it divides one size, or a sum of them."""
+    return len(half.free_symbols) == 1 or (half.base - sympy.Add(*half.free_symbols)).is_number
 
 
 def assume_even_if_halved(sizes: Iterable[Any]) -> None:
@@ -45,12 +55,10 @@ def assume_even_if_halved(sizes: Iterable[Any]) -> None:
     for size in sizes:
         if not isinstance(size, torch.SymInt) or has_declared_range(size):
             continue
-        # A sum of sizes is even also where they are both odd.
-        halved = (h for h in expression_of(size).atoms(FloorDiv) if len(h.free_symbols) == 1)
-        for symbol in {symbol for half in halved for symbol in half.free_symbols}:
-            shape_env = shape_env_of(size)
-            if shape_env.backed_var_to_val.get(symbol, 1) % 2 == 0:
-                shape_env.evaluate_expr(sympy.Eq(Mod(symbol, 2), 0))
+        shape_env = shape_env_of(size)
+        for whole in _halved(expression_of(size)):
+            if whole.xreplace(shape_env.backed_var_to_val) % 2 == 0:
+                shape_env.evaluate_expr(sympy.Eq(Mod(whole, 2), 0))
 
 
 def equal(left: Sequence[Any], right: Sequence[Any]) -> bool:

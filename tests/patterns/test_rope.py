@@ -140,4 +140,4 @@ def test_a_width_that_is_a_sum_of_sizes_takes_one_graph():
     for left, right in ((4, 6), (7, 9)):
         widths = left, right, left + right, left + right
         assert_same_function(compiled, joined, *(randn(3, width) for width in widths))
-    assert backend.compiles == 1
+    assert (backend.compiles, backend.report.fused) == (1, {"rope": 1})
