@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -45,7 +45,8 @@ class FloatInput(NamedTuple):
     is_argument: bool
 
 
-def _graph_modules(module: GraphModule) -> list[GraphModule]:
+def graph_modules(module: GraphModule) -> list[GraphModule]:
+    """Dynamo's graph and its subgraphs, such as a checkpointed block."""
     return [inner for inner in module.modules() if isinstance(inner, GraphModule)]
 
 
@@ -104,20 +105,17 @@ def retrace_with_constants(symbols: set[str]) -> NoReturn:
     raise TensorifyScalarRestartAnalysis
 
 
-def is_specialised(symbol: str) -> bool:
-    """Whether the frame has been traced again to make a constant of this float."""
-    return TensorifyState.should_specialize(symbol)
-
-
-def specialise(module: GraphModule, symbols: set[str]) -> None:
-    """Replace each read of these floats by its value, under a guard."""
-    for inner in _graph_modules(module):
+def specialise(module: GraphModule, symbols: Iterable[str]) -> set[str]:
+    """Make guarded constants of the floats that the frame was traced again for, and name them."""
+    wanted = set(filter(TensorifyState.should_specialize, symbols))
+    for inner in graph_modules(module) if wanted else ():
         for read in inner.graph.find_nodes(op="call_method", target="item"):
             number = read.meta.get("example_value")
-            if isinstance(number, torch.SymFloat) and str(number.node._expr) in symbols:
+            if isinstance(number, torch.SymFloat) and str(number.node._expr) in wanted:
                 read.replace_all_uses_with(guard_scalar(number))  # type: ignore[arg-type]
                 inner.graph.erase_node(read)
                 inner.recompile()
+    return wanted
 
 
 @contextlib.contextmanager
@@ -156,7 +154,7 @@ def wrap_checkpoint_policy(module: GraphModule, wrap: Callable[[Any], Any]) -> N
 
 def _use_eager_checkpoints(module: GraphModule) -> None:
     """Dynamo's only tag their blocks for AOTAutograd, and fail in eager if one takes a gradient."""
-    for inner in _graph_modules(module):
+    for inner in graph_modules(module):
         for node in inner.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
             node.target, node.kwargs = checkpoint, {"use_reentrant": False}
         inner.recompile()

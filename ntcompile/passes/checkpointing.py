@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ntcompile._compat.dynamo import wrap_checkpoint_policy
+from ntcompile._compat.dynamo import graph_modules, wrap_checkpoint_policy
 from ntcompile.fx.nodes import aten
 from ntcompile.ops import LinearCrossEntropy, Sdpa
 from ntcompile.patterns.attention.library import SDPA_KERNELS
@@ -45,6 +45,6 @@ def _asking_about_eager(policy: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def follow_policy(module: GraphModule) -> None:
-    graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
+    graphs = (inner.graph for inner in graph_modules(module))
     if any(g.find_nodes(op="call_function", target=op) for g in graphs for op in _EAGER_CALLS):
         wrap_checkpoint_policy(module, _asking_about_eager)

@@ -42,8 +42,7 @@ def specialise_overlooked(
     module: GraphModule, settings: dict[int, dynamo.FloatInput]
 ) -> dict[int, dynamo.FloatInput]:
     """Dynamo keeps a float that we named if a subgraph reads it. Returns the other settings."""
-    overlooked = set(filter(dynamo.is_specialised, (found.symbol for found in settings.values())))
-    dynamo.specialise(module, overlooked)
+    overlooked = dynamo.specialise(module, (found.symbol for found in settings.values()))
     return {index: found for index, found in settings.items() if found.symbol not in overlooked}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from ntcompile._compat.dynamo import graph_modules
 from ntcompile._compat.fx import give_assertions_a_value
 from ntcompile._compat.inductor import CustomGraphPass
 from ntcompile.errors import BugWarning
@@ -62,7 +63,7 @@ class Passes(CustomGraphPass):
     def preserve(self, module: GraphModule) -> None:
         """The first stage, also in subgraphs such as a checkpointed block."""
         self.settings = dynamic_floats.specialise_overlooked(module, self.settings)
-        modules = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+        modules = graph_modules(module)
         for inner in modules:
             if self._run(Stage.PRESERVE, inner.graph):
                 inner.recompile()
