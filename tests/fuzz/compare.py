@@ -111,6 +111,10 @@ def _changes_a_setting(program):
     return program.calls > 2 and "settings" in names_in(*program.body)
 
 
+def _refusals_of_a_second_derivative(run):
+    return {key for key, detail in run.differences.items() if "double backward" in detail}
+
+
 def _run(program, reference, backend):
     torch._dynamo.reset()
     counters.clear()
@@ -159,16 +163,14 @@ def _judge(program, reference, codegen):
         calm, plain = reference.undisturbed, _inductor(codegen, pattern_matcher=False)
         excused |= set(_run(calm.program, calm, plain).differences)
     if any(kind.startswith("raises") for kind, _ in excused):
-        # Whether AOTAutograd notices a second derivative depends on what the graph saves.
-        is_unsupported = any("double backward" in detail for detail in peer.differences.values())
-        excused |= {
-            key for key in ours.differences if is_unsupported or key[0].startswith("raises")
-        }
+        excused |= {key for key in ours.differences if key[0].startswith("raises")}
     elif ours.graphs > peer.graphs + _changes_a_setting(program):
         ours.differences["more graphs", ""] = f"{ours.graphs}, and Inductor has {peer.graphs}"
-    if any(kind == "gradient missing" for kind, _ in excused):
-        # Where it does not notice, it drops the second derivative. Saying so is no worse.
-        excused |= {key for key, detail in ours.differences.items() if "double backward" in detail}
+    # AOTAutograd refuses a second derivative or drops it, depending on what the graph saves.
+    if _refusals_of_a_second_derivative(peer):
+        excused |= set(ours.differences)
+    elif any(kind == "gradient missing" for kind, _ in excused):
+        excused |= _refusals_of_a_second_derivative(ours)
 
     faults = [key for key in ours.differences if key not in excused]
     if faults and reference.repeats_a_write:  # No compiled program does.
