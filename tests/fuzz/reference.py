@@ -91,8 +91,7 @@ class Reference:
         """Eager runs a checkpointed block again in the backward, with its writes to the inputs."""
         if self.program.checkpoint is None:
             return False
-        twice = self.undisturbed.eager
-        once = Reference(dataclasses.replace(self.undisturbed.program, checkpoint=None)).eager
+        twice, once = self.undisturbed.eager, self.undisturbed.uncheckpointed.eager
         repeated = (k for k in once if "input" in k and once[k]._version != twice[k]._version)
         # A write of the same values shows too, where it undoes one made before the backward.
         return any(
@@ -105,6 +104,11 @@ class Reference:
     def undisturbed(self):
         """Without the writes before the backward, which eager's checkpoint reads unawares."""
         return Reference(dataclasses.replace(self.program, after=[]))
+
+    @functools.cached_property
+    def uncheckpointed(self):
+        """Eager's checkpoint also reads, the second time, what the block wrote to its inputs."""
+        return Reference(dataclasses.replace(self.program, checkpoint=None))
 
     @functools.cached_property
     def by_definition(self):
@@ -137,9 +141,10 @@ class Reference:
     def fault(self, label, actual, may_skip_keys):
         """What is wrong with these values, or None."""
         fault = self._fault(label, actual, may_skip_keys)
-        is_disturbed = self.program.checkpoint is not None and self.program.after
-        if fault and is_disturbed:
-            fault = self.undisturbed._fault(label, actual, may_skip_keys) and fault
+        if fault and self.program.checkpoint is not None:
+            others = self.undisturbed, self.undisturbed.uncheckpointed
+            if not all(other._fault(label, actual, may_skip_keys) for other in others):
+                return None
         if fault and "gradient" in label and "finfo" in "".join(self.program.body):
             # SDPA's kernel loses a row's sum beside a huge maximum, in float64 too.
             with sdpa_kernel(SDPBackend.MATH):
