@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import itertools
 import linecache
 import re
 import sys
@@ -15,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 PRELUDE = Path(__file__).with_name("prelude.py").read_text()
 _PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
 _MODULE = "fuzzed_program"
+_LOADS = itertools.count()
 _USERS_PATTERN = '"ntops.patterns": [users_pattern()]'
 _FOOTER = """
 if __name__ == "__main__":
@@ -101,7 +103,10 @@ class Program:
 
     def load(self, **replacements):
         """The program as a new module."""
-        module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+        # Dynamo keeps a module that it imports by its name, so no name is used twice.
+        name = f"{_MODULE}_{(number := next(_LOADS))}"
+        sys.modules.pop(f"{_MODULE}_{number - 1}", None)
+        module = sys.modules[name] = types.ModuleType(name)
         source, file = self.source, f"<{_MODULE}>"
         # Dynamo calls a function that has no source through a wrapper, which users do not get.
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
