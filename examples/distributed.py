@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 from typing import Any
 
 import torch
@@ -81,3 +82,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # gloo's threads outlive their group, and abort a process if they free a tensor as Python exits.
+    sys.stdout.flush()
+    os._exit(0)
