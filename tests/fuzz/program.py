@@ -125,6 +125,10 @@ class Program:
         return scope
 
     def runs_in_eager(self):
+        # A checkpoint hides from autograd that a saved tensor was overwritten. Eager is then wrong.
+        plain = dataclasses.replace(self, checkpoint=None, after=[])
+        if self.checkpoint is not None and not plain.runs_in_eager():
+            return False
         try:
             module = self.load()
             # These raise where eager would read garbage: on unequal lengths, and at an unset index.

@@ -44,11 +44,22 @@ class _HiddenKeysUnread(TorchFunctionMode):
     """SDPA adds its mask, so a key that is infinite spreads to the queries that cannot see it."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        is_masked = function is F.scaled_dot_product_attention and len(args) == 4 and not kwargs
-        if not is_masked or getattr(args[3], "dtype", None) != torch.bool:
-            return function(*args, **(kwargs or {}))
-        q, k, v, visible = args
-        return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~visible, -math.inf).softmax(-1) @ v
+        is_sdpa = function is F.scaled_dot_product_attention
+        return (self._sdpa if is_sdpa else function)(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+        scores_shape = (query.shape[-2], key.shape[-2])
+        visible = query.new_ones(scores_shape, dtype=torch.bool).tril() if is_causal else attn_mask
+        if getattr(visible, "dtype", None) != torch.bool:
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
+        if options.get("enable_gqa"):
+            group = query.shape[-3] // key.shape[-3]
+            key, value = (x.repeat_interleave(group, -3) for x in (key, value))
+        scores = query @ key.mT * (options.get("scale") or query.shape[-1] ** -0.5)
+        scores = scores.masked_fill(~visible, -math.inf)
+        is_empty = scores.isneginf().all(-1, keepdim=True)
+        return scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0) @ value
 
 
 class Reference:

@@ -140,6 +140,20 @@ def test_an_added_mask_does_not_hide_an_infinite_query(attend, dtype, length):
 
 
 @pytest.mark.parametrize("length", [8, 200])
+def test_a_causal_query_with_no_finite_score_adds_no_gradient(length):
+    q, k, v = qkv(length, length)
+    q[..., 0, 0], k[..., 0, 0] = math.inf, -1
+    v.requires_grad_()
+    backend = Compiled()
+    actual = torch.compile(lambda *x: sdpa(*x, is_causal=True), backend=backend)(q, k, v)
+    assert backend.report.fused == ONE
+    visible = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+    others = sdpa(q[:, :, 1:], k, v, visible[1:])
+    torch.testing.assert_close(actual, F.pad(others, (0, 0, 1, 0)))
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), v) for y in (actual, others)))
+
+
+@pytest.mark.parametrize("length", [8, 200])
 def test_a_query_with_no_finite_score_does_not_affect_the_others(length):
     q, k, v = qkv(length, length)
     q[..., 0].abs_()
