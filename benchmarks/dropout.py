@@ -57,6 +57,7 @@ class TrainWithDropout(Train):
         self.call(self.tokens, attention_mask=self.visible, labels=self.labels).loss.backward()
 
     def outputs(self) -> list[Tensor]:
+        torch.manual_seed(0)  # At any rate, Inductor drops a value when it draws an exact zero.
         with _dropping_nothing(self.model):
             return super().outputs()
 
