@@ -223,6 +223,15 @@ def _for_small_heads(
     return queries, replace(keys, registers=168)
 
 
+def _for_wide_heads(
+    queries: QueryGradConfig, keys: KeyGradConfig
+) -> tuple[QueryGradConfig, KeyGradConfig]:
+    """A warp group's matmul needs 64 rows. That is worth giving a program a whole SM."""
+    rows = queries.largest_block
+    queries = replace(queries, block_m=rows, block_n=32, num_warps=rows // 16)
+    return queries, replace(keys, block_m=TILE, block_n=TILE)
+
+
 @lowers(AttentionBackward)
 def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor]) -> Candidates:
     query_grad, key_grad, value_grad = (by_group(call, output) for output in outputs[:3])
@@ -259,8 +268,11 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         for_queries |= {"sinks": by_group(call, sinks), "sink_grad": by_group(call, outputs[3])}
     for_keys = common | transposed | {"key_grad": key_grad, "value_grad": value_grad}
     configs = QueryGradConfig(**fields), KeyGradConfig(**fields)
-    if gpu.has_async_mma and unscaled and max(fields["key_size"], fields["value_size"]) <= 64:
+    size = max(fields["key_size"], fields["value_size"])
+    if gpu.has_async_mma and unscaled and size <= 64:
         configs = _for_small_heads(call, *configs)
+    if gpu.has_async_mma and call.key.itemsize == 2 and size > 128:
+        configs = _for_wide_heads(*configs)
     for query_config, key_config in zip(*map(shrinking, configs)):
         yield [
             QUERY_KERNEL(gpu.tuned(query_config), **for_queries),
