@@ -384,12 +384,14 @@ def skip_zeros(dtype, rows, least=1):
     summed={"summed": True, "wanted": "x weight bias"},
     capped={"softcap": 3.0, "scale": 0.4, "label_smoothing": 0.1, "wanted": "weight"},
     long_rows={"rows": 12, "classes": 5 << 14, "wanted": "weight"},
+    no_bias={"bias": False, "wanted": "x weight"},
+    padded_rows={"classes": 328},
 )
-def cross_entropy(dtype, rows=70, classes=301, **options):
+def cross_entropy(dtype, rows=70, classes=301, bias=True, **options):
     return LinearCrossEntropy(
         x=randn(rows, 24, dtype=dtype),
         weight=randn(classes, 24, dtype=dtype, scale=0.3),
-        bias=randn(classes, dtype=dtype),
+        bias=randn(classes, dtype=dtype) if bias else None,
         labels=torch.randint(5, classes, (rows,), device=DEVICE) * (randn(rows) > -1),
         loss_grad=randn(rows),
         ignore_index=0,
@@ -563,7 +565,15 @@ def attention(
     return dataclasses.replace(call, block_mask=sorted_tiles(call)) if mask and sort else call
 
 
-@cases(**DIFFERENTIABLE, one_query={"queries": 1, "mask": "bool"})
+@cases(
+    **DIFFERENTIABLE,
+    one_query={"queries": 1, "mask": "bool"},
+    wide_causal={"size": 256, "upper": 0, "queries": 270},
+    wide_window={"size": 256, "upper": 0, "lower": -70, "softcap": 2.0, "dropout": 0.1},
+    wide_everything={"size": 256, **DIFFERENTIABLE["everything"]},
+    wide_latent={"size": 192, "value_size": 128, "upper": 0},
+    wide_values={"size": 64, "value_size": 256},
+)
 def attention_backward(dtype, queries=130, **options):
     forward = attention(dtype, queries, keep_statistics=True, **options)
     output, statistics = forward.reference()

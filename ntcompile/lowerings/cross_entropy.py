@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import ninetoothed.language as ntl
@@ -12,6 +11,13 @@ from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, f32, finite, tanh
 from ntcompile.lowerings.arranging import looped, power_of_two, tiled
+from ntcompile.lowerings.loss_matmuls import (
+    ROW_ALIGNMENT,
+    logit_steps,
+    padded_for_a_bias,
+    weight_grad_steps,
+    x_grad_steps,
+)
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.runtime import (
     Candidates,
@@ -29,8 +35,6 @@ _CHUNK_BYTES = 1 << 30
 _INTERPRETER_ROWS = 32
 # Each chunk that cuBLAS adds to the weight's gradient rounds it. More than these add up in float32.
 _CHUNKS_IN_PLACE = 4
-# Wide loads, and cuBLAS's fastest kernels, need aligned rows. A vocabulary of 50,257 has none.
-_ROW_ALIGNMENT = 64
 # The neighbouring columns that one thread holds.
 _RUN = 8
 
@@ -130,13 +134,6 @@ KERNEL = Kernel(
 )
 
 
-def _linear(output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    if bias is None:
-        torch.mm(x, weight.T, out=output)
-    else:
-        torch.addmm(bias, x, weight.T, out=output)
-
-
 def _add_column_sums(total: Tensor, rows: Tensor) -> None:
     total += rows.sum(0, dtype=total.dtype)
 
@@ -149,8 +146,7 @@ def _weight_steps(
     grad: Tensor, total: Tensor, rows: Tensor, x: Tensor, index: int, count: int
 ) -> Steps:
     """Add one chunk's share to `grad`, and move that to `total` before it is rounded too often."""
-    add = functools.partial(Tensor.addmm_, beta=min(index % _CHUNKS_IN_PLACE, 1))
-    steps: Steps = [TorchCall(add, (grad, rows.T, x))]
+    steps = weight_grad_steps(grad, rows, x, accumulates=index % _CHUNKS_IN_PLACE > 0)
     if total is not grad and (index + 1 == count or (index + 1) % _CHUNKS_IN_PLACE == 0):
         steps.append(TorchCall(Tensor.add_, (total, grad)))
     return steps
@@ -159,7 +155,7 @@ def _weight_steps(
 @lowers(LinearCrossEntropy)
 def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tensor]) -> Candidates:
     rows, classes = len(call.x), len(call.weight)
-    stride = triton.cdiv(classes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    stride = triton.cdiv(classes, ROW_ALIGNMENT) * ROW_ALIGNMENT
     most = (
         _INTERPRETER_ROWS if gpu.interpreted else max(_CHUNK_BYTES // (stride * call.x.itemsize), 1)
     )
@@ -197,18 +193,18 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
         "smoothing": call.label_smoothing or None,
     }
 
-    steps: Steps = [TorchCall(Tensor.zero_, (total,)) for total in totals.values()]
+    steps, weight, bias = padded_for_a_bias(call.weight, call.bias, stride)
+    steps += [TorchCall(Tensor.zero_, (total,)) for total in totals.values()]
     for index, start in enumerate(starts):
         chunk = slice(start, start + chunk_rows)
         x = call.x[chunk]
         logits = padded[: len(x), :classes]
         by_row = {"losses": losses, "labels": call.labels, "loss_grad": call.loss_grad}
         operands = {name: row[chunk] for name, row in by_row.items() if row is not None}
-        bias = () if call.bias is None else (call.bias,)
-        steps.append(TorchCall(_linear, (logits, x, call.weight, *bias)))
+        steps += logit_steps(padded[: len(x)], x, weight, bias)
         steps.append(KERNEL(config, logits=padded[: len(x)], **operands, **constants))
         if "x" in grads:
-            steps.append(TorchCall(_linear, (grads["x"][chunk], logits, call.weight.T)))
+            steps += x_grad_steps(grads["x"][chunk], logits, call.weight)
         if (grad := grads.get("weight")) is not None:
             steps += _weight_steps(grad, totals.get("weight", grad), logits, x, index, len(starts))
         if "bias" in grads:

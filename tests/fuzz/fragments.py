@@ -206,8 +206,9 @@ def _count(w, y, column, leading):
 
 
 def loss(w):
-    x, weight = w.operand("x", "B, S, D"), w.tensor("w", "40, D", scale=0.2)
-    bias = w.tensor("bias", "40") if w.chance(0.3) else None
+    classes = w.pick("40", "64", "77", "77")
+    x, weight = w.operand("x", "B, S, D"), w.tensor("w", f"{classes}, D", scale=0.2)
+    bias = w.tensor("bias", classes) if w.chance(0.3) else None
     labels = w.input("labels", f"integers({w.random.randrange(1000)}, B, S).long() * 7 + 14")
     logits = w.let(f"F.linear({x}, {weight}, {bias})", f"{x} @ {weight}.T + {bias or 0}")
     logits = w.let(logits, f"{logits}.to(WIDE)")

@@ -21,6 +21,7 @@ from ntcompile.runtime import (
     Kernel,
     Library,
     Plan,
+    TorchCall,
     choose,
     library_reason,
 )
@@ -180,6 +181,25 @@ def test_cublas_ranks_first_where_our_product_with_counts_is_slower(sizes, reaso
 def test_a_small_loss_and_a_small_sparse_product_are_left():
     assert "under 1 GiB" in library_reason(cross_entropy(BF16), gpu=H100)
     assert "read whole" in library_reason(skip_zeros(BF16, 1), gpu=H100)
+
+
+def loss_matmuls(**options):
+    """The tensors of each, its output first."""
+    call = cross_entropy(BF16, wanted="x weight", **options)
+    plan, _ = choose(H100, call, lambda plan: None, force=True)
+    steps = (step for step in plan.steps if isinstance(step, TorchCall))
+    return [step.tensors for step in steps if len(step.tensors) > 2]
+
+
+def test_only_the_last_few_classes_of_a_loss_meet_an_unaligned_matmul():
+    sizes = {size for call in loss_matmuls(bias=False) for tensor in call for size in tensor.shape}
+    assert {256, 45} <= sizes and 301 not in sizes
+
+
+@pytest.mark.parametrize("classes", [301, 320, 328])
+def test_logits_with_a_bias_are_contiguous_so_that_they_are_rounded_once(classes):
+    outputs = [call[0] for call in loss_matmuls(classes=classes) if call[-1].ndim == 1]
+    assert outputs and all(output.is_contiguous() for output in outputs)
 
 
 def test_sizes_that_depend_on_data_have_no_reason():
