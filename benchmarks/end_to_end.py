@@ -159,6 +159,8 @@ def cases() -> Iterator[Case]:
     yield Case(f"train, loss alone, {SMALL}", Model(SMALL), Train(loss_alone=True), peers)
     flattened = TrainFlattened(loss_alone=True)
     yield Case(f"train, loss flattened, {SMALL}", Model(SMALL), flattened, [chunker, *DEFAULT_MODE])
+    grown, step = Model(WINDOWED, layers=6, added_tokens=3), Train(2, loss_alone=True)
+    yield Case(f"train, added tokens, {WINDOWED}/6", grown, step, DEFAULT_MODE)
     yield Case("train, dropout, BERT-base", bert_base, TrainWithDropout(16, 512), DEFAULT_MODE)
     yield Case("train, dropout, GPT-2", gpt2, TrainWithDropout(8, 1024), DEFAULT_MODE)
 

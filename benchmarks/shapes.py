@@ -62,12 +62,13 @@ class Model:
     lora: int | None = None
     quantized: str | None = None
     experts: str | None = None
+    added_tokens: int = 0
 
     def __call__(self) -> Any:
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
-        model = random_model(
-            config_of(self.name, **changes), "cuda", torch.bfloat16, self.attention
-        )
+        config = config_of(self.name, **changes)
+        config.vocab_size += self.added_tokens
+        model = random_model(config, "cuda", torch.bfloat16, self.attention)
         if self.experts is not None:
             model.set_experts_implementation(self.experts)
         if self.quantized is not None:
