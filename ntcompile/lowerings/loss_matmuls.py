@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-import torch
 from torch import Tensor
 
+from ntcompile.lowerings.gemm.cublas import addmm
 from ntcompile.runtime import Steps, TorchCall
 
 # Wide loads, and cuBLAS's fastest kernels, need aligned rows. A vocabulary of 50,257 has none.
@@ -25,10 +25,6 @@ def _class_ranges(classes: int) -> list[slice]:
 
 def _matmul(output: Tensor, left: Tensor, right: Tensor, accumulates: bool = False) -> TorchCall:
     return TorchCall(functools.partial(Tensor.addmm_, beta=int(accumulates)), (output, left, right))
-
-
-def _linear(output: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> None:
-    torch.addmm(bias, x, weight.T, out=output)
 
 
 def padded_for_a_bias(
@@ -51,7 +47,7 @@ def padded_for_a_bias(
 
 def logit_steps(padded: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Steps:
     if bias is not None:
-        return [TorchCall(_linear, (padded, x, weight, bias))]
+        return [TorchCall(addmm, (padded, x, weight.T, bias))]
     return [_matmul(padded[:, part], x, weight[part].T) for part in _class_ranges(len(weight))]
 
 

@@ -54,7 +54,7 @@ def _mm(output: Tensor, a: Tensor, b: Tensor) -> None:
     torch.mm(a, b, out=output)
 
 
-def _addmm(output: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> None:
+def addmm(output: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> None:
     torch.addmm(bias, a, b, out=output)
 
 
@@ -68,7 +68,7 @@ def _multiply(
     """The product with any bias that cuBLAS can add, and what is left of the epilogue."""
     bias: Any = epilogue[0].addend if epilogue and isinstance(epilogue[0], Add) else None
     if isinstance(bias, Tensor) and (bias.shape, bias.dtype) == (b.shape[1:], a.dtype):
-        return TorchCall(_addmm, (output, a, b, bias), reason), epilogue[1:]
+        return TorchCall(addmm, (output, a, b, bias), reason), epilogue[1:]
     return TorchCall(_mm, (output, a, b), reason), epilogue
 
 
