@@ -543,10 +543,14 @@ _ATTENTIONS = {
 }
 
 
-@cases(**{f"{n}_{q}": {**o, "queries": q} for n, o in _ATTENTIONS.items() for q in (3, 130)})
+@cases(
+    **{f"{n}_{q}": {**o, "queries": q} for n, o in _ATTENTIONS.items() for q in (3, 130)},
+    **{f"long_{s}": {"queries": 2150, "keys": 2150, "upper": 0, "size": s} for s in (64, 96, 256)},
+)
 def attention(
     dtype,
     queries,
+    keys=270,
     size=32,
     value_size=None,
     mask=None,
@@ -555,7 +559,6 @@ def attention(
     layout=None,
     **options,
 ):
-    keys = 270
     if "dropout" in options:
         lengths = {"query_noise": queries, "key_noise": keys}
         options |= {n: random_words(2, 4, size, dtype=torch.int32) for n, size in lengths.items()}

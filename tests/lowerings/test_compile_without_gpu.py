@@ -26,6 +26,7 @@ CALLS = [
     "route-softmax:bfloat16",
     "block_mask-minimum:float32",
     "attention-window_130:bfloat16",
+    "attention-long_96:bfloat16",
     "attention_backward-everything:bfloat16",
     "attention-dropout_130:float16",
     "cross_entropy-capped:bfloat16",
@@ -63,7 +64,7 @@ PORTABLE = {
     "roll_cache",
 }
 STREAMING = {"gemm", "dequantize", "experts_up", "experts_down"}
-PERSISTENT = {90, 120}
+BY_TMA = {90: {"matmul_nnz_persistent", "long_attention"}, 120: {"matmul_nnz_persistent"}}
 FEATURES = {
     90: {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"},
     100: {"griddepcontrol"},
@@ -98,7 +99,7 @@ def test_every_kernel_compiles_and_fits(archs, calls):
         kernels = [kernel for kernel in everything if kernel["arch"] == arch]
         names = {kernel["kernel"].removeprefix("ntops_") for kernel in kernels}
         features = {feature for kernel in kernels for feature in kernel["uses"]}
-        assert names == PORTABLE | ({"matmul_nnz_persistent"} if arch in PERSISTENT else set())
+        assert names == PORTABLE | BY_TMA.get(arch, set())
         assert features & {*FEATURES[90], ".f64"} == FEATURES.get(arch, set())
         streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
         assert {name.removeprefix("ntops_") for name in streaming} == STREAMING

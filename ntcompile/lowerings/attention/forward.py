@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.attention.append import append
 from ntcompile.lowerings.attention.library import by_sdpa, why_faster
+from ntcompile.lowerings.attention.long_prefill import lower_long_sweeps
 from ntcompile.lowerings.attention.prefill import lower_many_queries
 from ntcompile.lowerings.attention.roll import roll
 from ntcompile.lowerings.attention.split_kv import lower_few_queries
@@ -19,6 +20,7 @@ from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, Library, lowe
 def lower(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Candidates:
     if reason := why_faster(gpu, call):
         yield by_sdpa(call, reason)
+    yield from lower_long_sweeps(gpu, call, outputs)
     is_step = call.query.shape[2] < TILE and not call.dropout
     kernels = lower_few_queries if is_step else lower_many_queries
     yield from kernels(gpu, call, outputs)

@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import ninetoothed.language as ntl
 from torch import Tensor
 
+from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.arranging import (
     Arranged,
     as_pointer,
@@ -86,3 +88,17 @@ def arrange(
     return arranged | (
         {"block_mask": as_pointer(tensors["block_mask"])} if "block_mask" in tensors else {}
     )
+
+
+def head_descriptor(swept: Tile, owned: Tile, step: int, size: int) -> Tile:
+    """TMA access to the head of `swept` that the program's tile of `owned` attends to."""
+    head = swept.source.data_ptr() + owned.offsets(0) * swept.source.stride(0)
+    head += owned.offsets(1) * swept.source.stride(1)
+    shape = swept.source.shape
+    return ntl.make_tensor_descriptor(
+        head, [shape[3], shape[4]], [swept.source.stride(3), 1], [step, size]
+    )
+
+
+def load_block(swept: Tile, descriptor: Tile, block: Tile, step: int) -> Tile:
+    return swept[block] if descriptor is None else descriptor.load([block * step, 0])

@@ -1,4 +1,4 @@
-"""The online softmax that both forward attention kernels run."""
+"""The online softmax that the forward attention kernels run."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import ninetoothed.language as ntl
 from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, finite, rounded
 from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.dropout import dropped
+from ntcompile.lowerings.attention.grid import load_block
 
 
 def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
@@ -18,6 +19,13 @@ def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
         ntl.zeros((config.block_m,), ntl.float32),
         ntl.zeros((config.block_m, config.value_size), ntl.float32),
     )
+
+
+def exponentials(config: AttentionConfig, scores: Tile, shift: Tile, scale: Tile) -> Tile:
+    if config.unscaled:  # One fused multiply-add.
+        return ntl.exp2(scores * (scale * LOG2_E) - (shift * (scale * LOG2_E))[:, None])
+    # Subtracting first keeps a bias of `finfo.min` from overflowing.
+    return ntl.exp2((scores - shift[:, None]) * LOG2_E)
 
 
 def accumulate(
@@ -30,19 +38,18 @@ def accumulate(
     row_sum: Tile,
     acc: Tile,
     kept: Tile = None,
+    descriptor: Tile = None,
 ) -> tuple[Tile, Tile, Tile]:
     factor = scale * LOG2_E if config.unscaled else LOG2_E
     new_max = ntl.maximum(row_max, ntl.max(scores, 1))
     shift = finite(new_max)
-    if config.unscaled:  # One fused multiply-add.
-        probs = ntl.exp2(scores * factor - (shift * factor)[:, None])
-    else:  # Subtracting first keeps a bias of `finfo.min` from overflowing.
-        probs = ntl.exp2((scores - shift[:, None]) * factor)
+    probs = exponentials(config, scores, shift, scale)
     decay = ntl.exp2((row_max - shift) * factor)
     new_sum = row_sum * decay + ntl.sum(probs, 1)
     decayed = acc * decay[:, None]
     weights = rounded(dropped(probs, kept), value)
-    return new_max, new_sum, dot(weights, value[block], decayed, config.tf32)
+    values = load_block(value, descriptor, block, config.block_n)
+    return new_max, new_sum, dot(weights, values, decayed, config.tf32)
 
 
 def epilogue(

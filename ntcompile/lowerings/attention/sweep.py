@@ -12,6 +12,7 @@ import ninetoothed.language as ntl
 
 from ntcompile.lowerings.arithmetic import Tile, dot, tanh
 from ntcompile.lowerings.attention.config import AttentionConfig
+from ntcompile.lowerings.attention.grid import load_block
 from ntcompile.lowerings.attention.masking import apply_mask
 from ntcompile.ops.attention.masking import FULL, PARTIAL, TILE
 
@@ -71,6 +72,13 @@ def blocks_of_tile(
     )  # fmt: skip
 
 
+def as_partial(blocks: Tile, most: Tile) -> tuple[Tile, Tile, Tile, Tile]:
+    """The `blocks` of a band, with up to `most` of the first full ones counted as partial."""
+    full, full_count, partial, partial_count = blocks
+    moved = ntl.minimum(full_count, most)
+    return full + moved, full_count - moved, partial, partial_count + moved
+
+
 def _block_at(
     block_mask: Tile,
     index: Tile,
@@ -101,21 +109,21 @@ def _scores(config: AttentionConfig, held: Tile, other: Tile, scale: Tile, softc
 def sweep(
     config: AttentionConfig, blocks: Tile, step: int, held: Tile, positions: Tile, swept: Tile,
     mask: Tile, block_mask: Tile, scale: Tile, softcap: Tile, fill: Tile, lower: Tile, upper: Tile,
-    split: Tile = None, splits: Tile = None,
+    split: Tile = None, splits: Tile = None, descriptor: Tile = None, only: int | None = None,
 ) -> Iterator[tuple[Tile, Tile, Tile, Tile]]:  # fmt: skip
     """For each of `blocks`: its index, its tile of `swept`, its scores, and any unmasked ones.
 
     The scores are those of the tile `held`, whose rows are at `positions`. Only a partial block
     has unmasked ones. Several `splits` take the partial blocks in turns. They serve few queries,
-    which have no full ones.
+    which have no full ones. `only` limits the sweep to the `FULL` or to the `PARTIAL` blocks.
     """
     full, full_count, partial, partial_count = blocks
     for is_partial in (False, True):
-        if is_partial or split is None:
+        if (is_partial or split is None) and only != (FULL if is_partial else PARTIAL):
             count = partial_count if is_partial else full_count
             for index in range(count) if split is None else range(split, count, splits):
                 block = _block_at(block_mask, index, step, is_partial, full, full_count, partial)
-                tile = swept[block]
+                tile = load_block(swept, descriptor, block, step)
                 scores = _scores(config, held, tile, scale, softcap)
                 if is_partial:
                     others = swept[block].offsets(-2)[None, :]

@@ -1,0 +1,146 @@
+"""Attention over long sweeps, which keeps no running maximum.
+
+A softmax is the same for any shift of its scores, and bfloat16 weights have float32's range. So a
+program takes each row's shift from its first block and its partial ones, where the greatest scores
+usually are, and only adds up the rest. If a sum then leaves its safe range, the program starts
+again with the online softmax.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ninetoothed.language as ntl
+import torch
+from torch import Tensor
+
+from ntcompile.lowerings.arithmetic import INFINITY, Tile, dot, finite, rounded
+from ntcompile.lowerings.attention import prefill
+from ntcompile.lowerings.attention.config import attention_fields, stays_unscaled
+from ntcompile.lowerings.attention.grid import (
+    attending_operands,
+    by_group,
+    head_descriptor,
+    load_block,
+)
+from ntcompile.lowerings.attention.merge import epilogue_operands
+from ntcompile.lowerings.attention.softmax import accumulate, epilogue, exponentials, start
+from ntcompile.lowerings.attention.sweep import as_partial, blocks_of_tile, sweep
+from ntcompile.ops import Attention
+from ntcompile.ops.attention.masking import FULL, PARTIAL
+from ntcompile.runtime import Candidates, DeviceInfo, Kernel, has_aligned_rows
+
+# The row's own shift adds 1 to its sum. With less, no score that set the shift was finite.
+_LEAST_SUM = 0.5
+# This leaves room for the reciprocal, and for the decay by a sink.
+_GREATEST_SUM = 2.0**96
+# Over a shorter sweep, the descriptors and the extra loop cost as much as they save.
+_BREAK_EVEN_KEYS = 2048
+_BLOCK_M = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongForwardConfig(prefill.ForwardConfig):
+    """A class of its own, since tuning goes by the config's name."""
+
+
+def _online_softmax(
+    config: LongForwardConfig, blocks: Tile, queries: Tile, rows: Tile, key: Tile, value: Tile,
+    keys: Tile, values: Tile, scale: Tile, softcap: Tile, lower: Tile, upper: Tile,
+) -> tuple[Tile, Tile, Tile]:  # fmt: skip
+    """Of the partial ones among `blocks`."""
+    row_max, row_sum, acc = start(config)
+    for block, _keys, scores, _unmasked in sweep(
+        config, blocks, config.block_n, queries, rows, key, None, None,
+        scale, softcap, None, lower, upper, descriptor=keys, only=PARTIAL,
+    ):  # fmt: skip
+        row_max, row_sum, acc = accumulate(
+            config, scores, value, block, scale, row_max, row_sum, acc, descriptor=values
+        )
+    return row_max, row_sum, acc
+
+
+def _is_out_of_range(row_sum: Tile, acc: Tile) -> Tile:
+    safe = (row_sum >= _LEAST_SUM) & (row_sum <= _GREATEST_SUM)
+    safe &= ntl.abs(ntl.sum(acc, 1)) < INFINITY
+    return ntl.min(ntl.cast(safe, ntl.int32)) == 0
+
+
+def application(config, output, query, key, value, sinks, scale, softcap, lower, upper) -> None:
+    queries = query
+    rows = query.offsets(3)
+    keys = head_descriptor(key, query, config.block_n, config.key_size)
+    values = head_descriptor(value, query, config.block_n, config.value_size)
+    visible = blocks_of_tile(
+        query, rows, config.block_m, key, config.block_n, None, None, lower, upper
+    )
+    blocks = as_partial(visible, 1)
+    row_max, row_sum, acc = _online_softmax(
+        config, blocks, queries, rows, key, value, keys, values, scale, softcap, lower, upper
+    )
+
+    row_max = finite(row_max)
+    for block, _keys, scores, _unmasked in sweep(
+        config, blocks, config.block_n, queries, rows, key, None, None,
+        scale, softcap, None, lower, upper, descriptor=keys, only=FULL,
+    ):  # fmt: skip
+        probs = exponentials(config, scores, row_max, scale)
+        row_sum += ntl.sum(probs, 1)
+        weights = rounded(probs, value)
+        acc = dot(weights, load_block(value, values, block, config.block_n), acc, tf32=False)
+
+    if _is_out_of_range(row_sum, acc):
+        blocks = as_partial(visible, key.source.shape[3])
+        row_max, row_sum, acc = _online_softmax(
+            config, blocks, queries, rows, key, value, keys, values, scale, softcap, lower, upper
+        )
+    if config.unscaled:
+        row_max *= scale
+    epilogue(config, row_max, row_sum, acc, sinks, output, None, None)
+
+
+KERNEL = Kernel("long_attention", prefill.arrangement, application, **prefill.KERNEL.shapes)
+
+
+def _can_run(gpu: DeviceInfo, call: Attention[Tensor]) -> bool:
+    # The backward would see that a row's greatest weight is rounded, where online it is exactly 1.
+    is_inference = not (call.keep_statistics or call.dropout)
+    return (
+        (gpu.has_wgmma or gpu.interpreted)
+        and call.key.dtype == torch.bfloat16
+        and is_inference
+        and call.mask is None
+        and all(has_aligned_rows(t) and t.stride(2) >= t.shape[3] for t in (call.key, call.value))
+    )
+
+
+def _is_long(gpu: DeviceInfo, call: Attention[Tensor]) -> bool:
+    queries, keys = call.query.shape[2], call.key.shape[2]
+    lower, upper = call.band(queries, keys)
+    fills_the_gpu = math.prod(call.query.shape[:3]) >= gpu.num_sms * _BLOCK_M
+    return min(keys, upper - lower) > _BREAK_EVEN_KEYS and queries >= _BLOCK_M and fills_the_gpu
+
+
+def lower_long_sweeps(
+    gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
+) -> Candidates:
+    if not (_can_run(gpu, call) and _is_long(gpu, call)):
+        return
+    fields = attention_fields(gpu, call)
+    size = max(fields["key_size"], fields["value_size"])
+    # Up to heads of 128, two programs share an SM, and one's matmuls hide the other's softmax.
+    config = LongForwardConfig(
+        **fields,
+        block_m=_BLOCK_M,
+        block_n=32 if size == 128 else 64,
+        num_warps=8,
+        num_stages=3 if size <= 128 else 2,
+        registers=128 if size <= 128 else None,
+        unscaled=stays_unscaled(call, keeps_statistics=False),
+        empty_is_nan=call.empty_is_nan,
+        largest_block=_BLOCK_M,
+    )
+    results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
+    attending = {name: v for name, v in attending_operands(call).items() if v is not None}
+    yield [KERNEL(gpu.tuned(config), **results, **attending)]
