@@ -172,6 +172,24 @@ def test_a_checkpoint_recomputes_nothing_from_a_result_that_the_caller_may_write
     check_steps(steps, lambda q, k, v: saving_attention(q, k, v, block), inductor=True)
 
 
+@pytest.mark.usefixtures("composite_sdpa")
+def test_attention_is_not_recomputed_from_an_overwritten_query():
+    """Eager would keep the scores. Fused attention has none to keep, so it reads the query."""
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: "bmm" in str(op)
+    )
+
+    def model(q, k, v):
+        return checkpoint(sdpa, q, k, v, use_reentrant=False, context_fn=contexts)
+
+    backend, (q, k, v) = Compiled(), qkv(FUSED)
+    output = torch.compile(model, backend=backend, fullgraph=True)(q.detach(), k.detach(), v)
+    q.detach().fill_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+    assert backend.report.fused == ONE
+
+
 @pytest.mark.parametrize("overwritten", ["threshold", "padding"])
 def test_a_checkpoint_recomputes_a_counted_product_without_what_only_the_count_reads(overwritten):
     def model(x, weight, threshold, padding):
