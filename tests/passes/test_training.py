@@ -49,9 +49,9 @@ def check_steps(steps, function, inductor=False, fused=ONE):
     return backend
 
 
-def saving_attention(q, k, v, block=sdpa):
+def saving_attention(q, k, v, block=sdpa, saved="attention"):
     def policy(_, op, *args, **kwargs):
-        return "attention" in str(op)
+        return saved in str(op)
 
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
     return checkpoint(block, q, k, v, use_reentrant=False, context_fn=contexts)
@@ -175,12 +175,9 @@ def test_a_checkpoint_recomputes_nothing_from_a_result_that_the_caller_may_write
 @pytest.mark.usefixtures("composite_sdpa")
 def test_attention_is_not_recomputed_from_an_overwritten_query():
     """Eager would keep the scores. Fused attention has none to keep, so it reads the query."""
-    contexts = functools.partial(
-        create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: "bmm" in str(op)
-    )
 
     def model(q, k, v):
-        return checkpoint(sdpa, q, k, v, use_reentrant=False, context_fn=contexts)
+        return saving_attention(q, k, v, saved="bmm")
 
     backend, (q, k, v) = Compiled(), qkv(FUSED)
     output = torch.compile(model, backend=backend, fullgraph=True)(q.detach(), k.detach(), v)
