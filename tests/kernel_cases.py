@@ -627,3 +627,33 @@ def cached_attention(dtype, tokens=1, table=None, normed=False, position=((200,)
         position=position and torch.tensor(position, device=DEVICE),
         **options,
     )
+
+
+@cases(
+    one_row={"batch": 1},
+    rows={},
+    single_slots={"page_size": 1, "batch": 1},
+    long_pages={"page_size": 100},
+    several={"tokens": 5},
+    chunk={"tokens": 66, "page_size": 1},
+)
+def paged_attention(dtype, batch=2, tokens=1, page_size=16):
+    """Pages that no row lists hold NaN."""
+    keys, listed = 300, -(-300 // page_size)
+    table = torch.randperm(3 * listed)[: batch * listed].view(batch, listed).to(DEVICE)
+    pools = torch.full((2, 3 * listed, page_size, 2, 80), torch.nan, dtype=dtype, device=DEVICE)
+    pools[:, table] = randn(2, batch, listed, page_size, 2, 80, dtype=dtype)
+    places = (torch.tensor([[200], [70]])[:batch] + torch.arange(tokens)).to(DEVICE)
+    mask = torch.arange(keys, device=DEVICE) <= places[:, None, :, None]
+    return CachedAttention(
+        query=randn(batch, 4, tokens, 80, dtype=dtype),
+        key=pools[0].transpose(1, 2),
+        value=pools[1].transpose(1, 2),
+        page_table=table.int(),
+        mask=mask,
+        block_mask=BlockMask(mask=mask).reference()[0],
+        order=[0, 2, 1, 3],
+        **{name: randn(batch, 2, tokens, 80, dtype=dtype) for name in ("new_key", "new_value")},
+        position=table.gather(1, places // page_size) * page_size + places % page_size,
+        **{name: randn(batch, 1, tokens, 80, dtype=dtype) for name in ("cos", "sin")},
+    )

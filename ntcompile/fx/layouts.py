@@ -230,25 +230,28 @@ class Layout:
         rest = self.with_dim(dim, digits[:place] + digits[place + 1 :])
         return rest, digits[place].size, _size(digits[place + 1 :])
 
-    def view(self, edit: Editor) -> Node:
-        """The same elements as a view of `base`."""
+    def view(self, edit: Editor, stacked: bool = False) -> Node:
+        """The same elements as a view of `base`, or of each tensor in a `stacked` one."""
         require(self.gather is None, "its values are looked up in a table")
         require(all(len(d) < 2 and all(s for _, s in d) for d in self.dims), _SCATTERED)
+        stack = [edit.size(self.base, 0)] if stacked else []
         strides = {dim: digits[0].stride for dim, digits in enumerate(self.dims) if digits}
         order = sorted(strides, key=strides.__getitem__, reverse=True)
-        pitches = [math.prod(static_shape(self.base)), *(strides[dim] for dim in order), 1]
+        total = math.prod(map(_number, shape(self.base)[stacked:]))
+        pitches = [total, *(strides[dim] for dim in order), 1]
         require(all(a % b == 0 for a, b in itertools.pairwise(pitches)), _SCATTERED)
         grid = [a // b for a, b in itertools.pairwise(pitches)]
         counts = [*(self.shape[dim] for dim in order), 1]
-        node = edit.reshape(self.base, grid) if grid[-1] > 1 else edit.reshape(self.base, grid[:-1])
-        for dim, (size, count, pitch) in enumerate(zip(grid, counts, pitches[1:])):
+        node = edit.reshape(self.base, stack + (grid if grid[-1] > 1 else grid[:-1]))
+        for dim, (size, count, pitch) in enumerate(zip(grid, counts, pitches[1:]), len(stack)):
             start = self.offset // pitch % size
             require(start + count <= size, _SCATTERED)
             if count < size:
                 node = edit.call(aten.slice.Tensor, node, dim, start, start + count)
         order += [dim for dim in range(len(self.shape)) if dim not in strides]
-        node = edit.reshape(node, [self.shape[dim] for dim in order])
-        return edit.permute(node, [order.index(dim) for dim in range(len(order))])
+        node = edit.reshape(node, stack + [self.shape[dim] for dim in order])
+        places = [order.index(dim) + stacked for dim in range(len(order))]
+        return edit.permute(node, [0] * stacked + places)
 
 
 def moved_from(node: Node) -> Node:

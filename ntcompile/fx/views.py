@@ -211,9 +211,14 @@ def same_values(left: Any, right: Any, depth: int = 2) -> bool:
         or dtype(left) != dtype(right)
     ):
         return False
-    return (left.kwargs, len(left.args)) == (right.kwargs, len(right.args)) and all(
-        a == b or same_values(a, b, depth - 1) for a, b in zip(left.args, right.args)
-    )
+    return left.kwargs == right.kwargs and _same_arguments(left.args, right.args, depth - 1)
+
+
+def _same_arguments(left: Any, right: Any, depth: int) -> bool:
+    if isinstance(left, (list, tuple)) and isinstance(right, (list, tuple)):
+        pairs = zip(left, right)
+        return len(left) == len(right) and all(_same_arguments(a, b, depth) for a, b in pairs)
+    return left == right or same_values(left, right, depth)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

@@ -28,13 +28,10 @@ def pdl_launch_dependents(config: Config) -> None:
         ntl.extra.cuda.gdc_launch_dependents()
 
 
-def prefetch_rows(config: Config, start: Tile, stride: Tile, rows: Tile, size: int) -> None:
-    """Fetch `size` bytes of each row into L2, one row a thread. The rows are 16-byte aligned."""
-    threads = ntl.arange(0, 32 * config.num_warps)
-    sizes = ntl.where(threads < rows, size, 0)
-    ntl.inline_asm_elementwise(
-        _BULK_PREFETCH, "=r,l,r", [start + threads * stride, sizes], ntl.int32, False, 1
-    )
+def prefetch_rows(starts: Tile, wanted: Tile, size: int) -> None:
+    """Fetch `size` bytes of each `wanted` row into L2. The rows are 16-byte aligned."""
+    sizes = ntl.where(wanted, size, 0)
+    ntl.inline_asm_elementwise(_BULK_PREFETCH, "=r,l,r", [starts, sizes], ntl.int32, False, 1)
 
 
 def pdl_wait(config: Config) -> None:

@@ -16,6 +16,7 @@ from ntcompile.fusions.gemm import (
     scaled,
     skip_zeros,
 )
+from ntcompile.fusions.kv_cache import paged_reads
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up, saved_rstd, saved_tensors
@@ -36,7 +37,7 @@ _IN_ORDER = (
     *(gqa, masks, layout, saved_tensors, block_mask),
     norm_backward,  # It starts from a norm that has taken in no sum.
     # A decode step's fusions come before those that would take its norms and rotations.
-    *(centred_norm, kv_cache, matmul, scaled, lora, epilogue, gated, group),
+    *(centred_norm, paged_reads, kv_cache, matmul, scaled, lora, epilogue, gated, group),
     # A sum that the experts take in is no near miss for the matmul that made its other term.
     *(sandwich_norm, prologue, experts_residual, residual, skip_zeros),
     *(router, choice),

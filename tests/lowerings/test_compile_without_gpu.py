@@ -33,6 +33,8 @@ CALLS = [
     "skip_zeros-one_row:bfloat16",
     "cached_attention-rolling:bfloat16",
     "cached_attention-several:bfloat16",
+    "paged_attention-single_slots:bfloat16",
+    "paged_attention-chunk:bfloat16",
 ]
 PORTABLE = {
     "rms_norm",

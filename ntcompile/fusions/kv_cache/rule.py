@@ -4,7 +4,7 @@
     v_cache[:, :, position] = v
     attention(rope(rms_norm(q)), k_cache, v_cache)    ->  ntcompile::cached_attention
 
-The norms and the rotation are optional.
+The norms and the rotation are optional, and the caches may be pools of pages.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile._compat.fx import auto_functionalized_v2
-from ntcompile.fusions.kv_cache import writes
+from ntcompile.fusions.kv_cache import paged_writes, writes
 from ntcompile.fusions.kv_cache.preparation import Heads, take_in
 from ntcompile.fusions.kv_cache.versions import (
     Version,
@@ -47,7 +47,12 @@ def _roles(cache: Version, updated: Version) -> list[int | None] | None:
     return [dict(zip(dims, spanning)).get(dim) for dim in range(updated.region.ndim)]
 
 
-def _write_to(cache: Version, versions: Versions) -> tuple[writes.Write, list[Node]]:
+def _write_to(
+    cache: Version, versions: Versions, call: Attention[Node]
+) -> tuple[writes.Write, list[Node]]:
+    if call.page_table is not None:
+        batch, _, count, _ = shape(call.query)
+        return paged_writes.read(cache, versions, batch, count)
     found: dict[Node, Any] = {u: _roles(cache, versions.of(u)) for u in cache.updates}  # type: ignore[arg-type]
     own = [update for update, roles in found.items() if roles]
     require(own, "it attends to another part of the cache than is written")
@@ -122,7 +127,7 @@ def match(node: Node) -> Match | None:
     require(is_apart, "the keys and the values may overlap")
 
     (new_keys, key_updates), (new_values, value_updates) = (
-        _write_to(c, versions) for c in (key, values)
+        _write_to(c, versions, call) for c in (key, values)
     )
     updates = {*key_updates, *value_updates}
     require(updates >= {*key.updates, *values.updates}, "another part of the cache is written too")

@@ -20,7 +20,7 @@ from ntcompile.fx.scalars import as_sympy, scalar, stored_number
 from ntcompile.fx.sizes import equal, known, unify
 from ntcompile.fx.views import first_input, is_reshape, same_values, skip_while
 
-_BATCH, _HEADS, _SLOTS, _SIZE = range(4)
+BATCH, HEADS, SLOTS, SIZE = range(4)
 
 
 @dataclasses.dataclass
@@ -41,14 +41,14 @@ class Write:
 
     def has_the_position_of(self, other: Write) -> bool:
         alike = (self.consecutive, self.rolls) == (other.consecutive, other.rolls)
-        alike &= equal([self.rows, self.size_of(_SLOTS)], [other.rows, other.size_of(_SLOTS)])
+        alike &= equal([self.rows, self.size_of(SLOTS)], [other.rows, other.size_of(SLOTS)])
         if self.position is None or other.position is None:
             return alike and self.position is other.position
         return alike and same_values(self.position, other.position, depth=8)
 
     @property
     def has_a_head_in_each_row(self) -> bool:
-        return self.roles[-1] == _SIZE and equal(shape(self.tokens)[-1:], self.sizes[-1:])
+        return self.roles[-1] == SIZE and equal(shape(self.tokens)[-1:], self.sizes[-1:])
 
     def as_heads(self, edit: Editor, tokens: Node) -> Node:
         """`self.tokens`, or a table with a row for each of its, as [batch, heads, tokens, size]."""
@@ -67,11 +67,11 @@ class Write:
     def positions(self, edit: Editor) -> Node | None:
         if self.position is None:
             return None
-        sizes = [self.rows, 1 if self.consecutive else self.size_of(_SLOTS)]
+        sizes = [self.rows, 1 if self.consecutive else self.size_of(SLOTS)]
         position = self.position
         if not known(value(position).numel() == sizes[0] * sizes[1]):  # A scatter's, broadcast.
             for dim, role in enumerate(self.roles):
-                if role != _SLOTS and (role != _BATCH or known(self.rows == 1)):
+                if role != SLOTS and (role != BATCH or known(self.rows == 1)):
                     position = edit.call(aten.slice.Tensor, position, dim, 0, 1)
         return edit.reshape(position, edit.find_sizes(sizes))
 
@@ -96,7 +96,7 @@ def _simplified(write: Write) -> Write:
         if not (is_tensor(steps) and is_tensor(first)) or dtype(first) != dtype(position):
             continue
         is_one = known(value(first).numel() == 1) and value(first).device == value(position).device
-        is_line = known(value(steps).numel() == write.size_of(_SLOTS)) and known(write.rows == 1)
+        is_line = known(value(steps).numel() == write.size_of(SLOTS)) and known(write.rows == 1)
         if is_one and is_line and _counts_up(skip_while(steps, is_reshape), -1):
             return dataclasses.replace(
                 write, position=skip_while(first, is_reshape), consecutive=True
@@ -107,10 +107,10 @@ def _simplified(write: Write) -> Write:
 def _indexed(node: Node, roles: list[int | None]) -> Write:
     require(not argument(node, 3, "accumulate", False), "it adds to the cache")
     indices = {dim: index for dim, index in enumerate(argument(node, 1)) if index is not None}
-    slots, sizes = roles.index(_SLOTS), shape(node)
+    slots, sizes = roles.index(SLOTS), shape(node)
     others = [dim for dim in indices if dim != slots]
     by_row = len(others) == 1 and others[0] < slots
-    by_row = by_row and (roles[others[0]] == _BATCH or known(sizes[others[0]] == 1))
+    by_row = by_row and (roles[others[0]] == BATCH or known(sizes[others[0]] == 1))
     require(slots in indices and (by_row or not others), "it indexes more than rows and positions")
     position, tokens = indices[slots], argument(node, 2)
     require(
@@ -121,7 +121,7 @@ def _indexed(node: Node, roles: list[int | None]) -> Write:
         spanning = [size for size in shape(position) if not known(size == 1)]
         require(len(spanning) <= 1, "its positions are a matrix")
         wanted = [*sizes[:slots], *shape(position), *sizes[slots + 1 :]]
-        middle = [None if known(size == 1) else _SLOTS for size in shape(position)]
+        middle = [None if known(size == 1) else SLOTS for size in shape(position)]
         return Write(tokens, wanted, [*roles[:slots], *middle, *roles[slots + 1 :]], position)
 
     (batch,) = others
@@ -136,7 +136,7 @@ def _indexed(node: Node, roles: list[int | None]) -> Write:
     # The indexed dimensions come first, unless they are neighbours.
     place = batch if slots == batch + 1 else 0
     wanted, new_roles = [sizes[dim] for dim in rest], [roles[dim] for dim in rest]
-    wanted[place:place], new_roles[place:place] = grid, [_BATCH, _SLOTS][: len(grid)]
+    wanted[place:place], new_roles[place:place] = grid, [BATCH, SLOTS][: len(grid)]
     own = [1] * (len(grid) - value(position).ndim) + shape(position)
     require(equal(own[1:], grid[1:]), "several tokens go to one slot")
     return Write(tokens, wanted, new_roles, position, rows=own[0])
@@ -145,7 +145,7 @@ def _indexed(node: Node, roles: list[int | None]) -> Write:
 def _scattered(node: Node, roles: list[int | None]) -> Write:
     _, dim, index, tokens = node.args
     assert isinstance(dim, int) and isinstance(index, Node) and isinstance(tokens, Node)
-    slots, sizes = roles.index(_SLOTS), shape(node)
+    slots, sizes = roles.index(SLOTS), shape(node)
     require(dim % len(sizes) == slots, "it does not scatter along the positions")
     sizes[slots] = shape(index)[slots]
     require(
@@ -156,10 +156,10 @@ def _scattered(node: Node, roles: list[int | None]) -> Write:
         for role, size, stride in zip(roles, sizes, value(index).stride())
         if not (known(size == 1) or known(stride == 0))
     }
-    require(varies <= {_BATCH, _SLOTS}, "its positions differ within a token")
-    in_order = _BATCH not in varies or roles.index(_BATCH) < slots or known(sizes[slots] == 1)
+    require(varies <= {BATCH, SLOTS}, "its positions differ within a token")
+    in_order = BATCH not in varies or roles.index(BATCH) < slots or known(sizes[slots] == 1)
     require(in_order, "its positions are transposed")
-    return Write(tokens, sizes, roles, index, sizes[roles.index(_BATCH)] if _BATCH in varies else 1)
+    return Write(tokens, sizes, roles, index, sizes[roles.index(BATCH)] if BATCH in varies else 1)
 
 
 def _shifts_by_one(node: Node, slots: int) -> bool:
@@ -184,7 +184,7 @@ def _is_last_slot(position: Node) -> bool:
 
 def _appended(node: Node, roles: list[int | None]) -> Write:
     """`cat([cache[1:], token])`"""
-    (kept, token), slots = first_input(node), roles.index(_SLOTS)
+    (kept, token), slots = first_input(node), roles.index(SLOTS)
     dims = {argument(n, 1, "dim", 0) % len(roles) for n in (node, kept)}
     drops_first = dims == {slots} and argument(kept, 2) == 1 and argument(kept, 4, "step", 1) == 1
     require(drops_first and equal(shape(token)[slots:][:1], [1]), "it does not shift by one token")
@@ -194,7 +194,7 @@ def _appended(node: Node, roles: list[int | None]) -> Write:
 def read(updates: Sequence[Node], roles: list[int | None]) -> Write:
     """The updates of one cache. `roles` has the attention's dimension for each of the cache's."""
     *earlier, last = updates
-    rolls = len(earlier) == 1 and _shifts_by_one(earlier[0], roles.index(_SLOTS))
+    rolls = len(earlier) == 1 and _shifts_by_one(earlier[0], roles.index(SLOTS))
     require(rolls or not earlier, "the cache is written more than once")
     require(not calls(last, aten.index), "the cache is only reordered")
     if calls(last, aten.cat):
@@ -204,11 +204,11 @@ def read(updates: Sequence[Node], roles: list[int | None]) -> Write:
         write = (_indexed if calls(last, aten.index_put) else _scattered)(last, roles)
         assert write.position is not None
         on_device = value(write.position).device == value(last).device
-        if known(write.size_of(_SLOTS) == 1) and _is_last_slot(write.position):
+        if known(write.size_of(SLOTS) == 1) and _is_last_slot(write.position):
             write.position = None
         else:
             require(on_device, "the position is on another device")
-            is_dense = known(value(write.position).numel() == write.rows * write.size_of(_SLOTS))
+            is_dense = known(value(write.position).numel() == write.rows * write.size_of(SLOTS))
             write = _simplified(write) if is_dense else write
         write.rolls = rolls
     require(dtype(write.tokens) == dtype(last), "the new tokens have another dtype than the cache")

@@ -12,6 +12,7 @@ from ntcompile.lowerings.attention.new_token import (
     SHAPES,
     NewTokenConfig,
     assert_inside,
+    capacity,
     new_token_arguments,
     prepare,
     slot_of,
@@ -31,6 +32,7 @@ class AppendConfig(NewTokenConfig):
     kv_heads: int
     key_size: int
     value_size: int
+    paged: bool
 
 
 def arrangement(config: AppendConfig, tensors: Operands) -> Operands:
@@ -59,17 +61,18 @@ def application(
     pdl_wait(config)
     batch = new_key.offsets(0)
     token = new_key.offsets(1)
-    slot = slot_of(config, position, batch, token, key.source.shape[2])
+    slots = capacity(key, config.paged)
+    slot = slot_of(config, position, batch, token, slots)
     cosines = table_row(config, cos, batch, token)
     sines = table_row(config, sin, batch, token)
     heads = ntl.arange(0, config.kv_heads)[:, None]
     keys = prepare(config, new_key, config.kv_heads, key_weight, key_eps, cosines, sines)
     values = new_value
-    write(key, batch, heads, slot, keys, config.key_size)
-    write(value, batch, heads, slot, values, config.value_size)
+    write(key, config.paged, batch, heads, slot, keys, config.key_size)
+    write(value, config.paged, batch, heads, slot, values, config.value_size)
     if query is not None:
         prepared = prepare(config, query, config.heads, query_weight, query_eps, cosines, sines)
-    assert_inside(position, slot, key.source.shape[2])
+    assert_inside(position, slot, slots)
 
 
 KERNEL = Kernel(
@@ -79,8 +82,8 @@ KERNEL = Kernel(
     new_key="batch queries KV_HEADS K",
     new_value="batch queries KV_HEADS V",
     **dict.fromkeys(("prepared", "query"), "batch queries HEADS K"),
-    key="batch KV_HEADS keys K",
-    value="batch KV_HEADS keys V",
+    key="pages KV_HEADS keys K",
+    value="pages KV_HEADS keys V",
     **SHAPES,
 )
 
@@ -101,6 +104,7 @@ def append(gpu: DeviceInfo, call: CachedAttention[Tensor]) -> tuple[Launch, Tens
         kv_heads=power_of_two(call.key.shape[1]),
         key_size=power_of_two(size),
         value_size=power_of_two(call.value.shape[3]),
+        paged=call.page_table is not None,
         num_warps=power_of_two(heads * size // _ELEMENTS_PER_WARP, most=16),
         pdl=gpu.has_pdl and batch * tokens <= gpu.num_sms,
     )

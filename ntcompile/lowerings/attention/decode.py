@@ -13,27 +13,25 @@ import ninetoothed.language as ntl
 
 from ntcompile.lowerings.arithmetic import Tile, rounded
 from ntcompile.lowerings.arranging import as_pointer, broadcast, looped, tiled
-from ntcompile.lowerings.attention.config import (
-    AttentionConfig,
-)
+from ntcompile.lowerings.attention import paging
+from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.grid import HEADS
 from ntcompile.lowerings.attention.new_token import (
     SHAPES,
     NewTokenConfig,
     assert_inside,
+    capacity,
     prepare,
     slot_of,
     table_row,
     write,
 )
+from ntcompile.lowerings.attention.paging import look_up, row_address
 from ntcompile.lowerings.attention.softmax import accumulate, start
 from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
 from ntcompile.ops.attention.masking import PARTIAL, TILE
-from ntcompile.runtime import (
-    Kernel,
-    Operands,
-)
+from ntcompile.runtime import Kernel, Operands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,19 +79,32 @@ def arrangement(config: DecodeConfig, tensors: Operands) -> Operands:
     return arranged
 
 
-def _prefetch(config: DecodeConfig, cache: Tile, first: Tile, rows: Tile, size: int) -> None:
-    head = cache[0].offsets(0) * cache.source.stride(0)
-    head += cache[0].offsets(1) * cache.source.stride(1)
-    stride = cache.source.stride(2)
-    prefetch_rows(config, cache.source.data_ptr() + head + first * stride, stride, rows, size)
+def _prefetch(
+    config: DecodeConfig, key: Tile, value: Tile, page: Tile, head: Tile, slots: Tile, wanted: Tile
+) -> None:
+    prefetch_rows(row_address(key, page, head, slots), wanted, config.key_prefetch)
+    prefetch_rows(row_address(value, page, head, slots), wanted, config.value_prefetch)
+
+
+def _write(
+    config: DecodeConfig, key: Tile, value: Tile, paged: bool, position: Tile,
+    batch: Tile, head: Tile, new_key: Tile, new_value: Tile,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    """The slot that was written, and how many there are."""
+    slots = capacity(key, paged)
+    slot = slot_of(config, position, batch, 0, slots)
+    write(key, paged, batch, head, slot, new_key, config.key_size)
+    write(value, paged, batch, head, slot, new_value, config.value_size)
+    return slot, slots
 
 
 def application(
     config, split_max, split_sum, split_acc, query, key, value, mask, block_mask,
     new_key, new_value, position, query_weight, key_weight, cos, sin,
-    query_eps, key_eps, scale, softcap, fill, lower, upper,
+    query_eps, key_eps, scale, softcap, fill, lower, upper, key_pool, value_pool, page_table,
 ) -> None:  # fmt: skip
     batch = split_max.offsets(0)
+    head = split_max.offsets(1)
     split = split_max.offsets(3)
     length = key.source.shape[2]
     pdl_launch_dependents(config)
@@ -103,10 +114,15 @@ def application(
             line = block_mask.source.data_ptr() + batch * block_mask.source.stride(0)
             listed = ntl.load(line + PARTIAL * block_mask.source.stride(2), volatile=True)
             filled = ntl.minimum(ntl.maximum(listed, 0), ntl.cdiv(length, TILE)) * TILE
-        first = split * config.block_n
-        wanted = ntl.minimum(ntl.minimum(filled, length) - first, config.block_n)
-        _prefetch(config, key, first, wanted, config.key_prefetch)
-        _prefetch(config, value, first, wanted, config.value_prefetch)
+        threads = ntl.arange(0, 32 * config.num_warps)
+        early = split * config.block_n + threads
+        wanted = (threads < config.block_n) & (early < ntl.minimum(filled, length))
+        if page_table is None:
+            _prefetch(config, key, value, batch, head, early, wanted)
+        else:
+            pages, places = look_up(key_pool, page_table, batch, early, wanted, volatile=True)
+            wanted &= (pages >= 0) & (pages < key_pool.source.shape[0])
+            _prefetch(config, key_pool, value_pool, pages, head, places, wanted)
     pdl_wait(config)
 
     queries = query
@@ -114,16 +130,19 @@ def application(
         block_mask, batch, 0, query.source.shape[3], config.block_n, length, lower, upper, True
     )
     if new_key is not None:
-        slot = slot_of(config, position, batch, 0, length)
         values = new_value
         cosines = table_row(config, cos, batch, 0)
         sines = table_row(config, sin, batch, 0)
-        keys_to_write = prepare(config, new_key, 1, key_weight, key_eps, cosines, sines)
+        keys = prepare(config, new_key, 1, key_weight, key_eps, cosines, sines)
         prepared = prepare(config, queries, config.block_m, query_weight, query_eps, cosines, sines)
         queries = rounded(prepared, key)
         # Each program of a head writes the same bits before it reads, so none waits for another.
-        write(key, batch, split_max.offsets(1), slot, keys_to_write, config.key_size)
-        write(value, batch, split_max.offsets(1), slot, values, config.value_size)
+        if page_table is None:
+            slot, slots = _write(config, key, value, False, position, batch, head, keys, values)
+        else:
+            slot, slots = _write(
+                config, key_pool, value_pool, True, position, batch, head, keys, values
+            )
         ntl.debug_barrier()
 
     rows = query.offsets(3)
@@ -131,16 +150,18 @@ def application(
     for block, _keys, scores, _unmasked in sweep(
         config, blocks, config.block_n, queries, rows, key, mask, block_mask,
         scale, softcap, fill, lower, upper, split, split_max.source.shape[3],
+        pool=key_pool, page_table=page_table,
     ):  # fmt: skip
         row_max, row_sum, acc = accumulate(
-            config, scores, value, block, scale, row_max, row_sum, acc
-        )
+            config, scores, value, block, scale, row_max, row_sum, acc,
+            pool=value_pool, page_table=page_table,
+        )  # fmt: skip
 
     split_max = row_max * scale if config.unscaled else row_max
     split_sum = row_sum
     split_acc = acc
     if new_key is not None:
-        assert_inside(position, slot, length)
+        assert_inside(position, slot, slots)
 
 
 KERNEL = Kernel(
@@ -157,4 +178,5 @@ KERNEL = Kernel(
     new_key="batch kv_heads _ K",
     new_value="batch kv_heads _ V",
     **SHAPES,
+    **paging.SHAPES,
 )

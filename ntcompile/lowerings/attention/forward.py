@@ -32,7 +32,9 @@ def lower_cached(
     gpu: DeviceInfo, call: CachedAttention[Tensor], outputs: list[Tensor]
 ) -> Candidates:
     first = [roll(gpu, call)] if call.rolls else []
-    if call.query.shape[2] == 1:
+    batch, _, tokens, _ = call.query.shape
+    # A row may read a page that another row writes, so those writes need a launch of their own.
+    if tokens == 1 and (call.page_table is None or batch == 1):
         yield from ([*first, *steps] for steps in lower_few_queries(gpu, call, outputs))  # type: ignore[misc]
         return
     launch, query = append(gpu, call)

@@ -22,6 +22,7 @@ from ntcompile.lowerings.arranging import (
 )
 from ntcompile.lowerings.attention.dropout import dropout_constants
 from ntcompile.lowerings.attention.masking import masking_operands
+from ntcompile.lowerings.attention.paging import load_pages
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.runtime import Operands
 
@@ -39,7 +40,7 @@ def by_group(call: Attending[Tensor], tensor: Tensor | None) -> Any:
 
 def attending_operands(call: Attending[Tensor]) -> Operands:
     batch, heads, queries, _ = call.query.shape
-    keys = call.key.shape[2]
+    keys = call.num_keys
     mask = None if call.mask is None else call.mask.expand(batch, heads, queries, keys)
     tensors = {"query": call.query, "key": call.key, "value": call.value, "mask": mask}
     if call.dropout:
@@ -85,9 +86,7 @@ def arrange(
         return tiles.permute((3, 0, 1, 2))
 
     arranged = {name: scheduled(tiles) for name, tiles in arranged.items()}
-    return arranged | (
-        {"block_mask": as_pointer(tensors["block_mask"])} if "block_mask" in tensors else {}
-    )
+    return arranged | {name: as_pointer(t) for name, t in tensors.items() if name not in arranged}
 
 
 def head_descriptor(swept: Tile, owned: Tile, step: int, size: int) -> Tile:
@@ -100,5 +99,9 @@ def head_descriptor(swept: Tile, owned: Tile, step: int, size: int) -> Tile:
     )
 
 
-def load_block(swept: Tile, descriptor: Tile, block: Tile, step: int) -> Tile:
+def load_block(
+    swept: Tile, descriptor: Tile, block: Tile, step: int, pool: Tile = None, page_table: Tile = None
+) -> Tile:
+    if page_table is not None:
+        return load_pages(swept, block, pool, page_table)
     return swept[block] if descriptor is None else descriptor.load([block * step, 0])

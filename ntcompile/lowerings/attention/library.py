@@ -18,7 +18,7 @@ _SMALL_HEAD = 64
 
 
 def why_faster(gpu: DeviceInfo, call: Attention[Tensor]) -> str | None:
-    if min(call.query.shape[2], call.key.shape[2]) < _LONG:
+    if min(call.query.shape[2], call.num_keys) < _LONG:
         return None
     keeps_up = call.upper is not None and call.key.shape[3] <= _SMALL_HEAD
     if call.from_unmasked_sdpa and not keeps_up:
@@ -44,7 +44,7 @@ def _is_sdpa(call: Attention[Tensor]) -> bool:
 
 def _is_causal(call: Attention[Tensor]) -> bool | None:
     """SDPA's `is_causal` for the call's band, or None if it takes a mask."""
-    queries, keys = call.query.shape[2], call.key.shape[2]
+    queries, keys = call.query.shape[2], call.num_keys
     lower, upper = call.band(queries, keys)
     if lower > 1 - queries:
         return None
@@ -69,7 +69,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _sdpa(call: Attention[Tensor]) -> list[Tensor]:
-    causal = _is_causal(call)
+    call, causal = call.gathered(), _is_causal(call)
     mask = _mask(call, with_band=causal is None)
     query, key, value = map(_aligned, (call.query, call.key, call.value))
     group = call.query.shape[1] // key.shape[1]

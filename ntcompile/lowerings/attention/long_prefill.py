@@ -111,6 +111,7 @@ def _can_run(gpu: DeviceInfo, call: Attention[Tensor]) -> bool:
         and call.key.dtype == torch.bfloat16
         and is_inference
         and call.mask is None
+        and call.page_table is None
         and all(has_aligned_rows(t) and t.stride(2) >= t.shape[3] for t in (call.key, call.value))
     )
 

@@ -9,6 +9,7 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, f32, rms_norm
+from ntcompile.lowerings.attention.paging import row_address
 from ntcompile.ops import Attention, CachedAttention
 from ntcompile.runtime import Config, Operands
 
@@ -88,6 +89,11 @@ def prepare(
     return ntl.where(elements < config.rotated, turned, values)
 
 
+def capacity(cache: Tile, paged: bool) -> Tile:
+    """How many slots a position can name."""
+    return cache.source.shape[0] * cache.source.shape[2] if paged else cache.source.shape[2]
+
+
 def slot_of(config: Any, position: Tile, batch: Tile, token: Tile, length: Tile) -> Tile:
     if position is None:
         return length - 1
@@ -98,15 +104,16 @@ def slot_of(config: Any, position: Tile, batch: Tile, token: Tile, length: Tile)
     return ntl.where(index < 0, index + length, index)
 
 
-def write(cache: Tile, batch: Tile, heads: Tile, slot: Tile, rows: Tile, size: int) -> None:
+def write(
+    cache: Tile, paged: bool, batch: Tile, heads: Tile, slot: Tile, rows: Tile, size: int
+) -> None:
     """`heads` is one head, or a column of them."""
     elements = ntl.arange(0, size)[None, :]
-    start = batch * cache.source.stride(0) + heads * cache.source.stride(1)
-    offsets = start + slot * cache.source.stride(2) + elements * cache.source.stride(3)
-    inside = (slot >= 0) & (slot < cache.source.shape[2]) & (elements < cache.source.shape[3])
-    ntl.store(
-        cache.source.data_ptr() + offsets, rows, mask=inside & (heads < cache.source.shape[1])
-    )
+    page = slot // cache.source.shape[2] if paged else batch
+    start = row_address(cache, page, heads, slot % cache.source.shape[2] if paged else slot)
+    inside = (slot >= 0) & (slot < capacity(cache, paged)) & (elements < cache.source.shape[3])
+    inside &= heads < cache.source.shape[1]
+    ntl.store(start + elements * cache.source.stride(3), rows, mask=inside)
 
 
 def assert_inside(position: Tile, slot: Tile, length: Tile) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from ntcompile.lowerings.attention import paging
 from ntcompile.lowerings.attention.config import (
     AttentionConfig,
     attention_fields,
@@ -58,6 +59,7 @@ def arrangement(config: ForwardConfig, tensors: Operands) -> Operands:
 def application(
     config, output, maxes, log_sums, query, key, value, mask, block_mask, sinks,
     scale, softcap, fill, lower, upper, query_noise, key_noise, least_kept, rescale,
+    key_pool, value_pool, page_table,
 ) -> None:  # fmt: skip
     queries = query
     words = query_noise
@@ -68,12 +70,13 @@ def application(
     row_max, row_sum, acc = start(config)
     for block, _keys, scores, _unmasked in sweep(
         config, blocks, config.block_n, queries, rows, key, mask, block_mask,
-        scale, softcap, fill, lower, upper,
+        scale, softcap, fill, lower, upper, pool=key_pool, page_table=page_table,
     ):  # fmt: skip
         kept = kept_in_block(words, key_noise, block, least_kept)
         row_max, row_sum, acc = accumulate(
-            config, scores, value, block, scale, row_max, row_sum, acc, kept
-        )
+            config, scores, value, block, scale, row_max, row_sum, acc, kept,
+            pool=value_pool, page_table=page_table,
+        )  # fmt: skip
 
     if config.unscaled:
         row_max *= scale
@@ -94,6 +97,7 @@ KERNEL = Kernel(
     value=f"{HEADS} keys V",
     mask=f"{HEADS} queries keys",
     block_mask="batch lines _ entries",
+    **paging.SHAPES,
 )
 
 
@@ -101,7 +105,7 @@ def _for_long_sweeps(
     gpu: DeviceInfo, call: Attention[Tensor], config: ForwardConfig
 ) -> ForwardConfig:
     """They are bound by L2, so twice the queries share each tile of keys."""
-    length = min(call.query.shape[2], call.key.shape[2])
+    length = min(call.query.shape[2], call.num_keys)
     size, tall = max(config.key_size, config.value_size), replace(config, block_m=128, num_warps=8)
     if size > 128:
         fills_the_gpu = math.prod(call.query.shape[:3]) >= 4 * gpu.num_sms * tall.block_m
@@ -129,6 +133,6 @@ def lower_many_queries(
     if gpu.has_async_mma and call.mask is None and call.lower is None and call.key.itemsize == 2:
         config = _for_long_sweeps(gpu, call, config)
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
-    operands = results | attending_operands(call)
+    operands = results | attending_operands(paging.by_row(call)) | paging.operands(call)
     for smaller in shrinking(config):
         yield [KERNEL(gpu.tuned(smaller), **operands)]

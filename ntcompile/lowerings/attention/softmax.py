@@ -39,6 +39,8 @@ def accumulate(
     acc: Tile,
     kept: Tile = None,
     descriptor: Tile = None,
+    pool: Tile = None,
+    page_table: Tile = None,
 ) -> tuple[Tile, Tile, Tile]:
     factor = scale * LOG2_E if config.unscaled else LOG2_E
     new_max = ntl.maximum(row_max, ntl.max(scores, 1))
@@ -48,7 +50,7 @@ def accumulate(
     new_sum = row_sum * decay + ntl.sum(probs, 1)
     decayed = acc * decay[:, None]
     weights = rounded(dropped(probs, kept), value)
-    values = load_block(value, descriptor, block, config.block_n)
+    values = load_block(value, descriptor, block, config.block_n, pool, page_table)
     return new_max, new_sum, dot(weights, values, decayed, config.tf32)
 
 

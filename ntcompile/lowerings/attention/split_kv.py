@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT
+from ntcompile.lowerings.attention import paging
 from ntcompile.lowerings.attention.config import (
     attention_fields,
     fitting_tile,
@@ -29,12 +30,15 @@ def lower_few_queries(
     gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
 ) -> Candidates:
     batch, heads, queries, head_size = call.query.shape
-    _, kv_heads, keys, value_size = call.value.shape
     operands, fields = new_token_arguments(call)
+    operands |= paging.operands(call)
+    call = paging.by_row(call)
+    _, kv_heads, keys, value_size = call.value.shape
     operands |= attending_operands(call) | {"key": call.key, "value": call.value}
     # Programs that start early land unevenly, which costs more than it saves on a full GPU.
     pdl = gpu.has_pdl and batch * kv_heads < gpu.num_sms
-    if pdl and gpu.has_tma and has_aligned_rows(call.key) and has_aligned_rows(call.value):
+    caches = operands.get("key_pool", call.key), operands.get("value_pool", call.value)
+    if pdl and gpu.has_tma and all(map(has_aligned_rows, caches)):
         fields["key_prefetch"] = head_size * call.key.itemsize
         fields["value_prefetch"] = value_size * call.key.itemsize
     tile = fitting_tile(gpu, call, TILE, resident=4)

@@ -110,6 +110,7 @@ def sweep(
     config: AttentionConfig, blocks: Tile, step: int, held: Tile, positions: Tile, swept: Tile,
     mask: Tile, block_mask: Tile, scale: Tile, softcap: Tile, fill: Tile, lower: Tile, upper: Tile,
     split: Tile = None, splits: Tile = None, descriptor: Tile = None, only: int | None = None,
+    pool: Tile = None, page_table: Tile = None,
 ) -> Iterator[tuple[Tile, Tile, Tile, Tile]]:  # fmt: skip
     """For each of `blocks`: its index, its tile of `swept`, its scores, and any unmasked ones.
 
@@ -123,7 +124,7 @@ def sweep(
             count = partial_count if is_partial else full_count
             for index in range(count) if split is None else range(split, count, splits):
                 block = _block_at(block_mask, index, step, is_partial, full, full_count, partial)
-                tile = load_block(swept, descriptor, block, step)
+                tile = load_block(swept, descriptor, block, step, pool, page_table)
                 scores = _scores(config, held, tile, scale, softcap)
                 if is_partial:
                     others = swept[block].offsets(-2)[None, :]

@@ -36,6 +36,10 @@ class Attending(Masked[T]):
     query_noise: T | None = None
     key_noise: T | None = None
 
+    @property
+    def num_keys(self: Any) -> int:
+        return self.key.shape[2]
+
     def softmax_scale(self: Attending[Tensor]) -> float:
         return self.query.shape[3] ** -0.5 if self.scale is None else self.scale
 
@@ -69,12 +73,34 @@ class Attention(Attending[T]):
     `keep_statistics` adds `[2, batch, heads, queries]` for the backward: each row's greatest
     score, and the base-2 logarithm of its softmax's denominator. `from_unmasked_sdpa` changes no
     value: the program called SDPA with no mask tensor, so PyTorch's fastest kernels compete.
+
+    With a `page_table` of `[batch, pages]`, `key` and `value` are pools of `[pages, heads,
+    page size, size]`, and each row attends to the pages that it lists, all of which must exist. A
+    mask then has a column for each key, and may end before the last page does.
     """
 
     empty_is_nan: bool = False
     keep_statistics: bool = False
     from_unmasked_sdpa: bool = False
+    page_table: T | None = None
     order: list[int]
+
+    @property
+    def num_keys(self: Any) -> int:
+        if self.page_table is None:
+            return self.key.shape[2]
+        listed = self.page_table.shape[1] * self.key.shape[2]
+        return listed if self.mask is None else self.mask.shape[-1]
+
+    def gathered(self: Attention[Tensor]) -> Attention[Tensor]:
+        """The same attention, on a copy of each row's pages."""
+        if self.page_table is None:
+            return self
+        key, value = (
+            pool[self.page_table].transpose(1, 2).flatten(2, 3)[:, :, : self.num_keys]
+            for pool in (self.key, self.value)
+        )
+        return dataclasses.replace(self, key=key, value=value, page_table=None)
 
     def allocate(self: Attention[Tensor]) -> list[Tensor]:
         rows = self.query.shape[:3]
@@ -84,6 +110,8 @@ class Attention(Attending[T]):
         return [output, output.new_empty((2, *rows), dtype=torch.float32)]
 
     def reference(self: Attention[Tensor]) -> list[Tensor]:
+        if self.page_table is not None:
+            return self.gathered().reference()
         scores = self.logits()
         peak = scores.amax(-1, keepdim=True)
         empty = peak == -math.inf

@@ -21,7 +21,8 @@ class CachedAttention(Attention[T]):
     first `rotated` elements of each head, or all, are then rotated. The tables broadcast to
     `[batch, 1, tokens, width or width / 2]`, and `position` to `[batch, tokens]`. If `consecutive`,
     each token's place among the new ones is added to its position. No position is the last slot.
-    If the cache `rolls`, it first moves down by one slot.
+    If the cache `rolls`, it first moves down by one slot. In a pool of pages, a position counts
+    the slots of all pages, and every row sees what any row writes.
     """
 
     mutates = ("key", "value")
@@ -63,6 +64,8 @@ class CachedAttention(Attention[T]):
         rows = torch.arange(batch, device=self.key.device)[:, None]
         first = rows * 0 - 1 if self.position is None else self.position
         slots = first + torch.arange(tokens, device=self.key.device) * self.consecutive
+        if self.page_table is not None:
+            rows, slots = slots // self.key.shape[2], slots % self.key.shape[2]
         new_key = self._prepared(self.new_key, self.key_weight, self.key_eps)
         for cache, new in ((self.key, new_key), (self.value, self.new_value)):
             if self.rolls:
