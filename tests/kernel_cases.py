@@ -17,6 +17,7 @@ from ntcompile.ops import (
     AttentionBackward,
     BlockMask,
     CachedAttention,
+    Checksum,
     Dequantize,
     Experts,
     GatedActivation,
@@ -31,6 +32,7 @@ from ntcompile.ops import (
     Rope,
     Route,
     RoutedExperts,
+    Sample,
     SandwichNorm,
 )
 from ntcompile.ops.attention.attention import Attending
@@ -657,3 +659,32 @@ def paged_attention(dtype, batch=2, tokens=1, page_size=16):
         position=table.gather(1, places // page_size) * page_size + places % page_size,
         **{name: randn(batch, 1, tokens, 80, dtype=dtype) for name in ("cos", "sin")},
     )
+
+
+@cases(words={}, bytes={"kind": torch.uint8})
+def checksum(dtype, kind=torch.int32):
+    return Checksum(words=randn(140_002, dtype=dtype).view(kind))
+
+
+@cases(small={"vocabulary": 70}, odd={"vocabulary": 9001})
+def sample(dtype, vocabulary):
+    """Each row's settings leave it one token, so the kernel must agree with the reference."""
+    logits = randn(7, vocabulary, dtype=dtype)
+    marks = torch.randint(4, (8, vocabulary), dtype=torch.uint8, device=DEVICE)
+    logits[:, [3, 40, 69]] = logits.new_tensor([20, 21, 19])
+    marks[:, [3, 40, 69]] = marks.new_tensor([1, 2, 0])
+    logits[5, 50], logits[6, 60] = math.nan, 21
+    tables = {
+        "min_lengths": [0, 0, 7, 7, 6, 0, 7, 0],
+        "penalties": [1.0, 1.0, 1.0, 1.5, 1.0, 0.5, 1.5, 1.0],
+        "temperatures": [0.0, 0.0, 9.0, 9.0, 9.0, 0.0, 0.0, 1.0],
+        "top_ks": [0, 0, 1, 0, 0, 0, 0, 0],
+        "top_ps": [1.0, 1.0, 1.0, 0.0, 1.0, 1.0, 1.0, 1.0],
+        "min_ps": [0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0],
+        "seeds": list(range(8)),
+        "last": [5] * 8,
+        "recent": [[9] * 4] * 8,
+        "rows": [2, 3, 4, 5, 0, 7, 1],
+    }
+    tables = {name: torch.tensor(table, device=DEVICE) for name, table in tables.items()}
+    return Sample(logits=logits, marks=marks, **tables)

@@ -1,6 +1,14 @@
 """Each op's kernel: its arrangement, its application and its choice of tiles."""
 
-from ntcompile.lowerings import activation, cross_entropy, norm, norm_backward, rope
+from ntcompile.lowerings import (
+    activation,
+    checksum,
+    cross_entropy,
+    norm,
+    norm_backward,
+    rope,
+    sampling,
+)
 from ntcompile.lowerings.attention import backward, block_mask, forward
 from ntcompile.lowerings.experts import experts, router
 from ntcompile.lowerings.gemm import gemm, matmul_nnz
@@ -9,6 +17,7 @@ __all__ = [
     "activation",
     "backward",
     "block_mask",
+    "checksum",
     "cross_entropy",
     "experts",
     "forward",
@@ -18,4 +27,5 @@ __all__ = [
     "norm_backward",
     "rope",
     "router",
+    "sampling",
 ]

@@ -5,6 +5,7 @@ from ntcompile.ops.attention.attention import Attention, AttentionBackward, Sdpa
 from ntcompile.ops.attention.cached import CachedAttention
 from ntcompile.ops.attention.masking import BlockMask
 from ntcompile.ops.base import OPS, Op
+from ntcompile.ops.checksum import Checksum
 from ntcompile.ops.cross_entropy import LinearCrossEntropy
 from ntcompile.ops.experts import Experts, Route, RoutedExperts
 from ntcompile.ops.gemm import Dequantize, Gemm
@@ -18,6 +19,7 @@ from ntcompile.ops.norm import (
     SandwichNorm,
 )
 from ntcompile.ops.rope import Rope
+from ntcompile.ops.sampling import Sample
 from ntcompile.ops.user_kernel import UserKernel
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "AttentionBackward",
     "BlockMask",
     "CachedAttention",
+    "Checksum",
     "Dequantize",
     "Experts",
     "GatedActivation",
@@ -41,6 +44,7 @@ __all__ = [
     "Rope",
     "Route",
     "RoutedExperts",
+    "Sample",
     "SandwichNorm",
     "Sdpa",
     "UserKernel",

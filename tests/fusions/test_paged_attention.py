@@ -14,7 +14,10 @@ LEFTOVERS = ["aten.index_put", "aten.clone", "aten.cat", "ntcompile.rope"]
 # The buffers' shapes, and the two pools in them as [pages, page size, heads, size].
 LAYOUTS = {
     "tokens_first": ([(PAGES, PAGE, 2, 16)] * 2, lambda k, v: (k, v)),
-    "heads_first": ([(PAGES, 2, PAGE, 16)] * 2, lambda k, v: (k.transpose(1, 2), v.transpose(1, 2))),
+    "heads_first": (
+        [(PAGES, 2, PAGE, 16)] * 2,
+        lambda k, v: (k.transpose(1, 2), v.transpose(1, 2)),
+    ),
     "heads_outside": ([(2, PAGES, PAGE, 16)] * 2, lambda *kv: [x.movedim(0, 2) for x in kv]),
     "one_buffer": ([(2, PAGES, PAGE, 2, 16)], lambda both: (both[0], both[1])),
     "interleaved": ([(PAGES, 2, PAGE, 2, 16)], lambda both: (both[:, 0], both[:, 1])),
@@ -27,8 +30,8 @@ def places(table):
 
 READS = {
     "index": lambda pool, table: pool[table].flatten(1, 2),
-    "index_select": lambda pool, table: (
-        pool.index_select(0, table.flatten()).view(len(table), -1, 2, 16)
+    "index_select": lambda pool, table: pool.index_select(0, table.flatten()).view(
+        len(table), -1, 2, 16
     ),
     "heads_first": lambda pool, table: (
         pool.transpose(1, 2)[table].transpose(1, 2).flatten(2, 3).transpose(1, 2)
@@ -124,7 +127,7 @@ def test_one_graph_serves_every_size(dynamic, compiles):
     backend, function = Compiled(), step()
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     for batch, width in ((3, 5), (5, 3), (2, 6)):
-        assert_same_function(compiled, function, *inputs(batch, width=width)) 
+        assert_same_function(compiled, function, *inputs(batch, width=width))
     assert backend.compiles == backend.report.fusions["cache_write"] == compiles, backend.reasons
 
 

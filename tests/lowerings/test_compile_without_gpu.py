@@ -35,6 +35,8 @@ CALLS = [
     "cached_attention-several:bfloat16",
     "paged_attention-single_slots:bfloat16",
     "paged_attention-chunk:bfloat16",
+    "sample-odd:bfloat16",
+    "checksum-words:float32",
 ]
 PORTABLE = {
     "rms_norm",
@@ -64,8 +66,11 @@ PORTABLE = {
     "attention_merge",
     "append_tokens",
     "roll_cache",
+    "summarise_scores",
+    "choose_token",
+    "checksum",
 }
-STREAMING = {"gemm", "dequantize", "experts_up", "experts_down"}
+STREAMING = {"gemm", "dequantize", "experts_up", "experts_down", "checksum"}
 BY_TMA = {90: {"matmul_nnz_persistent", "long_attention"}, 120: {"matmul_nnz_persistent"}}
 FEATURES = {
     90: {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"},

@@ -42,6 +42,8 @@ ONE_OF_EACH = [
     "attention-bool_3",
     "attention_backward-one_query",
     "cached_attention-normed",
+    "sample-small",
+    "checksum-words",
 ]
 
 

@@ -97,7 +97,9 @@ def _read(gather: Node, moves: list[Node], batch: Any) -> _Read:
         require(by_row, "its table has no row for each row of the batch")
         sizes = [batch, sizes[1] // batch]
     page_shape = tuple(digits[0].size if digits else 1 for digits in within)
-    return _Read(first_input(gather), indexing, Layout(None, page_shape, within, layout.offset), sizes)
+    return _Read(
+        first_input(gather), indexing, Layout(None, page_shape, within, layout.offset), sizes
+    )
 
 
 def match(node: Node) -> Match | None:

@@ -57,7 +57,9 @@ def _role(written: Geometry, dim: int, pool: Geometry) -> int | None:
 def read(pool: Version, versions: Versions, batch: Any, count: Any) -> tuple[Write, list[Node]]:
     """The write of `count` tokens in each of `batch` rows, and the update that makes it."""
     geometries = {update: versions.of(update).geometry for update in pool.updates}  # type: ignore[union-attr]
-    own = [u for u, geometry in geometries.items() if known(geometry.offset == pool.geometry.offset)]
+    own = [
+        u for u, geometry in geometries.items() if known(geometry.offset == pool.geometry.offset)
+    ]
     require(own, _ANOTHER_PART)
     require(len(own) == 1, "the pool is written more than once")
     update, written = own[0], geometries[own[0]]

@@ -70,6 +70,8 @@ class Indexing:
             # Inductor never builds `numbers`, but wraps a negative index and checks its range.
             checked = edit.call(aten.index.Tensor, numbers, [index])
             if flat is not None:
-                checked = edit.call(aten.add.Tensor, edit.call(aten.mul.Tensor, flat, size), checked)
+                checked = edit.call(
+                    aten.add.Tensor, edit.call(aten.mul.Tensor, flat, size), checked
+                )
             flat = made[identity] = checked
         return made[identity]

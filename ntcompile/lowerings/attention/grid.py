@@ -100,7 +100,12 @@ def head_descriptor(swept: Tile, owned: Tile, step: int, size: int) -> Tile:
 
 
 def load_block(
-    swept: Tile, descriptor: Tile, block: Tile, step: int, pool: Tile = None, page_table: Tile = None
+    swept: Tile,
+    descriptor: Tile,
+    block: Tile,
+    step: int,
+    pool: Tile = None,
+    page_table: Tile = None,
 ) -> Tile:
     if page_table is not None:
         return load_pages(swept, block, pool, page_table)

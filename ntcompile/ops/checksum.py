@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntcompile.ops.base import Op, T, operator
+
+SPAN = 1 << 16
+
+
+def scrambled(words: Any, places: Any) -> Any:
+    """For int32 tensors, or for tiles in a kernel. At each place, no two words give the same."""
+    mixed = (words ^ places * 0x3C6EF372) * 0x21F0AAAD
+    mixed = (mixed ^ ((mixed >> 15) & 0x1FFFF)) * 0x735A2D97
+    return mixed ^ ((mixed >> 15) & 0x1FFFF)
+
+
+@operator("checksum")
+@dataclass(kw_only=True)
+class Checksum(Op[T]):
+    """An int64 for each `SPAN` of a vector of integers, which depends on their order too."""
+
+    words: T
+
+    def allocate(self: Checksum[Tensor]) -> list[Tensor]:
+        return [self.words.new_empty(-(-len(self.words) // SPAN), dtype=torch.int64)]
+
+    def reference(self: Checksum[Tensor]) -> list[Tensor]:
+        places = torch.arange(SPAN, dtype=torch.int32, device=self.words.device)
+        spans = self.words.split(SPAN)
+        return [torch.stack([scrambled(span.int(), places[: len(span)]).sum() for span in spans])]
