@@ -6,10 +6,10 @@ The names below and `torch.compile(backend="ntops")` are the public interface.
 from ntcompile import registration
 from ntcompile.errors import VerificationError
 from ntcompile.explain import explain
-from ntcompile.generation import generate
+from ntcompile.generation import generate, generate_batch
 from ntcompile.pattern import Pattern
 from ntcompile.report import Report
 
-__all__ = ["Pattern", "Report", "VerificationError", "explain", "generate"]
+__all__ = ["Pattern", "Report", "VerificationError", "explain", "generate", "generate_batch"]
 
 registration.register()

@@ -12,3 +12,12 @@ class BugWarning(UserWarning):
 
 class UsageError(Exception):
     """A command cannot do what was asked. The message is all that the user sees."""
+
+
+class Unsupported(Exception):
+    """The engine cannot serve a request. The message completes "it is handed over because"."""
+
+
+def require_support(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)

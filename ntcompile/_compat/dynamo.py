@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -75,6 +77,29 @@ def caching_only_if_sound(module: GraphModule) -> contextlib.AbstractContextMana
 def skips_every_frame() -> bool:
     """Newer versions then raise under `fullgraph=True`."""
     return config.disable or _get_current_dispatch_mode() is not None
+
+
+@functools.cache
+def allow_compiling_in_any_thread() -> None:
+    """Without a GPU, torch 2.11 crashes once the first thread that ever traced has ended.
+
+    That thread registered a stand-in for CUDA's device guard, which lives in its own storage.
+    """
+    if torch.cuda.is_available() or threading.current_thread() is threading.main_thread():
+        return
+    is_registered = threading.Event()
+
+    def register_for_good() -> None:
+        torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+        is_registered.set()
+        threading.Event().wait()
+
+    threading.Thread(target=register_for_good, daemon=True).start()
+    is_registered.wait()
+
+
+def recompile_limit() -> int:
+    return config.recompile_limit
 
 
 def is_dynamic_by_default() -> bool:

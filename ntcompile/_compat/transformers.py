@@ -1,19 +1,22 @@
-"""What the decode loop needs of transformers that is private, or that differs between versions."""
+"""What generation needs of transformers that is private, or that differs between versions."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
+import sys
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 # The cache's name among the arguments and the results of `generate`.
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+_LOOP = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
+# PEFT's wrappers and `generate` itself remove these before it looks for typos.
+_TAKEN_ON_THE_WAY = ("adapter_names", "alora_offsets", "assistant_tokenizer", "trust_remote_code")
 
 
 def cache_parameter(model: Any) -> str:
@@ -38,13 +41,21 @@ def is_checkpointed(model: torch.nn.Module) -> bool:
     return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 
-def updates_its_own_inputs(model: Any) -> bool:
-    """Whether the model has its own way to go from one step's arguments to the next's."""
-    name = "_update_model_kwargs_for_generation"
-    return getattr(type(model), name) is not getattr(GenerationMixin, name)
+def _overrides(model: Any, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name)
 
 
-def pad_token(config: Any) -> torch.Tensor | None:
+def prepares_its_own_inputs(model: Any) -> bool:
+    return _overrides(model, "prepare_inputs_for_generation")
+
+
+def has_its_own_steps(model: Any) -> bool:
+    """Whether a part of the loop is overridden. transformers' own models may prepare inputs."""
+    source = getattr(model.prepare_inputs_for_generation, "__module__", None) or ""
+    return not source.startswith("transformers.") or any(_overrides(model, n) for n in _LOOP)
+
+
+def pad_token(config: Any) -> Any:
     """Of a prepared generation config: its pad token, or the end token that stands in for one."""
     return config._pad_token_tensor
 
@@ -54,19 +65,33 @@ def dropped_mask_length(config: Any) -> int | None:
     return getattr(config, "_mask_length", None)
 
 
-def decoding(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """Older versions switch their experts to a form for few tokens while they decode."""
-    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
+def is_prepared(config: Any) -> bool:
+    """Whether this is `generate`'s own, prepared copy of a generation config."""
+    return hasattr(config, "_eos_token_tensor")
 
 
-def has_foreign_hooks(model: torch.nn.Module) -> bool:
-    """Whether a forward hook is there, other than those by which transformers records outputs."""
-    everywhere = torch.nn.modules.module
-    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
-        return True
-    return any(
-        getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
-        for module in model.modules()
-        for hooks in (module._forward_hooks, module._forward_pre_hooks)
-        for hook in hooks.values()
-    )
+def generation_fields() -> set[str]:
+    return {n for n in vars(GenerationConfig()) if n[0] != "_" and n != "transformers_version"}
+
+
+def reject_mistyped(model: Any, kwargs: dict[str, Any]) -> None:
+    """Raise transformers' own error for an argument that neither it nor PEFT takes."""
+    if unknown := {k: v for k, v in kwargs.items() if k not in _TAKEN_ON_THE_WAY}:
+        model._validate_model_kwargs(unknown)
+
+
+def position_limit(model: Any) -> int:
+    """How many tokens the model can take at all. RoPE goes on past what it was trained on."""
+    config = model.config.get_text_config(decoder=True)
+    is_rotary = getattr(config, "rope_parameters", None) is not None
+    return (not is_rotary and getattr(config, "max_position_embeddings", None)) or sys.maxsize
+
+
+def num_embeddings(model: Any) -> int:
+    size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    return size or model.config.get_text_config(decoder=True).vocab_size
+
+
+def is_foreign_hook(hook: Any) -> bool:
+    """transformers has hooks of its own, by which it records outputs."""
+    return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"

@@ -1,19 +1,41 @@
-"""A decode loop for transformers models that replays one CUDA graph for each token."""
+"""Text generation for transformers models: an engine with a paged cache, and its two clients."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ntcompile.dependencies import require_module
 
 
-def generate(model: Any, input_ids: Any = None, **kwargs: Any) -> Any:
-    """`model.generate(input_ids, **kwargs)`, with prefill and decode compiled by ntops.
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`model.generate(*args, **kwargs)`, with prefill and decode compiled by ntops.
 
-    It needs no cache or compile settings. A request that the loop does not serve, such as a beam
-    search, goes to transformers' own loop with a warning that says why.
+    It needs no cache or compile settings. Calls from several threads share their steps. A request
+    that the engine does not serve, such as a beam search, goes to transformers' own loop with a
+    warning that says why.
     """
     require_module("transformers", extra="models")
-    from ntcompile.generation.entry import serve
+    from ntcompile.generation import api
 
-    return serve(model, input_ids, kwargs)
+    return api.generate(model, args, kwargs)
+
+
+def generate_batch(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    generation_config: Any = None,
+    *,
+    max_cached_tokens: int | None = None,
+    **settings: Any,
+) -> list[list[int]]:
+    """The new tokens of each prompt, in order, by continuous batching.
+
+    `generation_config` is one for all prompts, or a list with one for each. `settings` are those of
+    `model.generate`, and override it. The KV cache grows as needed, to at most `max_cached_tokens`
+    or else to most of the free memory.
+    """
+    require_module("transformers", extra="models")
+    from ntcompile.generation import batch_api
+
+    return batch_api.generate_batch(model, prompts, generation_config, max_cached_tokens, settings)

@@ -1,208 +1,194 @@
-"""What is kept for a model between requests: compiled functions, buffers and CUDA graphs."""
+"""Continuous batching: all callers share steps, and the host runs one step ahead."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import logging
-import threading
+import uuid
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
-from ntcompile._compat import dynamo, inductor
-from ntcompile.generation.buffers import Buffers
-from ntcompile.generation.choice import Chooser
-from ntcompile.generation.forward import Interface, forward, probe
-from ntcompile.generation.handover import HandOver, require
-from ntcompile.generation.replay import Graphs, addresses, can_be_recorded
+from ntcompile.generation.cache.pages import Pages
+from ntcompile.generation.cache.spec import pages_for
+from ntcompile.generation.compiled import Backend
+from ntcompile.generation.request import Request
+from ntcompile.generation.runner import ONE_ROW, ROWS, Interface, Launched, Runner
+from ntcompile.generation.scheduler import CacheFull, Limits, Scheduler
+from ntcompile.generation.turns import Turns
 
-_MAX_KEPT = 64
-# More tokens than this keep the GPU busy for longer than the host takes to launch their kernels.
-_MAX_RECORDED_TOKENS = 1024
-
-_LOG = logging.getLogger("ntcompile")
-
-
-def _kept(table: OrderedDict[Any, Any], key: Hashable, make: Callable[[], Any]) -> Any:
-    if key not in table:
-        if len(table) == _MAX_KEPT:
-            table.popitem(last=False)
-        with torch.inference_mode(False):  # A later request may run outside that mode.
-            table[key] = make()
-    table.move_to_end(key)
-    return table[key]
+# A prefix is kept between calls only with a checksum of the weights, which takes as long as a
+# decode step. A shorter prompt is read again in not much more.
+_LONG_PROMPT = 1024
+_FULL_LIMITS, _LEAST_LIMITS = Limits(tokens=4096, rows=512), Limits(tokens=16, rows=1)
 
 
-class Engine:
-    """It does not refer to its model, which can therefore be freed."""
+class Engine(Turns):
+    """Its public methods are commands, for `post` and `call`. It does not keep its model alive."""
 
-    def __init__(self, model: Any, compile_config: Any) -> None:
-        self.name, self.device = type(model).__name__, model.device
-        self.interface: Interface = probe(model)
-        self.backend, self.options = _backend_and_options(compile_config)
-        uses_graphs = self.device.type == "cuda" and not self.options.get("ntops.verify")
-        self.graphs = Graphs(self.device) if uses_graphs else None
-        self.functions: dict[tuple[bool, bool], Callable[..., Any]] = {}
-        self.memory: list[Tensor] = []
-        self._buffers: OrderedDict[tuple[int, int], Buffers] = OrderedDict()
-        self._choosers: OrderedDict[int, Chooser] = OrderedDict()
-        # What follows the model in the call that is under way, and the graph that holds both.
-        self._call: tuple[Buffers, Chooser | None, int] | None = None
-        self._replay: Callable[[], None] | None = None
+    def __init__(
+        self,
+        model: Any,
+        interface: Interface,
+        device: torch.device,
+        backend: Backend | None,
+        max_cached_tokens: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._model, self.interface, self.device = weakref.ref(model), interface, device
+        self.backend, self.max_cached_tokens = backend, max_cached_tokens
+        self.requests: dict[Request, None] = {}
+        self.limits = _FULL_LIMITS
+        self._weights: Hashable = None
+        self._salt = b""
+        self._retried: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._launched: Launched | None = None
+        self._is_started = False
 
-    def buffers(self, batch: int, capacity: int) -> Buffers:
-        """All sizes share one cache, as large as the largest so far."""
-        if not self.memory or len(self.memory[0]) < batch * capacity:
-            self._buffers.clear()
-            self.memory = []
-            if self.graphs is not None:
-                self.graphs.graphs.clear()
-            with torch.inference_mode(False):
-                self.memory = [
-                    torch.zeros(batch * capacity, heads, size, dtype=dtype, device=self.device)
-                    for heads, size, dtype in self.interface.entries
-                ]
-        make = functools.partial(Buffers, self.memory, batch, capacity)
-        return _kept(self._buffers, (batch, capacity), make)
+    def prepare(self, rows: int) -> bool:
+        """Raise `Unsupported` now if the model does not compile. Tells whether it is new."""
+        return self.runner.check([ONE_ROW if rows == 1 else ROWS])
 
-    def chooser(self, batch: int) -> Chooser:
-        make = functools.partial(Chooser, batch, self.interface.vocabulary, self.device)
-        return _kept(self._choosers, batch, make)
+    def fits(self, request: Request, length: int) -> bool:
+        return self.scheduler.pages.fits_alone(request, length, self.limits.tokens)
 
-    def has_compiled_a_step(self, batch: int) -> bool:
-        return (batch > 1, False) in self.functions
+    def add(self, requests: Sequence[Request]) -> None:
+        salt = uuid.uuid4().bytes
+        if any(len(r.tokens) >= _LONG_PROMPT and not r.past_length for r in requests):
+            if (weights := self.runner.model_identity()) != self._weights:
+                self._weights, self._salt = weights, salt
+            salt = self._salt
+        for request in requests:
+            request.salt = salt
+            self.requests[request] = None
+            self.scheduler.add(request)
 
-    def run(
-        self, model: Any, buffers: Buffers, count: int, chooser: Chooser | None
-    ) -> Callable[[], None] | None:
-        """Feed `count` tokens, and choose the next. Returns what does so again, if it is recorded.
+    def revise(self, request: Request, keep: int, tokens: Sequence[int], max_length: int) -> None:
+        """Replace its tokens from `keep` on. A client that gives tokens also decides their end."""
+        if tokens:
+            request.ends = ()
+        request.tokens[keep:], request.max_length = tokens, max_length
+        request.cached = min(request.cached, keep, len(request.tokens) - 1)
+        request.in_flight = request.listed_pages = 0
+        request.revision += 1
+        self.scheduler.add(request)
 
-        Dynamo's guards run first, so a changed model is noticed just as under `torch.compile`.
-        """
-        batch = len(buffers.tokens)
-        if (kind := (batch > 1, count > 1)) not in self.functions:
-            function = dynamo.with_its_own_cache(forward)
-            backend = functools.partial(_compile, weakref.ref(self), function.__name__, count > 1)
-            self.functions[kind] = torch.compile(
-                function, backend=backend, fullgraph=True, dynamic=False
-            )
-        self._call, self._replay = (buffers, chooser, batch * count), None
+    def read_cache(self, request: Request, start: int, stop: int) -> list[list[Tensor]] | None:
+        """None if those tokens are not cached. They then are once the request has finished."""
+        if request.row is not None and request.cached >= stop:
+            return self.runner.pools.read(request, start, stop)
+        request.ends = ()
+        self.revise(request, stop, (), stop + 1)
+        return None
+
+    def notice_change(self, reason: str | None) -> None:
+        """The model may have changed in mid-text. With a `reason`, beyond its tensors."""
+        self._weights = None
+        self.runner.forget_model()
+        if reason is not None:
+            self.runner.run_in_eager(reason)
+
+    def release(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if self.requests.pop(request, False) is None:
+                self.scheduler.remove(request)
+        if not self.requests:
+            self._rest()
+
+    def join_streams(self) -> None:
+        """No command: the caller's stream and the engine's each wait for the other."""
+        if self.device.type == "cuda":
+            theirs = torch.cuda.current_stream(self.device)
+            if theirs != (ours := torch.cuda.default_stream(self.device)):
+                ours.wait_stream(theirs)
+                theirs.wait_stream(ours)
+
+    @contextlib.contextmanager
+    def _driving(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))  # A later call may not be in it.
+            stack.enter_context(torch.no_grad())
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.cuda.default_stream())
+            if not self._is_started:
+                self._recover()
+            yield
+
+    def _recover(self) -> None:
+        """Give all memory back, and let every request read its tokens again."""
+        self._is_started, self._launched = False, None
+        vars(self).pop("scheduler", None)
+        vars(self).pop("runner", None)
+        self.runner = Runner(self._model(), self.interface, self.device, self.backend)
+        self._budget = functools.cache(self.runner.pools.affordable_bytes)
+        if (tokens := self.max_cached_tokens) is not None:
+            fixed = (pages_for(tokens) + 1) * sum(self.interface.cache.page_bytes)
+            self._budget = functools.cache(lambda: fixed)
+        pages = Pages(self.interface.cache, self._budget)
+        self.scheduler = Scheduler(pages, self.limits, self.interface.is_packed)
+        for request in self.requests:
+            request.evict()
+            self.scheduler.add(request)
+        self._is_started = True
+
+    def _rest(self) -> None:
+        self._launched = None
+        self._budget.cache_clear()
+        self.runner.forget_model()
+        self.runner.is_eager = self.backend is None
+        if self.limits != _FULL_LIMITS:  # Memory ran out, so somebody else needs it.
+            self.limits = _FULL_LIMITS
+            self._recover()
+
+    def _advance(self) -> None:
+        """Launch a step, and then take the tokens of the one before it."""
+        earlier = self._launched
         try:
-            with torch.inference_mode(False), torch.no_grad():
-                offsets = buffers.offsets(count)
-                logits = self.functions[kind](model, self.interface, buffers, offsets)
-                # Only `launch` takes the logits, and a stance may bypass the backend.
-                if logits is not None and chooser is not None:
-                    chooser.choose(logits, buffers)
-            return self._replay
-        finally:
-            self._call = self._replay = None
-
-    def launch(self, compiled: Callable[..., Any], recordable: bool, arguments: Any) -> None:
-        assert self._call is not None
-        buffers, chooser, tokens = self._call
-
-        def launch() -> None:
-            (logits,) = compiled(*arguments)
-            if chooser is not None:
-                chooser.choose(logits, buffers)
-
-        if self.graphs is None or not recordable or tokens > _MAX_RECORDED_TOKENS:
-            launch()
+            step = self.scheduler.schedule(may_preempt=earlier is None)
+            sizes = self.scheduler.pages.capacities, self.scheduler.num_rows
+            self._launched = None if step is None else self.runner.launch(step, *sizes)
+        except torch.OutOfMemoryError as error:
+            self._make_do(error.with_traceback(None))
         else:
-            key = compiled, buffers, chooser and chooser.form, addresses(arguments)
-            self._replay = self.graphs.run(key, launch)
+            if earlier is not None:
+                self._collect(earlier)
+            return
+        self._recover()
 
+    def _make_do(self, error: torch.OutOfMemoryError) -> None:
+        """Try smaller steps in a fresh cache. A request fails only if that has not helped it."""
+        if isinstance(error, CacheFull):
+            if error.request in self._retried:
+                error.request.error = error
+            self._retried.add(error.request)
+        elif self.limits == _LEAST_LIMITS:
+            next(r for r in self.requests if not r.is_finished).error = error
+        halves = (max(limit // 2, least) for limit, least in zip(self.limits, _LEAST_LIMITS))
+        self.limits = Limits(*halves)
 
-def _backend_and_options(config: Any) -> tuple[Any, dict[str, Any]]:
-    """From transformers' `CompileConfig`. The CUDA graphs are the loop's own."""
-    if config is None:
-        return "ntops", {}
-    require(config.backend in ("ntops", "inductor"), f"it asks for the backend {config.backend}")
-    options = inductor.config_patches(config.mode, {}) | (config.options or {})
-    return config.backend, options | {"triton.cudagraphs": False}
-
-
-def _compile(
-    reference: weakref.ref[Engine],
-    name: str,
-    is_prefill: bool,
-    module: GraphModule,
-    inputs: list[Any],
-) -> Callable[..., Any]:
-    """The backend. Dynamo keeps its result for good, so that holds the engine weakly."""
-    from ntcompile.backend import backend
-
-    # A stance may leave `forward` to eager, and offer the functions that it calls instead.
-    if (code := dynamo.traced_code()) is None or code.co_name != name:
-        return module.forward
-    engine: Any = reference()
-    if len(module.graph.output_node().all_input_nodes) != 1:
-        raise RuntimeError("its forward keeps tensors for itself")
-    step = "prefill" if is_prefill else "the decode step"
-    _LOG.warning("ntcompile is compiling %s of %s. Later calls reuse it.", step, engine.name)
-    recordable = engine.graphs is not None and can_be_recorded(module)
-    compiled: Any
-    if engine.backend == "ntops":
-        compiled = backend(module, inputs, options=engine.options)
-    else:
-        compiled = inductor.compile_fx(module, inputs, config_patches=engine.options)
-
-    def run(*arguments: Any) -> tuple[None]:
-        reference().launch(compiled, recordable, arguments)  # type: ignore[union-attr]
-        return (None,)
-
-    return run
-
-
-class _Slot:
-    """A model's engine, which serves one request at a time."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.is_busy = False
-        self.made_for: Hashable = None
-        # A reason in place of an engine, so that a model that cannot be served is tried once.
-        self.engine: Engine | str = ""
-        self.last_work: torch.cuda.Event | None = None
-
-
-_SLOTS: weakref.WeakKeyDictionary[Any, _Slot] = weakref.WeakKeyDictionary()
-
-
-@contextlib.contextmanager
-def engine_of(model: Any, compile_config: Any) -> Iterator[Engine]:
-    weights = [(weight.shape, weight.dtype, weight.device) for weight in model.parameters()]
-    device = weights[0][2]
-    require({device} == {place for *_, place in weights}, "the model is not all on one device")
-    require(device.type in ("cuda", "cpu"), f"the model is on {device}")
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    made_for = tuple(weights), autocast, compile_config and repr(vars(compile_config))
-
-    slot = _SLOTS.setdefault(model, _Slot())
-    with slot.lock, contextlib.ExitStack() as stack:
-        require(not slot.is_busy, "it comes from within another request to this model")
-        stack.callback(setattr, slot, "is_busy", False)
-        slot.is_busy = True
-        if device.type == "cuda":  # The last request may still be running, on another stream.
-            stack.enter_context(torch.cuda.device(device))
-            if slot.last_work is not None:
-                slot.last_work.wait()
-            stack.callback(
-                lambda: setattr(slot, "last_work", torch.cuda.current_stream().record_event())
-            )
-        try:
-            if slot.made_for != made_for:
-                slot.made_for, slot.engine = None, ""
-                slot.engine, slot.made_for = Engine(model, compile_config), made_for
-            require(isinstance(slot.engine, Engine), str(slot.engine))
-            yield slot.engine  # type: ignore[misc]
-        except HandOver as reason:
-            slot.engine, slot.made_for = str(reason), made_for
-            raise
+    def _collect(self, launched: Launched) -> None:
+        tokens = self.runner.tokens_of(launched)
+        for place, ((request, _, revision, _), token) in enumerate(zip(launched.requests, tokens)):
+            if request.revision != revision:
+                continue
+            request.in_flight -= 1
+            if request.is_finished:  # This step ran past its end.
+                continue
+            if token < 0 and not request.is_isolated:
+                # Hidden values are multiplied by zero, so the NaN may be another prompt's.
+                request.is_isolated = True
+                self.scheduler.pages.forget_prefixes()
+                self.scheduler.preempt(request)
+                continue
+            if token < 0 and request.sampling.temperature:
+                request.error = RuntimeError("no token can be drawn: the scores are not finite")
+            else:
+                if launched.logits is not None and request.keeps_logits:
+                    request.logits = launched.logits[place]
+                request.tokens.append(max(token, ~token))
+            if request.revisable_from is None and request.is_finished:
+                self.scheduler.remove(request)

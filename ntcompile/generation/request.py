@@ -1,40 +1,97 @@
-"""A request, as transformers has prepared it."""
+"""One text that the engine extends: its tokens, its settings, and its place in the cache."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from typing import Any
+import sys
+from collections.abc import Collection, Sequence
 
+import numpy as np
 from torch import Tensor
 
-from ntcompile._compat.transformers import CACHE
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """The settings of `ntcompile::sample` for one text. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    penalty: float = 1.0
+    # The tokens that are penalised from the start. Each new token joins them.
+    penalised: Sequence[int] = ()
+    # A text that is shorter than `min_length` gets none of the `banned` tokens.
+    min_length: int = 0
+    banned: Sequence[int] = ()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Request:
-    prompt: Tensor
-    config: Any
-    processors: Any
-    criteria: Any
-    model_kwargs: dict[str, Any]
+    """`tokens` is the only record of its progress. All else can be computed again from them."""
+
+    tokens: list[int]
+    max_length: int
+    ends: Collection[int] = ()
+    sampling: Sampling = Sampling()
+    # Of the prompt's tokens, unless they count from zero. New tokens count on from the last.
+    positions: np.ndarray | None = None
+    # The indices of the prompt's tokens that nothing attends to.
+    hidden: np.ndarray | None = None
+    # Keys and values of the first `past_length` tokens, for each layer: [heads, tokens, size].
+    past: Sequence[tuple[Tensor, Tensor]] = ()
+    past_length: int = 0
+    max_chunk: int = sys.maxsize
+    # Whether `logits` receives those from which the last token was chosen.
+    keeps_logits: bool = False
+    # If set, the client may replace the tokens from this index on, and it releases the request.
+    revisable_from: int | None = None
+
+    logits: Tensor | None = dataclasses.field(default=None, init=False)
+    error: Exception | None = dataclasses.field(default=None, init=False)
+    # Only requests with the same salt share pages.
+    salt: bytes = dataclasses.field(default=b"", init=False)
+    # Whether it must be read with no other prompt in the step, and from none of their pages.
+    is_isolated: bool = dataclasses.field(default=False, init=False)
+    # Tokens in flight count only if this is still what it was at their launch.
+    revision: int = dataclasses.field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.evict()
+
+    def evict(self) -> None:
+        self.revision += 1
+        self.row: int | None = None
+        # For each group of layers, its pages in order, and how many a window has let go.
+        self.pages: list[list[int]] = []
+        self.dropped: list[int] = []
+        # How many tokens are in the cache once the launched steps have run.
+        self.cached = 0
+        # How many of those steps give it a token.
+        self.in_flight = 0
+        # How many of its pages the device's tables list. With none, they lack its settings too.
+        self.listed_pages = 0
 
     @property
-    def cache(self) -> Any:
-        """The user's, or the empty one that transformers would fill and return."""
-        return self.model_kwargs.get(CACHE)
-
-    @functools.cached_property
-    def cached_length(self) -> int:
-        return int(self.cache.get_seq_length())
+    def is_finished(self) -> bool:
+        length = len(self.tokens)
+        has_ended = length > self.prompt_length and self.tokens[-1] in self.ends
+        return has_ended or length >= self.max_length or self.error is not None
 
     @property
-    def max_length(self) -> int:
-        return self.criteria.max_length
+    def is_runnable(self) -> bool:
+        return len(self.tokens) + self.in_flight < self.max_length and not self.is_finished
 
     @property
-    def keeps_scores(self) -> bool:
-        config = self.config
-        return bool(
-            config.return_dict_in_generate and (config.output_scores or config.output_logits)
-        )
+    def position_shift(self) -> int:
+        """A new token's position, less its index."""
+        return 0 if self.positions is None else int(self.positions[-1]) - len(self.positions) + 1
+
+    def positions_of(self, start: int, stop: int) -> np.ndarray:
+        positions = np.arange(start, stop) + self.position_shift
+        if self.positions is not None:
+            given = self.positions[start:stop]
+            positions[: len(given)] = given
+        return positions

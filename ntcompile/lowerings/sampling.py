@@ -1,9 +1,9 @@
 """Choose each row's next token without sorting its vocabulary.
 
 The first kernel gives each tile of the vocabulary its greatest score and its probability mass. The
-second, with one program for each row, draws a tile and then a token of it. Top-k finds its threshold
-by bisection. Top-p and min-p reject a draw that they would have cut, and draw again among the
-tokens that rank ahead of it. Each of these reads only the tiles whose greatest score can matter.
+second, with one program for each row, draws a tile and then a token of it. Top-k finds its
+threshold by bisection. Top-p and min-p reject a draw that they would have cut, and draw again among
+the tokens that rank ahead of it. Each reads only the tiles whose greatest score can matter.
 """
 
 from __future__ import annotations
@@ -209,7 +209,8 @@ def choice_application(
             threshold = _kth_score(config, logits, marks, rules, lists, tile_maxes, top_k)
             pivot = threshold, token
             ahead = _masses_ahead(
-                config, logits, marks, rules, lists, masses, tile_maxes, pivot, greatest, temperature
+                config, logits, marks, rules, lists, masses,
+                tile_maxes, pivot, greatest, temperature,
             )  # fmt: skip
         limit = top_p * ntl.sum(ahead)
         counter = ntl.zeros((), ntl.int32)

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from ntcompile.ops.devices import runs_on
+
 # An operand: a tensor when the op runs, an FX node while a graph is rewritten.
 T = TypeVar("T")
 OpClass = TypeVar("OpClass", bound="type[Op[Any]]")
@@ -66,6 +68,10 @@ class Op(Generic[T]):
     def run(self, **options: Any) -> list[Tensor]:
         outputs = self.overload(*self.arguments().values(), **options)
         return [outputs] if isinstance(outputs, Tensor) else outputs
+
+    def run_on(self, device: torch.device) -> list[Tensor]:
+        """Outside a graph: the kernel where it runs, and elsewhere the reference."""
+        return self.run() if runs_on(device) else self.reference()
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[Any]) -> Any:

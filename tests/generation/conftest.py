@@ -1,12 +1,23 @@
 import pytest
 from compiled import Compiled
+from graph_stand_in import StandIn
 from numerics import DEVICE
 
 from ntcompile import backend
+from ntcompile.generation import graphs, runner
 
 
 @pytest.fixture
-def reports(monkeypatch):
+def stand_in(monkeypatch):
+    """Without a GPU, steps are recorded and replayed all the same."""
+    stand_in = StandIn()
+    if DEVICE == "cpu":
+        monkeypatch.setattr(graphs, "recorder_for", lambda _: stand_in.record)
+    return stand_in
+
+
+@pytest.fixture
+def reports(monkeypatch, stand_in):
     """What was fused in each graph. Without a GPU, this also spares compiling C++."""
 
     def compile_graph(module, inputs, options):
@@ -16,3 +27,32 @@ def reports(monkeypatch):
     found = []
     monkeypatch.setattr(backend, "backend", compile_graph)
     return found
+
+
+@pytest.fixture
+def traced(monkeypatch, stand_in):
+    """Dynamo's graphs, which run as they are. For tests of the engine, and not of the kernels."""
+
+    def keep(module, inputs, options):
+        found.append(module)
+        return module.forward
+
+    found = []
+    monkeypatch.setattr(backend, "backend", keep)
+    if DEVICE == "cpu":
+        monkeypatch.setattr("ntcompile.ops.base.runs_on", lambda _: False)
+    return found
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Each step that is launched: the prompt tokens that it reads, and the rows that it samples."""
+
+    def launch(self, step, *sizes):
+        if self.backend is not None:  # The probe has an engine too.
+            seen.append((sum(stop - start for _, start, stop in step.chunks), len(step.sampled)))
+        return original(self, step, *sizes)
+
+    seen, original = [], runner.Runner.launch
+    monkeypatch.setattr(runner.Runner, "launch", launch)
+    return seen

@@ -1,17 +1,19 @@
 """Models of several kinds, and what is kept for each between requests."""
 
+import copy
 import gc
-import logging
 import random
 import weakref
 
 import pytest
 import torch
+from generating import agree, engine_of
 from numerics import DEVICE
 from tiny_models import tiny_model, tokens
 from torch._dynamo.utils import counters
 
 import ntcompile
+from ntcompile.generation import graphs
 
 GREEDY = {"do_sample": False, "max_new_tokens": 9, "eos_token_id": None}
 
@@ -34,8 +36,8 @@ def test_two_turns_past_any_window(family, attention, reports):
     assert torch.equal(
         ntcompile.generate(model, ids, **cache, **given), model.generate(ids, **given)
     )
-    step, prefill = (compiled.report for compiled in reports)
-    assert step.fusions["cache_write"] == prefill.fused["attention"] == 2
+    for name in ("paged_attention", "cache_write"):
+        assert [compiled.report.fusions[name] for compiled in reports] == [2, 2]
 
 
 @pytest.mark.slow
@@ -64,27 +66,43 @@ def test_a_model_that_cannot_be_served_is_handed_over(family, changes, reason):
             )
 
 
-def test_compile_once_serve_and_free(reports, caplog):
-    on_gpu, draw = DEVICE == "cuda", random.Random(0)
-    model, longest = tiny_model("llama", num_hidden_layers=1), 4000
+def test_compile_once_serve_and_free(reports, stand_in, caplog):
+    model, draw = tiny_model("llama", num_hidden_layers=1), random.Random(0)
     sizes = [(8, 20), (1, 10), (1, 70)]
-    sizes += [(draw.randint(1, 8), draw.randint(10, longest)) for _ in range(197 * on_gpu)]
+    sizes += [(draw.randint(1, 8), draw.randint(10, 4000)) for _ in range(7 * (DEVICE == "cuda"))]
     counters.clear()
-    used = []
     for batch, length in sizes:
-        given = {"input_ids": tokens(batch, length), **GREEDY, "max_new_tokens": 4}
-        ours = ntcompile.generate(model, **given)
-        if len(used) < 10:
-            assert torch.equal(ours, model.generate(**given))
-        used.append(torch.cuda.memory_allocated() if on_gpu else 0)
-    assert counters["stats"]["unique_graphs"] == len(reports) == 4
-    assert max(used[len(used) // 2 :]) - max(used[: len(used) // 2]) < 16 << 20
-    assert (
-        sum(r.levelno == logging.WARNING and "compiling" in r.message for r in caplog.records) == 4
-    )
-    assert [compiled.report.fusions["linear_gate"] for compiled in reports[2:3]] == [1]
+        agree(model, tokens(batch, length), max_new_tokens=4)
+    assert counters["stats"]["unique_graphs"] == len(reports) == 3
+    assert DEVICE == "cuda" or stand_in.replays > stand_in.recordings > 0
+    assert sum("compiling" in r.message for r in caplog.records if r.name == "ntcompile") == 3
+    assert [compiled.report.fusions["linear_gate"] for compiled in reports[1:]] == [1, 1]
 
-    alive = [weakref.ref(model), weakref.ref(model.lm_head.weight)]
+    agree(copy.deepcopy(model), tokens(2, 5))
+    assert len(reports) == 3
+    alive = [weakref.ref(model), weakref.ref(model.lm_head.weight), weakref.ref(engine_of(model))]
     del model
     gc.collect()
-    assert [reference() for reference in alive] == [None, None]
+    assert [reference() for reference in alive] == [None] * 3
+
+
+def _held_bytes():
+    gc.collect()
+    if DEVICE == "cuda":
+        return torch.cuda.memory_allocated()
+    storages = (
+        x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu
+    )
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def test_smaller_requests_take_no_more_memory(traced, monkeypatch):
+    model, draw = tiny_model("llama", num_hidden_layers=1, vocab_size=20_000), random.Random(0)
+    if DEVICE == "cpu":  # The stand-in keeps what a CUDA graph's pool would share.
+        monkeypatch.setattr(graphs, "recorder_for", lambda _: None)
+    given = GREEDY | {"max_new_tokens": 3, "repetition_penalty": 1.2}
+    ntcompile.generate(model, tokens(32, 60), **given)
+    before = _held_bytes()
+    for _ in range(100 if DEVICE == "cuda" else 12):
+        ntcompile.generate(model, tokens(draw.randint(2, 32), draw.randint(1, 60)), **given)
+    assert _held_bytes() - before < 1 << 20

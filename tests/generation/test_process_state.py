@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from numerics import DEVICE
+from processes import ROOT, run
 from tiny_models import tiny_model, tokens
 from torch.compiler import set_stance
 from torch.utils.flop_counter import FlopCounterMode
@@ -83,13 +84,25 @@ def test_scores_are_float32_whatever_the_default(dtype, model):
         torch.testing.assert_close(ours.scores, model.generate(ids, **SCORES).scores)
 
 
-@pytest.mark.slow
-def test_past_the_recompile_limit(model, reports):
-    ids = tokens(1, 5)
-    with torch._dynamo.config.patch(recompile_limit=1):
-        ntcompile.generate(model, ids, **GREEDY)
-        model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
-        with pytest.warns(UserWarning, match="changed more often"):
-            ours = ntcompile.generate(model, ids, **GREEDY)
-    assert torch.equal(ours, model.generate(ids, **GREEDY))
-    assert len(reports) == 2
+def test_switching_autocast_compiles_nothing_again(model, traced):
+    for enabled in (False, True, False, True):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled):
+            ntcompile.generate(model, tokens(1, 5), **GREEDY)
+    assert len(traced) == 4
+
+
+IN_A_THREAD_AND_AFTER_IT = """
+import threading, ntcompile, ntcompile.backend
+from tiny_models import tiny_model, tokens
+
+ntcompile.backend.backend = lambda module, inputs, options: module.forward
+model = tiny_model("llama", num_hidden_layers=1)
+serve = lambda rows: print(*ntcompile.generate(model, tokens(rows, 3), max_new_tokens=1).shape)
+thread = threading.Thread(target=serve, args=(1,))
+thread.start(), thread.join(), serve(2)
+"""
+
+
+def test_the_first_compile_may_be_in_a_thread_that_ends():
+    printed, _ = run("-c", IN_A_THREAD_AND_AFTER_IT, cwd=ROOT / "tests")
+    assert printed.split() == ["1", "4", "2", "4"]

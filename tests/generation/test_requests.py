@@ -2,19 +2,16 @@
 
 import copy
 import functools
-import threading
 
 import pytest
 import tokenizers
 import torch
 import transformers
-from numerics import DEVICE
+from generating import GREEDY, agree, engine_of, padded
 from tiny_models import tiny_model, tokens
 
 import ntcompile
-from ntcompile.generation import buffers, engine, sequences
 
-GREEDY = {"do_sample": False, "max_new_tokens": 6, "eos_token_id": None}
 pytestmark = [pytest.mark.keeps_graphs, pytest.mark.usefixtures("reports")]
 
 
@@ -22,18 +19,6 @@ pytestmark = [pytest.mark.keeps_graphs, pytest.mark.usefixtures("reports")]
 def model():
     torch.manual_seed(0)
     return tiny_model("llama", num_hidden_layers=1)
-
-
-def padded(batch=3, length=9):
-    ids = tokens(batch, length)
-    visible = torch.arange(length, device=DEVICE) >= 2 * torch.arange(batch, device=DEVICE)[:, None]
-    return {"input_ids": ids * visible, "attention_mask": visible.long()}
-
-
-def agree(model, **kwargs):
-    ours = ntcompile.generate(model, **GREEDY | kwargs)
-    assert torch.equal(ours, model.generate(**GREEDY | kwargs))
-    return ours
 
 
 def ends_at(model, inputs, *steps):
@@ -63,7 +48,9 @@ def test_rows_end_at_different_times(model):
     assert torch.equal(ours.sequences, theirs.sequences) and ours.sequences.shape[1] <= 13
     assert streamers[0].seen == streamers[1].seen
     # The step that ran past the end has left no trace.
-    torch.testing.assert_close(ours[-1].layers[0].keys, theirs[-1].layers[0].keys)
+    found, expected = (output[-1].layers[0].keys for output in (ours, theirs))
+    expected[:, :, :9] *= inputs["attention_mask"][:, None, :, None]  # Padding is never read.
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_penalty_and_a_minimum_length(model):
@@ -125,23 +112,23 @@ def test_stop_strings(model, in_a_config):
     assert ours.shape[1] <= 13
 
 
-def test_a_chat_continues_from_its_cache(model, monkeypatch):
+def test_a_chat_continues_from_its_cache(model, steps):
     inputs = padded(2, 40)
     first = ntcompile.generate(model, **inputs, **GREEDY, return_dict_in_generate=True)
     ids = torch.cat([first.sequences, tokens(2, 5)], 1)
     visible = torch.nn.functional.pad(inputs["attention_mask"], (0, 11), value=1)
-    counts, run = [], engine.Engine.run
-    monkeypatch.setattr(engine.Engine, "run", lambda *a: counts.append(a[3]) or run(*a))
+    steps.clear()
     cache = {list(first.keys())[-1]: first[-1]}
     ours = ntcompile.generate(model, ids, attention_mask=visible, **cache, **GREEDY)
     assert torch.equal(ours, model.generate(ids, attention_mask=visible, **GREEDY))
-    assert max(counts) == 16 and first[-1].get_seq_length() == ours.shape[1] - 1
+    assert (
+        sum(read for read, _ in steps) == 2 * 6 and first[-1].get_seq_length() == ours.shape[1] - 1
+    )
 
 
-def test_the_cache_grows_and_a_prompt_is_read_in_chunks(model, monkeypatch):
-    monkeypatch.setattr(buffers, "_LEAST_CAPACITY", 32)
-    monkeypatch.setattr(sequences, "_FIRST_ROOM", 2)
+def test_a_prompt_is_read_in_chunks_without_its_padding(model, steps):
     agree(model, **padded(2, 29), prefill_chunk_size=16, max_new_tokens=7)
+    assert [read for read, _ in steps if read] == [32, 13 + 11]
 
 
 def test_past_the_trained_length(model, monkeypatch):
@@ -169,26 +156,10 @@ def test_an_interrupted_call_and_an_overflow_leave_no_trace(model):
 
     with pytest.raises(KeyboardInterrupt):
         ntcompile.generate(model, **padded(2), **GREEDY, stopping_criteria=[interrupt])
-    for tensor in engine._SLOTS[model].engine.memory:
-        tensor.fill_(torch.nan)
+    for pool in engine_of(model).runner.pools.layers[0]:
+        pool[1:] = torch.nan
     with torch.inference_mode():
         agree(model, **padded(2))
-
-
-@pytest.mark.slow
-def test_two_threads(model):
-    requests, results = [padded(2), padded(3)], {}
-
-    def serve(index):
-        results[index] = ntcompile.generate(model, **requests[index], **GREEDY)
-
-    agree(model, **requests[0])
-    threads = [threading.Thread(target=serve, args=(index,)) for index in range(2)]
-    for method in ("start", "join"):
-        for thread in threads:
-            getattr(thread, method)()
-    for index, request in enumerate(requests):
-        assert torch.equal(results[index], model.generate(**request, **GREEDY))
 
 
 @pytest.mark.parametrize(

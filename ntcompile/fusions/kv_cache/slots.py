@@ -48,7 +48,7 @@ class Indexing:
 
     @property
     def result_dims(self) -> range:
-        """Where `shape` stands in the result: first, unless the indexed dimensions are neighbours."""
+        """Where `shape` stands in the result: first, unless the indices are neighbours."""
         first = self.dims[0] if self.dims[-1] - self.dims[0] < len(self.dims) else 0
         return range(first, first + len(self.shape))
 

@@ -1,0 +1,1 @@
+"""All that knows transformers: its models, its settings and its caches."""

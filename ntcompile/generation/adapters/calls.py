@@ -1,0 +1,145 @@
+"""Have transformers prepare a call of `generate`, without running the model.
+
+Whatever makes a call unsupported is found before `model.generate` is entered, or after it has
+returned. An exception through it would leave a wrapper's hooks behind.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from typing import Any
+
+from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    GenerationMixin,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+from transformers.generation import GenerationMode
+
+from ntcompile._compat import transformers as compat
+from ntcompile.errors import require_support
+
+_SIGNATURE = inspect.signature(GenerationMixin.generate)
+_CACHES = (compat.CACHE, "past_key_values")
+_MODEL_INPUTS = {"input_ids", "attention_mask", "position_ids", "logits_to_keep", *_CACHES}
+_KNOWN = {*_SIGNATURE.parameters, *_MODEL_INPUTS, "tokenizer"}
+
+
+@dataclasses.dataclass
+class Call:
+    """What transformers' own loop would get."""
+
+    prompt: Tensor
+    config: Any
+    processors: Any
+    criteria: Any
+    model_inputs: dict[str, Any]
+    streamer: Any = None
+    # Whether the cache is the caller's, or is returned to the caller.
+    wants_cache: bool = False
+
+    @property
+    def cache(self) -> Any:
+        return self.model_inputs.get(compat.CACHE)
+
+    @property
+    def max_length(self) -> int:
+        return min(int(c.max_length) for c in self.criteria if type(c) is MaxLengthCriteria)
+
+    @property
+    def ends(self) -> frozenset[int]:
+        lists = (
+            c.eos_token_id.flatten().tolist() for c in self.criteria if type(c) is EosTokenCriteria
+        )
+        return frozenset().union(*lists)
+
+    @property
+    def other_criteria(self) -> Any:
+        """Those that only the host can check."""
+        plain = EosTokenCriteria, MaxLengthCriteria
+        return StoppingCriteriaList(c for c in self.criteria if type(c) not in plain)
+
+
+def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    named = _SIGNATURE.bind(None, *args, **kwargs).arguments
+    del named["self"]
+    return {**named.pop("kwargs", {}), **named}
+
+
+def setting(model: Any, kwargs: dict[str, Any], name: str) -> Any:
+    configs = kwargs.get("generation_config"), model.generation_config
+    values = (getattr(config, name, None) for config in configs)
+    return kwargs.get(name, next((value for value in values if value is not None), None))
+
+
+def _require_known_arguments(model: Any, kwargs: dict[str, Any]) -> None:
+    configs = kwargs.get("generation_config"), model.generation_config
+    unknown = {
+        name: value
+        for name, value in kwargs.items()
+        if value is not None and name not in _KNOWN and not any(hasattr(c, name) for c in configs)
+    }
+    compat.reject_mistyped(model, unknown)
+    require_support(not unknown, f"it passes the model {', '.join(unknown)}")
+    for name in ("assistant_model", "custom_generate", "synced_gpus"):
+        require_support(kwargs.get(name) in (None, False), f"it has `{name}`")
+    require_support(not setting(model, kwargs, "token_healing"), "it asks for token healing")
+    kind = setting(model, kwargs, "cache_implementation")
+    require_support(kind in (None, "dynamic", "static", "hybrid"), f"it asks for a {kind} cache")
+
+
+def _stop_strings_as_a_criterion(model: Any, kwargs: dict[str, Any]) -> None:
+    """Under `custom_generate`, transformers loses the tokenizer before it makes this criterion."""
+    strings, tokenizer = setting(model, kwargs, "stop_strings"), kwargs.get("tokenizer")
+    if strings is None or tokenizer is None:
+        return
+    criteria = StoppingCriteriaList(kwargs.get("stopping_criteria") or ())
+    if not any(type(criterion) is StopStringCriteria for criterion in criteria):
+        criteria.append(StopStringCriteria(tokenizer, strings))
+    kwargs["stopping_criteria"] = criteria
+    kwargs.pop("stop_strings", None)
+    if kwargs.get("generation_config") is not None:
+        kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
+        kwargs["generation_config"].stop_strings = None
+    if setting(model, kwargs, "stop_strings") is not None:
+        kwargs["stop_strings"] = None
+
+
+def _capture(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> Call:
+    return Call(input_ids, generation_config, logits_processor, stopping_criteria, model_kwargs)
+
+
+def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
+    _require_known_arguments(model, kwargs)
+    kwargs = dict(kwargs)
+    _stop_strings_as_a_criterion(model, kwargs)
+    # Held back, so that it has seen nothing if the call is handed over.
+    streamer = kwargs.pop("streamer", None)
+    call: Call = GenerationMixin.generate(model, **kwargs | {"custom_generate": _capture})
+    config, call.streamer = call.config, streamer
+    owns_cache = any(kwargs.get(name) is not None for name in _CACHES)
+    call.wants_cache = owns_cache or bool(config.return_dict_in_generate)
+
+    mode = config.get_generation_mode()
+    is_plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+    require_support(is_plain, f"it asks for {mode.value.replace('_', ' ')}")
+    for name in ("disable_compile", "output_attentions", "output_hidden_states", "is_assistant"):
+        require_support(not getattr(config, name), f"it sets `{name}`")
+    require_support(config.use_cache, "it turns the cache off")
+    has_limit = any(type(criterion) is MaxLengthCriteria for criterion in call.criteria)
+    require_support(has_limit, "it has no maximum length")
+    kept = call.model_inputs.get("logits_to_keep")
+    require_support(not isinstance(kept, Tensor), "it picks its own logits")
+    return call

@@ -1,0 +1,157 @@
+"""Which models the engine understands, and the engine of each."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationMixin
+
+from ntcompile._compat import dynamo, inductor
+from ntcompile._compat import transformers as compat
+from ntcompile.errors import Unsupported, require_support
+from ntcompile.generation.adapters.interface import CausalLM
+from ntcompile.generation.adapters.probe import probe, step_inputs
+from ntcompile.generation.adapters.state import ModelState
+from ntcompile.generation.compiled import Backend
+from ntcompile.generation.engine import Engine
+from ntcompile.options import parse
+
+_MAX_STATES = 32
+
+
+def unwrapped(method: Any) -> Any:
+    """The transformers model whose stock `generate` the bound `method` comes down to."""
+    function = getattr(method, "__func__", None)
+    model: Any = getattr(method, "__self__", None)
+    if function is GenerationMixin.generate:
+        return model
+    peft: Any = sys.modules.get("peft")
+    wrappers = (peft.PeftModel, peft.PeftModelForCausalLM, peft.PeftMixedModel) if peft else ()
+    is_peft = any(function is wrapper.generate for wrapper in wrappers)
+    require_support(is_peft, "the model has a `generate` of its own")
+    for config in model.peft_config.values():
+        needs_wrapper = config.is_prompt_learning or getattr(
+            config, "alora_invocation_tokens", None
+        )
+        needs_wrapper = needs_wrapper or config.peft_type in ("POLY", "XLORA")
+        require_support(not needs_wrapper, "its PEFT adapter changes the prompt, or depends on it")
+    base = unwrapped(model.base_model.generate)
+    if function is peft.PeftModelForCausalLM.generate:  # As that does.
+        base.generation_config = model.generation_config
+    return base
+
+
+def _require_plain_model(model: Any) -> None:
+    require_support(
+        not dynamo.skips_every_frame(), "Dynamo is disabled, or a dispatch mode is active"
+    )
+    require_support(not model.config.is_encoder_decoder, "the model has an encoder")
+    require_support(
+        compat.supports_a_static_cache(model), "the model does not support a static cache"
+    )
+    require_support(
+        not compat.has_its_own_steps(model), "the model prepares each step in its own way"
+    )
+    attention = compat.attention_of(model)
+    require_support(attention in ("sdpa", "eager"), f"the model's attention is {attention}")
+    is_checkpointed = model.training and compat.is_checkpointed(model)
+    require_support(not is_checkpointed, "the model is training with gradient checkpointing")
+
+
+def _backend(config: Any) -> Backend:
+    """From transformers' `CompileConfig`. The CUDA graphs are the engine's own."""
+    if config is None:
+        return Backend()
+    is_known = config.backend in ("ntops", "inductor")
+    require_support(is_known, f"it asks for the backend {config.backend}")
+    options = inductor.config_patches(config.mode, {}) | (config.options or {})
+    options["triton.cudagraphs"] = False
+    (parse if config.backend == "ntops" else inductor.config_patches)(None, options)
+    return Backend(config.backend, options, key=repr(sorted(options.items())))
+
+
+class _Memory:
+    """What is kept for a model between calls. None of it refers to the model."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        # For each state, how the model is served in it, or why it is not.
+        self.findings: OrderedDict[Hashable, CausalLM | str] = OrderedDict()
+        self.engines: dict[Hashable, Engine] = {}
+        self.compiles_in_a_row = 0
+
+
+_MEMORIES: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+
+
+class Served:
+    """A model in its present state, which the engine is known to understand."""
+
+    def __init__(self, model: Any) -> None:
+        _require_plain_model(model)
+        self.model, self.state = model, ModelState(model)
+        require_support(not self.state.has_hooks, "a CUDA graph would skip the model's hooks")
+        devices = {t.device for t in self.state.tensors if isinstance(t, torch.nn.Parameter)}
+        require_support(len(devices) == 1, "the model is not all on one device")
+        self.device = device = devices.pop()
+        require_support(device.type in ("cuda", "cpu"), f"the model is on {device}")
+        self._autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(
+            device.type
+        )
+        self._memory = _MEMORIES.setdefault(model, _Memory())
+        self._key = self.state.key, self._autocast
+        self.num_embeddings = compat.num_embeddings(model)
+
+    def _finding(self) -> CausalLM:
+        findings = self._memory.findings
+        if (found := findings.pop(self._key, None)) is None:
+            try:
+                found = probe(self.model, self.device)
+            except Unsupported as reason:
+                found = str(reason)
+            is_restless = self._memory.compiles_in_a_row >= dynamo.recompile_limit()
+        else:
+            is_restless = False
+        findings[self._key] = found
+        if len(findings) > _MAX_STATES:
+            findings.popitem(last=False)
+        require_support(isinstance(found, CausalLM), str(found))
+        require_support(
+            not is_restless, "the model keeps changing, and each change costs a compile"
+        )
+        return found  # type: ignore[return-value]
+
+    def engine(self, compile_config: Any, max_cached_tokens: int | None = None) -> Engine:
+        """Calls with the same settings share one. Any other that is idle gives its memory back."""
+        backend, memory = _backend(compile_config), self._memory
+        with memory.lock:
+            self.interface = self._finding()
+            key = self.interface, self.device, self._autocast, backend, max_cached_tokens
+            memory.engines = {k: e for k, e in memory.engines.items() if k == key or e.requests}
+            if key not in memory.engines:
+                arguments = self.model, self.interface, self.device, backend, max_cached_tokens
+                memory.engines[key] = Engine(*arguments)
+            return memory.engines[key]
+
+    def compile(self, engine: Engine, rows: int) -> None:
+        try:
+            is_new = engine.call(lambda: engine.prepare(rows))
+        except Unsupported as reason:
+            if engine.backend == Backend():  # Other options may be to blame.
+                self._memory.findings[self._key] = str(reason)
+            raise
+        self._memory.compiles_in_a_row = self._memory.compiles_in_a_row + 1 if is_new else 0
+
+    def require_usual_steps(self, length: int) -> None:
+        """Some models prepare their steps differently once a text is `length` tokens long."""
+        if compat.prepares_its_own_inputs(self.model):
+            ones = torch.ones((), dtype=torch.int64, device=self.device).expand(
+                1, max(length - 1, 2)
+            )
+            step_inputs(self.model, ones, ones, ones, 1, DynamicCache(config=self.model.config))

@@ -1,0 +1,51 @@
+"""Read transformers' logits processors as settings of the sampling kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import transformers
+
+from ntcompile.generation.request import Sampling
+
+# In the order in which the kernel applies them.
+_KNOWN = (
+    transformers.RepetitionPenaltyLogitsProcessor,
+    transformers.MinLengthLogitsProcessor,
+    transformers.MinNewTokensLengthLogitsProcessor,
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+    transformers.MinPLogitsWarper,
+    transformers.LogitNormalization,
+)
+# Beyond this factor, it or its reciprocal is no normal float32.
+_EXTREME = 1e30
+
+
+def read_sampling(processors: list[Any], samples: bool) -> Sampling | None:
+    """None if the processors ask for more, or for another order. The host then runs them."""
+    remaining, settings = iter(_KNOWN), {"temperature": 1.0}
+    for processor in processors:
+        if type(processor) not in remaining:
+            return None
+        fields = vars(processor)
+        is_plain = fields.get("filter_value", -math.inf) == -math.inf
+        is_plain &= fields.get("min_tokens_to_keep", 1) == 1
+        if not is_plain or fields.get("prompt_ignore_length") is not None:
+            return None
+        names = fields.keys() & {"penalty", "temperature", "top_k", "top_p", "min_p"}
+        settings |= {name: fields[name] for name in names}
+        if (ends := fields.get("eos_token_id")) is not None:
+            banned = tuple(ends.flatten().tolist())
+            if ends.is_floating_point() or settings.setdefault("banned", banned) != banned:  # type: ignore[arg-type, comparison-overlap]
+                return None
+            least = fields.get("min_length", fields.get("min_new_tokens"))
+            least += fields.get("prompt_length_to_skip", 0)
+            settings["min_length"] = max(settings.get("min_length", 0), least)
+    if not all(1 / _EXTREME < settings.get(n, 1) < _EXTREME for n in ("penalty", "temperature")):
+        return None
+    if not samples and settings.keys() & {"top_p"}:  # Among tied scores it may cut the first.
+        return None
+    return Sampling(**settings | ({} if samples else {"temperature": 0.0}))  # type: ignore[arg-type]

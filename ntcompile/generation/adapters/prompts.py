@@ -1,0 +1,32 @@
+"""Turn a row of a padded batch into a request."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ntcompile.generation.adapters.interface import CausalLM
+from ntcompile.generation.request import Request
+
+
+def request_for(
+    interface: CausalLM,
+    tokens: np.ndarray,
+    mask: np.ndarray,
+    positions: np.ndarray | None,
+    new_tokens: int,
+) -> Request:
+    """Padding on the left is dropped, unless the model counts it in its positions."""
+    padding = int(np.argmax(mask != 0)) if interface.is_packed else 0
+    length = len(tokens) - padding
+    request = Request(tokens[padding:].tolist(), length + new_tokens)
+    if len(hidden := np.flatnonzero(mask[padding:] == 0)):
+        request.hidden = hidden
+    if positions is not None and not np.array_equal(positions[padding:], np.arange(length)):
+        request.positions = positions[padding:].astype(np.int64)
+    return request
+
+
+def require_known_tokens(tokens: np.ndarray, count: int, what: str) -> None:
+    """On a GPU, the embedding's own check would end the process."""
+    if len(outside := tokens[(tokens < 0) | (tokens >= count)]):
+        raise ValueError(f"{what} has the id {outside[0]}, but the model's are 0 to {count - 1}")

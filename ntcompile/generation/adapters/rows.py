@@ -1,0 +1,106 @@
+"""The requests for the rows of a prepared call."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from ntcompile._compat import transformers as compat
+from ntcompile.errors import require_support
+from ntcompile.generation.adapters import caches
+from ntcompile.generation.adapters.calls import Call
+from ntcompile.generation.adapters.models import Served
+from ntcompile.generation.adapters.processors import read_sampling
+from ntcompile.generation.adapters.prompts import request_for, require_known_tokens
+from ntcompile.generation.request import Request
+
+
+def _matrix(call: Call, name: str) -> Any:
+    if (tensor := call.model_inputs.get(name)) is None:
+        return None
+    is_matrix = isinstance(tensor, torch.Tensor) and tensor.ndim == 2
+    require_support(is_matrix and len(tensor) in (1, len(call.prompt)), f"its {name} is no matrix")
+    is_whole = tensor.shape[1] == call.prompt.shape[1]
+    require_support(is_whole, "its prompt leaves out the tokens that are cached")
+    tensor = tensor.cpu()
+    require_support((tensor == tensor.long()).all(), f"its {name} has fractions")
+    return np.broadcast_to(tensor.long().numpy(), call.prompt.shape)
+
+
+def _mask_and_positions(served: Served, call: Call) -> tuple[np.ndarray, Any]:
+    width, interface = call.prompt.shape[1], served.interface
+    is_whole = compat.dropped_mask_length(call.config) in (None, width)
+    require_support(is_whole, "its prompt leaves out the tokens that are cached")
+    mask, positions = _matrix(call, "attention_mask"), _matrix(call, "position_ids")
+    if mask is None:
+        mask = np.ones(call.prompt.shape, np.int64)
+    require_support(
+        ((mask == 0) | (mask == 1)).all(), "its attention_mask is not of zeros and ones"
+    )
+    require_support(mask.any(1).all(), "a row of its prompt is all padding")
+    has_window = any(map(caches.window_of, call.cache.layers)) or any(interface.cache.windows)
+    require_support(mask[:, -1].all() or not has_window, "it is padded on the right")
+
+    new = call.max_length - width
+    require_support(new > 0, "it leaves no room for a token")
+    longest = call.max_length
+    if positions is not None:
+        require_support(interface.takes_positions, "it passes the model position_ids")
+        require_support(0 <= positions.min() <= positions.max() < 1 << 30, "its positions are odd")
+        longest = max(longest, positions.max() + 1, positions[:, -1].max() + 1 + new)
+    require_support(longest <= interface.max_length, "it may outgrow the model's positions")
+    served.require_usual_steps(call.max_length)
+    return mask, positions
+
+
+def requests_of(
+    served: Served, call: Call, prompt: np.ndarray, needs_logits: bool
+) -> list[Request]:
+    """They keep their logits if the host must choose the tokens. Each then asks for one."""
+    require_support(
+        prompt.ndim == 2 and prompt.dtype.kind == "i", "its prompt is no matrix of tokens"
+    )
+    if not prompt.size:
+        raise ValueError("the prompt is empty")
+    require_known_tokens(prompt, served.num_embeddings, "the prompt")
+    (rows, width), layers = prompt.shape, len(served.interface.cache.layers)
+    caches.require_fitting_cache(call.cache, served.model, layers, rows, call.max_length - 1)
+    cached = int(call.cache.get_seq_length())
+    require_support(cached < width, "its whole prompt is cached")
+    mask, positions = _mask_and_positions(served, call)
+
+    sampling = None if needs_logits else read_sampling(call.processors, call.config.do_sample)
+    new_tokens, ends = 1 if sampling is None else call.max_length - width, call.ends
+    requests = []
+    for row in range(rows):
+        own_positions = None if positions is None else positions[row]
+        request = request_for(served.interface, prompt[row], mask[row], own_positions, new_tokens)
+        padding = width - request.prompt_length
+        request.max_chunk = call.config.prefill_chunk_size or request.max_chunk
+        request.keeps_logits = sampling is None
+        if cached > padding:
+            request.past = caches.past_of(call.cache, layers, row, padding)
+            request.past_length = cached - padding
+        if sampling is not None:
+            request.ends = ends
+            request.sampling = dataclasses.replace(
+                sampling,
+                penalised=prompt[row].tolist() if sampling.penalty != 1 else (),
+                min_length=min(sampling.min_length, call.max_length) - padding,
+            )
+        requests.append(request)
+    return requests
+
+
+def seed(requests: list[Request], device: torch.device) -> None:
+    """From the generator that transformers would sample with.
+
+    This comes last, so that a call that is handed over has drawn nothing.
+    """
+    if sampled := [request for request in requests if request.sampling.temperature]:
+        seeds = torch.randint(1 << 62, (len(sampled),), device=device).tolist()
+        for request, number in zip(sampled, seeds):
+            request.sampling = dataclasses.replace(request.sampling, seed=number)

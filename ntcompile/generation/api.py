@@ -1,0 +1,100 @@
+"""`generate`: one call of transformers' kind, served by the engine or handed over."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import types
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+import ntcompile
+from ntcompile._compat import transformers as compat
+from ntcompile.errors import FallbackWarning, Unsupported
+from ntcompile.generation.adapters import calls
+from ntcompile.generation.adapters.loop import Loop
+from ntcompile.generation.adapters.models import Served, unwrapped
+from ntcompile.generation.adapters.rows import seed
+from ntcompile.generation.engine import Engine
+from ntcompile.generation.request import Request
+
+# The models whose `generate` this thread has called, to hand a request over.
+_handing_over = threading.local()
+
+
+def their_generate(model: Any) -> Any:
+    """`model.generate`, unless that leads back here."""
+    if not callable(method := getattr(model, "generate", None)):
+        raise TypeError(f"a {type(model).__name__} is no transformers model that can generate")
+    is_ours = ntcompile.generate in (getattr(method, name, None) for name in ("__func__", "func"))
+    if is_ours or id(model) in vars(_handing_over).get("models", ()):
+        return (
+            types.MethodType(type(model).generate, model) if "generate" in vars(model) else method
+        )
+    return method
+
+
+def warn_of_hand_over(reason: str, stacklevel: int) -> None:
+    message = f"ntcompile.generate leaves this request to transformers' loop, because {reason}"
+    warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
+
+
+def hand_over(model: Any, *args: Any, **kwargs: Any) -> Any:
+    method, models = their_generate(model), vars(_handing_over).get("models", ())
+    _handing_over.models = (*models, id(model))
+    try:
+        return method(*args, **kwargs)
+    finally:
+        _handing_over.models = models
+
+
+@contextlib.contextmanager
+def running(engine: Engine, requests: Sequence[Request]) -> Iterator[None]:
+    try:
+        seed(list(requests), engine.device)
+        engine.join_streams()
+        engine.call(lambda: engine.add(requests))
+        with torch.no_grad():
+            yield
+    finally:
+        engine.post(lambda: engine.release(requests))
+        engine.flush()
+        engine.join_streams()
+
+
+def _loop_for(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loop:
+    served = Served(unwrapped(their_generate(model)))
+    call = calls.prepare(served.model, calls.by_name(args, kwargs))
+    engine = served.engine(call.config.compile_config)
+    loop = Loop(served, engine, call)
+    longest = max(loop.requests, key=lambda request: request.prompt_length)
+    if not engine.call(lambda: engine.fits(longest, longest.prompt_length)):
+        raise ValueError(
+            f"the cache for a prompt of {longest.prompt_length:,} tokens does not fit in memory"
+        )
+    served.compile(engine, len(loop.requests))
+    return loop
+
+
+@torch.compiler.disable  # A caller that is compiled must not trace the loop.
+def generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if compat.is_prepared(kwargs.get("generation_config")):
+        raise TypeError(
+            "ntcompile.generate is no `custom_generate`: call it in place of `model.generate`"
+        )
+    try:
+        loop = _loop_for(model, args, kwargs)
+    except Unsupported as unsupported:
+        reason = str(unsupported)
+    else:
+        loop.start()
+        with running(loop.engine, loop.requests):
+            while not loop.is_done:
+                loop.engine.run_until(loop.is_ready)
+                loop.advance()
+            return loop.result()
+    warn_of_hand_over(reason, stacklevel=4)
+    return hand_over(model, *args, **kwargs)

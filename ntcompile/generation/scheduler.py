@@ -1,0 +1,174 @@
+"""Decide what each step does. This runs on the host alone, and knows no tensor."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections import OrderedDict
+from typing import NamedTuple
+
+import torch
+
+from ntcompile.generation.cache.pages import Pages
+from ntcompile.generation.cache.spec import PAGE_SIZE
+from ntcompile.generation.request import Request
+
+# Running texts wait for no more prefill steps than this.
+_PREFILLS_IN_A_ROW = 2
+# A prefill step takes no further prompt once its mask, of tokens x keys, would be larger.
+_MAX_MASK = 1 << 26
+
+
+class Limits(NamedTuple):
+    """The most tokens of a prefill step, and the most rows of a decode step."""
+
+    tokens: int
+    rows: int
+
+
+class Chunk(NamedTuple):
+    request: Request
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass
+class Step:
+    """It reads `chunks` of prompts. With none, it reads each `sampled` request's last token."""
+
+    chunks: list[Chunk]
+    # The requests that get a token, and the index of that token in each.
+    sampled: list[Request]
+    indices: list[int]
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest request gives up its own.
+
+    Unless the model can be `packed`, a step has one prompt, or texts that are equally long.
+    """
+
+    def __init__(self, pages: Pages, limits: Limits, packed: bool) -> None:
+        self.pages, self.limits, self.packed = pages, limits, packed
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        # The requests that hold a row and pages, the oldest first.
+        self.resident: dict[Request, None] = {}
+        # Row zero is for padding.
+        self.num_rows = 1
+        self._free_rows: list[int] = []
+        self._prefills = 0
+
+    def add(self, request: Request) -> None:
+        """Again whenever its client has revised it."""
+        if not request.is_runnable:
+            self.waiting.pop(request, None)
+        elif request not in self.resident:
+            self.waiting[request] = None
+
+    def remove(self, request: Request) -> None:
+        self.waiting.pop(request, None)
+        if request.row is not None:
+            del self.resident[request]
+            heapq.heappush(self._free_rows, request.row)
+        self.pages.release(request)
+
+    def preempt(self, request: Request) -> None:
+        """It will read its tokens again."""
+        self.remove(request)
+        if request.is_runnable:
+            self.waiting[request] = None
+            self.waiting.move_to_end(request, last=False)
+
+    def schedule(self, may_preempt: bool) -> Step | None:
+        """While a step is in flight, its requests must stay."""
+        reading: list[Request] = []
+        decoding: list[Request] = []
+        for request in self.resident:
+            if request.is_runnable:
+                is_read = request.cached + 1 >= len(request.tokens) + request.in_flight
+                (decoding if is_read else reading).append(request)
+        is_decode_due = decoding and self.packed and self._prefills >= _PREFILLS_IN_A_ROW
+        if not is_decode_due and (step := self._prefill(reading, len(decoding), may_preempt)):
+            self._prefills += 1
+            return step
+        self._prefills = 0
+        return self._decode(decoding, may_preempt)
+
+    def _extend(self, request: Request, length: int, may_preempt: bool) -> bool:
+        while request.row is not None and not self.pages.extend(request, length):
+            if not may_preempt:
+                return False
+            self.preempt(next(reversed(self.resident)))
+        return request.row is not None
+
+    def _admit(self, running: int, may_preempt: bool) -> Request | None:
+        request = next(iter(self.waiting))
+        # With a page to spare for each running text, a newcomer is not preempted at once.
+        while not self.pages.admit(request, self.limits.tokens, headroom=running):
+            if running or not may_preempt:
+                return None
+            if not self.resident:
+                raise CacheFull(request)
+            self.preempt(next(reversed(self.resident)))  # It only waits for its client.
+        del self.waiting[request]
+        self.resident[request] = None
+        request.row = heapq.heappop(self._free_rows) if self._free_rows else self.num_rows
+        self.num_rows = max(self.num_rows, request.row + 1)
+        return request
+
+    def _prefill(self, reading: list[Request], running: int, may_preempt: bool) -> Step | None:
+        step, tokens, keys = Step([], [], []), 0, 0
+        running += len(reading)
+        while tokens < self.limits.tokens and (
+            reading or (self.waiting and running < self.limits.rows)
+        ):
+            request = reading[0] if reading else next(iter(self.waiting))
+            is_alone = request.is_isolated or not self.packed
+            if tokens and (is_alone or tokens * (keys + len(request.tokens)) > _MAX_MASK):
+                break
+            if reading:
+                del reading[0]
+            elif self._admit(running, may_preempt):
+                running += 1
+            else:
+                break
+            start = request.cached
+            stop = min(
+                len(request.tokens), start + min(self.limits.tokens - tokens, request.max_chunk)
+            )
+            if not self._extend(request, stop, may_preempt and not tokens):
+                break
+            self.pages.publish(request, start, stop)
+            step.chunks.append(Chunk(request, start, stop))
+            request.cached, tokens, keys = stop, tokens + stop - start, keys + stop
+            if stop == len(request.tokens):
+                request.in_flight += 1
+                step.sampled.append(request)
+                step.indices.append(stop)
+            if is_alone or len(step.chunks) == self.limits.rows:
+                break
+        return step if tokens else None
+
+    def _decode(self, requests: list[Request], may_preempt: bool) -> Step | None:
+        if not self.packed:
+            requests = [request for request in requests if request.cached == requests[0].cached]
+        requests = requests[: self.limits.rows]
+        for request in requests:
+            has_room = request.cached % PAGE_SIZE != 0
+            if not (
+                has_room or self._extend(request, request.cached + 1, may_preempt) or may_preempt
+            ):
+                return None
+        sampled = [request for request in requests if request.row is not None]
+        for request in sampled:
+            request.cached += 1
+            request.in_flight += 1
+        return Step([], sampled, [request.cached for request in sampled]) if sampled else None
+
+
+class CacheFull(torch.OutOfMemoryError):
+    """A request has the cache to itself, and still does not fit."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(f"the KV cache has no room for a text of {len(request.tokens):,} tokens")
+        self.request = request

@@ -1,0 +1,127 @@
+"""What the device knows of each text, so that a decode step needs nothing from the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ntcompile._compat.dynamo import maybe_mark_dynamic
+from ntcompile.generation.cache.pages import slots_of
+from ntcompile.generation.cache.spec import PAGE_SIZE, SPARE_SLOT
+from ntcompile.generation.request import Request
+from ntcompile.lowerings.arranging import power_of_two
+from ntcompile.ops import Sample
+from ntcompile.ops.sampling import ENDS, NO_ROW, SEEN
+
+# The columns of `Tables.state`. From `RECENT` on they hold the last tokens, in a ring.
+LAST, POSITION_SHIFT, MIN_LENGTH, TOP_K, SEED, RECENT = range(6)
+RING = 4
+
+_LEAST_ROWS, _LEAST_LENGTH = 16, 4096
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the steps that are in flight."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _grown(table: Tensor, *sizes: int) -> Tensor:
+    grown = table.new_zeros(sizes)
+    grown[tuple(map(slice, table.shape))] = table
+    return grown
+
+
+class Tables:
+    """Each has a row for each resident request.
+
+    `slots[group, row, i]` is where token `i` is cached. The others are for `ntcompile::sample`.
+    """
+
+    def __init__(self, groups: int, vocabulary: int, device: torch.device) -> None:
+        self.device = device
+        self.state = torch.zeros(0, RECENT + RING, dtype=torch.int64, device=device)
+        self.numbers = torch.zeros(0, 4, dtype=torch.float32, device=device)
+        self.marks = torch.zeros(0, vocabulary, dtype=torch.uint8, device=device)
+        self.slots = torch.zeros(groups, 0, 0, dtype=torch.int32, device=device)
+
+    def reserve(self, rows: int, length: int) -> bool:
+        """Whether the tables had to move."""
+        groups, old_rows, old_length = self.slots.shape
+        if rows <= old_rows and length <= old_length:
+            return False
+        rows = power_of_two(rows, least=max(old_rows, _LEAST_ROWS))
+        self.state, self.numbers, self.marks = (
+            _grown(table, rows, table.shape[1]) for table in (self.state, self.numbers, self.marks)
+        )
+        length = power_of_two(length, least=max(old_length, _LEAST_LENGTH))
+        self.slots = _grown(self.slots, groups, rows, length)
+        self.slots[:, NO_ROW, 0].fill_(SPARE_SLOT)
+        self.numbers[NO_ROW, 0].fill_(1)
+        for table, dim in ((self.state, 0), (self.slots, 1), (self.slots, 2)):
+            maybe_mark_dynamic(table, dim)
+        return True
+
+    def update(self, requests: Sequence[Request]) -> None:
+        """List their new pages, and the settings and the last token of those that have none."""
+        if fresh := [request for request in requests if not request.listed_pages]:
+            self._write_settings(fresh)
+            self._write_marks(fresh)
+        entries = []
+        for request in requests:
+            start, stop = request.listed_pages * PAGE_SIZE, len(request.pages[0]) * PAGE_SIZE
+            places = request.row * self.slots.shape[2] + np.arange(start, stop)  # type: ignore[operator]
+            slots = [slots_of(request, group, start, stop) for group in range(len(self.slots))]
+            entries.append(np.stack([places, *slots]))
+            request.listed_pages = len(request.pages[0])
+        listed = upload(np.concatenate(entries, 1).astype(np.int32), self.device)
+        self.slots.flatten(1)[:, listed[0]] = listed[1:]
+
+    def _write_settings(self, requests: Sequence[Request]) -> None:
+        integers, numbers = [], []
+        for request in requests:
+            s, last = request.sampling, len(request.tokens) - 1
+            row = [last, request.position_shift, s.min_length, s.top_k, s.seed]
+            integers.append([request.row, *row, *[request.tokens[last]] * RING])
+            numbers.append([s.penalty, s.temperature, s.top_p, s.min_p])
+        state = upload(np.array(integers, np.int64), self.device)
+        self.state[state[:, 0]] = state[:, 1:]
+        self.numbers[state[:, 0]] = upload(np.array(numbers, np.float32), self.device)
+
+    def _write_marks(self, requests: Sequence[Request]) -> None:
+        """Only for the requests that read them."""
+        rows, vocabulary = [], self.marks.shape[1]
+        entries: list[Any] = []
+        for request in requests:
+            s = request.sampling
+            if s.penalty != 1 or s.min_length > len(request.tokens):
+                seen = (*s.penalised, *request.tokens[request.prompt_length :])
+                marks = dict.fromkeys(seen, SEEN)
+                marks |= {token: marks.get(token, 0) | ENDS for token in s.banned}
+                rows.append(request.row)
+                entries += ((request.row, *m) for m in marks.items() if 0 <= m[0] < vocabulary)
+        if rows:
+            self.marks.index_fill_(0, upload(np.array(rows), self.device), 0)
+            listed = upload(np.array(entries, np.int64).reshape(-1, 3), self.device)
+            self.marks[listed[:, 0], listed[:, 1]] = listed[:, 2].to(torch.uint8)
+
+    def sample(self, logits: Tensor, rows: Tensor) -> None:
+        penalties, temperatures, top_ps, min_ps = self.numbers.T
+        Sample(
+            logits=logits.float() if logits.dtype == torch.float64 else logits,
+            rows=rows,
+            last=self.state[:, LAST],
+            recent=self.state[:, RECENT:],
+            marks=self.marks,
+            min_lengths=self.state[:, MIN_LENGTH],
+            top_ks=self.state[:, TOP_K],
+            seeds=self.state[:, SEED],
+            penalties=penalties,
+            temperatures=temperatures,
+            top_ps=top_ps,
+            min_ps=min_ps,
+        ).run_on(self.device)

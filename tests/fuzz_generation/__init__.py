@@ -1,0 +1,1 @@
+"""A differential fuzzer: sequences of requests to one model, beside `model.generate`."""

@@ -1,0 +1,14 @@
+import pytest
+
+from fuzz_generation.sequence import Sequence
+
+
+@pytest.mark.keeps_graphs
+@pytest.mark.parametrize("seed", range(30))
+def test_a_sample_of_sequences(seed):
+    sequence = Sequence(seed)
+    try:
+        sequence.run()
+    finally:
+        print(*sequence.log, sep="\n")
+    assert sequence.counts["served"] + sequence.counts["handed over"] > 0
