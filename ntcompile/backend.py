@@ -45,16 +45,18 @@ def compile_graph(
     inner_compile: Callable[..., Any] = inductor.compile_fx_inner,
 ) -> Any:
     ours, patches = parse(mode, options)
+    if not _has_a_usable_device(module, inputs) and report is None:
+        with dynamo.caching_only_if_sound(module):
+            return inductor.compile_fx(module, inputs, inner_compile, patches)
     theirs = patches.get(_HOOK, getattr(inductor.config, _HOOK)) or []
     theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
-    fuses = _has_a_usable_device(module, inputs) or report is not None
-    patches[_HOOK] = passes = Passes(module, ours, theirs, report, fuses)
+    patches[_HOOK] = passes = Passes(module, ours, theirs, report)
     with inductor.config.patch(patches):
         passes.preserve(module)
-    if ours.descent and fuses:  # passes/descent.py says why.
+    if ours.descent:  # passes/descent.py says why.
         patches["coordinate_descent_tuning"] = False
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
-    if INTERPRETED and fuses:
+    if INTERPRETED:
         inner_compile = inductor.keeping_write_order(inner_compile)
     with (
         dynamo.forgetting_constants(),

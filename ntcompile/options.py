@@ -54,7 +54,7 @@ _VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     ),
     "max_num_configs": ("a positive integer", lambda value: type(value) is int and value > 0, int),
     "patterns": (
-        "a list of ntcompile.Pattern, with names that no built-in pattern or fusion has",
+        "a list of ntcompile.Pattern, with names that no built-in rule has",
         _is_patterns,
         lambda patterns: tuple(map(UserRule, patterns)),
     ),

@@ -84,7 +84,7 @@ class Rule:
 
     @property
     def is_reported(self) -> bool:
-        """Whether it has a count in `explain` and a switch in `ntops.disable`."""
+        """Whether it has a count in `explain`."""
         return self.stage not in (Stage.PREPARE, Stage.CLEAN_UP)
 
 

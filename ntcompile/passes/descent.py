@@ -32,3 +32,4 @@ def match(matmul: Node) -> Match | None:
 
 
 DECOMPOSE_MATMUL = Rule("descent", Stage.CLEAN_UP, (aten.mm.default, aten.bmm.default), match)
+RULES = [DECOMPOSE_MATMUL]

@@ -18,7 +18,7 @@ from ntcompile.fx.editing import Editor, detach_sizes, refresh_views
 from ntcompile.fx.memo import remembering
 from ntcompile.fx.motion import erase_unused
 from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_room_for_a_kernel
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require_room_for_a_kernel
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.options import Options
 from ntcompile.passes import checkpointing, dynamic_floats, ranking, saved_tensors
@@ -41,14 +41,13 @@ class Passes(CustomGraphPass):
         options: Options,
         user_passes: list[Any],
         report: Report | None,
-        fuses: bool = True,
     ) -> None:
         self.options = options
         self.user_passes = user_passes
         self.settings = dynamic_floats.find_settings(module)
         # A user's pattern comes before ours, which might take a part of it.
         rules = [*(user.rule for user in options.patterns), *RULES]
-        self.rules = [*rules, *([DECOMPOSE_MATMUL] if options.descent else [])] if fuses else []
+        self.rules = [rule for rule in rules if options.descent or rule is not DECOMPOSE_MATMUL]
         self.cacheable = report is None and options.dump is None
         self.report = report or Report()
         self.faulty: set[str] = set()
@@ -108,10 +107,18 @@ class Passes(CustomGraphPass):
 
     def _anchors(self, stage: Stage, graph: Graph) -> Iterator[tuple[Rule, Node]]:
         for rule in self.rules:
-            if rule.stage is stage:
-                for node in calls_of(graph, *rule.anchors):
-                    if not (rule.is_reported and is_backward(node)):
-                        yield rule, node
+            if rule.stage is not stage:
+                continue
+            for node in calls_of(graph, *rule.anchors):
+                if rule.name in self.options.disable:
+                    self._note_skipped(rule, node)
+                    break
+                if not (rule.is_reported and is_backward(node)):
+                    yield rule, node
+
+    def _note_skipped(self, rule: Rule, first_anchor: Node) -> None:
+        if all(declined.pattern != rule.name for declined in self.report.declined):
+            self._decline(rule, first_anchor, "`ntops.disable` names it")
 
     def _run(
         self, stage: Stage, graph: Graph, settings: dynamic_floats.Settings | None = None
@@ -120,7 +127,6 @@ class Passes(CustomGraphPass):
 
     def _match(self, rule: Rule, node: Node) -> Match | None:
         if (match := rule.match(node)) is not None and rule.is_reported:
-            require(rule.name not in self.options.disable, "`ntops.disable` names it")
             require_room_for_a_kernel(node)
         return match
 

@@ -18,7 +18,7 @@ from ntcompile.fusions.gemm import (
 )
 from ntcompile.fusions.kv_cache import rule as kv_cache
 from ntcompile.fx.rule import Rule
-from ntcompile.passes import clean_up, saved_rstd, saved_tensors
+from ntcompile.passes import clean_up, descent, saved_rstd, saved_tensors
 from ntcompile.passes.attention import block_mask, gqa, layout, masks
 from ntcompile.patterns import activation, layer_norm, norm, rope
 from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
@@ -41,11 +41,11 @@ _IN_ORDER = (
     *(sandwich_norm, prologue, experts_residual, residual, skip_zeros),
     *(router, choice),
     *(rope_qk, residual_norm),
-    clean_up,
+    *(clean_up, descent),
 )
 RULES: list[Rule] = sorted(
     (rule for module in _IN_ORDER for rule in module.RULES), key=lambda rule: rule.stage
 )
 
 # The names that `ntops.disable` takes.
-SWITCHES = tuple(dict.fromkeys(rule.name for rule in RULES if rule.is_reported))
+SWITCHES = tuple(dict.fromkeys(rule.name for rule in RULES))

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ntcompile.errors import BugWarning
 from ntcompile.fx.editing import Editor
 from ntcompile.passes import descent, manager, ranking
-from ntcompile.passes.registry import RULES
+from ntcompile.passes.registry import RULES, SWITCHES
 
 norm, gate = RMS_NORMS["llama"], SILU_GATES["silu"]
 
@@ -76,6 +76,39 @@ def test_a_fusion_is_counted_and_has_a_switch():
     (miss,) = report.declined
     assert not report.fusions and report.fused["rms_norm"] == 2
     assert miss.pattern == "residual_norm" and "spellings.py:" in miss.source
+
+
+def test_no_rule_that_is_switched_off_looks_at_the_graph(monkeypatch):
+    def watched(rule):
+        return dataclasses.replace(rule, match=lambda node: asked.add(rule.name))
+
+    def attend(x, w):
+        return ATTENTIONS["sdpa"](*[block(x, w)] * 3) @ x.mT
+
+    asked, inputs = set(), (randn(1, 2, 4, 16), randn(16))
+    monkeypatch.setattr(manager, "RULES", list(map(watched, RULES)))
+    check(attend, *inputs, fused={})
+    assert {"attention", "rms_norm", "linear", "outer_product"} <= asked
+    asked.clear()
+    check(attend, *inputs, fused={}, options={"ntops.disable": SWITCHES})
+    assert not asked
+
+
+@pytest.mark.parametrize("name", ["gqa", "masks", "attention_layout", "block_mask"])
+def test_a_rule_that_fuses_nothing_has_a_switch(name):
+    def attend(q, k, v, padding):
+        visible = torch.ones(3, 140, dtype=torch.bool, device=DEVICE).tril(137) & padding
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        scores = (q @ k.mT).masked_fill(~visible, -torch.inf)
+        return (scores.softmax(-1) @ v).transpose(1, 2).contiguous()
+
+    inputs = randn(1, 4, 3, 16), randn(1, 2, 140, 16), randn(1, 2, 140, 16), randn(140) > -1
+    with_it, without = (
+        check(attend, *inputs, fused={"attention": 1}, options={"ntops.disable": names})
+        for names in ([], [name])
+    )
+    assert with_it.calls != without.calls
+    assert [miss.pattern for miss in without.report.declined] == [name]
 
 
 def test_a_fusion_that_is_nearly_made_has_a_reason():

@@ -1,5 +1,7 @@
 """The torch.compile protocol: finding the backend, modes, options and fallbacks."""
 
+import warnings
+
 import pytest
 import torch
 import torch._inductor.config
@@ -38,6 +40,25 @@ assert settings() == before
 """
     _, errors = run("-c", script, cwd=tmp_path, TRITON_INTERPRET=None)
     assert errors.count("UserWarning: ntcompile leaves graphs on cpu") == 1
+
+
+def test_a_graph_that_is_left_to_inductor_reaches_it_unedited(monkeypatch):
+    def attend(q, k, v):
+        return (q @ k.mT).sin().softmax(-1) @ v
+
+    def note(graph):
+        seen.append([(node.target, node.kwargs) for node in graph.nodes])
+
+    seen, inputs = [], [randn(2, 3, 5, 8) for _ in range(3)]
+    monkeypatch.setattr("ntcompile.backend.runs_on", lambda device: False)
+    for backend in ("inductor", "ntops"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "ntcompile leaves graphs")
+            torch.compile(attend, backend=backend, options={"post_grad_custom_pre_pass": note})(
+                *inputs
+            )
+    theirs, ours = seen
+    assert ours == theirs
 
 
 @pytest.mark.parametrize(
