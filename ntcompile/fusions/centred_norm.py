@@ -8,8 +8,8 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, is_training, outputs_of, shape, users, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.nodes import as_op, outputs_of, shape, users, value
+from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
 from ntcompile.fx.sizes import known
 from ntcompile.ops import LayerNorm, RmsNorm
 from ntcompile.ops.norm import MAX_WHOLE_ROW
@@ -18,8 +18,9 @@ from ntcompile.patterns.layer_norm import uncentred
 
 def match(node: Node) -> Match | None:
     norm: Any = as_op(node, RmsNorm)
-    if is_training(node.graph) or (x := uncentred(norm.x)) is None:
+    if (x := uncentred(norm.x)) is None:
         return None
+    require_no_gradients(node)
     require(users(norm.x) == [node], "the centred values are also used elsewhere")
     require(not known(shape(x)[-1] > MAX_WHOLE_ROW), f"its rows are longer than {MAX_WHOLE_ROW}")
     require_supported([value(x)])

@@ -13,7 +13,11 @@ from ntcompile.fx.nodes import aten, calls, is_tensor, operands, outputs_of, sha
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import first_input, same_strides
-from ntcompile.ops import OPS, LayerNorm, RmsNorm
+from ntcompile.ops import OPS, LayerNorm, RmsNorm, RmsNormDynamicEps
+
+
+def require_constant_eps(norm: Node) -> None:
+    require(not calls(norm, RmsNormDynamicEps.overload), "the norm's eps is no constant")
 
 
 def with_sum(node: Node, call: RmsNorm[Node]) -> Match | None:
@@ -44,9 +48,11 @@ def with_sum(node: Node, call: RmsNorm[Node]) -> Match | None:
 def match(node: Node) -> Match | None:
     norm: Any = OPS[node.target].from_arguments(node.args)
     parts = operands(norm.x) if calls(norm.x, aten.add.Tensor) else []
-    return (
-        with_sum(node, dataclasses.replace(norm, x=parts[0], residual=parts[1])) if parts else None
-    )
+    if not parts:
+        return None
+    require_constant_eps(node)
+    return with_sum(node, dataclasses.replace(norm, x=parts[0], residual=parts[1]))
 
 
-RULES = [Rule("residual_norm", Stage.FUSION, (RmsNorm.overload, LayerNorm.overload), match)]
+_NORMS = (RmsNorm, RmsNormDynamicEps, LayerNorm)
+RULES = [Rule("residual_norm", Stage.FUSION, tuple(op.overload for op in _NORMS), match)]

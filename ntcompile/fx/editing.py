@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from ntcompile._compat.fx import faking
+from ntcompile._compat.fx import faking, is_erased
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import erase
 from ntcompile.fx.nodes import aten, calls, calls_of, dtype, is_tensor, prims, shape, value
@@ -90,7 +91,7 @@ class Editor:
             stale.append(old)
         for node in (*stale, *pending.added):
             erase(node)
-        for node in pending.removals:
+        for node in itertools.filterfalse(is_erased, pending.removals):
             inputs = node.all_input_nodes
             node.graph.erase_node(node)
             for unused in inputs:

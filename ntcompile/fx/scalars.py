@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import expression_of
 from ntcompile._compat.torch import outside_tracing
+from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
 from ntcompile.fx.views import first_input, is_cast, is_identity
 
-# In a placeholder's meta: the number to take a dynamic float for. No rewrite happens meanwhile.
-ASSUMED_VALUE = "ntops_assumed_value"
 # In a placeholder's meta: the float could be made a constant.
 SETTING = "ntops_setting"
 
@@ -47,6 +48,21 @@ _PLAIN_FUNCTIONS = {
 }
 
 
+@per_graph
+def _assumptions(_: Graph) -> list[Mapping[Any, float]]:
+    return [{}]
+
+
+@contextlib.contextmanager
+def assuming(graph: Graph, numbers: Mapping[Any, float]) -> Iterator[None]:
+    """Read these float inputs and symbols as constants. No rewrite may happen meanwhile."""
+    _assumptions(graph).append(numbers)
+    try:
+        yield
+    finally:
+        _assumptions(graph).pop()
+
+
 def as_sympy(number: Any) -> Any:
     if not isinstance(number, _SYMBOLIC):
         return sympy.sympify(float(number) if isinstance(number, bool) else number)
@@ -66,8 +82,8 @@ def scalar(node: Any, depth: int = _MAX_DEPTH) -> Any:
         return as_sympy(value(node))
     if not is_tensor(node) or value(node).is_complex() or depth == 0:
         return None
-    if ASSUMED_VALUE in node.meta:
-        return sympy.Float(node.meta[ASSUMED_VALUE])
+    if node in (assumed := _assumptions(node.graph)[-1]):
+        return sympy.Float(assumed[node])
     if calls(node, aten.full, aten.scalar_tensor):
         filling = argument(node, 1 if calls(node, aten.full) else 0)
         return as_stored(scalar(filling), dtype(node))
@@ -115,5 +131,7 @@ def as_stored(number: Any, target: torch.dtype) -> Any:
 def constant(node: Any) -> float | None:
     """The same as `scalar`, for a number that does not depend on the sizes."""
     number = scalar(node)
+    if number is not None and isinstance(node, Node):
+        number = sympy.sympify(number.xreplace(_assumptions(node.graph)[-1]))
     is_real = number is not None and number.is_number and number.is_extended_real
     return float(number) if is_real else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view, aten.reshape, aten.squeeze, a
 _SPLITS = (aten.split, aten.split_with_sizes, aten.unbind)
 _COPIES = (aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy)
 _VIEWS = (*_RESHAPES, aten.alias, aten.detach, aten.permute, aten.expand, aten.slice, aten.select)
+_MAX_SEARCHED = 12
 
 
 def first_input(node: Node) -> Any:
@@ -116,6 +117,26 @@ def widened(node: Any) -> Any:
 def uncast(node: Any) -> Any:
     """The node that computed these values, before any rounding: what a formula should match."""
     return skip_while(node, is_conversion)
+
+
+def exact(node: Any) -> Any:
+    """The earliest node with these elements in this order."""
+    return skip_while(node, lambda node: is_reshape(node) or is_widening(node))
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of `node` comes from one element of each operand."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or is_view(node) or is_reshape(node) or is_cast(node)
+
+
+def nearby_sources(node: Node, through: Callable[[Node], Any] = is_tensor) -> Iterator[Node]:
+    """`node`, and what a few elementwise steps compute it from: where to look for a near miss."""
+    pending = [node]
+    for node in pending:
+        yield node
+        if len(pending) < _MAX_SEARCHED and is_elementwise(node):
+            pending += filter(through, map(exact, filter(is_tensor, node.all_input_nodes)))
 
 
 def with_rounding(node: Node) -> Node:

@@ -19,6 +19,7 @@ from ntcompile.fx.memo import remembering
 from ntcompile.fx.motion import erase_unused
 from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require_room_for_a_kernel
+from ntcompile.fx.scalars import assuming
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.options import Options
 from ntcompile.passes import checkpointing, dynamic_floats, ranking, saved_tensors
@@ -30,6 +31,11 @@ from ntcompile.patterns.attention.preserve_sdpa import RESTORE
 from ntcompile.report import Declined, Report
 from ntcompile.runtime.cache import fingerprint
 from ntcompile.runtime.trace import log_artifact
+
+_CHANGING_NUMBER = (
+    "it needs a constant, and has a dynamic factor, exponent or other number that changes from "
+    "call to call"
+)
 
 
 class Passes(CustomGraphPass):
@@ -44,7 +50,8 @@ class Passes(CustomGraphPass):
     ) -> None:
         self.options = options
         self.user_passes = user_passes
-        self.settings = dynamic_floats.find_settings(module)
+        self.floats = dynamic_floats.find_floats(module)
+        self.settings = dynamic_floats.find_settings(self.floats)
         # A user's pattern comes before ours, which might take a part of it.
         rules = [*(user.rule for user in options.patterns), *RULES]
         self.rules = [rule for rule in rules if options.descent or rule is not DECOMPOSE_MATMUL]
@@ -98,11 +105,10 @@ class Passes(CustomGraphPass):
         settings = dynamic_floats.Settings(graph, self.settings)
         self._run(Stage.PATTERN, graph, settings)
         if settings.inputs:
-            with settings.assumed_constant():
+            with assuming(graph, settings.values):
                 for rule, node in self._anchors(Stage.PATTERN, graph):
-                    with self._contained(rule.name, node), contextlib.suppress(Decline):
-                        if match := self._match(rule, node):
-                            settings.need(match.interior())
+                    if match := self._peek(rule, node):
+                        settings.need(match.interior())
         settings.retrace_if_needed()
 
     def _anchors(self, stage: Stage, graph: Graph) -> Iterator[tuple[Rule, Node]]:
@@ -123,7 +129,29 @@ class Passes(CustomGraphPass):
     def _run(
         self, stage: Stage, graph: Graph, settings: dynamic_floats.Settings | None = None
     ) -> int:
-        return sum(self._apply(*anchor, settings) for anchor in self._anchors(stage, graph))
+        """Returns the number of rewrites."""
+        explains = not self.cacheable and stage is not Stage.PRESERVE
+        numbers = dynamic_floats.example_numbers(graph, self.floats) if explains else {}
+        rewrites = 0
+        for rule, node in self._anchors(stage, graph):
+            if numbers and rule.is_reported and self._needs_constants(rule, node, numbers):
+                self._decline(rule, node, _CHANGING_NUMBER)
+            else:
+                rewrites += self._apply(rule, node, settings)
+        return rewrites
+
+    def _needs_constants(self, rule: Rule, node: Node, numbers: dict[Any, float]) -> bool:
+        """A rule takes a number that may change for any other step, and so cannot name it."""
+        if self._peek(rule, node):
+            return False
+        with assuming(node.graph, numbers):
+            return self._peek(rule, node) is not None
+
+    def _peek(self, rule: Rule, node: Node) -> Match | None:
+        """The match at `node`, with no record of a near miss."""
+        with self._contained(rule.name, node), contextlib.suppress(Decline):
+            return self._match(rule, node)
+        return None
 
     def _match(self, rule: Rule, node: Node) -> Match | None:
         if (match := rule.match(node)) is not None and rule.is_reported:

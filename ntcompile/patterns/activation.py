@@ -31,7 +31,15 @@ from ntcompile.fx.rule import (
 )
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, is_conversion, memory_order, uncast, widened
+from ntcompile.fx.views import (
+    exact,
+    first_input,
+    is_conversion,
+    memory_order,
+    nearby_sources,
+    uncast,
+    widened,
+)
 from ntcompile.ops import GatedActivation
 
 _TANH_FACTOR = math.sqrt(2 / math.pi)
@@ -128,7 +136,20 @@ def match(special: Node) -> Match | None:
                 reason = Decline("the activation is also used elsewhere")
     if reason is not None:
         raise reason
+    _require_no_other_gate(chain[-1], special, curve)
     return None
+
+
+def _require_no_other_gate(root: Node, special: Node, curve: Node) -> None:
+    """A product of a tensor, a curve of that tensor and a further tensor is a near miss."""
+    sources = set(map(exact, nearby_sources(first_input(special))))
+    for product in factorisations(root):
+        rest = product.without(curve, below=calls(special, aten.exp))
+        factors = rest.above if rest else ()
+        if len(factors) > 1 and (gates := [node for node in factors if exact(node) in sources]):
+            is_known = any(_activation(special, widened(gate)) for gate in gates)
+            require(is_known, "its curve is not SiLU's or GELU's, with constant coefficients")
+            raise Decline("it has more factors than the activation and one tensor")
 
 
 def lone_activation(special: Node) -> tuple[Node, Node, dict[str, Any]] | None:

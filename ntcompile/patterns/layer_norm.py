@@ -48,7 +48,13 @@ from ntcompile.fx.views import (
 )
 from ntcompile.ops import LayerNorm
 from ntcompile.ops.norm import MAX_WHOLE_ROW
-from ntcompile.patterns.norm import exponent, is_weight, mean_square
+from ntcompile.patterns.norm import (
+    exponent,
+    is_weight,
+    mean_square,
+    require_only_an_eps,
+    why_no_norm,
+)
 
 _VARIANCES = (aten.var, aten.var_mean)
 
@@ -81,7 +87,9 @@ def _variance_of(node: Any) -> Node | None:
         require(
             reduced_dims(variance) == [value(x).ndim - 1], "it is not over the last dimension alone"
         )
-        require(variance.kwargs.get("correction") == 0, "its variance is the unbiased one")
+        correction = variance.kwargs.get("correction")
+        require(correction not in (None, 1), "its variance is the unbiased one")
+        require(correction == 0, f"its variance has a correction of {correction}")
         return x
     try:
         return uncentred(mean_square(node))
@@ -146,7 +154,9 @@ def match(root_variance: Node) -> Match | None:
         require(
             not any(map(_variance_of, filter(is_tensor, operands(total)))), "its eps is no constant"
         )
-    if (x := _variance_of(variance)) is None or not shape(x):
+    if (x := _variance_of(variance)) is None:
+        require_only_an_eps(total, _variance_of, "variance")
+    if x is None or not shape(x):
         return None
     require_no_gradients(root_variance)
     require(not known(shape(x)[-1] > MAX_WHOLE_ROW), f"its rows are longer than {MAX_WHOLE_ROW}")
@@ -154,8 +164,8 @@ def match(root_variance: Node) -> Match | None:
     column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
     if column is None:
         raise Decline("the variance does not line up with the rows")
-    reason = Decline("its factor scales another tensor, or is also used elsewhere")
-    for scaled in reversed(follow_single_user(column, is_product)[1:]):  # The longest that holds.
+    chain, reason = follow_single_user(column, is_product), None
+    for scaled in reversed(chain[1:]):  # The longest match that holds.
         try:
             if found := _match_at(scaled, x, column, power == 0.5, eps):
                 # Without a bias, a mean square is an RMSNorm, whose centring a fusion takes in.
@@ -165,7 +175,7 @@ def match(root_variance: Node) -> Match | None:
                 return None if is_rms_norm else found
         except Decline as decline:
             reason = decline
-    raise reason
+    raise reason or why_no_norm(chain, lambda factor: same_values(uncentred(factor), x))
 
 
 RULES = [Rule("layer_norm", Stage.PATTERN, (aten.rsqrt, aten.sqrt, aten.pow), match)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -35,7 +36,16 @@ from ntcompile.fx.rule import (
 )
 from ntcompile.fx.scalars import SETTING, as_sympy, constant
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, is_conversion, is_reshape, memory_order, uncast, widened
+from ntcompile.fx.views import (
+    first_input,
+    is_conversion,
+    is_reshape,
+    memory_order,
+    nearby_sources,
+    same_values,
+    uncast,
+    widened,
+)
 from ntcompile.ops import RmsNorm, RmsNormDynamicEps
 
 
@@ -47,6 +57,7 @@ def exponent(node: Node) -> float | None:
 
 def _squared(node: Node) -> Node | None:
     node = uncast(node)
+    require(not calls(node, aten.pow) or exponent(node) is not None, "its exponent is no constant")
     if calls(node, aten.pow, aten.mul) and isinstance(first_input(node), Node):
         x = widened(first_input(node))
         return x if is_polynomial(node, x, {2: 1.0}) else None
@@ -68,7 +79,9 @@ def mean_square(node: Any) -> Node | None:
         "the mean square is not over the last dimension alone",
     )
     count = 1 if calls(reduction, aten.mean) else as_sympy(sizes[-1])
-    require(close(sympy.simplify(factor * count), 1), "the squares are not averaged")
+    share = sympy.simplify(factor * count)
+    require(share.is_number, "the squares are not averaged at every length of a row")
+    require(close(share, 1), "the squares are not averaged")
     return x
 
 
@@ -128,10 +141,32 @@ def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float | Nod
     return found
 
 
+def require_only_an_eps(total: Node, statistic: Callable[[Node], Any], name: str) -> None:
+    """`total` is not the statistic plus an eps. It is a near miss if it is made from one."""
+    _, *sources = nearby_sources(total, lambda n: known(value(n).numel() <= value(total).numel()))
+    require(not any(map(statistic, sources)), f"its {name} is changed by more than one added eps")
+
+
+def why_no_norm(chain: list[Node], is_rows: Callable[[Node], bool]) -> Decline:
+    """`chain` is a norm's root and the products that follow it, none of which is the norm."""
+    following = users(chain[-1])
+    factors = (factor for product in factorisations(chain[-1]) for factor in product.above)
+    if any(map(is_rows, factors)):
+        return Decline("its rows are also scaled by a number, or by more than one row of weights")
+    if equal(shape(chain[-1]), shape(chain[0])):
+        if len(following) > 1:
+            return Decline("its factor is also used elsewhere")
+        if any(calls(user, aten.add, aten.clamp_min) for user in following):
+            return Decline("its eps is outside the root, so another tensor scales the rows")
+        return Decline("its factor does not scale the rows directly")
+    return Decline("its factor scales another tensor")
+
+
 def match(root_mean: Node) -> Match | None:
     if exponent(root_mean) not in (0.5, -0.5) or not isinstance(first_input(root_mean), Node):
         return None
     if (split := split_eps(first_input(root_mean))) is None:
+        require_only_an_eps(first_input(root_mean), mean_square, "mean square")
         return None
     x, eps = split
     shapes = follow_single_user(root_mean, lambda node: is_reshape(node) or is_conversion(node))
@@ -139,15 +174,14 @@ def match(root_mean: Node) -> Match | None:
     if column is None:
         raise Decline("the mean square does not line up with the rows")
     chain = follow_single_user(column, is_product)
-    shared = len(users(chain[-1])) > 1
-    reason = Decline("its factor is also used elsewhere" if shared else "it scales another tensor")
+    reason = None
     for root in reversed(chain[1:]):  # The longest match that holds.
         try:
             if found := _match_at(root, x, column, exponent(root_mean) == 0.5, eps):
                 return found
         except Decline as decline:
             reason = decline
-    raise reason
+    raise reason or why_no_norm(chain, lambda factor: same_values(factor, x))
 
 
 RULES = [Rule("rms_norm", Stage.PATTERN, (aten.rsqrt, aten.sqrt, aten.pow), match)]

@@ -241,6 +241,15 @@ def test_adapters_ride_along(dtype, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 5])
+def test_an_adapter_with_a_bias(rows):
+    def adapted(x, weight, a, b, bias):
+        return F.linear(x, weight) + F.linear(F.linear(x, a), b, bias) * 1.5
+
+    inputs = randn(rows, 32, **BF16), *weights((48, 32), (4, 32), (48, 4), (48,))
+    assert check(adapted, *inputs).report.fusions == {"linear": 3, "linear_lora": 1}
+
+
+@pytest.mark.parametrize("rows", [1, 5])
 def test_autocast_needs_no_casts(rows):
     @torch.autocast(DEVICE, torch.bfloat16)
     def block(x, w, up, down):

@@ -213,6 +213,9 @@ def test_a_floor_keeps_a_fully_masked_row_finite(as_bias):
         (lambda q, k, v: (q @ k.mT).clamp(min=-1).softmax(-1) @ v, "more than scaled"),
         (lambda q, k, v: (q @ k.mT * v[..., :1]).softmax(-1) @ v, "more than scaled"),
         (lambda q, k, v: (q @ k.mT).softmax(-1).clamp(max=0.5) @ v, "changed"),
+        (lambda q, k, v: v.mT @ (q @ k.mT).softmax(-1).mT, "right operand"),
+        (lambda q, k, v: (e := (q @ k.mT).exp()) @ v / e.sum(-1, True), "weights are not `exp"),
+        (lambda q, k, v: (q @ k.mT).log_softmax(-1).exp() @ v, "weights are not `exp"),
     ],
 )
 def test_a_step_that_the_kernel_lacks_is_a_near_miss(function, reason):
@@ -247,6 +250,32 @@ def test_a_tensor_as_the_scale_and_a_safe_softmax(function, trained):
     bias = torch.ones(7, 11, device=DEVICE).tril(-1)  # Its logarithm hides the first row.
     inputs = [x.requires_grad_(trained) for x in qkv(7, 11)]
     check(function, *inputs, torch.tensor([4.0], device=DEVICE), bias, fused=ONE, gone=GONE)
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes", "dtype", "trained"),
+    [
+        (lambda q, k, s: q @ k.mT * s, (4, 1, 1), torch.float32, True),
+        (lambda q, k, s: q @ k.mT / s * 0.5, (2, 4, 1, 1), torch.bfloat16, False),
+        (lambda q, k, s: s * (q @ k.mT), (2, 1, 1, 1), torch.float32, False),
+        (lambda q, k, s: ((q @ k.mT).view(8, 7, 11) * s).view(2, 4, 7, 11), (8, 1, 1), None, True),
+    ],
+    ids=["heads", "batches_and_heads", "batches", "flat"],
+)
+def test_a_scale_for_each_head(function, sizes, dtype, trained):
+    def attend(q, k, v, scales):
+        return function(q, k, scales).softmax(-1) @ v
+
+    inputs = [x.requires_grad_(trained) for x in qkv(7, 11, dtype=dtype)]
+    check(attend, *inputs, randn(*sizes, dtype=dtype).abs() + 0.5, fused=ONE, gone=GONE)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_the_formula_behind_sdpa(trained):
+    def attend(q, k, v):
+        return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, is_causal=True)[0]
+
+    check(attend, *(x.requires_grad_(trained) for x in qkv()), fused=ONE, gone=GONE)
 
 
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])

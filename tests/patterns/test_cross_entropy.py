@@ -69,6 +69,25 @@ def gathered(x, w, b, labels):
     return F.linear(x, w, b).log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])
 
 
+def indexed(x, w, b, labels):
+    scores = F.linear(x, w, b).flatten(0, 1).log_softmax(-1)
+    # A label of -100 counts from the end here.
+    return -scores[torch.arange(labels.numel(), device=DEVICE), labels.flatten()].mean()
+
+
+def indexed_in_three_dimensions(x, w, b, labels):
+    batches = torch.arange(2, device=DEVICE)[:, None]
+    return F.linear(x, w, b).log_softmax(-1).mT[batches, labels[0].int(), range(22, -1, -1)]
+
+
+def taken(x, w, b, labels):
+    return F.linear(x, w, b).log_softmax(-1).take_along_dim(labels[..., None], dim=2)
+
+
+def bias_as_a_matrix(x, w, b, labels):
+    return flat_loss(x @ w.T + b[None], labels)
+
+
 def tokens_first(x, w, b, labels):
     logits = F.linear(x, w, b).swapaxes(0, 1).narrow(0, 1, 20)
     return F.cross_entropy(input=logits.reshape(-1, CLASSES), target=labels.T[1:21].flatten())
@@ -96,6 +115,10 @@ SPELLINGS = [
     last_token,
     by_nll_loss,
     log_probabilities,
+    indexed,
+    indexed_in_three_dimensions,
+    taken,
+    bias_as_a_matrix,
     tokens_first,
     classes_first,
     tied,
@@ -150,7 +173,7 @@ def test_under_autocast_through_inductor():
     check(loss, *operands(), fused=FUSED, inductor=True)
 
 
-@pytest.mark.parametrize("function", [shifted, by_nll_loss, gathered])
+@pytest.mark.parametrize("function", [shifted, by_nll_loss, gathered, indexed])
 def test_one_graph_serves_every_length(function):
     backend = Compiled()
     compiled = torch.compile(function, backend=backend, dynamic=True)
@@ -318,7 +341,25 @@ def scaled_without_gradients(x, w, b, labels):
     return flat_loss(logits, labels)
 
 
+def with_an_adapter(x, w, b, labels):
+    return flat_loss(F.linear(x, w) + F.linear(x[..., :4], w[:, :4], b), labels)
+
+
+def by_logsumexp(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    return logits.logsumexp(-1, keepdim=True) - logits.gather(-1, labels[..., None] % 9)
+
+
+def by_one_hot(x, w, b, labels):
+    return (F.linear(x, w, b).log_softmax(-1) * F.one_hot(labels % 9, CLASSES)).sum(-1)
+
+
 LOOK_ALIKES = {
+    with_an_adapter: "what is added to its product is not one row",
+    by_logsumexp: "spelled with `logsumexp`",
+    by_one_hot: "labels are not picked",
+    lambda x, w, b, t: (x @ w.T + b).softmax(2).gather(2, t[..., None] % 9).log(): "`softmax`",
+    lambda x, w, b, t: F.linear(x, w, b).log_softmax(2)[..., t[0]]: "does not pick one class",
     scaled_without_gradients: "gradients are off",
     returned: "the logits are also returned",
     edited: "the logits are also returned or used elsewhere",
@@ -346,3 +387,9 @@ LOOK_ALIKES = {
 )
 def test_look_alikes(function, reason):
     check(function, *operands(), fused={}, declined=reason)
+
+
+def test_log_probabilities_that_are_only_ranked_are_no_near_miss():
+    x, w, _, _ = operands(trained="")
+    backend = check(lambda x, w: (x @ w.T).log_softmax(-1)[:, -1].argmax(-1), x, w)
+    assert not backend.report.declined

@@ -21,7 +21,15 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_same_precision, require_supported
+from ntcompile.fx.rule import (
+    Decline,
+    Match,
+    Rule,
+    Stage,
+    require,
+    require_same_precision,
+    require_supported,
+)
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import (
@@ -70,6 +78,22 @@ def _is_one_row(operand: Any, result: Node, product: Product) -> bool:
     return is_row or equal(shape(operand), [1])
 
 
+def _require_no_other_row(node: Node) -> None:
+    """A step with one row is a near miss. `linear_residual` gives the reasons for a sum."""
+    if calls(node, aten.add):
+        return
+    pairs = list(itertools.permutations(filter(is_tensor, operands(node)), 2))
+    for result, operand in pairs if calls(node, aten.mul) else pairs[:1]:
+        product = Product.of(result)
+        if not (product and product.has_few_rows) or equal(shape(operand), shape(result)):
+            continue
+        width = shape(product.output)[1]
+        if equal([value(operand).numel(), *shape(operand)[-1:]], [width, width]):
+            require(calls(node, aten.mul), "a row is subtracted from the product, or divides it")
+            require(product.feeds_only([node]), "the product is also used elsewhere")
+            raise Decline("its scale is not a graph input of one dimension")
+
+
 def _affine(node: Node) -> Match | None:
     pairs = list(itertools.permutations(operands(node), 2))
     for result, operand in pairs[:1] if calls(node, aten.div) else pairs:
@@ -87,6 +111,7 @@ def _affine(node: Node) -> Match | None:
                 require_supported(map(value, (product.output, operand)))
                 break
     else:
+        _require_no_other_row(node)
         return None
     if not equal(shape(node), shape(result)):
         return None
@@ -107,6 +132,9 @@ def match(node: Node) -> Match | None:
     if calls(node, *_CURVES):
         found = lone_activation(node)
         return found and _activation(found[0], found[1], Activate(**found[2]))
+    if calls(node, aten.sub):
+        _require_no_other_row(node)
+        return None
     if calls(node, aten.relu):
         return _activation(node, first_input(node), Activate("relu"))
     is_square = calls(node, aten.pow) and constant(argument(node, 1)) == 2
@@ -120,5 +148,5 @@ def match(node: Node) -> Match | None:
     return None if calls(node, aten.pow) else _affine(node)
 
 
-_ANCHORS = (*_CURVES, aten.relu, aten.pow, aten.mul, aten.div, aten.add)
+_ANCHORS = (*_CURVES, aten.relu, aten.pow, aten.mul, aten.div, aten.add, aten.sub)
 RULES = [Rule("linear_epilogue", Stage.FUSION, _ANCHORS, match)]

@@ -1,16 +1,17 @@
-"""x @ weight.T + (t @ b.T) * scale, where t is narrow  ->  the adapter as the product's epilogue"""
+"""x @ weight.T + (t @ b.T + bias) * scale, where t is narrow  ->  the product's epilogue"""
 
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 from torch.fx import Node
 
 from ntcompile.fusions.gemm.products import Product
 from ntcompile.fx.algebra import scaled
-from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import aten, is_tensor, operands, shape, value
+from ntcompile.fx.nodes import aten, calls, is_tensor, operands, shape, value
 from ntcompile.fx.rule import (
+    Decline,
     Match,
     Rule,
     Stage,
@@ -20,34 +21,58 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.sizes import equal, known
-from ntcompile.lowerings.gemm.epilogues import Add
+from ntcompile.fx.views import is_conversion, is_reshape, nearby_sources, skip_while
+from ntcompile.lowerings.gemm.epilogues import Add, AddScaled
 from ntcompile.lowerings.gemm.weights import Dense
-from ntcompile.ops.gemm import MAX_RANK, LowRank
+from ntcompile.ops.gemm import MAX_RANK, Epilogue, Gemm, LowRank
 
 
-def _is_adapter(adapter: Product, base: Product) -> bool:
+def _source(x: Node) -> Node:
+    return skip_while(x, lambda node: is_reshape(node) or is_conversion(node))
+
+
+def _products_near(node: Node) -> dict[Node, Gemm[Node]]:
+    products = filter(None, map(Product.of, nearby_sources(node)))
+    return {product.output: product.call for product in products}
+
+
+def _is_adapted(result: Node, other: Node) -> bool:
+    """Whether `result` comes from a product, and `other` from a narrower way round it."""
+    bases, seconds = _products_near(result), _products_near(other)
+    inputs = {_source(call.x) for output, call in bases.items() if output not in seconds}
+    firsts = filter(None, (Product.of(_source(call.x)) for call in seconds.values()))
+    return any(
+        _source(first.call.x) in inputs and known(shape(first.output)[1] < shape(first.call.x)[1])
+        for first in firsts
+    )
+
+
+def _as_epilogue(adapter: Product, base: Product, scale: Any) -> list[Epilogue[Node]]:
     (projection,), rank = adapter.call.projections, shape(adapter.call.x)[1]
-    is_bare = isinstance(projection.weight, Dense) and not projection.epilogue
-    is_narrow = known(rank <= MAX_RANK) and known(4 * rank <= shape(base.call.x)[1])
-    return is_bare and is_narrow and equal(shape(adapter.output), shape(base.output))
+    require(scale.is_number and scale.is_finite, "the adapter's scale is no finite constant")
+    require(isinstance(projection.weight, Dense), "the adapter's weight is quantised")
+    require(known(rank <= MAX_RANK), f"the adapter's rank is over {MAX_RANK}")
+    is_narrow = known(4 * rank <= shape(base.call.x)[1])
+    require(is_narrow, "the adapter's rank is over a quarter of its input's width")
+    require(equal(shape(adapter.output), shape(base.output)), "the sum broadcasts")
+    biases = [part.addend for part in projection.epilogue if isinstance(part, Add)]
+    is_plain = len(biases) == len(projection.epilogue) and all(map(is_tensor, biases))
+    require(is_plain, "the adapter has an adapter of its own")
+    update = LowRank(adapter.call.x, projection.weight.operands[0], float(scale))
+    return [Add(update), *(AddScaled(bias, float(scale)) for bias in biases)]
 
 
-def match(total: Node) -> Match | None:
-    for result, other in itertools.permutations(filter(is_tensor, operands(total)), 2):
-        if (base := Product.of(result)) is None:
-            continue
-        scale, update = scaled(other)
-        adapter = Product.of(update)
-        if adapter and _is_adapter(adapter, base) and scale.is_number and scale.is_finite:
-            break
-    else:
-        return None
-
-    def rewrite(edit: Editor) -> None:
-        (matrix,) = adapter.call.weights[0].operands
-        base.extend(edit, total, Add(LowRank(adapter.call.x, matrix, float(scale))))
-
-    found = Match(root=total, inputs=[result, update], rewrite=rewrite)
+def _take_in(total: Node, result: Node, other: Node) -> Match:
+    scale, update = scaled(other)
+    base, adapter = Product.of(result), Product.of(update)
+    if not (base and adapter and calls(total, aten.add) and operands(total)):
+        raise Decline("more than a constant scale and a plain sum joins the adapter to its base")
+    epilogue = _as_epilogue(adapter, base, scale)
+    found = Match(
+        root=total,
+        inputs=[result, update],
+        rewrite=lambda edit: base.extend(edit, total, *epilogue),
+    )
     inside = {total, *found.interior()}
     require(base.feeds_only([total]), "the product is also used without its adapter")
     require(adapter.feeds_only(inside), "the adapter's result is also used elsewhere")
@@ -58,4 +83,16 @@ def match(total: Node) -> Match | None:
     return found
 
 
-RULES = [Rule("linear_lora", Stage.FUSION, (aten.add.Tensor,), match)]
+def match(total: Node) -> Match | None:
+    near_miss = None
+    for result, other in itertools.permutations(filter(is_tensor, total.args), 2):
+        try:
+            return _take_in(total, result, other)
+        except Decline as decline:
+            near_miss = decline if _is_adapted(result, other) else near_miss
+    if near_miss is not None:
+        raise near_miss
+    return None
+
+
+RULES = [Rule("linear_lora", Stage.FUSION, (aten.add.Tensor, aten.sub.Tensor), match)]

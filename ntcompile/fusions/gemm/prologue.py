@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ntcompile.fusions.residual_norm import require_constant_eps
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import as_op, calls, outputs_of, shape
@@ -14,7 +15,7 @@ from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_reshape, readers, skip_while
 from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
-from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, SandwichNorm
+from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
 
 _PROLOGUES: dict[Any, Any] = {
     RmsNorm: RmsNormed,
@@ -67,6 +68,7 @@ def match(node: Node) -> Match | None:
     products = readers(outputs[0]) if 0 in outputs else []
     if not any(calls(product, Gemm.overload) for product in products):
         return None
+    require_constant_eps(node)
     gemms: list[Any] = [as_op(product, Gemm) for product in products]
     takers = [call for call in gemms if _reads_only_as_x(call, outputs[0])]
     whole_rows = all(known(shape(call.x)[1] == shape(norm.x)[-1]) for call in takers)
@@ -97,4 +99,5 @@ def match(node: Node) -> Match | None:
     return Match(root=node, rewrite=rewrite)
 
 
-RULES = [Rule("linear_norm", Stage.FUSION, tuple(op.overload for op in _PROLOGUES), match)]
+_NORMS = (*_PROLOGUES, RmsNormDynamicEps)
+RULES = [Rule("linear_norm", Stage.FUSION, tuple(op.overload for op in _NORMS), match)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, activated, clamped
 from ntcompile.ops.activation import GatedActivation, activate
+from ntcompile.ops.base import widen
 from ntcompile.ops.gemm import Epilogue, Projection
 
 
@@ -23,6 +24,20 @@ class Add(Epilogue[Any]):
 
     def apply(self, values: Tile) -> Tile:
         return values + self.addend
+
+
+@dataclass(frozen=True)
+class AddScaled(Epilogue[Any]):
+    """An adapter's bias."""
+
+    addend: Any
+    scale: float
+
+    def reference(self, values: Tensor) -> Tensor:
+        return values + widen(self.addend) * self.scale
+
+    def apply(self, values: Tile) -> Tile:
+        return values + self.addend * self.scale
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.scalars import constant, divided
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, same_values, skip_while, uncast
+from ntcompile.fx.views import first_input, skip_while, uncast
 from ntcompile.ops import Attention, AttentionBackward
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.patterns.attention.dropout import Dropout
@@ -117,7 +117,7 @@ def _before_scale_and_masks(node: Any, scores: Scores) -> Node | None:
         if tanh is not None and (grad := _before_tanh(node, tanh)):
             factor, inner, tanh = sympy.S.One, grad, None
         for (tensor, found), wanted in itertools.product(run_time_scaled(node), unmet):
-            if found.divides == wanted.divides and same_values(found.tensor, wanted.tensor):
+            if found.is_same(wanted):
                 factor, inner = sympy.S.One, tensor
                 unmet.remove(wanted)
                 break

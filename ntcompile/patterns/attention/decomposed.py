@@ -20,8 +20,10 @@ from ntcompile.fx.nodes import (
     argument,
     aten,
     calls,
+    downstream,
     dtype,
     follow_single_user,
+    is_backward,
     is_size,
     is_tensor,
     shape,
@@ -45,9 +47,12 @@ from ntcompile.fx.views import (
     first_input,
     holds,
     is_cast,
+    is_elementwise,
     is_reshape,
     is_widening,
+    nearby_sources,
     skip_while,
+    uncast,
     view_root,
     widened,
 )
@@ -70,6 +75,9 @@ from ntcompile.patterns.attention.scores import (
     softmax_input,
     with_factors,
 )
+
+# The steps from a softmax's exponent to the second product, with room for casts and views.
+_MAX_STEPS = 8
 
 
 def _split_sinks(x: Node) -> tuple[Node, Node | None]:
@@ -120,7 +128,10 @@ def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | N
     if product is not None and known(shape(weights)[-1] == keys):
         return product
     if not calls(scores.product, aten.mm):
-        require(not any(map(_is_dropout, following)), "its dropout is not the plain one")
+        if len(following) == 1:
+            require(not _is_dropout(following[0]), "its dropout is not the plain one")
+            is_on_the_right = product is None and calls(following[0], aten.bmm)
+            require(not is_on_the_right, "the attention weights are their matmul's right operand")
         only_returned = all(user.op == "output" for user in following)
         require(only_returned, "the attention weights are changed or used elsewhere")
     return None
@@ -309,4 +320,21 @@ def _select_heads(edit: Editor, sinks: Node) -> Node:
     return sinks
 
 
-RULES = [Rule("attention", Stage.PATTERN, (aten.div,), match)]
+def decline_other_softmaxes(total: Node) -> None:
+    """Exponentials of scores that are summed, and that reach a second product in another way."""
+    if not calls(powers := uncast(first_input(total)), aten.exp):
+        return
+    logits = uncast(first_input(powers))
+    following = [n for n in downstream(logits, is_elementwise, _MAX_STEPS) if not is_backward(n)]
+    is_softmax = any(calls(node, aten.div) and softmax_input(node) for node in following)
+    is_between = all(
+        any(calls(node, aten.bmm, aten.baddbmm) for node in nodes)
+        for nodes in (nearby_sources(logits), following)
+    )
+    require(is_softmax or not is_between, "its weights are not `exp(x) / exp(x).sum()`")
+
+
+RULES = [
+    Rule("attention", Stage.PATTERN, (aten.div,), match),
+    Rule("attention", Stage.PATTERN, (aten.sum,), decline_other_softmaxes),
+]

@@ -31,7 +31,7 @@ _PARAMETERS = (*_TENSORS, "dropout_p", "is_causal", "scale", "enable_gqa")
 def was_declined(node: Node) -> bool:
     """Whether an ATen node comes from a call that `match` saw and left, with its reason."""
     sources = node.meta.get("source_fn_stack") or []
-    return any("scaled_dot_product_attention" in str(target) for _, target in sources[-1:])
+    return any(getattr(target, "overloadpacket", target) in _SDPA for _, target in sources[-1:])
 
 
 def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool) -> None:
@@ -63,7 +63,8 @@ def match(node: Node) -> Match:
     # SDPA's own argument parsing has already specialised any of these that was symbolic.
     dropout, causal, scale, grouped = map(examples.get, _PARAMETERS[4:])
     _require_tensors(node, tensors, bool(grouped))
-    require(not any(isinstance(n, torch.Tensor) for n in (dropout, scale)), "its scale is a tensor")
+    require(not isinstance(scale, torch.Tensor), "its scale is a tensor")
+    require(not isinstance(dropout, torch.Tensor), "its rate of dropout is a tensor")
     if dropout:
         require_free_to_draw(float(dropout), filter(None, [given.get("attn_mask")]))
     result = value(node)

@@ -30,7 +30,15 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.scalars import as_stored, constant, scalar
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, is_conversion, is_reshape, skip_while, uncast, widened
+from ntcompile.fx.views import (
+    first_input,
+    is_conversion,
+    is_reshape,
+    same_values,
+    skip_while,
+    uncast,
+    widened,
+)
 from ntcompile.ops.attention.masking import NEGLIGIBLE
 
 PRODUCTS = (aten.bmm, aten.mm, aten.baddbmm)
@@ -84,10 +92,20 @@ def made_safe(weights: Node, logits: Node) -> Node | None:
 
 
 class RunTimeFactor(NamedTuple):
-    """A tensor of one element, such as a Python float that changes, that scales all scores."""
+    """A number for each head, or one for all, such as a Python float that changes."""
 
     tensor: Node
     divides: bool
+    # The shape of the scores that it is broadcast to.
+    sizes: list[Any]
+
+    @property
+    def is_one_number(self) -> bool:
+        return known(value(self.tensor).numel() == 1)
+
+    def is_same(self, other: RunTimeFactor) -> bool:
+        lines_up = self.is_one_number or equal(self.sizes, other.sizes)
+        return self.divides == other.divides and lines_up and same_values(self.tensor, other.tensor)
 
 
 def run_time_scaled(node: Node) -> Iterator[tuple[Node, RunTimeFactor]]:
@@ -95,19 +113,23 @@ def run_time_scaled(node: Node) -> Iterator[tuple[Node, RunTimeFactor]]:
     pair = operands(node) if calls(node, aten.mul, aten.div) else []
     for inner, factor in itertools.permutations(pair, 2):
         divides = calls(node, aten.div)
-        is_one_number = is_tensor(factor) and known(value(factor).numel() == 1)
-        if is_one_number and scalar(factor) is None and (not divides or inner is pair[0]):
-            yield inner, RunTimeFactor(factor, divides)
+        is_by_head = is_tensor(factor) and all(known(size == 1) for size in shape(factor)[-2:])
+        if is_by_head and scalar(factor) is None and (not divides or inner is pair[0]):
+            yield inner, RunTimeFactor(factor, divides, shape(node))
 
 
 def with_factors(edit: Editor, query: Node, factors: Sequence[RunTimeFactor]) -> Node:
     """The kernels take a constant scale, so such factors go to the query."""
     scaled_query = edit.cast(query, torch.float32) if factors else query
-    for tensor, divides in factors:
-        number = edit.cast(edit.reshape(tensor, []), torch.float32)
-        scaled_query = edit.call(
-            aten.div.Tensor if divides else aten.mul.Tensor, scaled_query, number
-        )
+    for factor in factors:
+        tensor, divides, sizes = factor
+        if factor.is_one_number:
+            column = edit.reshape(tensor, [])
+        else:
+            column = edit.call(aten.expand.default, tensor, edit.find_sizes([*sizes[:-1], 1]))
+            column = edit.reshape(column, edit.find_sizes([*shape(query)[:-1], 1]))
+        step = aten.div.Tensor if divides else aten.mul.Tensor
+        scaled_query = edit.call(step, scaled_query, edit.cast(column, torch.float32))
     return edit.cast(scaled_query, dtype(query))
 
 
@@ -159,6 +181,8 @@ class Scores:
     def times_tensor(self, factor: RunTimeFactor) -> Scores:
         if self.softcap is not None or self.masks:
             self.obstacle = "masked or capped scores are scaled by a negative or dynamic factor"
+        if not (factor.is_one_number or equal(factor.sizes[-1:], shape(self.product)[-1:])):
+            self.obstacle = "the scores are scaled in another shape"
         self.factors.append(factor)
         return self
 

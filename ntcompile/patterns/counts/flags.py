@@ -25,7 +25,7 @@ from ntcompile.fx.nodes import (
 from ntcompile.fx.rule import require, require_supported
 from ntcompile.fx.scalars import as_stored, constant
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, is_cast, is_reshape, is_widening, skip_while
+from ntcompile.fx.views import exact, first_input, is_cast, is_reshape, skip_while
 from ntcompile.ops.matmul_nnz import Count
 
 # Each as written, and with its sides swapped.
@@ -39,11 +39,6 @@ _COMPARISONS = {
 }
 _WEIGHT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
 _MAX_STEPS = 12
-
-
-def exact(node: Any) -> Any:
-    """The earliest node with these elements in this order."""
-    return skip_while(node, lambda node: is_reshape(node) or is_widening(node))
 
 
 def _stored(weights: Node) -> Node:

@@ -73,8 +73,9 @@ def _affine(node: Node) -> Matmul | None:
         return matmul
     for product, bias in itertools.permutations(operands(node) * calls(node, aten.add), 2):
         if (matmul := Matmul.of(_rows(product))) and not matmul.bias and is_tensor(bias):
-            require(dtype(node) == dtype(product), "the bias has a wider type than the product")
-            require(equal(shape(node), shape(product)), "the bias is larger than the product")
+            added = "what is added to the product"
+            require(dtype(node) == dtype(product), f"{added} has a wider type")
+            require(equal(shape(node), shape(product)), f"{added} is larger than the product")
             return matmul._replace(bias=bias)
     return None
 

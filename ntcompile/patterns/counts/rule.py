@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,18 +17,16 @@ from torch.fx import Node
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.matmuls import Matmul, as_matrix, as_rows
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import calls, dtype, is_tensor, outputs_of, producer, shape, value
+from ntcompile.fx.nodes import calls, dtype, outputs_of, producer, shape, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, is_cast, is_view, widened
+from ntcompile.fx.views import exact, first_input, nearby_sources, widened
 from ntcompile.lowerings.gemm.epilogues import Activate, Add, Multiply
 from ntcompile.ops import MatmulNnz
-from ntcompile.patterns.counts.flags import exact
 from ntcompile.patterns.counts.product import feeds_only, read_product
 from ntcompile.patterns.counts.total import REDUCTIONS, Total
 
 _MAX_COUNTS = 8
-_MAX_SEARCHED = 12
 
 
 def _hoisted(needed: list[Any], place: Node) -> list[Node]:
@@ -39,18 +37,8 @@ def _hoisted(needed: list[Any], place: Node) -> list[Node]:
     return late
 
 
-def _nearby(node: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
-    """`node`, and what a few elementwise steps and views compute it from."""
-    pending = [node]
-    for node in pending:
-        yield node
-        is_step = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if len(pending) < _MAX_SEARCHED and (is_step or is_view(node) or is_cast(node)):
-            pending += filter(through, map(exact, filter(is_tensor, node.all_input_nodes)))
-
-
 def _follows(node: Node, is_product: Callable[[Node], Any]) -> bool:
-    return any(map(is_product, _nearby(node, lambda step: value(step).is_floating_point())))
+    return any(map(is_product, nearby_sources(node, lambda step: value(step).is_floating_point())))
 
 
 def _is_counted(node: Node) -> bool:
@@ -64,7 +52,7 @@ def _require_no_other_test(reduction: Node) -> None:
     source = exact(first_input(reduction))
     if value(source).is_floating_point() and _follows(source, is_product):
         return  # It adds up values, and counts nothing.
-    tests = (node for node in _nearby(source, is_tensor) if dtype(node) == torch.bool)
+    tests = (node for node in nearby_sources(source) if dtype(node) == torch.bool)
     is_near = any(_follows(test, is_product) for test in tests)
     require(not is_near, "its test is more than one comparison and a mask of the rows")
 
@@ -84,7 +72,8 @@ def match(reduction: Node) -> Match | None:
     per = total.counted_per(matmul)
     if bias is not None:
         is_row = all(known(size == 1) for size in shape(bias)[:-1])
-        require(is_row and equal(shape(bias)[-1:], shape(b)[-1:]), "the bias is not one row")
+        is_row = is_row and equal(shape(bias)[-1:], shape(b)[-1:])
+        require(is_row, "what is added to the product is not one row")
     require_supported(value(node) for node in (a, b, y, bias, factor) if node is not None)
     flags.require_fit(matmul)
     require(dtype(matmul) == dtype(a), "the product has another type than its operands")

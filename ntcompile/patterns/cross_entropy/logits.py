@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ntcompile.fx.nodes import argument, dtype, is_tensor, operands, value
+from ntcompile.fx.nodes import argument, dtype, is_tensor, operands, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import holds
 from ntcompile.patterns.cross_entropy import spellings
 from ntcompile.patterns.cross_entropy.moves import Move, is_move, read_move
@@ -20,6 +21,7 @@ from ntcompile.patterns.cross_entropy.spellings import input_of, name_of, spells
 
 _ARITHMETIC = (*spellings.TIMES, *spellings.OVER, *spellings.PLUS)
 _KNOWN = (*_ARITHMETIC, *spellings.COPIES, *spellings.TANH, *spellings.LOG_SOFTMAX)
+NOT_A_BIAS = "what is added to its product is not one row, with a number for each class"
 _MAX_STEPS = 16
 # A product behind many unknown steps is no near miss.
 _COST_OF_AN_UNKNOWN_STEP = 5
@@ -47,7 +49,7 @@ class Logits:
         return self.moves[-1].class_dim if self.moves else value(self.steps[0]).ndim - 1
 
     def has_classes_in(self, dim: Any) -> bool:
-        return dim in (self.class_dim, self.class_dim - value(self.steps[-1]).ndim)
+        return constant(dim) in (self.class_dim, self.class_dim - value(self.steps[-1]).ndim)
 
     def times(self, factor: float | None) -> None:
         if factor is None or not math.isfinite(factor):
@@ -104,8 +106,10 @@ def _compute(logits: Logits, node: Node, source: Node) -> None:
         logits.times(1 / divisor if divisor else None)
     elif spells(node, *spellings.PLUS) and others and len(logits.steps) == 1 and not logits.bias:
         logits.bias, logits.bias_step = others[0], node
-        if not (is_tensor(others[0]) and dtype(others[0]) == dtype(source)):
-            logits.obstacle = "its bias is not a tensor of the product's type"
+        if not (is_tensor(others[0]) and equal(shape(node), shape(source))):
+            logits.obstacle = NOT_A_BIAS
+        elif dtype(others[0]) != dtype(source):
+            logits.obstacle = "what is added to its product has another dtype"
     else:
         logits.obstacle = f"its logits are more than scaled and capped, by `{name_of(node)}`"
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import torch
@@ -20,15 +21,21 @@ from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import is_dense
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.ops.cross_entropy import TRAINABLE, taken_in_forward
-from ntcompile.patterns.cross_entropy.logits import Logits
-from ntcompile.patterns.cross_entropy.losses import LOSSES, read_loss
+from ntcompile.patterns.cross_entropy.logits import NOT_A_BIAS
+from ntcompile.patterns.cross_entropy.losses import (
+    LOSSES,
+    NORMALISERS,
+    Loss,
+    decline_other_spellings,
+    read_loss,
+)
 
 _NAME = "linear_cross_entropy"
 
 
-def _operands(edit: Editor, logits: Logits) -> list[Any]:
-    """x as rows, the weight as (N, K), and the bias."""
-    product = logits.steps[0]
+def _operands(edit: Editor, found: Loss) -> list[Any]:
+    """x as a row for each loss, the weight as (N, K), and the bias."""
+    logits, product = found.logits, found.logits.steps[0]
 
     def as_read(operand: Node, reader: Node) -> Node:
         # The program may write to it before the loss. Inductor drops the copy again.
@@ -42,11 +49,24 @@ def _operands(edit: Editor, logits: Logits) -> list[Any]:
     for move in logits.moves:
         x = move.apply(edit, x)
     x = edit.call(aten.movedim.int, x, logits.class_dim, -1)
+    if found.rows is not None:
+        x = edit.call(operator.getitem, x, found.rows)
+        x = edit.call(aten.expand.default, x, [*edit.find_sizes(shape(edit.place)), width])
+    bias = logits.bias and as_read(logits.bias, logits.bias_step or product)
     return [
         edit.call(aten.reshape.default, x, [-1, width]),
         edit.call(aten.t.default, weight) if logits.is_transposed else weight,
-        logits.bias and as_read(logits.bias, logits.bias_step or product),
+        bias and edit.call(aten.reshape.default, bias, [-1]),
     ]
+
+
+def _labels(edit: Editor, found: Loss, classes: Any) -> Node:
+    """One for each loss."""
+    labels = edit.call(aten.to.dtype, found.labels, torch.int64)
+    if found.rows is not None:
+        labels = edit.call(aten.expand.default, labels, edit.find_sizes(shape(edit.place)))
+    labels = edit.call(aten.reshape.default, labels, [-1])
+    return labels if found.wrap is None else found.wrap(edit, labels, classes)
 
 
 def _assert_in_bounds(edit: Editor, labels: Node, is_counted: Node | None, classes: Any) -> None:
@@ -74,8 +94,11 @@ def match(loss: Node) -> Match | None:
     logits, labels, reduction = found.logits, found.labels, found.reduction
     product = logits.steps[0]
     classes = shape(product)[-1]
-    require(dtype(labels) == torch.int64, "its targets are not class indices")
-    require(not logits.bias or equal(shape(logits.bias), [classes]), "the bias is not one row")
+    require(not value(labels).is_floating_point(), "its targets are not class indices")
+    require(dtype(labels) == torch.int64 or found.is_negated, f"its labels are {dtype(labels)}")
+    if logits.bias is not None:
+        row = [value(logits.bias).numel(), *shape(logits.bias)[-1:]]
+        require(equal(row, [classes, classes]), NOT_A_BIAS)
     tensors = [node for node in (logits.x, logits.weight, logits.bias) if node is not None]
     require_plain_autograd(loss, map(value, (*tensors, labels)))
     require_supported(map(value, (loss, *logits.steps, *tensors)))
@@ -89,8 +112,8 @@ def match(loss: Node) -> Match | None:
     require(not (has_gaps and value(logits.weight).requires_grad), "its trained weight has gaps")
 
     def rewrite(edit: Editor) -> None:
-        x, weight, bias = _operands(edit, logits)
-        flat = edit.call(aten.reshape.default, labels, [-1])
+        x, weight, bias = _operands(edit, found)
+        flat = _labels(edit, found, edit.size(weight, 0))
         ignores = found.ignore_index is not None
         ignore_index = -1 if found.ignore_index is None else found.ignore_index
         is_counted = edit.call(aten.ne.Scalar, flat, ignore_index)
@@ -139,5 +162,6 @@ def match_traced(node: Node) -> Match:
 
 RULES = [
     Rule(_NAME, Stage.PRESERVE, LOSSES, match),
+    Rule(_NAME, Stage.PRESERVE, NORMALISERS, decline_other_spellings),
     Rule(_NAME, Stage.PATTERN, (LinearCrossEntropy.overload,), match_traced),
 ]

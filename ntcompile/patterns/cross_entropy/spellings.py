@@ -43,7 +43,12 @@ OVER = (
 PLUS = (operator.add, operator.iadd, "add_", *_function_or_method("add"))
 TANH = (F.tanh, "tanh_", *_function_or_method("tanh"))
 LOG_SOFTMAX = (F.log_softmax, torch.special.log_softmax, *_function_or_method("log_softmax"))
+SOFTMAX = (F.softmax, torch.special.softmax, *_function_or_method("softmax"))
+LOGSUMEXP = (torch.special.logsumexp, *_function_or_method("logsumexp"))
+LOG = ("log_", *_function_or_method("log"))
+SUMS = (operator.sub, F.kl_div, torch.einsum, *_function_or_method("sub", "sum", "mean"))
 GATHER = _function_or_method("gather")
+TAKE_ALONG_DIM = _function_or_method("take_along_dim")
 LAYOUT_QUERIES = ("size", "numel", "stride")
 
 
