@@ -42,6 +42,7 @@ __all__ = [
     "has_declared_range",
     "is_erased",
     "is_marked_dynamic",
+    "is_module_state",
     "is_transformed",
     "parameter_names",
     "range_of",
@@ -106,6 +107,11 @@ def is_transformed(tensors: list[torch.Tensor], graph: torch.fx.Graph) -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or graph.find_nodes(op="call_function", target=torch._C._enter_dual_level)
     )
+
+
+def is_module_state(placeholder: Node) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer, which Dynamo marks static."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
 def switches_grad_mode(node: Node) -> bool:

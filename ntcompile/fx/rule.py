@@ -81,11 +81,13 @@ class Rule:
     stage: Stage
     anchors: tuple[Any, ...]
     match: Callable[[Node], Match | None]
+    # False for a rule among the patterns that only respells a subgraph.
+    fuses: bool = True
 
     @property
     def is_reported(self) -> bool:
         """Whether it has a count in `explain`."""
-        return self.stage not in (Stage.PREPARE, Stage.CLEAN_UP)
+        return self.fuses and self.stage not in (Stage.PREPARE, Stage.CLEAN_UP)
 
 
 def require_supported(tensors: Iterable[torch.Tensor], floats: bool = True) -> None:

@@ -21,7 +21,7 @@ from ntcompile._compat.fx import (
 )
 from ntcompile._compat.torch import size_hint as hint
 
-__all__ = ["assume_even_if_halved", "equal", "hint", "known", "static", "unify"]
+__all__ = ["assume_even_if_halved", "equal", "hint", "known", "may_guard_on", "static", "unify"]
 
 
 def known(condition: Any) -> bool:
@@ -85,6 +85,11 @@ def unify(left: Sequence[Any], right: Sequence[Any]) -> bool:
     """
     pairs = zip(left, right)
     return len(left) == len(right) and all(known(a == b) or _guard_equal(a, b) for a, b in pairs)
+
+
+def may_guard_on(size: Any) -> bool:
+    """Not if it depends on the data, nor if `mark_dynamic` promised it a range."""
+    return static(size) is not None or not (hint(size) is None or has_declared_range(size))
 
 
 def static(size: Any) -> int | None:

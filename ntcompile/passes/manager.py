@@ -177,7 +177,7 @@ class Passes(CustomGraphPass):
             self._decline(rule, node, str(error) if is_near_miss else self._blame(rule.name, node))
             return False
         counts = {Stage.PATTERN: self.report.fused, Stage.FUSION: self.report.fusions}
-        if rule.stage in counts and not is_backward(node):
+        if rule.is_reported and rule.stage in counts and not is_backward(node):
             if left is None:
                 counts[rule.stage][rule.name] += 1
             else:

@@ -10,9 +10,11 @@ from torch.fx import Node, map_arg
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import calls, is_tensor, shape, value
 from ntcompile.fx.rule import Rule, require
-from ntcompile.fx.sizes import static
+from ntcompile.fx.sizes import may_guard_on, static
+from ntcompile.lowerings.attention.library import why_faster
 from ntcompile.ops import OPS, Sdpa
 from ntcompile.runtime import library_reason
+from ntcompile.runtime.device import device_info
 
 
 def example_call(node: Node) -> Any:
@@ -23,6 +25,15 @@ def example_call(node: Node) -> Any:
 def _is_symbolic(node: Node) -> bool:
     tensors = filter(is_tensor, node.all_input_nodes)
     return any(static(size) is None for tensor in tensors for size in shape(tensor))
+
+
+def _guard_on_who_draws(call: Sdpa[Any]) -> None:
+    """PyTorch's kernel draws another dropout mask than ours, and a checkpoint's two graphs may be
+    compiled at different examples. So each call's own sizes must choose between the two.
+    """
+    gpu = device_info(call.query.device)
+    if not gpu.interpreted and all(map(may_guard_on, (*call.query.shape, *call.key.shape))):
+        why_faster(gpu, call)
 
 
 def settle(rule: Rule, edit: Editor) -> str | None:
@@ -37,6 +48,8 @@ def settle(rule: Rule, edit: Editor) -> str | None:
         call = example_call(node)
         if isinstance(call, Sdpa):  # Its statistics go again if no backward reads them.
             call = dataclasses.replace(call, keep_statistics=value(edit.place).requires_grad)
+            if call.dropout:
+                _guard_on_who_draws(call)
         if (reason := library_reason(call)) is not None:
             require(_is_symbolic(node) and library_reason(call, inside_op=True), reason)
             return f"{reason}; other sizes may run the kernel"

@@ -21,7 +21,7 @@ from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up, descent, saved_rstd, saved_tensors
 from ntcompile.passes.attention import block_mask, gqa, layout, masks
 from ntcompile.patterns import activation, layer_norm, norm, rope
-from ntcompile.patterns.attention import decomposed, library, preserve_sdpa
+from ntcompile.patterns.attention import decomposed, dropout, library, preserve_sdpa
 from ntcompile.patterns.counts import rule as counts
 from ntcompile.patterns.cross_entropy import rule as cross_entropy
 from ntcompile.patterns.dequantize import rule as dequantize
@@ -29,7 +29,7 @@ from ntcompile.patterns.experts import rule as experts
 
 _IN_ORDER = (
     # The larger patterns come first, so that a smaller one takes no node out of them.
-    *(cross_entropy, preserve_sdpa, library, decomposed, counts, dequantize),
+    *(cross_entropy, preserve_sdpa, library, decomposed, dropout, counts, dequantize),
     *(layer_norm, norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
     saved_rstd,  # `saved_tensors` guards the op that it makes too.

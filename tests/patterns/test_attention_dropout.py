@@ -3,11 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compile_kernels import GPUS
 from compiled import Compiled
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 from torch.utils.checkpoint import checkpoint
 
 from ntcompile.ops.attention.dropout import WORD_RANGE, is_kept, threshold
+from ntcompile.passes import ranking
+from ntcompile.runtime import preview
 
 ONE = {"attention": 1}
 RATE, KEYS = 0.3, 80
@@ -75,6 +78,79 @@ def test_a_reentrant_checkpoint_around_the_compiled_function():
     compiled = torch.compile(by_sdpa, backend=backend)
     assert_gradients_follow_the_mask(lambda *x: checkpoint(compiled, *x, use_reentrant=True))
     assert backend.report.fused == {"attention": 2}
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def mask_of_each_run(block, *trained):
+    """Those of a reentrant checkpoint's two runs. The second shows in the values' gradient."""
+    q, k = (randn(2, 2, 12, 16, scale=0.3) for _ in range(2))
+    identity = torch.eye(12, device=DEVICE).repeat(2, 2, 1, 1)
+    v = identity.clone().requires_grad_()
+    output = checkpoint(block, q.requires_grad_(), k, v, *trained, use_reentrant=True)
+    output.backward(identity)
+    assert 0.5 < (output != 0).float().mean() < 0.9
+    return output != 0, v.grad.mT != 0
+
+
+@pytest.mark.parametrize(
+    ("scores", "dynamic"),
+    [
+        (lambda q, k, number: q @ k.mT * number, True),
+        (lambda q, k, number: Doubled.apply(q @ k.mT) + F.dropout(number.expand(12)), False),
+    ],
+    ids=["trained_scale", "trained_bias_with_its_own_draw"],
+)
+def test_an_attention_that_is_fused_only_without_gradients_draws_one_mask(scores, dynamic):
+    def attend(q, k, v, number):
+        return F.dropout(scores(q, k, number).softmax(-1), RATE) @ v
+
+    backend, number = Compiled(inductor=True), torch.full((), 0.5, device=DEVICE)
+    compiled = torch.compile(attend, backend=backend, dynamic=dynamic)
+    assert torch.equal(*mask_of_each_run(compiled, number.requires_grad_()))
+    assert backend.compiles == 2 and backend.report.fused == ONE, backend.reasons
+
+
+def test_a_bias_that_needs_a_gradient_only_in_the_second_run():
+    def attend(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, RATE)
+
+    compiled = torch.compile(attend, backend=(backend := Compiled()))
+    table = randn(12, 12).requires_grad_()
+    assert torch.equal(*mask_of_each_run(lambda q, k, v: compiled(q, k, v, table * 2)))
+    assert not backend.report.fused and "a mask that may be trained" in backend.reasons
+
+
+@torch.no_grad()
+def test_a_buffer_is_no_trained_bias():
+    class Biased(torch.nn.Module):
+        def forward(self, q, k, v):
+            return F.scaled_dot_product_attention(q[:, :1], k, v, self.bias, RATE)
+
+    model = Biased()
+    model.register_buffer("bias", randn(70, KEYS))
+    torch.compile(model, backend=(backend := Compiled()))(*operands())
+    assert backend.report.fused == ONE, backend.reasons
+
+
+@pytest.mark.parametrize("lengths", [(8, 200), (200, 8)])
+@torch.no_grad()
+def test_a_length_gets_the_same_kernel_whichever_came_first(lengths, monkeypatch):
+    for module in (preview, ranking):
+        monkeypatch.setattr(module, "device_info", lambda device: GPUS[90])
+    backend, options = Compiled(), {"ntops.force": False}
+    compiled = torch.compile(by_sdpa, backend=backend, dynamic=True, options=options)
+    for length in lengths:
+        compiled(*(randn(1, 2, length, 16) for _ in range(3)))
+    assert backend.report.fused == ONE and "is faster" in backend.reasons
 
 
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])

@@ -85,7 +85,7 @@ def _take_in(total: Node, result: Node, other: Node) -> Match:
 
 def match(total: Node) -> Match | None:
     near_miss = None
-    for result, other in itertools.permutations(filter(is_tensor, total.args), 2):
+    for result, other in itertools.permutations(filter(is_tensor, total.all_input_nodes), 2):
         try:
             return _take_in(total, result, other)
         except Decline as decline:

@@ -18,14 +18,14 @@ _SMALL_HEAD = 64
 
 
 def why_faster(gpu: DeviceInfo, call: Attention[Tensor]) -> str | None:
-    if min(call.query.shape[2], call.key.shape[2]) < _LONG:
+    """Symbolic sizes get a guard for each test, so a size is tested only where it decides."""
+    if call.from_unmasked_sdpa and (call.upper is None or call.key.shape[3] > _SMALL_HEAD):
+        reason = "PyTorch's own kernel is faster for a long SDPA that has no mask"
+    elif call.query.dtype == torch.float32 and not gpu.tf32:
+        reason = "PyTorch is faster for a long attention in full float32"
+    else:
         return None
-    keeps_up = call.upper is not None and call.key.shape[3] <= _SMALL_HEAD
-    if call.from_unmasked_sdpa and not keeps_up:
-        return "PyTorch's own kernel is faster for a long SDPA that has no mask"
-    if call.query.dtype == torch.float32 and not gpu.tf32:
-        return "PyTorch is faster for a long attention in full float32"
-    return None
+    return reason if call.query.shape[2] >= _LONG and call.key.shape[2] >= _LONG else None
 
 
 def by_sdpa(call: Attention[Tensor], reason: str) -> Library:

@@ -17,7 +17,14 @@ def threshold(rate: float) -> int:
     return WORD_RANGE[0] + int(rate * 2**32)
 
 
+def mixed(query_word: Any, key_word: Any) -> Any:
+    return (query_word ^ key_word) * 0x21F0AAAD
+
+
+def mixed_again(word: Any) -> Any:
+    return (word ^ ((word >> 15) & 0x1FFFF)) * 0x735A2D97
+
+
 def is_kept(query_word: Any, key_word: Any, least: Any) -> Any:
     """For int32 tensors, or for tiles in a kernel."""
-    mixed = (query_word ^ key_word) * 0x21F0AAAD
-    return (mixed ^ ((mixed >> 15) & 0x1FFFF)) * 0x735A2D97 >= least
+    return mixed_again(mixed(query_word, key_word)) >= least

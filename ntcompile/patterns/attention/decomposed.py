@@ -63,12 +63,18 @@ from ntcompile.patterns.attention.backward import (
     read_gradients,
     replace_gradients,
 )
-from ntcompile.patterns.attention.dropout import draw, read_dropout, require_free_to_draw
+from ntcompile.patterns.attention.dropout import (
+    Dropout,
+    draw_instead,
+    read_dropout,
+    why_not_to_draw,
+)
 from ntcompile.patterns.attention.heads import require_head_sizes
 from ntcompile.patterns.attention.masks import build_mask, require_one_mask
 from ntcompile.patterns.attention.preserve_sdpa import was_declined
 from ntcompile.patterns.attention.scores import (
     Scores,
+    is_softmax,
     is_transparent,
     made_safe,
     read_logits,
@@ -231,8 +237,8 @@ def match(weights: Node) -> Match | None:
         read_gradients(scores, Softmax(weights, bool(sinks), dropout), root) if plain else None
     )
     if dropout:
-        require(plain, "it has dropout, and would need a gradient that the kernel lacks")
-        require_free_to_draw(dropout.rate, (mask[0] for mask in scores.masks))
+        require(not (reason := why_not_to_draw(dropout.rate)), reason or "")
+        require(equal(shape(dropout.kept)[-2:], [queries, keys]), "its dropout is in another shape")
     # The backward wants the gradients of the operands as they are.
     (query_factor, query), (key_factor, key) = (_operand(n, bool(gradients)) for n in (left, right))
     require_supported(map(value, (root, query, key, values)))
@@ -260,7 +266,7 @@ def match(weights: Node) -> Match | None:
             value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
             # A 16-bit result hides the mask's rounding, and a sink would not shift with it.
             **build_mask(edit, scores, centres=dtype(root) == torch.float32 and sinks is None),
-            **(draw(edit, dropout.rate, query_rows, key_rows) if dropout else {}),
+            **(_noise(edit, dropout, batch, heads) if dropout else {}),
             scale=scale,
             softcap=scores.softcap,
             sinks=sinks and _select_heads(edit, sinks),
@@ -274,8 +280,6 @@ def match(weights: Node) -> Match | None:
         if shuffle:
             output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
         edit.replace(root, output)
-        if dropout:
-            edit.remove(first_input(dropout.kept))
 
     inputs = [query, key, values, sinks, *(part[0] for part in (*scores.masks, *scores.factors))]
     found = Match(root=root, inputs=inputs, rewrite=rewrite)
@@ -314,6 +318,14 @@ def _descendants(start: Node, within: set[Node]) -> set[Node]:
     return found
 
 
+def _noise(edit: Editor, dropout: Dropout, batch: Any, heads: Any) -> dict[str, Any]:
+    query_noise, key_noise = (
+        edit.reshape(words, edit.find_sizes([batch, heads, shape(words)[-1]]))
+        for words in draw_instead(edit, dropout.draws)
+    )
+    return {"dropout": dropout.rate, "query_noise": query_noise, "key_noise": key_noise}
+
+
 def _select_heads(edit: Editor, sinks: Node) -> Node:
     for dim in (3, 2, 0):
         sinks = edit.call(aten.select.int, sinks, dim, 0)
@@ -326,12 +338,12 @@ def decline_other_softmaxes(total: Node) -> None:
         return
     logits = uncast(first_input(powers))
     following = [n for n in downstream(logits, is_elementwise, _MAX_STEPS) if not is_backward(n)]
-    is_softmax = any(calls(node, aten.div) and softmax_input(node) for node in following)
+    is_read = any(map(is_softmax, following))
     is_between = all(
         any(calls(node, aten.bmm, aten.baddbmm) for node in nodes)
         for nodes in (nearby_sources(logits), following)
     )
-    require(is_softmax or not is_between, "its weights are not `exp(x) / exp(x).sum()`")
+    require(is_read or not is_between, "its weights are not `exp(x) / exp(x).sum()`")
 
 
 RULES = [

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+from ntcompile._compat.fx import is_module_state
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import as_op, aten, is_tensor, outputs_of, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
 from ntcompile.fx.sizes import static, unify
 from ntcompile.fx.views import is_dense, memory_order
 from ntcompile.ops import Attention, Sdpa
-from ntcompile.patterns.attention.dropout import draw, require_free_to_draw
+from ntcompile.patterns.attention.dropout import draw, why_not_to_draw
 from ntcompile.patterns.attention.eager_sdpa import EagerSdpa, observe
 from ntcompile.patterns.attention.heads import require_heads
 
@@ -56,6 +57,26 @@ def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool
     require(is_dense(node, memory_order(result)), "its result is padded")
 
 
+def _may_be_trained(mask: Node | None) -> bool:
+    """An input that was computed without gradients may require one when it is computed again."""
+    pending, seen = [mask], set()
+    while pending:
+        node: Any = pending.pop()
+        if node in seen or not (is_tensor(node) and value(node).is_floating_point()):
+            continue
+        if value(node).requires_grad or (node.op == "placeholder" and not is_module_state(node)):
+            return True
+        seen.add(node)
+        pending += node.all_input_nodes
+    return False
+
+
+def _noise(edit: Editor, rate: float, query: Node, key: Node) -> dict[str, Any]:
+    sizes = [*(edit.size(query, dim) for dim in range(3)), edit.size(key, 2)]
+    query_noise, key_noise = draw(edit, sizes, value(query).device)
+    return {"dropout": rate, "query_noise": query_noise, "key_noise": key_noise}
+
+
 def match(node: Node) -> Match:
     given: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | dict(node.kwargs)
     examples: Any = map_arg(given, value)
@@ -66,7 +87,10 @@ def match(node: Node) -> Match:
     require(not isinstance(scale, torch.Tensor), "its scale is a tensor")
     require(not isinstance(dropout, torch.Tensor), "its rate of dropout is a tensor")
     if dropout:
-        require_free_to_draw(float(dropout), filter(None, [given.get("attn_mask")]))
+        require(not (reason := why_not_to_draw(float(dropout))), reason or "")
+        # PyTorch's kernel draws another mask, so what training declines, a run without it must.
+        may_train = _may_be_trained(given.get("attn_mask"))
+        require(not may_train, "it has dropout, and a mask that may be trained")
     result = value(node)
     added = 4 - result.ndim
 
@@ -92,7 +116,7 @@ def match(node: Node) -> Match:
         mask, order = operands.pop("attn_mask", None), memory_order(result)
         call = Sdpa(
             **operands,
-            **(draw(edit, float(dropout), operands["query"], operands["key"]) if dropout else {}),
+            **(_noise(edit, float(dropout), operands["query"], operands["key"]) if dropout else {}),
             mask=mask,
             upper=0 if causal else None,
             scale=None if scale is None else float(scale),

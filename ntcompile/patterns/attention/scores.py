@@ -73,6 +73,13 @@ def softmax_input(quotient: Node) -> tuple[Node, list[int]] | None:
     return x, dims
 
 
+def is_softmax(node: Any) -> bool:
+    """Whether `node` is a softmax's weights: perhaps cast, reshaped, sliced or made safe."""
+    node = skip_while(node, lambda step: is_transparent(step) or calls(step, aten.slice))
+    node = uncast(argument(node, 2)) if calls(node, aten.where) else node
+    return calls(node, aten.div) and softmax_input(node) is not None
+
+
 def made_safe(weights: Node, logits: Node) -> Node | None:
     """`where(all(logits == -inf), 0, weights)`, which gives zeros to a query that sees nothing."""
     last = follow_single_user(weights, is_conversion)[-1]
