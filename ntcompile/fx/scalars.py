@@ -96,12 +96,14 @@ def scalar(node: Any, depth: int = _MAX_DEPTH) -> Any:
     return _computed(node, depth - 1) if value(node).is_floating_point() else None
 
 
-def stored_number(constant: Node) -> Any:
+def stored_item(constant: Node) -> Any:
     """The one element of a tensor that the graph holds."""
     with outside_tracing():
-        return as_sympy(
-            operator.attrgetter(str(constant.target))(constant.graph.owning_module).item()
-        )
+        return operator.attrgetter(str(constant.target))(constant.graph.owning_module).item()
+
+
+def stored_number(constant: Node) -> Any:
+    return as_sympy(stored_item(constant))
 
 
 def _computed(node: Node, depth: int) -> Any:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from compiled import check
 from numerics import randn
+from work import python_calls
 
 import ntcompile
 from ntcompile.ops.user_kernel import PATTERNS
@@ -74,6 +75,46 @@ def with_another(factor=0.5, divisor=None, dim=-1):
 def test_look_alikes(function, shapes, reason):
     inputs = [randn(*shape) for shape in shapes]
     check(function, *inputs, fused={}, declined=reason, options=options(lambda x, y: x))
+
+
+def only(formula):
+    return {"ntops.patterns": [ntcompile.Pattern("mine", formula, formula, [randn(4, 8)])]}
+
+
+@pytest.mark.parametrize(
+    ("family", "own", "other"),
+    [
+        (lambda x, n: x + x.new_full((n,), 0.5).sum(), 2, 7),
+        (lambda x, n: x * torch.tensor(2.0, device=x.device).expand(n).prod(), 2, 3),
+        (lambda x, tiny: (x.double() * 0 + tiny).log().to(x.dtype), 1e-80, 1e-60),
+        (lambda x, near: (x.double() * near - x.double()).to(x.dtype), 1 + 1e-9, 1 + 2e-9),
+        (lambda x, zero: x.copysign(x.new_full((), zero)), 0.0, -0.0),
+    ],
+    ids=["length", "expanded", "below_float32", "between_float32s", "sign_of_zero"],
+)
+def test_a_constant_is_compared_in_full(family, own, other):
+    given = only(lambda x: family(x, own))
+    check(lambda x: family(x, own), randn(3, 5), fused=ONE, options=given)
+    check(lambda x: family(x, other), randn(3, 5), fused={}, declined="constants", options=given)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda x: (x * x).sin(), lambda x: (x * 2).sin() + (x * 3).sin()],
+    ids=["same", "alike"],
+)
+def test_commutative_steps_do_not_multiply_the_work_of_a_near_miss(step):
+    def work(depth):
+        def chain(x, last):
+            return functools.reduce(lambda x, _: step(x), range(depth), x).exp() - last
+
+        calls, report = python_calls(
+            lambda x: chain(x, 2), randn(3, 5), **only(lambda x: chain(x, 1))
+        )
+        assert "constants" in report.declined[0].reason
+        return calls
+
+    assert work(12) < 4 * work(4)
 
 
 def test_gradients_are_the_formulas():

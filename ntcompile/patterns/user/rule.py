@@ -26,7 +26,7 @@ from ntcompile.fx.rule import (
     require_private,
     require_supported,
 )
-from ntcompile.fx.scalars import scalar
+from ntcompile.fx.scalars import scalar, stored_item
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import skip_while, walk_while
 from ntcompile.ops import UserKernel
@@ -82,13 +82,13 @@ class UserRule:
     def __repr__(self) -> str:
         """All that decides which graphs match: its part of the cache key."""
         examples = [(x.shape, x.dtype) for x in self.pattern.example_inputs]
-        constants = [scalar(node) for node in self.graph.find_nodes(op="get_attr", sort=False)]
+        constants = list(map(stored_item, self.graph.find_nodes(op="get_attr", sort=False)))
         return repr((self.key, self.module.code, examples, constants))
 
     def match(self, anchor: Node) -> Match | None:
         reason = None
-        loose = Overlay(exact=False).bindings(_result(self.graph), anchor, {})
-        for binding in itertools.islice(loose, _MAX_TRIES):
+        loose = Overlay(exact=False).bindings(_result(self.graph), anchor)
+        for binding in loose[:_MAX_TRIES]:
             try:
                 for inputs in itertools.islice(self._readings(binding), _MAX_TRIES):
                     if root := self._exact_root(anchor, inputs):
@@ -118,13 +118,9 @@ class UserRule:
                 module = inductor.trace(self.pattern.formula, fakes)
         except Exception:  # The user's formula does not take these sizes.
             return None
-        is_double = any(fake.dtype == torch.float64 for fake in fakes)
-        overlay = Overlay(exact=True, precision=torch.float64 if is_double else torch.float32)
-        bound = dict(zip(_inputs(module.graph), inputs))
+        overlay = Overlay(exact=True, given=dict(zip(_inputs(module.graph), inputs)))
         roots = follow_single_user(anchor, depends_on_sizes)
-        return next(
-            (r for r in roots if any(overlay.bindings(_result(module.graph), r, bound))), None
-        )
+        return next((r for r in roots if overlay.bindings(_result(module.graph), r)), None)
 
     def _match(self, root: Node, inputs: Sequence[Node]) -> Match:
         require_supported(map(value, (root, *inputs)), floats=False)

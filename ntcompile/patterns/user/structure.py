@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -10,14 +12,32 @@ import torch
 from torch.fx import Node
 
 from ntcompile._compat.fx import OpOverload, parameter_names
-from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape, value
-from ntcompile.fx.scalars import as_stored, scalar
+from ntcompile.fx.nodes import (
+    FLOATS,
+    argument,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    operands,
+    shape,
+    value,
+)
+from ntcompile.fx.scalars import as_stored, scalar, stored_item
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import Geometry, is_conversion, is_identity, is_reshape, skip_while
+from ntcompile.fx.views import (
+    Geometry,
+    is_conversion,
+    is_elementwise,
+    is_identity,
+    is_reshape,
+    skip_while,
+)
 
-# The graph's node for each of the formula's.
+# The graph's node for each input of the formula.
 Binding = dict[Node, Node]
 
+_MAX_BINDINGS = 32
 _COMMUTATIVE = (
     *(aten.add, aten.mul, aten.maximum, aten.minimum, aten.eq, aten.ne),
     *(aten.bitwise_and, aten.bitwise_or, aten.logical_and, aten.logical_or),
@@ -40,55 +60,100 @@ def _arguments(node: Node) -> dict[Any, Any]:
     return found
 
 
+def _precision(step: Node) -> torch.dtype:
+    """That in which `step` reads its constants."""
+    tensors = filter(is_tensor, (step, *step.all_input_nodes))
+    is_single = all(dtype(node) in (*FLOATS, torch.bool) for node in tensors)
+    return torch.float32 if is_single and is_elementwise(step) else torch.float64
+
+
+def _layout(constant: Any) -> tuple[list[Any], torch.dtype | None]:
+    """A tensor of no dimensions acts as a Python number does."""
+    is_array = is_tensor(constant) and shape(constant)
+    return (shape(constant), dtype(constant)) if is_array else ([], None)
+
+
+def _is_minus_zero(constant: Any) -> bool:
+    """sympy has one zero, but `x / 0.0` and `copysign` tell the two apart."""
+    source = skip_while(constant, depends_on_sizes)
+    if calls(source, aten.full, aten.scalar_tensor):
+        source = source.args[-1]
+    elif isinstance(source, Node) and source.op == "get_attr":
+        source = stored_item(source)
+    return isinstance(source, float) and source == 0 and math.copysign(1, source) < 0
+
+
+def _is_same_constant(wanted: Any, found: Any, precision: torch.dtype) -> bool:
+    (sizes, kind), (other_sizes, other_kind) = _layout(wanted), _layout(found)
+    if kind != other_kind or not equal(sizes, other_sizes):
+        return False
+    ours, theirs = scalar(wanted), scalar(found)
+    if ours.is_number and theirs.is_number and (ours.is_Float or theirs.is_Float):
+        ours, theirs = as_stored(ours, precision), as_stored(theirs, precision)
+    if _is_minus_zero(wanted) != _is_minus_zero(found):
+        return False
+    return ours == theirs or bool(sympy.simplify(ours - theirs).is_zero)
+
+
 class Overlay:
-    """A loose overlay finds the inputs. An exact one also compares shapes, dtypes and constants."""
+    """A loose overlay finds the inputs. An exact one also compares shapes, dtypes and constants.
 
-    def __init__(self, exact: bool, precision: torch.dtype = torch.float32) -> None:
+    Each step is laid over each node once, and gives only the ways that differ in their inputs.
+    Otherwise every commutative step would double the work.
+    """
+
+    def __init__(self, exact: bool, given: Binding | None = None) -> None:
         self.exact = exact
-        self.precision = precision
+        self.given = given or {}
         self.skipped = is_identity if exact else depends_on_sizes
+        self.laid: dict[tuple[Node, Node], list[Binding]] = {}
 
-    def bindings(self, wanted: Any, found: Any, bound: Binding) -> Iterator[Binding]:
-        if isinstance(wanted, (list, tuple)) and isinstance(found, (list, tuple)):
-            if len(wanted) == len(found):
-                yield from self._all(list(zip(wanted, found)), bound)
-        elif (number := scalar(wanted)) is not None:
-            if self._is_number(number, scalar(found)):
-                yield bound
-        elif isinstance(wanted, Node) and isinstance(found, Node):
-            yield from self._nodes(skip_while(wanted, self.skipped), found, bound)
-        elif wanted == found or not (self.exact or isinstance(wanted, Node) or is_tensor(found)):
-            yield bound
-
-    def _is_number(self, wanted: Any, found: Any) -> bool:
-        if found is None or not self.exact:
-            return found is not None
-        if wanted.is_Float or found.is_Float:
-            wanted, found = (as_stored(number, self.precision) for number in (wanted, found))
-        return wanted == found or bool(sympy.simplify(wanted - found).is_zero)
-
-    def _all(self, pairs: list[tuple[Any, Any]], bound: Binding) -> Iterator[Binding]:
-        if not pairs:
-            yield bound
-            return
-        for extended in self.bindings(*pairs[0], bound):
-            yield from self._all(pairs[1:], extended)
-
-    def _nodes(self, wanted: Node, outer: Node, bound: Binding) -> Iterator[Binding]:
-        found = skip_while(outer, self.skipped)
+    def bindings(self, wanted: Node, outer: Node) -> list[Binding]:
+        wanted, found = skip_while(wanted, self.skipped), skip_while(outer, self.skipped)
         if wanted.op == "placeholder":
-            if is_tensor(found) and self._is_same_input(bound.get(wanted, outer), found):
-                yield {wanted: outer} | bound
-        elif bound.get(wanted) is found:
-            yield bound
-        elif found.op == "call_function" and self._is_same_step(wanted, found):
-            ours, theirs = _arguments(wanted), _arguments(found)
-            pairs = [(ours.get(name), theirs.get(name)) for name in ours | theirs]
-            orders = [pairs]
-            if calls(wanted, *_COMMUTATIVE) and operands(wanted) and operands(found):
-                orders.append(list(zip(operands(wanted), reversed(operands(found)))))
-            for order in orders:
-                yield from self._all(order, bound | {wanted: found})
+            fits = is_tensor(found) and self._is_same_input(self.given.get(wanted, outer), found)
+            return [{wanted: outer}] if fits else []
+        if (wanted, found) not in self.laid:
+            ways = {frozenset(way.items()): way for way in self._steps(wanted, found)}
+            self.laid[wanted, found] = list(ways.values())[:_MAX_BINDINGS]
+        return self.laid[wanted, found]
+
+    def _steps(self, wanted: Node, found: Node) -> Iterator[Binding]:
+        if found.op != "call_function" or not self._is_same_step(wanted, found):
+            return
+        ours, theirs = _arguments(wanted), _arguments(found)
+        yield from self._all([(ours.get(name), theirs.get(name)) for name in ours | theirs], found)
+        if calls(wanted, *_COMMUTATIVE) and operands(wanted) and operands(found):
+            yield from self._all(zip(operands(wanted), reversed(operands(found))), found)
+
+    def _all(self, pairs: Iterable[tuple[Any, Any]], step: Node) -> list[Binding]:
+        """The ways in which all these arguments of `step` agree at once."""
+        ways: list[Binding] = [{}]
+        for pair in pairs:
+            both = itertools.product(ways, self._argument(*pair, step))
+            agreeing = (later | earlier for earlier, later in both if self._agree(earlier, later))
+            if not (ways := list(itertools.islice(agreeing, _MAX_BINDINGS))):
+                break
+        return ways
+
+    def _argument(self, wanted: Any, found: Any, step: Node) -> list[Binding]:
+        if isinstance(wanted, (list, tuple)) and isinstance(found, (list, tuple)):
+            return self._all(zip(wanted, found), step) if len(wanted) == len(found) else []
+        if scalar(wanted) is not None:
+            fits = scalar(found) is not None
+            fits = fits and (not self.exact or _is_same_constant(wanted, found, _precision(step)))
+        elif isinstance(wanted, Node) and isinstance(found, Node):
+            return self.bindings(wanted, found)
+        else:
+            is_loose = not (self.exact or isinstance(wanted, Node) or is_tensor(found))
+            fits = is_loose or wanted == found
+        return [{}] if fits else []
+
+    def _agree(self, earlier: Binding, later: Binding) -> bool:
+        return all(
+            self._is_same_input(earlier[place], skip_while(later[place], self.skipped))
+            for place in earlier.keys() & later.keys()
+        )
 
     def _is_same_input(self, earlier: Node, found: Node) -> bool:
         earlier = skip_while(earlier, self.skipped)
