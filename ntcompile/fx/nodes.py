@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -111,9 +112,13 @@ def is_training(graph: torch.fx.Graph) -> bool:
     return any(map(is_backward, graph.nodes))
 
 
+def each_user(node: Node) -> Iterator[Node]:
+    """The forward nodes that need this one's elements. There may be thousands."""
+    return itertools.filterfalse(_only_backward, node.users)
+
+
 def users(node: Node) -> list[Node]:
-    """The forward nodes that need this one's elements."""
-    return [user for user in node.users if not _only_backward(user)]
+    return list(each_user(node))
 
 
 def downstream(start: Node, through: Callable[[Node], bool], depth: int) -> Iterator[Node]:
@@ -139,9 +144,11 @@ def _only_backward(node: Node) -> bool:
 def follow_single_user(node: Node, through: Callable[[Node], bool]) -> list[Node]:
     """`node`, its only user, that one's only user, and so on while `through` accepts them."""
     chain = [node]
-    while len(following := users(chain[-1])) == 1 and through(following[0]):
+    while True:
+        following = list(itertools.islice(each_user(chain[-1]), 2))
+        if len(following) != 1 or not through(following[0]):
+            return chain
         chain.append(following[0])
-    return chain
 
 
 def our_op(node: Node) -> type[Op[Any]] | None:

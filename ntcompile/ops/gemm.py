@@ -19,6 +19,8 @@ from ntcompile.ops.parts import CompositeOp, Part, map_operands
 MAX_ROWS = 32
 MAX_PROJECTIONS = 4
 MAX_RANK = 128
+# Each further step rewrites the whole call, and lengthens its kernel.
+MAX_EPILOGUE = 16
 # With more rows, few inputs are zero in all of them.
 MAX_SPARSE_ROWS = 8
 

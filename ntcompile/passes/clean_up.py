@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import (
     argument,
     aten,
@@ -40,11 +42,19 @@ def _increment(store: Node) -> tuple[torch.device, Any] | None:
     return (value(counter).device, pair[1]) if is_counter and counter.op == "placeholder" else None
 
 
+@per_graph
+def _stores_by_increment(graph: Graph) -> dict[Any, list[Node]]:
+    stores = collections.defaultdict(list)
+    for store in calls_of(graph, aten.copy_.default):
+        stores[_increment(store)].append(store)
+    return stores
+
+
 def match_counters(first: Node) -> Match | None:
     """Each layer's `length += 1`  ->  one `_foreach_add`"""
     if not (increment := _increment(first)) or is_training(first.graph):
         return None
-    stores = [s for s in calls_of(first.graph, aten.copy_.default) if _increment(s) == increment]
+    stores = _stores_by_increment(first.graph)[increment]
     counters: Any = [store.args[0] for store in stores]
     if len(set(counters)) < max(len(stores), 2) or not runs_on(increment[0]):
         return None

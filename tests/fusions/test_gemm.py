@@ -1,5 +1,6 @@
 """Products of few rows, the neighbours that they take in, and the reasons where they do not."""
 
+import functools
 import math
 
 import pytest
@@ -139,6 +140,14 @@ def test_a_near_miss_has_a_reason_and_a_line(fusion, reason, function):
     (declined,) = [d for d in compiled.report.declined if d.pattern == fusion]
     assert reason in declined.reason and not compiled.report.fusions[fusion]
     assert declined.source.startswith((__file__, norm.__code__.co_filename))
+
+
+def test_a_long_epilogue_is_cut():
+    def repeated(x, w):
+        return functools.reduce(lambda y, _: y.relu() * -0.5 + 1, range(7), x @ w)
+
+    compiled = check(repeated, randn(2, 32, **BF16), *weights((32, 32)), declined="at most 16")
+    assert compiled.report.fusions == {"linear": 1, "linear_epilogue": 16}
 
 
 def test_gradients_are_a_reason():

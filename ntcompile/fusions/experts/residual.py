@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fusions.gemm.products import Product
+from ntcompile.fusions.gemm.products import Product, require_short
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, producer, shape, users, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
@@ -32,6 +32,7 @@ def _take_in(total: Node, call: Experts[Node], chain: list[Node], other: Node) -
         longer: Any = dataclasses.replace(
             call, epilogue=(*call.epilogue, Add(residual)), dtype=dtype(total)
         )
+        require_short(longer.epilogue)
         edit.replace(total, *edit.op(longer))
 
     return Match(root=total, rewrite=rewrite)

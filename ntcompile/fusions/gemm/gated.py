@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, aten, outputs_of, producer, shape, users, value
+from ntcompile.fx.nodes import as_op, aten, each_user, outputs_of, producer, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.sizes import equal, known, static
 from ntcompile.fx.views import (
@@ -64,7 +64,7 @@ def _ends_in(node: Node, last: Callable[[Node], bool]) -> bool:
     """Whether every use of `node`, through any views, is one that `last` accepts."""
     return all(
         _ends_in(user, last) if is_view(user) or is_reshape(user) else last(user)
-        for user in users(node)
+        for user in each_user(node)
     )
 
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from ntcompile._compat.fx import is_erased
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import as_op, outputs_of, value
+from ntcompile.fx.nodes import as_op, calls_of, outputs_of, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage
-from ntcompile.fx.views import is_reshape, readers, same_rows, skip_while
+from ntcompile.fx.views import first_input, is_reshape, same_rows, skip_while
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm import MAX_PROJECTIONS
+
+# An input may have thousands of products, so each looks only at the latest launches.
+_MAX_SEARCHED = 32
 
 
 def _types(call: Gemm[Node]) -> tuple[Any, ...]:
@@ -25,20 +31,29 @@ def _has_adapter(node: Node) -> bool:
     return call.has_adapter
 
 
+@per_graph
+def _launches(graph: Graph) -> dict[Node, list[Node]]:
+    """For each product, the launches so far of its input. The products of one share the list."""
+    by_input: dict[Node, list[Node]] = collections.defaultdict(list)
+    gemms: dict[Node, Any] = {node: as_op(node, Gemm) for node in calls_of(graph, Gemm.overload)}
+    return {node: by_input[skip_while(call.x, is_reshape)] for node, call in gemms.items()}
+
+
 def match(node: Node) -> Match | None:
     call: Any = as_op(node, Gemm)
+    launches = _launches(node.graph)[node]
+    if node not in launches[-1:]:  # It may be asked twice.
+        launches.append(node)
 
-    def is_sibling(other: Node) -> bool:
-        group: Any = as_op(other, Gemm)
-        if group is None or not other < node or not same_rows(group.x, call.x):
+    def is_open_sibling(other: Node) -> bool:
+        if is_erased(other) or other is node or len(value(other)) >= MAX_PROJECTIONS:
             return False
+        group: Any = as_op(other, Gemm)
         # A gated projection streams two weights, and so wants other tiles.
         is_gated = any(p.inner for p in (*group.projections, *call.projections))
-        return not is_gated and _types(group) == _types(call)
+        return same_rows(group.x, call.x) and not is_gated and _types(group) == _types(call)
 
-    siblings = filter(is_sibling, readers(skip_while(call.x, is_reshape)))
-    open_ones = [other for other in siblings if len(value(other)) < MAX_PROJECTIONS]
-    if not open_ones:
+    if not (open_ones := list(filter(is_open_sibling, launches[-_MAX_SEARCHED:]))):
         return None
     # An adapter's first product must stay ahead of the products that it feeds.
     open_ones.sort(key=lambda other: (_has_adapter(other) == _has_adapter(node), other))
@@ -56,7 +71,9 @@ def match(node: Node) -> Match | None:
         edit.hoist(late)
         merged = dataclasses.replace(group, projections=group.projections + call.projections)
         old = [outputs_of(first)[index] for index in range(len(group.projections))]
-        for old_output, new_output in zip([*old, outputs_of(node)[0]], edit.op(merged)):
+        outputs = edit.op(merged)
+        launches.append(first_input(outputs[0]))
+        for old_output, new_output in zip([*old, outputs_of(node)[0]], outputs):
             edit.replace(old_output, new_output)
 
     return Match(root=node, rewrite=rewrite)

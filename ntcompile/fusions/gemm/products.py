@@ -9,11 +9,16 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, producer, shape, users, value
+from ntcompile.fx.nodes import FLOATS, dtype, each_user, is_tensor, producer, shape, value
+from ntcompile.fx.rule import require
 from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import first_input, is_reshape, is_widening, walk_while, with_rounding
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import MAX_ROWS, Epilogue
+from ntcompile.ops.gemm import MAX_EPILOGUE, MAX_ROWS, Epilogue
+
+
+def require_short(epilogue: tuple[Epilogue[Node], ...]) -> None:
+    require(len(epilogue) <= MAX_EPILOGUE, f"a launch takes at most {MAX_EPILOGUE} such steps")
 
 
 class Product(NamedTuple):
@@ -44,19 +49,21 @@ class Product(NamedTuple):
 
     def feeds_only(self, readers: Collection[Node]) -> bool:
         """Whether nothing but `readers` needs it, in any shape or dtype."""
-        pending = [self.output]
-        for node in pending:
-            for user in users(node):
-                if user not in readers and not (is_reshape(user) or is_widening(user)):
-                    return False
-                pending += [] if user in readers else [user]
-        return True
+
+        def is_private(node: Node) -> bool:
+            return all(
+                user in readers or ((is_reshape(user) or is_widening(user)) and is_private(user))
+                for user in each_user(node)
+            )
+
+        return is_private(self.output)
 
     def extend(self, edit: Editor, result: Node, *epilogue: Epilogue[Node]) -> None:
         """Put the product with this further epilogue in the place of `result`."""
         rounded = with_rounding(result)
         result = rounded if dtype(rounded) in FLOATS else result
         projections = (self.call.projections[0].then(*epilogue),)
+        require_short(projections[0].epilogue)
         call = dataclasses.replace(self.call, projections=projections, dtype=dtype(result))
         edit = edit.at(result, like=self.output)
         edit.replace(result, *edit.op(call))
