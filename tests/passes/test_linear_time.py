@@ -16,7 +16,7 @@ def adapters(x, weights):
 def steps(x, weights):
     y = F.linear(x, weights[0])
     for weight in weights:
-        y = (y + weight[0]).relu()
+        y = (y + weight[:1]).relu()
     return y
 
 
@@ -33,7 +33,7 @@ def readers(x, weights):
     ("function", "fusion"),
     [
         (adapters, "linear_lora"),
-        (steps, "linear_epilogue"),
+        (steps, "linear_residual"),
         (heads, "linear_group"),
         (readers, "linear"),
     ],
@@ -44,5 +44,5 @@ def test_four_times_the_graph_is_four_times_the_work(function, fusion):
         assert report.fusions[fusion]
         return calls
 
-    work(1)  # It imports and caches.
+    work(2)  # It imports and caches.
     assert work(80) < 5 * work(20)
