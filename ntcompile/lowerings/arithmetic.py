@@ -55,6 +55,16 @@ def inverse_rms(squares: Tile, width: int, eps: Tile, one_row: bool = False) -> 
     return factor if one_row else factor[:, None]
 
 
+def mean_and_factor(rough_mean: Tile, totals: Tile, width: int, eps: Tile) -> tuple[Tile, Tile]:
+    """A LayerNorm's, from the sums of `x - rough_mean` and of its squares, side by side.
+
+    The first corrects the rounding of the mean, which a small eps would magnify in a constant row.
+    """
+    error, square = ntl.split(totals / width)
+    variance = ntl.where(square < INFINITY, ntl.abs(square - error * error), square)
+    return rough_mean + error, ntl.rsqrt(variance + eps)
+
+
 def rms_norm(values: Tile, width: int, eps: Tile, weight: Tile, offset: float) -> Tile:
     """The norm of whole rows. A kernel that sees a row in pieces calls the two parts itself."""
     return apply_norm_weight(values * inverse_rms(values * values, width, eps), weight, offset)

@@ -10,6 +10,7 @@ from ntcompile.lowerings.arithmetic import (
     apply_norm_weight,
     f32,
     inverse_rms,
+    mean_and_factor,
     rms_norm,
     rounded,
 )
@@ -86,8 +87,13 @@ def application(
             values = f32(summed)
         if config.centred:
             inside = ntl.arange(0, config.block_n)[None, :] < width
-            values = ntl.where(inside, values - ntl.sum(values, 1)[:, None] / width, 0.0)
-        factor = inverse_rms(values * values, width, epsilon)
+            rough_mean = ntl.sum(values, 1)[:, None] / width
+            offsets = ntl.where(inside, values - rough_mean, 0.0)
+            totals = ntl.sum(ntl.join(offsets, offsets * offsets), 1, keep_dims=True)
+            mean, factor = mean_and_factor(rough_mean, totals, width, epsilon)
+            values -= mean
+        else:
+            factor = inverse_rms(values * values, width, epsilon)
         normed = apply_norm_weight(values * factor, weight, config.offset)
         output[0] = normed if bias is None else normed + f32(bias)
     else:  # The row does not fit in registers, so it is read twice.

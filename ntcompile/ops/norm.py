@@ -84,8 +84,9 @@ class LayerNorm(RmsNorm[T]):
 
     def reference(self: LayerNorm[Tensor]) -> list[Tensor]:
         total = self.x if self.residual is None else self.x + self.residual
-        centred = widen(total) - widen(total).mean(-1, keepdim=True)
-        normed = normalise(centred, self.weight, self.eps, self.offset)
+        # Unlike `mean`, this is exact for a constant row.
+        _, mean = torch.var_mean(widen(total), -1, correction=0, keepdim=True)
+        normed = normalise(widen(total) - mean, self.weight, self.eps, self.offset)
         normed = normed if self.bias is None else normed + self.bias
         return [normed] if self.residual is None else [normed, total]
 

@@ -1,8 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import check, wide
-from numerics import randn
+from compiled import Compiled, check, wide
+from numerics import DEVICE, randn
+
+from ntcompile.ops import LayerNorm
 
 ONE = {"layer_norm": 1}
 
@@ -34,6 +36,38 @@ def test_spellings(spelling, dtype):
         fused=ONE,
         gone=["aten.var_mean", "aten.mean", "aten.sub"],
     )
+
+
+def bare(x, *_):
+    return F.layer_norm(x, x.shape[-1:], eps=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "fusion"),
+    [
+        (bare, 5, None),
+        (lambda x, w: bare(x + x), 5, "residual_norm"),
+        (lambda x, w: bare(x) @ w, 1, "linear_norm"),
+        (lambda x, w: bare(x) @ w, 5, "linear_norm"),
+        (lambda x, w: (y := bare(x)) + y @ w, 2, "linear_norm"),
+    ],
+    ids=["alone", "after_a_sum", "prologue", "before_several_rows", "shared"],
+)
+@torch.no_grad()
+def test_a_constant_row_gives_zeros(function, rows, fusion):
+    compiled, w = torch.compile(function, backend=(backend := Compiled())), randn(300, 300)
+    for level in (0.1, -1234.567, 3.3e9, 7e30):
+        assert not compiled(torch.full((rows, 300), level, device=DEVICE), w).any()
+    assert backend.report.fused == ONE and (fusion is None or backend.report.fusions[fusion])
+
+
+def test_the_reference_gives_a_constant_row_zeros():
+    x = torch.full((2, 20_000), 0.1, device=DEVICE)
+    assert not LayerNorm(x=x, eps=1e-12, dtype=x.dtype, order=[0, 1]).reference()[0].any()
+
+
+def test_a_row_far_from_zero():
+    check(bare, randn(4, 300, scale=1e-2) + 1000, fused=ONE)
 
 
 def test_a_residual_and_dynamic_sizes():

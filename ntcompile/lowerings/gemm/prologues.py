@@ -9,7 +9,14 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, apply_norm_weight, f32, inverse_rms, rounded
+from ntcompile.lowerings.arithmetic import (
+    Tile,
+    apply_norm_weight,
+    f32,
+    inverse_rms,
+    mean_and_factor,
+    rounded,
+)
 from ntcompile.ops import LayerNorm, RmsNorm, SandwichNorm
 from ntcompile.ops.gemm import Prologue
 
@@ -48,15 +55,18 @@ class LayerNormed(RmsNormed):
         sums = ntl.zeros((config.chunks, config.block_k), ntl.float32)
         for step in range(config.steps):
             sums += f32(x[step])
-        mean = ntl.sum(sums) / config.width
+        rough_mean = ntl.sum(sums) / config.width
         places = ntl.arange(0, config.chunks)[:, None] * config.block_k
         places += ntl.arange(0, config.block_k)[None, :]
-        squares = ntl.zeros((config.chunks, config.block_k), ntl.float32)
+        offsets = ntl.zeros((config.chunks, config.block_k), ntl.float32)
+        squares = offsets
         for step in range(config.steps):
             inside = places < config.width - step * config.chunks * config.block_k
-            centred = ntl.where(inside, f32(x[step]) - mean, 0.0)
+            centred = ntl.where(inside, f32(x[step]) - rough_mean, 0.0)
+            offsets += centred
             squares += centred * centred
-        return mean, inverse_rms(squares, config.width, self.eps, True)
+        both = ntl.reshape(ntl.join(offsets, squares), (config.chunks * config.block_k, 2))
+        return mean_and_factor(rough_mean, ntl.sum(both, 0), config.width, self.eps)
 
     def apply(self, values: Tile, step: Tile, statistics: Tile) -> tuple[Tile, Tile]:
         mean, scale = statistics
