@@ -364,3 +364,52 @@ def test_fp8_activations_keep_their_rounding_and_share_a_launch():
     exact = codes.double() @ torch.cat([q.double(), r.double()]).T * scale * s
     compiled = agrees(both, exact, x, q, r, s)
     assert compiled.report.fusions == {"linear": 2, "linear_group": 1}
+
+
+def pruned_codes(bits, zero, n, k):
+    """Codes whose columns 3 and 200 stand for zero. Those of 4 bits come two a byte."""
+    codes = torch.randint(2**bits, (n, k), device=DEVICE)
+    codes[:, [3, 200]] = zero
+    return (codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
+
+
+def unpacked(q):
+    return torch.stack([q & 15, q >> 4], -1).view(len(q), -1, 128)
+
+
+# The bits of a code, the code for zero, and the weights that the codes and the scales make.
+PRUNED = {
+    "signed": (8, 0, lambda q, s: q.view(torch.int8).to(s.dtype) * s[:, 0] / 16),
+    "signed_nibbles": (4, 0, lambda q, s: ((unpacked(q).to(torch.int8) ^ 8) - 8) * s),
+    "zero_point": (8, 131, lambda q, s: (q.to(s.dtype) - 131) * s[:, 0]),
+    "nibbles_less_eight": (4, 8, lambda q, s: (unpacked(q).to(s.dtype) - 8) * s),
+    "offset": (4, 4, lambda q, s: unpacked(q) * s + s * -4),
+    "divided": (4, 7, lambda q, s: (unpacked(q).to(s.dtype) - 7) / 37),
+}
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "dtype", "scale_dtype"),
+    [
+        (1, 24, 256, torch.float16, torch.float16),
+        (1, 1030, 2048, torch.bfloat16, torch.float32),
+        (2, 24, 256, torch.float16, torch.float32),
+        (5, 24, 256, torch.bfloat16, torch.bfloat16),
+    ],
+    ids=["one_row", "rounds", "two_rows", "several_rows"],
+)
+@pytest.mark.parametrize("name", PRUNED)
+@torch.no_grad()
+def test_an_outlier_that_meets_only_zeros_adds_nothing(name, rows, n, k, dtype, scale_dtype):
+    bits, zero, weight = PRUNED[name]
+
+    def product(x, q, s):
+        return F.linear(x, weight(q, s).flatten(1).to(x.dtype))
+
+    compiled = torch.compile(product, backend=(backend := Compiled()))
+    x = randn(rows, k, dtype=dtype, scale=0.02)
+    operands = pruned_codes(bits, zero, n, k), scales(n, k // 128, 1, dtype=scale_dtype) * 8
+    for outlier in (200, 6e4 if dtype == torch.float16 else 1e12):
+        x[0, 3], x[0, 200] = outlier, -outlier
+        assert_same_function(compiled, product, x, *operands)
+    assert backend.report.fused == {"dequantize": 1}, backend.reasons

@@ -17,6 +17,8 @@ from ntcompile.ops.gemm import Weight
 Bind = Callable[..., Any]
 
 LOAD_BYTES = 16
+# A scale of this many bits, times a code with its bias, is exact in float32.
+SHORT_BITS = 15
 # A word's four e4m3 codes as float32. Triton's own cast would first take the word apart.
 _WIDEN_FP8 = (
     "{ .reg .b16 low, high, a, b, c, d; .reg .b32 ab, cd; mov.b32 {low, high}, $4; "
@@ -58,6 +60,35 @@ class Quantised(Weight[Any]):
         return False
 
     @property
+    def sign_bit(self) -> int:
+        """What `sums_by_load` adds to each code, to make it unsigned."""
+        return 0
+
+    @property
+    def may_cancel(self) -> bool:
+        """Whether the sums of one row subtract a multiple of x."""
+        return self.has_offset or self.innermost.sign_bit > 0
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether a weight of zero is decoded as the difference of two products with `a`."""
+        return self.has_offset
+
+    @property
+    def scale_bits(self) -> int:
+        """Once bound, at most how many significant bits `a` has."""
+        return 0
+
+    @property
+    def can_fold(self) -> bool:
+        """Not if an offset follows a scale that `fold` would round, and so no longer cancels it."""
+        return True
+
+    @property
+    def shortens_scales(self) -> bool:
+        return self.is_biased and self.scale_bits > SHORT_BITS and self.can_fold
+
+    @property
     def innermost(self) -> Quantised:
         """The codes alone."""
         return self
@@ -72,11 +103,18 @@ class Quantised(Weight[Any]):
         """With `in_bytes`, each byte goes straight to the thread that the tensor cores want."""
         raise NotImplementedError
 
-    def split(self, tile: Tile, config: Any, ndim: int, a: Tile, b: Tile) -> tuple[Tile, ...]:
-        """Kernel: `a * weights + b` as the innermost codes' tile, and an `a` and a `b` for that.
+    def fold(self, tile: Tile, config: Any, ndim: int) -> tuple[Tile, ...]:
+        """Kernel: the innermost codes' tile, and the `a` and the `b` that make weights of it.
 
-        Those two are numbers, or (rows, runs) with `ndim` dimensions.
+        Those two are numbers, or (rows, runs) with `ndim` dimensions. A long scale is rounded, so
+        that a weight of zero is exactly zero, and an outlier of x that meets it adds nothing.
         """
+        return self.split(tile, config, ndim, 1.0, -0.0, self.shortens_scales)
+
+    def split(
+        self, tile: Tile, config: Any, ndim: int, a: Tile, b: Tile, shortens: bool
+    ) -> tuple[Tile, ...]:
+        """Kernel: `fold` for `a * weights + b`."""
         return tile, a, b
 
     def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
@@ -92,13 +130,14 @@ class Quantised(Weight[Any]):
         return ntl.reshape(weights, config.tile_shape)
 
     def _in_runs(self, tile: Tile, step: Tile, config: Any, run: int) -> Tile:
-        if config.dot_dtype == "torch.float32":  # Folding would round where the formula is exact.
+        # In float32, folding would round where the formula is exact.
+        if config.dot_dtype == "torch.float32" or not self.can_fold:
             return self.unfolded(tile, step, config, run)
-        codes, a, b = self.split(tile, config, 3, 1.0, -0.0)
+        codes, a, b = self.fold(tile, config, 3)
         return self.innermost.affine(codes, step, config, run, a, b)
 
-    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile]:
-        """Kernel: over the columns of each load, the sums of `codes * x` and of `x`, one row."""
+    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
+        """Kernel: over the columns of each load, the sums of `codes * x`, of `x` and of `|x|`."""
         raise NotImplementedError
 
     def as_halves(self, tile: Tile, config: Any) -> Tile:
@@ -157,7 +196,7 @@ class Float8(Quantised):
     def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
         return in_runs(config, self._values(tile, config), run) * a + b
 
-    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile]:
+    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
         inputs = by_load(config, x, 1)
         products = by_load(config, self._values(tile, config), config.block_n) * inputs
-        return ntl.sum(products, 2), ntl.sum(inputs, 2)
+        return ntl.sum(products, 2), ntl.sum(inputs, 2), ntl.sum(ntl.abs(inputs), 2)

@@ -8,9 +8,9 @@ import ninetoothed.language as ntl
 
 from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.gemm.binding import apply_epilogue
-from ntcompile.lowerings.gemm.scaled_sums import is_not_finite, row_sums
+from ntcompile.lowerings.gemm.scaled_sums import is_unsound, row_sums, without_padding
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
-from ntcompile.lowerings.gemm.streams import load_epilogue
+from ntcompile.lowerings.gemm.streams import load_epilogue, real_outputs
 from ntcompile.lowerings.gemm.weight_tiles import partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 
@@ -28,21 +28,40 @@ def inputs_of(config: SkinnyConfig, row: Any, step: Tile) -> tuple[Tile, Tile]:
 
 def step_sums(
     config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, scaled: bool
-) -> Tile:
+) -> tuple[Tile, Tile]:
+    """The sums, and their margins if they are `scaled`."""
     if scaled:
         return row_sums(config, weight, tile, x)
-    return partial_sums(config, weight, f32(weight.decode(tile, step, config)) * x)
+    return partial_sums(config, weight, f32(weight.decode(tile, step, config)) * x), 0.0
 
 
 def _add_step(config: SkinnyConfig, stream: Any, step: Tile, tile: Tile, inner_tile: Tile) -> None:
+    scaled = config.scales_sums
     for row in stream.rows:
         x, terms = inputs_of(config, row, step)
         if row.prologue is not None:
             row.terms = row.terms + terms
-        row.acc = row.acc + step_sums(config, stream.weight, tile, step, x, config.scales_sums)
+        sums, margins = step_sums(config, stream.weight, tile, step, x, scaled)
+        row.acc = row.acc + sums
+        row.margins = row.margins + margins
         if inner_tile is not None:
-            sums = step_sums(config, stream.inner_weight, inner_tile, step, x, config.scales_sums)
+            sums, margins = step_sums(config, stream.inner_weight, inner_tile, step, x, scaled)
             row.inner_acc = row.inner_acc + sums
+            row.inner_margins = row.inner_margins + margins
+
+
+def _margins(config: SkinnyConfig, stream: Any, weight: Any, acc: Tile, margins: Tile) -> Tile:
+    if weight is None:
+        return None
+    # Where nothing can cancel, the steps' own margins are left unused, and so cost nothing.
+    total = margins if weight.may_cancel else ntl.abs(acc)
+    return without_padding(config, total, real_outputs(config, stream))
+
+
+def _must_sum_again(config: SkinnyConfig, stream: Any, row: Any) -> Tile:
+    own = _margins(config, stream, stream.weight, row.acc, row.margins)
+    inner = _margins(config, stream, stream.inner_weight, row.inner_acc, row.inner_margins)
+    return is_unsound(own, inner)
 
 
 def _sum_again(config: SkinnyConfig, weight: Any, row: Any) -> Tile:
@@ -50,7 +69,8 @@ def _sum_again(config: SkinnyConfig, weight: Any, row: Any) -> Tile:
     # Times one. If the compiler knew the step, it would hold on to the first pass's registers.
     for step in range(config.steps * ntl.num_programs(1)):
         x, _ = inputs_of(config, row, step)
-        acc += step_sums(config, weight, weight.load(step), step, x, False)
+        sums, _ = step_sums(config, weight, weight.load(step), step, x, False)
+        acc += sums
     return ntl.sum(acc, 1)
 
 
@@ -71,7 +91,7 @@ def project_each_row(config: SkinnyConfig, stream: Any) -> None:
 
     for row in stream.rows:
         row.acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
-        row.inner_acc = row.acc
+        row.inner_acc, row.margins, row.inner_margins = row.acc, row.acc, row.acc
         if row.prologue is not None:
             row.terms = ntl.zeros((config.chunks, config.block_k), ntl.float32)
             row.statistics = row.prologue.statistics(config, row.x)
@@ -87,7 +107,7 @@ def project_each_row(config: SkinnyConfig, stream: Any) -> None:
         factor = 1.0 if row.prologue is None else row.prologue.factor(config, row.terms)
         inner = ntl.sum(row.inner_acc, 1)
         sums = ntl.sum(row.acc, 1)
-        if config.scales_sums and is_not_finite(sums if inner_tile is None else sums + inner):
+        if config.scales_sums and _must_sum_again(config, stream, row):
             sums = _sum_again(config, stream.weight, row)
             if inner_tile is not None:
                 inner = _sum_again(config, stream.inner_weight, row)

@@ -34,9 +34,8 @@ def _in_halves(config: Any, words: Tile, rest: int) -> Tile:
     return ntl.join(ntl.cast(both, ntl.int16), ntl.cast(both >> 16, ntl.int16))
 
 
-def _unscale(inputs: Tile) -> Tile:
+def _unscale(size: Tile) -> Tile:
     """Infinite, so that the sums are made again, if they underflow or subnormals are flushed."""
-    size = ntl.sum(ntl.abs(inputs), 2)
     smallest = ntl.cast(ntl.full(size.shape, 1, ntl.int32), ntl.float32, bitcast=True)
     is_lost = (size > 0) & (size * 2.0 ** (_X_POWER - _SUBNORMAL_BITS) * smallest == 0)
     return ntl.where(is_lost, INFINITY, _UNSCALE)
@@ -77,6 +76,10 @@ class Integers(Quantised):
     @property
     def sign_bit(self) -> int:
         return self.signed << (self.bits - 1)
+
+    @property
+    def is_biased(self) -> bool:
+        return True
 
     @property
     def sign_bits(self) -> int:
@@ -142,38 +145,35 @@ class Integers(Quantised):
     def _shift_of(self, index: Tile) -> Tile:
         return ((self.shift_table >> (3 * (index % self.count))) & 7) * 4
 
-    def _less(self, config: Any, values: Tile, bias: int, a: Tile, b: Tile) -> Tile:
-        # Folded into `b`, the bias costs 8 bits, which only a 16-bit product can spare.
-        if config.dot_dtype == "torch.float32":
-            return (values - (bias + self.sign_bit)) * a + b
+    def _less(self, values: Tile, bias: int, a: Tile, b: Tile) -> Tile:
         return values * a + (b - a * (bias + self.sign_bit))
 
-    def _unbiased(self, config: Any, values: Tile, is_upper: Tile, a: Tile, b: Tile) -> Tile:
+    def _unbiased(self, values: Tile, is_upper: Tile, a: Tile, b: Tile) -> Tile:
         """The compiler knows `is_upper` for each register, and so computes one side."""
-        upper, lower = self._less(config, values, 16, a, b), self._less(config, values, 256, a, b)
+        upper, lower = self._less(values, 16, a, b), self._less(values, 256, a, b)
         return ntl.where(is_upper[None, None, :], upper, lower)
 
     def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
         words = ntl.cast(tile, ntl.int32)
         if self.span > 1:
             values = self._biased(words >> self._shift_of(config.columns(step) // self.span), 0)
-            return self._less(config, in_runs(config, values, run), 256, a, b)
+            return self._less(in_runs(config, values, run), 256, a, b)
         values = in_runs(config, self._fields(words, False), run)
-        return self._unbiased(config, values, self._shift_of(ntl.arange(0, run)) % 8 > 0, a, b)
+        return self._unbiased(values, self._shift_of(ntl.arange(0, run)) % 8 > 0, a, b)
 
     def _row_in_stored_order(self, x: Tile, config: Any) -> Tile:
         return x
 
-    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile]:
+    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
         inputs = by_load(config, self._row_in_stored_order(x, config), 1)
         unsigned = ntl.cast(tile, ntl.int32) ^ self.sign_bits
         values = by_load(config, self._fields(unsigned, True), config.block_n)
         shifts = self._shift_of(ntl.arange(0, config.fold))[None, None, :]
         places = ntl.where(shifts < _SUBNORMAL_BITS, shifts, shifts - 8)
         powers = ntl.cast((127 + _X_POWER - places) << _EXPONENT_PLACE, ntl.float32, bitcast=True)
-        sums = ntl.sum(values * (inputs * powers), 2) * _unscale(inputs)
-        totals = ntl.sum(inputs, 2)
-        return sums - totals * self.sign_bit if self.signed else sums, totals
+        totals, sizes = ntl.sum(inputs, 2), ntl.sum(ntl.abs(inputs), 2)
+        sums = ntl.sum(values * (inputs * powers), 2) * _unscale(sizes)
+        return sums - totals * self.sign_bit if self.signed else sums, totals, sizes
 
     def _pair(self, config: Any, words: Tile) -> Tile:
         """The lowest nibbles of each word's halves, along a new dimension."""
@@ -245,7 +245,7 @@ class TilePacked(Integers):
 
     def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
         values = in_runs(config, self._by_column(self._fields(tile, False), config.tile_size), run)
-        return self._unbiased(config, values, ntl.arange(0, run) // 8 % 2 > 0, a, b)
+        return self._unbiased(values, ntl.arange(0, run) // 8 % 2 > 0, a, b)
 
     def in_stored_order(self, values: Tile, config: Any) -> Tile:
         return self._as_stored(values, config.tile_size)

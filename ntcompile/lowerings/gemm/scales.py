@@ -11,8 +11,10 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arithmetic import Tile, f32
-from ntcompile.lowerings.gemm.codes import Bind, Quantised
+from ntcompile.lowerings.gemm.codes import SHORT_BITS, Bind, Quantised
 from ntcompile.ops.base import widen
+
+_FLOAT16_BITS, _FLOAT32_BITS = 11, 24
 
 
 def _apply(operation: str, left: Any, right: Any) -> Any:
@@ -21,6 +23,12 @@ def _apply(operation: str, left: Any, right: Any) -> Any:
     if operation == "sub":
         return left - right
     return left * right if operation == "mul" else left / right
+
+
+def _shortened(scale: Tile) -> Tile:
+    step = 1 << (_FLOAT32_BITS - SHORT_BITS)
+    bits = (ntl.cast(f32(scale), ntl.int32, bitcast=True) + step // 2) & -step
+    return ntl.cast(bits, ntl.float32, bitcast=True)
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,16 @@ class Rescaled(Quantised):
     block_k: int = 0
     # In a kernel, whether each step has operands of its own.
     varies: bool = field(default=False, kw_only=True)
+    # In a kernel, whether the operand is a factor that is stored in at most 16 bits.
+    is_short: bool = field(default=False, kw_only=True)
 
     @property
     def is_number(self) -> bool:
         return isinstance(self.operand, float)
+
+    @property
+    def is_scale(self) -> bool:
+        return self.operation in ("mul", "div")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,7 +79,20 @@ class Rescaled(Quantised):
 
     @property
     def has_offset(self) -> bool:
-        return self.operation in ("add", "sub") or self.codes.has_offset
+        return not self.is_scale or self.codes.has_offset
+
+    @property
+    def is_biased(self) -> bool:
+        return not self.is_scale or self.codes.is_biased
+
+    @property
+    def scale_bits(self) -> int:
+        own = _FLOAT16_BITS if self.is_short else _FLOAT32_BITS
+        return self.codes.scale_bits + self.is_scale * own
+
+    @property
+    def can_fold(self) -> bool:
+        return self.codes.can_fold and (self.is_scale or self.codes.scale_bits <= SHORT_BITS)
 
     @property
     def innermost(self) -> Quantised:
@@ -89,10 +116,12 @@ class Rescaled(Quantised):
 
     def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Rescaled:
         codes, operand = self.codes.bound_in_runs(bind, run, in_bytes), self.operand
+        is_short = self.operation == "mul" and not self.is_number and operand.itemsize <= 2
         if not self.is_number:
             layout = {"row_dims": 2, "column_dims": 2, "columns": run, "is_streamed": False}
             operand = bind(self._repeated(run), **layout, padding=int(self.operation == "div"))
-        return replace(self, codes=codes, operand=operand, block_k=run, varies=self.block_k > 0)
+        bound = replace(self, codes=codes, operand=operand, block_k=run)
+        return replace(bound, varies=self.block_k > 0, is_short=is_short)
 
     def load(self, step: Tile) -> Tile:
         if self.is_number:
@@ -124,11 +153,16 @@ class Rescaled(Quantised):
         operand = ntl.reshape(f32(stored), (config.tile_rows, config.block_k // self.block_k))
         return operand if ndim == 2 else ntl.expand_dims(operand, 2), codes
 
-    def split(self, tile: Tile, config: Any, ndim: int, a: Tile, b: Tile) -> tuple[Tile, ...]:
+    def split(
+        self, tile: Tile, config: Any, ndim: int, a: Tile, b: Tile, shortens: bool
+    ) -> tuple[Tile, ...]:
         operand, codes = self._operand_of(tile, config, ndim)
-        if self.operation == "mul" or self.operation == "div":
-            return self.codes.split(codes, config, ndim, _apply(self.operation, a, operand), b)
-        return self.codes.split(codes, config, ndim, a, _apply(self.operation, b, a * operand))
+        if self.is_scale:
+            scale = _apply(self.operation, a, operand)
+            a = _shortened(scale) if shortens else scale
+        else:
+            b = _apply(self.operation, b, a * operand)
+        return self.codes.split(codes, config, ndim, a, b, shortens)
 
     def unfolded(self, tile: Tile, step: Tile, config: Any, run: int) -> Tile:
         operand, codes = self._operand_of(tile, config, 3)

@@ -12,9 +12,14 @@ import ninetoothed.language as ntl
 
 from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.gemm.binding import apply_epilogue
-from ntcompile.lowerings.gemm.scaled_sums import add_scaled_dot, is_not_finite
+from ntcompile.lowerings.gemm.scaled_sums import (
+    add_scaled_dot,
+    is_dot_unsound,
+    no_terms,
+    without_padding,
+)
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
-from ntcompile.lowerings.gemm.streams import load_epilogue
+from ntcompile.lowerings.gemm.streams import load_epilogue, real_outputs
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 
@@ -31,20 +36,21 @@ def _over_chunks(config: SkinnyConfig, acc: Tile) -> Tile:
 
 
 def _add_dot(
-    config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, acc: Tile, scaled: bool
-) -> Tile:
-    if scaled:
-        return add_scaled_dot(config, weight, tile, x, acc)
-    return add_dot(config, weight, tile, step, x, acc)
+    config: SkinnyConfig, weight: Any, tile: Tile, step: Tile, x: Tile, acc: Tile, terms: Tile
+) -> tuple[Tile, Tile]:
+    if terms is None:
+        return add_dot(config, weight, tile, step, x, acc), None
+    return add_scaled_dot(config, weight, tile, x, acc, terms)
 
 
-def _dots(config: SkinnyConfig, stream: Any, rows: Any, scaled: bool) -> tuple[Tile, Tile]:
-    """The products of the stream's weight, and of its inner one."""
+def _dots(config: SkinnyConfig, stream: Any, rows: Any, scaled: bool) -> tuple[Tile, ...]:
+    """The products of the stream's weight and of its inner one, and whether to make them again."""
     if config.is_batched:
         acc = ntl.zeros((config.chunks, config.block_n, config.block_m), ntl.float32)
     else:
         acc = ntl.zeros((config.tile_rows, config.chunks * config.block_m), ntl.float32)
-    inner_acc = acc
+    terms = no_terms(config) if scaled else None
+    inner_acc, inner_terms = acc, terms
     weight, inner = stream.weight, stream.inner_weight
     # A group's scales come one step ahead. With two, Triton would not pipeline the loop.
     ahead = weight.load_ahead(0)
@@ -55,20 +61,30 @@ def _dots(config: SkinnyConfig, stream: Any, rows: Any, scaled: bool) -> tuple[T
         x = ntl.trans(x, 0, 2, 1) if config.is_batched else ntl.trans(x)
         tile = weight.load_rest(step, ahead)
         ahead = weight.load_ahead(following)
-        acc = _add_dot(config, weight, tile, step, x, acc, scaled)
+        acc, terms = _add_dot(config, weight, tile, step, x, acc, terms)
         if inner is not None:
             inner_tile = inner.load_rest(step, inner_ahead)
             inner_ahead = inner.load_ahead(following)
-            inner_acc = _add_dot(config, inner, inner_tile, step, x, inner_acc, scaled)
+            inner_acc, inner_terms = _add_dot(
+                config, inner, inner_tile, step, x, inner_acc, inner_terms
+            )
     sums = _over_chunks(config, acc)
-    return sums, sums if inner is None else _over_chunks(config, inner_acc)
+    inner_sums = sums if inner is None else _over_chunks(config, inner_acc)
+    if not scaled:
+        return sums, inner_sums, 0
+    outputs = real_outputs(config, stream)
+    again = is_dot_unsound(config, weight, without_padding(config, sums, outputs), terms)
+    if inner is not None:
+        real_sums = without_padding(config, inner_sums, outputs)
+        again |= is_dot_unsound(config, inner, real_sums, inner_terms)
+    return sums, inner_sums, again
 
 
 def project_rows(config: SkinnyConfig, stream: Any, rows: Any) -> None:
     pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
     pdl_launch_dependents(config)
     load_epilogue(config, rows)
-    sums, inner_sums = _dots(config, stream, rows, config.scales_sums)
-    if config.scales_sums and is_not_finite(sums + inner_sums):
-        sums, inner_sums = _dots(config, stream, rows, False)
+    sums, inner_sums, again = _dots(config, stream, rows, config.scales_sums)
+    if config.scales_sums and again:
+        sums, inner_sums, _ = _dots(config, stream, rows, False)
     rows.output = apply_epilogue(rows.epilogue, sums, inner_sums)

@@ -11,7 +11,7 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import dot, f32
+from ntcompile.lowerings.arithmetic import Tile, dot, f32
 from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.weight_tiles import Matrix, bind_weight
@@ -19,7 +19,7 @@ from ntcompile.ops import Gemm
 from ntcompile.ops.gemm import Projection, Prologue, Weight
 from ntcompile.runtime import Symbol
 
-_VARIABLES = ("acc", "inner_acc", "terms", "statistics")
+_VARIABLES = ("acc", "inner_acc", "margins", "inner_margins", "terms", "statistics")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Rows:
     output: Symbol
     acc: Symbol
     inner_acc: Symbol
+    margins: Symbol
+    inner_margins: Symbol
     terms: Symbol
     statistics: Symbol
 
@@ -42,6 +44,8 @@ class Stream:
 
     start: int
     end: int
+    # The outputs of its last program, if that is not full.
+    remainder: int
     weight: Weight[Matrix]
     inner_weight: Weight[Matrix] | None
     rows: tuple[Rows, ...]
@@ -53,6 +57,14 @@ class Stream:
     @property
     def has_operands(self) -> bool:
         return bool(self.rows[0].epilogue.loads)
+
+
+def real_outputs(config: SkinnyConfig, stream: Any, first: Tile = 0) -> Tile:
+    """How many of this program's outputs from `first` on exist, or None if all do."""
+    if not stream.remainder:
+        return None
+    is_last = ntl.program_id(0) == stream.end - 1
+    return ntl.where(is_last, stream.remainder, config.block_n * config.rounds) - first
 
 
 def load_epilogue(config: SkinnyConfig, rows: Any) -> None:
@@ -99,11 +111,12 @@ class _Binder(Binding):
             stored = self.operand(output[part].T, f"{columns} {self.m}", "output")
             variables = (Symbol(f"{stored.name}_{name}") for name in _VARIABLES)
             rows.append(Rows(x, prologue, epilogue, stored, *variables))
-        end = start + triton.cdiv(width, self.config.block_n * self.config.rounds)
-        inner = projection.inner
+        per_program = self.config.block_n * self.config.rounds
+        end, inner = start + triton.cdiv(width, per_program), projection.inner
         return Stream(
             start,
             end,
+            width % per_program if self.config.scales_sums else 0,
             bind_weight(self, self.config, projection.weight),
             None if inner is None else bind_weight(self, self.config, inner.weight),
             tuple(rows),
