@@ -16,7 +16,7 @@ def adapters(x, weights):
 def steps(x, weights):
     y = F.linear(x, weights[0])
     for weight in weights:
-        y = (y + weight[:1]).relu()
+        y = y + weight[:1]
     return y
 
 
