@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections import Counter
 
 import torch
@@ -9,6 +10,7 @@ from numerics import assert_within_promise, in_float64
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ntcompile import Report
@@ -121,6 +123,13 @@ def check(function, *inputs, fused=None, declined=None, gone=(), inductor=False,
         assert declined in backend.reasons
     assert not [name for name in gone if backend.calls[name]], backend.reasons
     return backend
+
+
+def preloading(compiled, *inputs):
+    """For each of our matmuls in Inductor's code, whether it loads its weights early."""
+    _, (code,) = run_and_get_code(compiled, *inputs)
+    calls = [line for line in code.splitlines() if not line.strip().startswith("#")]
+    return [flag == "True" for flag in re.findall(r"preload_weights=(\w+)", "\n".join(calls))]
 
 
 def wide(x):

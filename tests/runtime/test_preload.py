@@ -1,14 +1,12 @@
 """Which products load their weights while the kernels before them still run."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from compiled import preloading
 from numerics import randn
-from torch._inductor.utils import run_and_get_code
 
 from ntcompile.runtime import extern
 
@@ -22,9 +20,7 @@ def parameters(*shapes):
 @torch.no_grad()
 def preloads(function, *weights, **options):
     compiled = torch.compile(function, backend="ntops", options=options)
-    _, (code,) = run_and_get_code(compiled, randn(1, 32, **BF16), *weights)
-    calls = [line for line in code.splitlines() if not line.strip().startswith("#")]
-    return [flag == "True" for flag in re.findall(r"preload_weights=(\w+)", "\n".join(calls))]
+    return preloading(compiled, randn(1, 32, **BF16), *weights)
 
 
 def layers(x, *weights):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import Compiled, assert_same_function, check
-from numerics import randn
+from compiled import Compiled, check, preloading
+from numerics import assert_within_promise, in_float64, randn
 from spellings import ATTENTIONS, RMS_NORMS
 
 import ntcompile
@@ -98,16 +98,20 @@ def test_weights_written_just_before_a_call_are_seen(rows):
         return x
 
     shapes = (4864, 2048), (4864, 2048), (2048, 4864)
-    weights = [torch.zeros(shape, device="cuda", **BF16) for shape in shapes]
+    # Only a static input, such as a parameter, is ever loaded early.
+    weights = [torch.nn.Parameter(torch.zeros(shape, device="cuda", **BF16)) for shape in shapes]
     inputs = randn(rows, 2048, **BF16), randn(2048, **BF16), *weights
     compiled = torch.compile(mlp, backend="ntops")
+    assert preloading(compiled, *inputs) == [False, *[True] * 5]
     for _ in range(5):
+        torch.cuda._sleep(50_000_000)  # The writes and the call then run back to back.
         for weight in weights:
             weight.normal_(std=0.02)
         hurried = compiled(*inputs)
         torch.cuda.synchronize()
         assert torch.equal(hurried, compiled(*inputs))
-    assert_same_function(compiled, mlp, *inputs)
+    exact = mlp(*map(in_float64, inputs))
+    assert_within_promise(hurried, mlp(*inputs), exact)
 
 
 @pytest.mark.parametrize("width", [1500, 2048, 3000, 4096, 4500])

@@ -11,9 +11,9 @@ from processes import ROOT
 from tiny_models import tiny_model, tokens
 
 from ntcompile.tools.bench import widening
-from ntcompile.tools.bench.compare import Case, compare
+from ntcompile.tools.bench.compare import Case, _error, compare
 from ntcompile.tools.bench.contender import EAGER, Contender, Runner, ntops
-from ntcompile.tools.bench.workloads import Decode, Prefill, Workload
+from ntcompile.tools.bench.workloads import Decode, Prefill, Train, Workload
 
 
 @pytest.mark.parametrize("benchmark_name", ["end_to_end", "single_kernels"])
@@ -49,6 +49,19 @@ def test_a_crowded_contender_tries_again_and_a_wrong_one_is_not_timed():
     ((_, crowded, wrong),) = compare([case], jobs=2)
     assert crowded.milliseconds > 0 and crowded.first_call_s is None
     assert wrong.milliseconds is None and "times what is allowed" in wrong.failure
+
+
+@torch._functorch.config.patch(force_non_lazy_backward_lowering=False)  # `Train` turns it on.
+def test_a_small_gradient_that_is_wrong_is_not_hidden_by_a_large_one():
+    model = tiny_model("llama", dtype=torch.bfloat16, num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.weight.data.zero_()  # The keys' weight then has no gradient at all.
+    attention.k_proj.weight.data.mul_(1e-3)  # And the queries' weight a tiny one.
+    eager, eps = Runner(EAGER, Train(batch=1, length=8), model), torch.finfo(torch.bfloat16).eps
+    exact, expected = eager.reference(), eager.prepare()["outputs"]
+    assert _error(expected, expected, exact, eps) <= 1
+    attention.q_proj.weight.register_hook(torch.neg)
+    assert _error(eager.prepare()["outputs"], expected, exact, eps) > 1
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

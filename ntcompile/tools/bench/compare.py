@@ -102,10 +102,11 @@ def _progress(message: str) -> None:
 
 
 def _error(outputs: list[Tensor], eager: list[Tensor], exact: list[Tensor], eps: float) -> float:
-    shares = [
-        (output - right).abs().max() / (2 * (plain - right).abs().max() + eps * right.abs().max())
-        for output, plain, right in zip(outputs, eager, exact, strict=True)
-    ]
+    shares = []
+    for output, plain, right in zip(outputs, eager, exact, strict=True):
+        error = (output - right).abs().max()
+        allowed = 2 * (plain - right).abs().max() + eps * right.abs().max()
+        shares.append(error / allowed if error else error)  # A gradient may be all zeros.
     return float(torch.stack(shares).max())
 
 

@@ -284,4 +284,7 @@ class Train(Workload):
         return self._gradients()
 
     def _gradients(self) -> list[Tensor]:
-        return [torch.cat([_sample(weight.grad.flatten()) for weight in self.model.parameters()])]
+        """Each is judged on its own, or the largest would hide the errors of the others."""
+        samples = [_sample(weight.grad.flatten()) for weight in self.model.parameters()]
+        # Views of one tensor, since each storage that goes to another process takes an open file.
+        return list(torch.cat(samples).cpu().split([len(sample) for sample in samples]))
