@@ -18,7 +18,8 @@ from ntcompile.fx.editing import Editor, detach_sizes, refresh_views
 from ntcompile.fx.memo import remembering
 from ntcompile.fx.motion import erase_unused
 from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_room_for_a_kernel
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require_room_for_a_kernel
+from ntcompile.fx.scalars import assuming
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.options import Options
 from ntcompile.passes import checkpointing, dynamic_floats, ranking, saved_tensors
@@ -31,6 +32,11 @@ from ntcompile.report import Declined, Report
 from ntcompile.runtime.cache import fingerprint
 from ntcompile.runtime.trace import log_artifact
 
+_CHANGING_NUMBER = (
+    "it needs a constant, and has a dynamic factor, exponent or other number that changes from "
+    "call to call"
+)
+
 
 class Passes(CustomGraphPass):
     """Inductor calls this on each functional graph, after `preserve` has seen Dynamo's."""
@@ -41,14 +47,14 @@ class Passes(CustomGraphPass):
         options: Options,
         user_passes: list[Any],
         report: Report | None,
-        fuses: bool = True,
     ) -> None:
         self.options = options
         self.user_passes = user_passes
-        self.settings = dynamic_floats.find_settings(module)
+        self.floats = dynamic_floats.find_floats(module)
+        self.settings = dynamic_floats.find_settings(self.floats)
         # A user's pattern comes before ours, which might take a part of it.
         rules = [*(user.rule for user in options.patterns), *RULES]
-        self.rules = [*rules, *([DECOMPOSE_MATMUL] if options.descent else [])] if fuses else []
+        self.rules = [rule for rule in rules if options.descent or rule is not DECOMPOSE_MATMUL]
         self.cacheable = report is None and options.dump is None
         self.report = report or Report()
         self.faulty: set[str] = set()
@@ -99,28 +105,56 @@ class Passes(CustomGraphPass):
         settings = dynamic_floats.Settings(graph, self.settings)
         self._run(Stage.PATTERN, graph, settings)
         if settings.inputs:
-            with settings.assumed_constant():
+            with assuming(graph, settings.values):
                 for rule, node in self._anchors(Stage.PATTERN, graph):
-                    with self._contained(rule.name, node), contextlib.suppress(Decline):
-                        if match := self._match(rule, node):
-                            settings.need(match.interior())
+                    if match := self._peek(rule, node):
+                        settings.need(match.interior())
         settings.retrace_if_needed()
 
     def _anchors(self, stage: Stage, graph: Graph) -> Iterator[tuple[Rule, Node]]:
         for rule in self.rules:
-            if rule.stage is stage:
-                for node in calls_of(graph, *rule.anchors):
-                    if not (rule.is_reported and is_backward(node)):
-                        yield rule, node
+            if rule.stage is not stage:
+                continue
+            for node in calls_of(graph, *rule.anchors):
+                if rule.name in self.options.disable:
+                    self._note_skipped(rule, node)
+                    break
+                if not (rule.is_reported and is_backward(node)):
+                    yield rule, node
+
+    def _note_skipped(self, rule: Rule, first_anchor: Node) -> None:
+        if all(declined.pattern != rule.name for declined in self.report.declined):
+            self._decline(rule, first_anchor, "`ntops.disable` names it")
 
     def _run(
         self, stage: Stage, graph: Graph, settings: dynamic_floats.Settings | None = None
     ) -> int:
-        return sum(self._apply(*anchor, settings) for anchor in self._anchors(stage, graph))
+        """Returns the number of rewrites."""
+        explains = not self.cacheable and stage is not Stage.PRESERVE
+        numbers = dynamic_floats.example_numbers(graph, self.floats) if explains else {}
+        rewrites = 0
+        for rule, node in self._anchors(stage, graph):
+            if numbers and rule.is_reported and self._needs_constants(rule, node, numbers):
+                self._decline(rule, node, _CHANGING_NUMBER)
+            else:
+                rewrites += self._apply(rule, node, settings)
+        return rewrites
+
+    def _needs_constants(self, rule: Rule, node: Node, numbers: dict[Any, float]) -> bool:
+        """A rule takes a number that may change for any other step, and so cannot name it."""
+        if self._peek(rule, node):
+            return False
+        with assuming(node.graph, numbers):
+            return self._peek(rule, node) is not None
+
+    def _peek(self, rule: Rule, node: Node) -> Match | None:
+        """The match at `node`, with no record of a near miss."""
+        with self._contained(rule.name, node), contextlib.suppress(Decline):
+            return self._match(rule, node)
+        return None
 
     def _match(self, rule: Rule, node: Node) -> Match | None:
         if (match := rule.match(node)) is not None and rule.is_reported:
-            require(rule.name not in self.options.disable, "`ntops.disable` names it")
             require_room_for_a_kernel(node)
         return match
 
@@ -143,7 +177,7 @@ class Passes(CustomGraphPass):
             self._decline(rule, node, str(error) if is_near_miss else self._blame(rule.name, node))
             return False
         counts = {Stage.PATTERN: self.report.fused, Stage.FUSION: self.report.fusions}
-        if rule.stage in counts and not is_backward(node):
+        if rule.is_reported and rule.stage in counts and not is_backward(node):
             if left is None:
                 counts[rule.stage][rule.name] += 1
             else:

@@ -1,5 +1,6 @@
 """Products of few rows, the neighbours that they take in, and the reasons where they do not."""
 
+import functools
 import math
 
 import pytest
@@ -141,6 +142,14 @@ def test_a_near_miss_has_a_reason_and_a_line(fusion, reason, function):
     assert declined.source.startswith((__file__, norm.__code__.co_filename))
 
 
+def test_a_long_epilogue_is_cut():
+    def repeated(x, w):
+        return functools.reduce(lambda y, _: y.relu() * -0.5 + 1, range(7), x @ w)
+
+    compiled = check(repeated, randn(2, 32, **BF16), *weights((32, 32)), declined="at most 16")
+    assert compiled.report.fusions == {"linear": 1, "linear_epilogue": 16}
+
+
 def test_gradients_are_a_reason():
     inputs = randn(2, 32, **BF16).requires_grad_(), *weights((32, 32))
     check(F.linear, *inputs, declined="torch.no_grad")
@@ -238,6 +247,15 @@ def test_adapters_ride_along(dtype, rows):
     assert compiled.report.fusions["linear_lora"] == 3 and launches(compiled) == {
         "ntcompile.gemm": 4
     }
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_an_adapter_with_a_bias(rows):
+    def adapted(x, weight, a, b, bias):
+        return F.linear(x, weight) + F.linear(F.linear(x, a), b, bias) * 1.5
+
+    inputs = randn(rows, 32, **BF16), *weights((48, 32), (4, 32), (48, 4), (48,))
+    assert check(adapted, *inputs).report.fusions == {"linear": 3, "linear_lora": 1}
 
 
 @pytest.mark.parametrize("rows", [1, 5])

@@ -20,8 +20,10 @@ from ntcompile.fx.nodes import (
     argument,
     aten,
     calls,
+    downstream,
     dtype,
     follow_single_user,
+    is_backward,
     is_size,
     is_tensor,
     shape,
@@ -45,9 +47,12 @@ from ntcompile.fx.views import (
     first_input,
     holds,
     is_cast,
+    is_elementwise,
     is_reshape,
     is_widening,
+    nearby_sources,
     skip_while,
+    uncast,
     view_root,
     widened,
 )
@@ -58,18 +63,27 @@ from ntcompile.patterns.attention.backward import (
     read_gradients,
     replace_gradients,
 )
-from ntcompile.patterns.attention.dropout import draw, read_dropout, require_free_to_draw
+from ntcompile.patterns.attention.dropout import (
+    Dropout,
+    draw_instead,
+    read_dropout,
+    why_not_to_draw,
+)
 from ntcompile.patterns.attention.heads import require_head_sizes
 from ntcompile.patterns.attention.masks import build_mask, require_one_mask
 from ntcompile.patterns.attention.preserve_sdpa import was_declined
 from ntcompile.patterns.attention.scores import (
     Scores,
+    is_softmax,
     is_transparent,
     made_safe,
     read_logits,
     softmax_input,
     with_factors,
 )
+
+# The steps from a softmax's exponent to the second product, with room for casts and views.
+_MAX_STEPS = 8
 
 
 def _split_sinks(x: Node) -> tuple[Node, Node | None]:
@@ -120,7 +134,10 @@ def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | N
     if product is not None and known(shape(weights)[-1] == keys):
         return product
     if not calls(scores.product, aten.mm):
-        require(not any(map(_is_dropout, following)), "its dropout is not the plain one")
+        if len(following) == 1:
+            require(not _is_dropout(following[0]), "its dropout is not the plain one")
+            is_on_the_right = product is None and calls(following[0], aten.bmm)
+            require(not is_on_the_right, "the attention weights are their matmul's right operand")
         only_returned = all(user.op == "output" for user in following)
         require(only_returned, "the attention weights are changed or used elsewhere")
     return None
@@ -220,8 +237,8 @@ def match(weights: Node) -> Match | None:
         read_gradients(scores, Softmax(weights, bool(sinks), dropout), root) if plain else None
     )
     if dropout:
-        require(plain, "it has dropout, and would need a gradient that the kernel lacks")
-        require_free_to_draw(dropout.rate, (mask[0] for mask in scores.masks))
+        require(not (reason := why_not_to_draw(dropout.rate)), reason or "")
+        require(equal(shape(dropout.kept)[-2:], [queries, keys]), "its dropout is in another shape")
     # The backward wants the gradients of the operands as they are.
     (query_factor, query), (key_factor, key) = (_operand(n, bool(gradients)) for n in (left, right))
     require_supported(map(value, (root, query, key, values)))
@@ -249,7 +266,7 @@ def match(weights: Node) -> Match | None:
             value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
             # A 16-bit result hides the mask's rounding, and a sink would not shift with it.
             **build_mask(edit, scores, centres=dtype(root) == torch.float32 and sinks is None),
-            **(draw(edit, dropout.rate, query_rows, key_rows) if dropout else {}),
+            **(_noise(edit, dropout, batch, heads) if dropout else {}),
             scale=scale,
             softcap=scores.softcap,
             sinks=sinks and _select_heads(edit, sinks),
@@ -263,8 +280,6 @@ def match(weights: Node) -> Match | None:
         if shuffle:
             output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
         edit.replace(root, output)
-        if dropout:
-            edit.remove(first_input(dropout.kept))
 
     inputs = [query, key, values, sinks, *(part[0] for part in (*scores.masks, *scores.factors))]
     found = Match(root=root, inputs=inputs, rewrite=rewrite)
@@ -303,10 +318,35 @@ def _descendants(start: Node, within: set[Node]) -> set[Node]:
     return found
 
 
+def _noise(edit: Editor, dropout: Dropout, batch: Any, heads: Any) -> dict[str, Any]:
+    query_noise, key_noise = (
+        edit.reshape(words, edit.find_sizes([batch, heads, shape(words)[-1]]))
+        for words in draw_instead(edit, dropout.draws)
+    )
+    return {"dropout": dropout.rate, "query_noise": query_noise, "key_noise": key_noise}
+
+
 def _select_heads(edit: Editor, sinks: Node) -> Node:
     for dim in (3, 2, 0):
         sinks = edit.call(aten.select.int, sinks, dim, 0)
     return sinks
 
 
-RULES = [Rule("attention", Stage.PATTERN, (aten.div,), match)]
+def decline_other_softmaxes(total: Node) -> None:
+    """Exponentials of scores that are summed, and that reach a second product in another way."""
+    if not calls(powers := uncast(first_input(total)), aten.exp):
+        return
+    logits = uncast(first_input(powers))
+    following = [n for n in downstream(logits, is_elementwise, _MAX_STEPS) if not is_backward(n)]
+    is_read = any(map(is_softmax, following))
+    is_between = all(
+        any(calls(node, aten.bmm, aten.baddbmm) for node in nodes)
+        for nodes in (nearby_sources(logits), following)
+    )
+    require(is_read or not is_between, "its weights are not `exp(x) / exp(x).sum()`")
+
+
+RULES = [
+    Rule("attention", Stage.PATTERN, (aten.div,), match),
+    Rule("attention", Stage.PATTERN, (aten.sum,), decline_other_softmaxes),
+]
