@@ -35,7 +35,7 @@ REPLAYED = [
 ]
 
 IN_THEIR_LOOP = [*TUNED[:2], GRAPHS[0]]
-IN_OUR_LOOP = [inductor("inductor, descent, our loop", options=_DESCENT, loop={}), ntops(loop={})]
+IN_OUR_LOOP = [ntops(loop={})]
 VARIANTS = [
     ntops("ntops, sampled", loop={"do_sample": True, "top_k": 50, "top_p": 0.9}),
     ntops("ntops, streamed", loop={"streamer": True}),
@@ -92,9 +92,6 @@ def _quantized() -> Iterator[Case]:
     for name in (None, "fp8", "int4", "int4-tiled"):
         model, case = Model(LARGE, layers=8, quantized=name), f"batch 16, {name or 'bf16'}"
         yield Case(f"quantized, {case}, 8B/8", model, Replayed(16), REPLAYED[-1:])
-    for name in ("fp8", "int4-tiled"):
-        model = Model(LARGE, quantized=name)
-        yield Case(f"quantized, generate, {name}, {LARGE}", model, Generate(), IN_OUR_LOOP[1:])
 
 
 def _experts() -> Iterator[Case]:
@@ -106,13 +103,8 @@ def _experts() -> Iterator[Case]:
     yield Case("experts, prefill, A3B/8", Model(A3B, layers=8), Prefill(), GRAPHS)
     model = Model(MIXTRAL, layers=4, experts="batched_mm")
     yield Case(f"experts, batch 1, {MIXTRAL}/4", model, Replayed(checked_steps=20), REPLAYED)
-    # Its windows keep their length in a Python int, which a replayed step would capture.
-    model = Model(GPT_OSS, "eager", layers=4, experts="batched_mm")
-    text = Generate(length=8, new_tokens=256)
-    yield Case(f"experts, generate, {GPT_OSS}/4", model, text, IN_OUR_LOOP)
     for model in (Model(MIXTRAL, layers=4), Model(GPT_OSS, "eager", layers=4)):
         yield Case(f"experts, prefill, {model.name}/4", model, Prefill(), GRAPHS)
-    yield Case(f"whole {A3B}, generate", Model(A3B), Generate(), IN_OUR_LOOP[1:])
 
 
 def cases() -> Iterator[Case]:
@@ -134,12 +126,6 @@ def cases() -> Iterator[Case]:
     yield Case(f"generate, {SMALL}", Model(SMALL), Generate(), [*IN_THEIR_LOOP, *IN_OUR_LOOP])
     everyone = [*IN_THEIR_LOOP, *IN_OUR_LOOP, *VARIANTS]
     yield Case(f"generate, {MEDIUM}", Model(MEDIUM), Generate(), everyone)
-    yield Case(f"generate, {LARGE}", Model(LARGE), Generate(), IN_OUR_LOOP[1:])
-    yield Case(f"generate, batch 8, {MEDIUM}", Model(MEDIUM), Generate(8), IN_OUR_LOOP[1:])
-    past_window = Generate(length=512, new_tokens=256)
-    yield Case(
-        f"generate, past the window, {WINDOWED}", Model(WINDOWED), past_window, IN_OUR_LOOP[1:]
-    )
 
     for name in (SMALL, MEDIUM, LARGE):
         yield Case(f"prefill, 2048, {name}", Model(name), Prefill(), GRAPHS)

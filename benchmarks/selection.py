@@ -11,9 +11,10 @@ import torch
 from ntcompile.errors import UsageError
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.output import add_arguments, run_and_report
+from ntcompile.tools.bench.serving import ServingCase
 
 
-def run(description: str | None, cases: Sequence[Case]) -> int:
+def run(description: str | None, cases: Sequence[Case | ServingCase]) -> int:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("patterns", nargs="*", help="the cases to run, as in 'decode*1B'")
     parser.add_argument("--list", action="store_true", help="name the cases and stop")

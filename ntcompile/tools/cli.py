@@ -18,13 +18,15 @@ from ntcompile.explain import explain
 from ntcompile.tools.bench import output
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import inductor, ntops
+from ntcompile.tools.bench.jobs import Job
+from ntcompile.tools.bench.serving import ServingCase
 from ntcompile.tools.bench.workloads import Decode, Generate, Prefill, Workload
 from ntcompile.tools.models import blame_the_model, load_config, load_model
 from ntcompile.tools.quantize import FORMATS, quantize
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_WORKLOADS = ("decode", "prefill", "generate")
+_WORKLOADS = ("decode", "prefill", "generate", "serve", "mixed")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     command.set_defaults(run=_explain, chart=None)
 
-    command = commands.add_parser("bench", parents=[model], help="time eager, Inductor and ntops")
+    command = commands.add_parser("bench", parents=[model], help="time ntops beside its peers")
     command.add_argument("--workload", choices=_WORKLOADS, nargs="+", default=_WORKLOADS[:2])
     command.add_argument("--mode", choices=_MODES, default="reduce-overhead", help="for both")
     output.add_arguments(command)
@@ -125,6 +127,18 @@ def _workload(name: str, arguments: argparse.Namespace, length: int, steps: int)
     return Prefill(arguments.batch, length)
 
 
+def _job(name: str, arguments: argparse.Namespace, device: str) -> Job:
+    """Its lengths shrink to fit a model with few positions, and the interpreter."""
+    config = load_config(arguments.model).get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    count, length, steps = {"serve": (1, 128, 128), "mixed": (256, 1024, 512)}[name]
+    if device == "cpu":
+        count, length, steps = min(count, 3), 16, 8
+    text: Any = _workload("generate", arguments, length, min(steps, positions // 3))
+    make = Job.uniform if name == "serve" else Job.mixed
+    return make(text.batch if text.batch > 1 else count, text.length, text.new_tokens)
+
+
 def _explain(arguments: argparse.Namespace) -> int:
     output.check_destinations(arguments)
     device = _choose_device()
@@ -151,15 +165,16 @@ def _bench(arguments: argparse.Namespace) -> int:
     build = functools.partial(_working_model, arguments, device, trial)
     contenders = [inductor(mode=arguments.mode), ntops(mode=arguments.mode)]
     in_our_loop = [contenders[0], ntops(mode=arguments.mode, loop={})]
-    cases = [
-        Case(
-            name,
-            build,
-            _workload(name, arguments, *sizes),
-            in_our_loop if name == "generate" else contenders,
-        )
-        for name in dict.fromkeys(arguments.workload)
-    ]
+    cases: list[Case | ServingCase] = []
+    for name in dict.fromkeys(arguments.workload):
+        if name in ("serve", "mixed"):
+            job = _job(name, arguments, device)
+            cases.append(ServingCase(job.name, build, job, can_be_saved=not arguments.quantize))
+        else:
+            workload = _workload(name, arguments, *sizes)
+            cases.append(
+                Case(name, build, workload, in_our_loop if name == "generate" else contenders)
+            )
     if device == "cpu":
         print("Outputs are checked, but the times say nothing of a GPU.", file=sys.stderr)
     return output.run_and_report(cases, arguments)

@@ -13,7 +13,8 @@ from tiny_models import tiny_model, tokens
 from ntcompile.tools.bench import widening
 from ntcompile.tools.bench.compare import Case, _error, compare
 from ntcompile.tools.bench.contender import EAGER, Contender, Runner, ntops
-from ntcompile.tools.bench.workloads import Decode, Prefill, Train, Workload
+from ntcompile.tools.bench.jobs import Job, error_of
+from ntcompile.tools.bench.workloads import Decode, Generate, Prefill, Train, Workload
 
 
 @pytest.mark.parametrize("benchmark_name", ["end_to_end", "single_kernels"])
@@ -23,6 +24,34 @@ def test_every_case_can_be_sent_to_its_processes(benchmark_name, monkeypatch):
     received = pickle.loads(pickle.dumps(cases))
     assert len({case.name for case in received}) == len(cases)
     assert all(any(contender.ours for contender in case.contenders) for case in received)
+
+
+def test_every_serving_case_has_its_own_name(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    names = [case.name for case in importlib.import_module("serving").cases()]
+    assert len(set(names)) == len(names) > 1
+
+
+@pytest.mark.parametrize("top_p", [None, 0.3])
+def test_a_job_with_one_wrong_token_fails_its_check(top_p):
+    model, job = tiny_model("llama", pad_token_id=None), Job.uniform(2, 5, 4, top_p)
+    prompts = job.prompts(128, turn=0)
+    settings = {"do_sample": True, "top_p": top_p, "top_k": 0} if top_p else {}
+    ids = torch.tensor(prompts, device=model.device)
+    texts = model.generate(ids, max_new_tokens=4, eos_token_id=None, **settings)
+    assert error_of(model, job, prompts, texts[:, 5:].tolist()) <= 1
+    texts[1, -1] = model(texts[1:, :-1]).logits[0, -1].argmin()
+    assert error_of(model, job, prompts, texts[:, 5:].tolist()) > 1
+
+
+def test_the_timed_path_of_generation_is_checked():
+    model, workload = tiny_model("llama", pad_token_id=None), Generate(length=3, new_tokens=2)
+    workload.setup(model, None)
+    assert workload.outputs()[0].shape == (2, 1, 128)
+    generate = workload.generate
+    workload.generate = lambda *a, **k: generate(*a, **k) * ("logits_processor" in k)
+    with pytest.raises(AssertionError, match="timed call"):
+        workload.outputs()
 
 
 class Product(Workload):

@@ -60,6 +60,15 @@ def test_bench(config, tmp_path):
     assert "<svg" in chart.read_text()
 
 
+def test_bench_of_whole_requests(config, tmp_path):
+    results = tmp_path / "results.json"
+    printed, _ = run("-m", "ntcompile", "bench", config, "--workload=mixed", f"--json={results}")
+    row = json.loads(results.read_text())["results"][0]
+    assert row["contender"] == "ntcompile" and row["error"] <= 1
+    assert row["milliseconds"] > 0 and row["first_token_ms"] > 0
+    assert all(column in printed for column in ("tokens/s", "first token ms", "a token ms"))
+
+
 @pytest.mark.slow
 def test_survey():
     printed, _ = run("-m", "ntcompile", "survey", "granite", "--jobs=1")

@@ -46,6 +46,9 @@ class Result:
     repeatable: bool | None = None
     bytes_moved: int | None = None
     tokens: int | None = None
+    # Until every request has its first token, and for each further token of the longest.
+    first_token_ms: float | None = None
+    token_ms: float | None = None
     launches: int | None = None
     # How long the GPU runs kernels, by the profiler.
     busy_ms: float | None = None
@@ -97,7 +100,7 @@ class _Process:
         self.process.kill()
 
 
-def _progress(message: str) -> None:
+def progress(message: str) -> None:
     print(time.strftime("%H:%M:%S"), message, file=sys.stderr, flush=True)
 
 
@@ -140,7 +143,7 @@ def _check(
                 result.failure = f"its error is {result.error:.2f} times what is allowed"
         else:
             result.failure = result.failure or "there is no eager result to check it against"
-        _progress(f"{result.case}, {result.contender}: {result.failure or 'checked'}")
+        progress(f"{result.case}, {result.contender}: {result.failure or 'checked'}")
 
 
 def _time(processes: list[_Process], turns: int) -> None:
@@ -169,7 +172,7 @@ def _compare_together(cases: list[Case]) -> list[Result]:
         models = {build: build() for build in dict.fromkeys(case.build for case in cases)}
         torch.cuda.empty_cache()  # Quantising a model leaves most of its memory free.
         for case, group in zip(cases, groups):
-            _progress(f"{case.name}: compiling")
+            progress(f"{case.name}: compiling")
             for process in group:
                 process.send(models[case.build])
             for process in group[1:]:
@@ -184,10 +187,10 @@ def _compare_together(cases: list[Case]) -> list[Result]:
             eps = torch.finfo(next(models[case.build].parameters()).dtype).eps
             _check(group, exact, eps, everyone)
         for case, group in zip(cases, groups):
-            _progress(f"{case.name}: timing")
+            progress(f"{case.name}: timing")
             _time(group, case.workload.turns)
         # Last, because a process that has been profiled launches kernels more slowly.
-        _progress("counting launches")
+        progress("counting launches")
         timed = [process for process in everyone if not process.result.failure]
         for process in timed:
             process.send("profile")

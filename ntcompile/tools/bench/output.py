@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from ntcompile.dependencies import require_module
 from ntcompile.errors import UsageError
 from ntcompile.tables import format_table
 from ntcompile.tools.bench.compare import Case, Result, compare
+from ntcompile.tools.bench.serving import ServingCase, compare_engines
 
 _HEADER = (
     "case",
@@ -24,6 +26,8 @@ _HEADER = (
     "vs best peer",
     "GB/s",
     "tokens/s",
+    "first token ms",
+    "a token ms",
     "launches",
     "peak MiB",
     "first call s",
@@ -50,11 +54,13 @@ def check_destinations(arguments: argparse.Namespace) -> None:
             raise UsageError(f"a chart is an .svg, .png or .pdf file, not {arguments.chart}")
 
 
-def run_and_report(cases: Sequence[Case], arguments: argparse.Namespace) -> int:
+def run_and_report(cases: Sequence[Case | ServingCase], arguments: argparse.Namespace) -> int:
     """The exit code is 1 if any contender failed."""
     check_destinations(arguments)
     results: list[Result] = []
-    for batch in compare(cases, arguments.jobs):
+    steps = compare([case for case in cases if isinstance(case, Case)], arguments.jobs)
+    jobs = compare_engines([case for case in cases if isinstance(case, ServingCase)])
+    for batch in itertools.chain(steps, jobs):
         results += batch
         if arguments.json is not None:  # After each batch, so that an interrupted run keeps those.
             arguments.json.write_text(as_json(results))
@@ -73,7 +79,7 @@ def as_table(results: Sequence[Result]) -> str:
     def cell(number: float | None, style: str) -> str:
         return "" if number is None else style.format(number)
 
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for result in results:
         time, peer = result.milliseconds, _fastest(results, result.case, ours=False)
         moved = result.bytes_moved
@@ -85,12 +91,16 @@ def as_table(results: Sequence[Result]) -> str:
                 cell(peer / time if peer and time else None, "{:.2f}x"),
                 cell(moved / time / 1e6 if moved and time else None, "{:.0f}"),
                 cell(result.tokens / time * 1e3 if result.tokens and time else None, "{:.0f}"),
+                cell(result.first_token_ms, "{:.4g}"),
+                cell(result.token_ms, "{:.3g}"),
                 cell(result.launches, "{}"),
                 cell(result.peak_mib, "{:.0f}"),
                 cell(result.first_call_s, "{:.1f}"),
             )
         )
-    return format_table(_HEADER, rows)
+    used = [column for column, cells in enumerate(zip(*rows)) if any(cells)]
+    header, *rows = (tuple(row[column] for column in used) for row in (_HEADER, *rows))
+    return format_table(header, rows)
 
 
 def as_json(results: Sequence[Result]) -> str:
@@ -107,7 +117,8 @@ def draw(results: Sequence[Result], path: Path) -> None:
     """For each case, the speeds of eager and of ntops as multiples of the fastest peer's."""
     from matplotlib.figure import Figure
 
-    eager = {result.case: result.milliseconds for result in results if result.contender == "eager"}
+    eager = dict.fromkeys(result.case for result in results)
+    eager |= {result.case: result.milliseconds for result in results if result.contender == "eager"}
     figure = Figure(figsize=(8, 1.2 + 0.62 * len(eager)), layout="constrained")
     axes = figure.subplots()
     for row, case in enumerate(eager):

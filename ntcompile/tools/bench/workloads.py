@@ -234,17 +234,32 @@ class Generate(Workload):
     def tokens_made(self) -> int:
         return self.batch * self.new_tokens
 
-    def outputs(self) -> list[Tensor]:
-        """Every contender is led along the same tokens, so that a near tie cannot part them."""
-        seen = []
+    def _scores_along(self, text: Tensor, keep: Any, **extras: Any) -> Tensor:
+        """`keep(scores, token)` of each step, while a processor leads the host's choice."""
+        kept = []
 
         def lead(tokens: Tensor, scores: Tensor) -> Tensor:
-            seen.append(_sample(scores))
-            chosen = self.tokens[:, tokens.shape[1], None]
+            chosen = text[:, tokens.shape[1], None]
+            kept.append(keep(scores, chosen))
             return torch.full_like(scores, -math.inf).scatter(1, chosen, 0.0)
 
-        self.step(logits_processor=[lead], eos_token_id=None, min_new_tokens=None)
-        return [torch.stack(seen)]
+        self.step(logits_processor=[lead], **extras)
+        return torch.stack(kept)
+
+    def outputs(self) -> list[Tensor]:
+        """Every contender is led along the same tokens, so that a near tie cannot part them.
+
+        That takes the host's path, so the tokens of the timed path are held to those same scores.
+        """
+
+        def better(scores: Tensor, chosen: Tensor) -> Tensor:
+            margin = torch.finfo(torch.bfloat16).eps * scores.amax(-1, keepdim=True).abs()
+            return (scores > scores.gather(1, chosen) + margin).sum(-1)
+
+        if self._scores_along(self.step(), better).max() >= self.options.get("top_k", 1):
+            raise AssertionError("the timed call chose a token that its own scores rule out")
+        unbanned = {"eos_token_id": None, "min_new_tokens": None}
+        return [self._scores_along(self.tokens, lambda scores, _: _sample(scores), **unbanned)]
 
 
 @dataclasses.dataclass

@@ -1,0 +1,107 @@
+"""The engines that serve a job: ours, and vLLM where it is installed."""
+
+from __future__ import annotations
+
+import importlib.util
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+import ntcompile
+from ntcompile.dependencies import require_module
+from ntcompile.tools.bench.jobs import Job
+
+Texts = list[list[int]]
+
+
+class Ours:
+    name = "ntcompile"
+
+    def __init__(self, model: Any, cached_tokens: int) -> None:
+        self.model, self.cached_tokens = model, cached_tokens
+
+    def serve(self, job: Job, prompts: Texts) -> Texts:
+        settings: dict[str, Any] = {"do_sample": job.top_p is not None, "eos_token_id": None}
+        settings |= {"repetition_penalty": 1.0}
+        if job.top_p is not None:
+            settings |= {"top_p": job.top_p, "top_k": 0, "temperature": 1.0}
+        if job.is_uniform:
+            ids = torch.tensor(prompts, device=self.model.device)
+            settings |= {
+                "attention_mask": torch.ones_like(ids),
+                "max_new_tokens": job.new_tokens[0],
+            }
+            return ntcompile.generate(self.model, ids, **settings)[:, ids.shape[1] :].tolist()
+        config = require_module("transformers").GenerationConfig
+        configs = {count: config(max_new_tokens=count) for count in set(job.new_tokens)}
+        return ntcompile.generate_batch(
+            self.model,
+            prompts,
+            [configs[count] for count in job.new_tokens],
+            max_cached_tokens=self.cached_tokens,
+            **settings,
+        )
+
+    def close(self) -> None:
+        pass
+
+
+_llm: Any = None
+
+
+def _start_vllm(folder: str, settings: dict[str, Any]) -> None:
+    global _llm
+    _llm = require_module("vllm").LLM(folder, **settings)
+
+
+def _serve_by_vllm(job: Job, prompts: Texts) -> Texts:
+    settings = {"temperature": 0.0} if job.top_p is None else {"top_p": job.top_p}
+    parameters = [
+        require_module("vllm").SamplingParams(
+            max_tokens=count, ignore_eos=True, detokenize=False, **settings
+        )
+        for count in job.new_tokens
+    ]
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return [list(r.outputs[0].token_ids) for r in _llm.generate(inputs, parameters, use_tqdm=False)]
+
+
+def _stop_vllm() -> None:
+    _llm.llm_engine.engine_core.shutdown()
+
+
+class Vllm:
+    """With its defaults and the same weights, but with no tokenizer and no prefix cache."""
+
+    name = "vLLM"
+
+    def __init__(self, model: Any, cache_bytes: int, max_length: int) -> None:
+        """It starts in a process of its own, while this one goes on."""
+        self._folder = tempfile.TemporaryDirectory()
+        model.save_pretrained(self._folder.name)
+        settings = {
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "skip_tokenizer_init": True,
+            "enable_prefix_caching": False,
+            "max_model_len": max_length,
+            "kv_cache_memory_bytes": cache_bytes,
+            "gpu_memory_utilization": 0.05,  # With a cache size, it only has to be free.
+        }
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._started = self._process.submit(_start_vllm, self._folder.name, settings)
+
+    @staticmethod
+    def is_installed() -> bool:
+        return torch.cuda.is_available() and importlib.util.find_spec("vllm") is not None
+
+    def serve(self, job: Job, prompts: Texts) -> Texts:
+        self._started.result()
+        return self._process.submit(_serve_by_vllm, job, prompts).result()
+
+    def close(self) -> None:
+        self._process.submit(_stop_vllm)
+        self._process.shutdown()
+        self._folder.cleanup()

@@ -1,0 +1,117 @@
+"""Time whole jobs in each engine, in turns, on checked outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ntcompile.dependencies import require_module
+from ntcompile.tools.bench.compare import Result, progress
+from ntcompile.tools.bench.jobs import Job, error_of
+from ntcompile.tools.bench.servers import Ours, Texts, Vllm
+
+_MAX_CACHED_TOKENS = 1 << 18
+# A job takes turns until each engine has had this many seconds, within these bounds.
+_SECONDS, _TURNS = 2.0, range(2, 10)
+
+
+@dataclasses.dataclass(frozen=True)
+class ServingCase:
+    name: str
+    build: Callable[[], Any]
+    job: Job
+    # vLLM loads the model from its `save_pretrained`.
+    can_be_saved: bool = True
+
+
+@torch.no_grad()
+def _bytes_per_token(model: Any) -> int:
+    transformers = require_module("transformers", extra="models")
+    from ntcompile._compat.transformers import cache_argument
+
+    cache = transformers.DynamicCache(config=model.config)
+    model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), **cache_argument(model, cache))
+    states = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values"))
+    return sum(tensor.nbytes for tensor in states if tensor is not None) or 1
+
+
+@contextlib.contextmanager
+def servers_for(model: Any, cases: Sequence[ServingCase]) -> Iterator[list[Any]]:
+    """Each gets a KV cache of the same size."""
+    tokens, token_bytes = _MAX_CACHED_TOKENS, _bytes_per_token(model)
+    has_peer = cases[0].can_be_saved and Vllm.is_installed()
+    if model.device.type == "cuda":
+        weights = sum(weight.nbytes for weight in model.parameters())
+        free = torch.cuda.mem_get_info()[0] - has_peer * weights
+        tokens = min(tokens, int(0.7 * free / (1 + has_peer)) // token_bytes)
+    with contextlib.ExitStack() as stack:
+        servers: list[Any] = [Ours(model, tokens)]
+        if has_peer:
+            longest = max(max(c.job.prompt_lengths) + max(c.job.new_tokens) for c in cases)
+            servers.append(Vllm(model, tokens * token_bytes, longest))
+        for server in servers:
+            stack.callback(server.close)
+        yield servers
+
+
+def _timed(server: Any, job: Job, prompts: Texts) -> tuple[float, Texts]:
+    start = time.perf_counter()
+    texts = server.serve(job, prompts)
+    return 1000 * (time.perf_counter() - start), texts
+
+
+def measure(model: Any, servers: list[Any], case: ServingCase) -> list[Result]:
+    job, vocabulary = case.job, model.config.get_text_config().vocab_size
+    results = {s: Result(case.name, s.name, isinstance(s, Ours)) for s in servers}
+    for server, result in results.items():
+        try:
+            prompts = job.prompts(vocabulary, turn=0)
+            first_call, texts = _timed(server, job, prompts)
+            result.first_call_s, result.error = (
+                first_call / 1000,
+                error_of(model, job, prompts, texts),
+            )
+        except Exception:  # One engine's failure is a result, and the other goes on.
+            result.failure = traceback.format_exc()
+        else:  # A peer that rounds more than we may still sets the time to beat.
+            if not result.error <= (1 if result.ours else 4):
+                result.failure = f"its error is {result.error:.2f} times what is allowed"
+        progress(f"{case.name}, {server.name}: {result.failure or 'checked'}")
+
+    times: dict[Any, list[list[float]]] = {s: [] for s in servers if not results[s].failure}
+    if on_gpu := model.device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    for turn in range(_TURNS.stop):
+        for server, taken in times.items():
+            if turn < _TURNS.start or sum(whole for whole, _ in taken) < 1000 * _SECONDS:
+                parts = enumerate((job, job.first_tokens()), 2 * turn + 1)
+                taken.append([_timed(server, j, j.prompts(vocabulary, n))[0] for n, j in parts])
+    for server, taken in times.items():
+        result = results[server]
+        # The lower median, because a size's second run still records its CUDA graph.
+        result.milliseconds, result.first_token_ms = map(statistics.median_low, zip(*taken))
+        result.tokens, later = sum(job.new_tokens), max(job.new_tokens) - 1
+        result.token_ms = (result.milliseconds - result.first_token_ms) / later if later else None
+        if on_gpu and result.ours:
+            weights = sum(weight.nbytes for weight in model.parameters())
+            result.peak_mib = (torch.cuda.max_memory_allocated() - weights) / 2**20
+    return list(results.values())
+
+
+def compare_engines(cases: Sequence[ServingCase]) -> Iterator[list[Result]]:
+    """The results of each case. Those with the same builder share a model and its engines."""
+    for build in dict.fromkeys(case.build for case in cases):
+        model, own = build(), [case for case in cases if case.build == build]
+        with servers_for(model, own) as servers:
+            for case in own:
+                yield measure(model, servers, case)
+        del model, servers
+        torch.cuda.empty_cache()
