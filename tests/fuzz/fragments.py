@@ -228,6 +228,11 @@ def loss(w):
     losses = [f"F.cross_entropy({given}, {options}, label_smoothing={w.pick(0.0, 0.0, 0.2)})"]
     if is_normalised:
         losses += [f"F.nll_loss({given}, {options})", f"{logits}.gather(2, {labels}[..., None])"]
+        rows = f"arange({labels}.shape[0])[:, None], arange({labels}.shape[1])"
+        losses += [
+            f"{logits}[{rows}, {labels} - 7]",
+            f"{logits}.take_along_dim({labels}[..., None], 2)",
+        ]
     w.program.outputs.append(w.let(*losses))
     return x
 
@@ -289,6 +294,9 @@ def _spelled_out(w, q, k, v, visible, bias):
         f"({q} * 0.3) @ {k}.mT",
         f"torch.einsum('...qd,...kd->...qk', {q}, {k}) * 0.2",
     )
+    if w.scope[q].ndim == 4 and w.chance(0.12):
+        scales = w.tensor("scales", f"{w.scope[q].shape[1]}, 1, 1", scale=0.3)
+        scores = w.let(f"{scores} * {scales}", f"{scores} / ({scales}.abs() + 1)")
     steps = [f"{{0}} + {bias}"] * bool(bias)
     if visible and w.chance(0.25):
         steps.append(f"{{0}} + {_additive(w, q, visible)}")
@@ -416,10 +424,13 @@ def _linear(w, x, width, depth):
     y = _product(w, x, weight, bias)
     if w.chance(0.12):
         down, up = w.tensor("a", f"4, {depth}", scale=0.2), w.tensor("b", f"{width}, 4")
-        for name in (down, up):
+        shift = w.tensor("bias", width) if w.chance(0.3) else None
+        for name in filter(None, (down, up, shift)):
             w.program.inputs[name] += ".to(WIDE)"
             w.scope[name] = w.scope[name].float()
-        y = w.let(f"({y} + F.linear(F.linear({x}.to(WIDE), {down}), {up}) * 0.5).to(DTYPE)")
+        y = w.let(
+            f"({y} + F.linear(F.linear({x}.to(WIDE), {down}), {up}, {shift}) * 0.5).to(DTYPE)"
+        )
     return y
 
 
