@@ -648,7 +648,7 @@ def paged_attention(dtype, batch=2, tokens=1, page_size=16):
     places = (torch.tensor([[200], [70]])[:batch] + torch.arange(tokens)).to(DEVICE)
     mask = torch.arange(keys, device=DEVICE) <= places[:, None, :, None]
     return CachedAttention(
-        query=randn(batch, 4, tokens, 80, dtype=dtype),
+        query=randn(batch, 16, tokens, 80, dtype=dtype),
         key=pools[0].transpose(1, 2),
         value=pools[1].transpose(1, 2),
         page_table=table.int(),

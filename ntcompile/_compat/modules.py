@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+# The attributes that every module has for PyTorch's own use.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 # A tensor's count of updates in place.
 version_of = operator.attrgetter("_version")
-# Of a module's `vars`: its parameters, buffers and children, and its two kinds of forward hook.
-tables_of = operator.itemgetter(
-    "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
-)
+# Of a module's `vars`.
+children_of = operator.itemgetter("_modules")
+tensor_tables_of = operator.itemgetter("_parameters", "_buffers")
+hook_tables_of = operator.itemgetter("_forward_hooks", "_forward_pre_hooks")
 
 
-def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
-    return [item for item in vars(module).items() if item[0] not in _BOOKKEEPING]
+@functools.lru_cache(maxsize=1024)
+def own_attributes(names: tuple[str, ...]) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+    """What gets the values of the others, from the `vars` of a module with these `names`."""
+    return operator.itemgetter("training", *(name for name in names if name not in _BOOKKEEPING))
 
 
 def global_hooks() -> tuple[dict[int, Any], ...]:

@@ -87,6 +87,12 @@ def position_limit(model: Any) -> int:
     return (not is_rotary and getattr(config, "max_position_embeddings", None)) or sys.maxsize
 
 
+def scales_rope_by_length(model: Any) -> bool:
+    parameters = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    each = (p for p in (parameters, *parameters.values()) if isinstance(p, dict))
+    return any(p.get("rope_type") in ("dynamic", "longrope") for p in each)
+
+
 def num_embeddings(model: Any) -> int:
     size = getattr(model.get_input_embeddings(), "num_embeddings", None)
     return size or model.config.get_text_config(decoder=True).vocab_size

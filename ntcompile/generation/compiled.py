@@ -45,7 +45,9 @@ class Graph:
 
 def _plain_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
     for value in values:
-        if hasattr(value, "__tensor_flatten__"):
+        if type(value) in (Tensor, torch.nn.Parameter):
+            yield value
+        elif hasattr(value, "__tensor_flatten__"):
             yield from _plain_tensors(
                 [getattr(value, name) for name in value.__tensor_flatten__()[0]]
             )

@@ -48,9 +48,9 @@ class Engine(Turns):
         self._launched: Launched | None = None
         self._is_started = False
 
-    def prepare(self, rows: int) -> bool:
-        """Raise `Unsupported` now if the model does not compile. Tells whether it is new."""
-        return self.runner.check([ONE_ROW if rows == 1 else ROWS])
+    def prepare(self, rows: int, state: Hashable) -> bool:
+        """Raise `Unsupported` now if the model does not compile. Tells whether its graph is new."""
+        return self.runner.check(ONE_ROW if rows == 1 else ROWS, state)
 
     def fits(self, request: Request, length: int) -> bool:
         return self.scheduler.pages.fits_alone(request, length, self.limits.tokens)
@@ -74,6 +74,7 @@ class Engine(Turns):
         request.cached = min(request.cached, keep, len(request.tokens) - 1)
         request.in_flight = request.listed_pages = 0
         request.revision += 1
+        request.update()
         self.scheduler.add(request)
 
     def read_cache(self, request: Request, start: int, stop: int) -> list[list[Tensor]] | None:
@@ -132,6 +133,7 @@ class Engine(Turns):
         self.scheduler = Scheduler(pages, self.limits, self.interface.is_packed)
         for request in self.requests:
             request.evict()
+            request.update()
             self.scheduler.add(request)
         self._is_started = True
 
@@ -163,17 +165,17 @@ class Engine(Turns):
         """Try smaller steps in a fresh cache. A request fails only if that has not helped it."""
         if isinstance(error, CacheFull):
             if error.request in self._retried:
-                error.request.error = error
+                error.request.fail(error)
             self._retried.add(error.request)
         elif self.limits == _LEAST_LIMITS:
-            next(r for r in self.requests if not r.is_finished).error = error
+            next(r for r in self.requests if not r.is_finished).fail(error)
         halves = (max(limit // 2, least) for limit, least in zip(self.limits, _LEAST_LIMITS))
         self.limits = Limits(*halves)
 
     def _collect(self, launched: Launched) -> None:
         tokens = self.runner.tokens_of(launched)
-        for place, ((request, _, revision, _), token) in enumerate(zip(launched.requests, tokens)):
-            if request.revision != revision:
+        for place, (request, token) in enumerate(zip(launched.requests, tokens)):
+            if request.revision != launched.revisions[place]:
                 continue
             request.in_flight -= 1
             if request.is_finished:  # This step ran past its end.
@@ -185,10 +187,10 @@ class Engine(Turns):
                 self.scheduler.preempt(request)
                 continue
             if token < 0 and request.sampling.temperature:
-                request.error = RuntimeError("no token can be drawn: the scores are not finite")
+                request.fail(RuntimeError("no token can be drawn: the scores are not finite"))
             else:
                 if launched.logits is not None and request.keeps_logits:
                     request.logits = launched.logits[place]
-                request.tokens.append(max(token, ~token))
+                request.append(token if token >= 0 else ~token)
             if request.revisable_from is None and request.is_finished:
                 self.scheduler.remove(request)

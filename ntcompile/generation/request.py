@@ -49,6 +49,7 @@ class Request:
     revisable_from: int | None = None
 
     logits: Tensor | None = dataclasses.field(default=None, init=False)
+    is_finished: bool = dataclasses.field(default=False, init=False)
     error: Exception | None = dataclasses.field(default=None, init=False)
     # Only requests with the same salt share pages.
     salt: bytes = dataclasses.field(default=b"", init=False)
@@ -74,15 +75,22 @@ class Request:
         # How many of its pages the device's tables list. With none, they lack its settings too.
         self.listed_pages = 0
 
-    @property
-    def is_finished(self) -> bool:
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.is_finished = token in self.ends or len(self.tokens) >= self.max_length
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.is_finished = error, True
+
+    def update(self) -> None:
+        """After any other change to its tokens or its limits."""
         length = len(self.tokens)
         has_ended = length > self.prompt_length and self.tokens[-1] in self.ends
-        return has_ended or length >= self.max_length or self.error is not None
+        self.is_finished = has_ended or length >= self.max_length or self.error is not None
 
     @property
     def is_runnable(self) -> bool:
-        return len(self.tokens) + self.in_flight < self.max_length and not self.is_finished
+        return not self.is_finished and len(self.tokens) + self.in_flight < self.max_length
 
     @property
     def position_shift(self) -> int:

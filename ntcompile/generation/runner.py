@@ -23,13 +23,13 @@ from ntcompile.generation.compiled import Backend, Bound, CompiledStep, Graph
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
 from ntcompile.generation.request import Request
 from ntcompile.generation.scheduler import Step
-from ntcompile.generation.tables import RECENT, RING, Tables, upload
+from ntcompile.generation.tables import RECENT, RING, Tables, staged
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.ops import Checksum
 
 PREFILL, ONE_ROW, ROWS = "prefill", "the decode step for one row", "the decode step"
-# More tokens than this keep the GPU busy for longer than the host takes to launch their kernels.
-_MAX_RECORDED_TOKENS = 1024
+# A step with a larger mask keeps the GPU busy for long, and a CUDA graph would keep its memory.
+_MAX_RECORDED_MASK = 1 << 25
 
 
 class Interface(Hashable, Protocol):
@@ -75,9 +75,12 @@ class _Call(NamedTuple):
 
 
 class Launched(NamedTuple):
-    """A step in flight. `requests` has each one's row and revision, and its token's index."""
+    """A step in flight: the requests that it samples, as they were, and their tokens' indices."""
 
-    requests: list[tuple[Request, Any, int, int]]
+    requests: list[Request]
+    rows: list[Any]
+    revisions: list[int]
+    indices: list[int]
     state: Tensor
     logits: Tensor | None
     done: torch.cuda.Event | None
@@ -99,7 +102,7 @@ class Runner:
         self._decoding: list[Any] = []
         # For each kind of step, what Dynamo last found: its graph and that graph's arguments.
         self._bound: dict[str, tuple[Bound, Hashable]] = {}
-        self._checked: set[tuple[Graph, str]] = set()
+        self._checked: dict[tuple[Hashable, str], Graph] = {}
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._reserve([1] * len(self.windows), rows=1, length=1)
 
@@ -107,16 +110,16 @@ class Runner:
         """The next step of each kind goes through Dynamo's guards, and so sees any change."""
         self._bound.clear()
 
-    def check(self, kinds: list[str]) -> bool:
-        """Compile now, while a request can still be handed over. Tells whether the model is new."""
+    def check(self, kind: str, state: Hashable) -> bool:
+        """Compile now, while a request can still be handed over. Tells whether prefill is new."""
         self.forget_model()
-        if self.is_eager or not isinstance(prefill := self._bind(self._padding(PREFILL)), Bound):
+        if self.is_eager or (state, kind) in self._checked:
             return False
-        is_new = (prefill.graph, PREFILL) not in self._checked
-        for kind in kinds:
-            if (prefill.graph, kind) not in self._checked:
-                self._bind(self._padding(kind))
-        self._checked |= {(prefill.graph, kind) for kind in (PREFILL, *kinds)}
+        if not isinstance(prefill := self._bind(self._padding(PREFILL)), Bound):
+            return False
+        self._bind(self._padding(kind))
+        is_new = prefill.graph not in self._checked.values()
+        self._checked[state, kind] = prefill.graph
         return is_new
 
     def model_identity(self) -> Hashable:
@@ -152,7 +155,10 @@ class Runner:
             kept = self._buffer("logits", shape, torch.float32)
         self._run(self._prefill(step) if step.chunks else self._decode(step), kept)
         return Launched(
-            [(r, r.row, r.revision, index) for r, index in zip(step.sampled, step.indices)],
+            step.sampled,
+            [request.row for request in step.sampled],
+            [request.revision for request in step.sampled],
+            step.indices,
             self.tables.state,
             None if kept is None else kept[:count].clone(),
             None if self._side_stream is None else torch.cuda.current_stream().record_event(),
@@ -163,8 +169,8 @@ class Runner:
         if launched.done is not None:
             launched.done.synchronize()
         with contextlib.nullcontext() if launched.done is None else self._side_stream:  # type: ignore[union-attr]
-            state = launched.state.cpu().numpy()
-        return [int(state[row, RECENT + index % RING]) for _, row, _, index in launched.requests]
+            recent = launched.state.cpu().numpy()[:, RECENT:]
+        return recent[launched.rows, np.array(launched.indices, int) % RING].tolist()
 
     def _reserve(self, capacities: list[int], rows: int, length: int) -> None:
         if capacities != self.pools.capacities:
@@ -190,7 +196,7 @@ class Runner:
         padded = np.zeros((size, *np.shape(values)[1:]), np.int32)
         padded[: len(values)] = values
         buffer = self._buffer(name, padded.shape, torch.int32)
-        buffer[:size] = upload(padded, self.device)
+        buffer[:size].copy_(staged(padded, self.device), non_blocking=True)
         return buffer
 
     def _padding(self, kind: str) -> _Call:
@@ -280,7 +286,7 @@ class Runner:
             if kept is not None:
                 kept[: len(logits)] = logits
 
-        is_short = call.kind != PREFILL or call.sizes[0] <= _MAX_RECORDED_TOKENS
+        is_short = call.kind != PREFILL or call.sizes[0] * max(call.sizes[3:]) <= _MAX_RECORDED_MASK
         if not (isinstance(bound, Bound) and is_short and self.graphs.can_record):
             launch()
         elif bound.graph.obstacle is None:

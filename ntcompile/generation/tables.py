@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ntcompile._compat.dynamo import maybe_mark_dynamic
-from ntcompile.generation.cache.pages import slots_of
-from ntcompile.generation.cache.spec import PAGE_SIZE, SPARE_SLOT
+from ntcompile.generation.cache.spec import EMPTY_SLOT, PAGE_SIZE, SPARE_SLOT
 from ntcompile.generation.request import Request
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.ops import Sample
@@ -22,12 +21,18 @@ LAST, POSITION_SHIFT, MIN_LENGTH, TOP_K, SEED, RECENT = range(6)
 RING = 4
 
 _LEAST_ROWS, _LEAST_LENGTH = 16, 4096
+# The CUDA driver buffers a copy of up to this size, even from memory that is not pinned.
+_BUFFERED_BYTES = 1 << 16
+
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """A tensor whose copy to `device` does not wait for the steps that are in flight."""
+    is_large = device.type == "cuda" and array.nbytes > _BUFFERED_BYTES
+    return torch.from_numpy(array).pin_memory() if is_large else torch.from_numpy(array)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the steps that are in flight."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return staged(array, device).to(device, non_blocking=True)
 
 
 def _grown(table: Tensor, *sizes: int) -> Tensor:
@@ -71,14 +76,23 @@ class Tables:
         if fresh := [request for request in requests if not request.listed_pages]:
             self._write_settings(fresh)
             self._write_marks(fresh)
-        entries = []
+        width, hidden = self.slots.shape[2], []
+        pages: list[tuple[int, ...]] = []
         for request in requests:
-            start, stop = request.listed_pages * PAGE_SIZE, len(request.pages[0]) * PAGE_SIZE
-            places = request.row * self.slots.shape[2] + np.arange(start, stop)  # type: ignore[operator]
-            slots = [slots_of(request, group, start, stop) for group in range(len(self.slots))]
-            entries.append(np.stack([places, *slots]))
-            request.listed_pages = len(request.pages[0])
-        listed = upload(np.concatenate(entries, 1).astype(np.int32), self.device)
+            start, first = request.row * width, request.listed_pages  # type: ignore[operator]
+            if not first and request.hidden is not None:
+                hidden.append(start + request.hidden)
+            request.listed_pages = count = len(request.pages[0])
+            places = range(start + first * PAGE_SIZE, start + count * PAGE_SIZE, PAGE_SIZE)
+            pages += zip(places, *(own[first:] for own in request.pages))
+        firsts = np.array(pages, np.int32).T
+        firsts[1:] *= PAGE_SIZE
+        entries = (firsts[:, :, None] + np.arange(PAGE_SIZE, dtype=np.int32)).reshape(
+            len(firsts), -1
+        )
+        if hidden:
+            entries[1:, np.isin(entries[0], np.concatenate(hidden))] = EMPTY_SLOT
+        listed = upload(entries, self.device)
         self.slots.flatten(1)[:, listed[0]] = listed[1:]
 
     def _write_settings(self, requests: Sequence[Request]) -> None:

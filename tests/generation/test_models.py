@@ -53,7 +53,11 @@ def test_learned_positions_are_a_limit(reports):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "as one graph"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            "depends on the length",
+        ),
         ("mamba", {}, "static cache|cache"),
     ],
 )

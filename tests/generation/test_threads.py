@@ -122,7 +122,7 @@ def test_another_thread_draws_while_steps_are_recorded(model):
     with ThreadPoolExecutor(1) as pool:
         drawing = pool.submit(draw)
         try:
-            for batch in (3, 5, 9, 17):
+            for batch in (17, 9, 5, 3):
                 agree(model, tokens(batch, 5))
         finally:
             is_done.set()

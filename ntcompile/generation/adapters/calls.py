@@ -40,8 +40,12 @@ class Call:
     criteria: Any
     model_inputs: dict[str, Any]
     streamer: Any = None
-    # Whether the cache is the caller's, or is returned to the caller.
-    wants_cache: bool = False
+    # Whether the caller passed the cache.
+    owns_cache: bool = False
+
+    @property
+    def wants_cache(self) -> bool:
+        return self.owns_cache or bool(self.config.return_dict_in_generate)
 
     @property
     def cache(self) -> Any:
@@ -129,8 +133,7 @@ def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
     streamer = kwargs.pop("streamer", None)
     call: Call = GenerationMixin.generate(model, **kwargs | {"custom_generate": _capture})
     config, call.streamer = call.config, streamer
-    owns_cache = any(kwargs.get(name) is not None for name in _CACHES)
-    call.wants_cache = owns_cache or bool(config.return_dict_in_generate)
+    call.owns_cache = any(kwargs.get(name) is not None for name in _CACHES)
 
     mode = config.get_generation_mode()
     is_plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import threading
 import weakref
@@ -58,6 +59,7 @@ def _require_plain_model(model: Any) -> None:
     require_support(
         not compat.has_its_own_steps(model), "the model prepares each step in its own way"
     )
+    require_support(not compat.scales_rope_by_length(model), "its RoPE depends on the length")
     attention = compat.attention_of(model)
     require_support(attention in ("sdpa", "eager"), f"the model's attention is {attention}")
     is_checkpointed = model.training and compat.is_checkpointed(model)
@@ -76,13 +78,19 @@ def _backend(config: Any) -> Backend:
     return Backend(config.backend, options, key=repr(sorted(options.items())))
 
 
+@dataclasses.dataclass(eq=False)
+class _Finding:
+    """How a model is served in one state, or why it is not."""
+
+    result: CausalLM | str
+
+
 class _Memory:
     """What is kept for a model between calls. None of it refers to the model."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        # For each state, how the model is served in it, or why it is not.
-        self.findings: OrderedDict[Hashable, CausalLM | str] = OrderedDict()
+        self.findings: OrderedDict[Hashable, _Finding] = OrderedDict()
         self.engines: dict[Hashable, Engine] = {}
         self.compiles_in_a_row = 0
 
@@ -97,7 +105,7 @@ class Served:
         _require_plain_model(model)
         self.model, self.state = model, ModelState(model)
         require_support(not self.state.has_hooks, "a CUDA graph would skip the model's hooks")
-        devices = {t.device for t in self.state.tensors if isinstance(t, torch.nn.Parameter)}
+        devices = {weight.device for weight in self.state.parameters}
         require_support(len(devices) == 1, "the model is not all on one device")
         self.device = device = devices.pop()
         require_support(device.type in ("cuda", "cpu"), f"the model is on {device}")
@@ -105,33 +113,31 @@ class Served:
             device.type
         )
         self._memory = _MEMORIES.setdefault(model, _Memory())
-        self._key = self.state.key, self._autocast
         self.num_embeddings = compat.num_embeddings(model)
 
-    def _finding(self) -> CausalLM:
-        findings = self._memory.findings
-        if (found := findings.pop(self._key, None)) is None:
+    def _look_up(self) -> CausalLM:
+        findings, key = self._memory.findings, (self.state.key, self._autocast)
+        if (known := findings.get(key)) is None:
             try:
-                found = probe(self.model, self.device)
+                findings[key] = _Finding(probe(self.model, self.device))
             except Unsupported as reason:
-                found = str(reason)
-            is_restless = self._memory.compiles_in_a_row >= dynamo.recompile_limit()
-        else:
-            is_restless = False
-        findings[self._key] = found
-        if len(findings) > _MAX_STATES:
-            findings.popitem(last=False)
-        require_support(isinstance(found, CausalLM), str(found))
+                findings[key] = _Finding(str(reason))
+            if len(findings) > _MAX_STATES:
+                findings.popitem(last=False)
+        self._finding = known or findings[key]
+        if isinstance(result := self._finding.result, str):
+            raise Unsupported(result)
+        is_restless = not known and self._memory.compiles_in_a_row >= dynamo.recompile_limit()
         require_support(
             not is_restless, "the model keeps changing, and each change costs a compile"
         )
-        return found  # type: ignore[return-value]
+        return result
 
     def engine(self, compile_config: Any, max_cached_tokens: int | None = None) -> Engine:
         """Calls with the same settings share one. Any other that is idle gives its memory back."""
         backend, memory = _backend(compile_config), self._memory
         with memory.lock:
-            self.interface = self._finding()
+            self.interface = self._look_up()
             key = self.interface, self.device, self._autocast, backend, max_cached_tokens
             memory.engines = {k: e for k, e in memory.engines.items() if k == key or e.requests}
             if key not in memory.engines:
@@ -141,10 +147,10 @@ class Served:
 
     def compile(self, engine: Engine, rows: int) -> None:
         try:
-            is_new = engine.call(lambda: engine.prepare(rows))
+            is_new = engine.call(lambda: engine.prepare(rows, self._finding))
         except Unsupported as reason:
             if engine.backend == Backend():  # Other options may be to blame.
-                self._memory.findings[self._key] = str(reason)
+                self._finding.result = str(reason)
             raise
         self._memory.compiles_in_a_row = self._memory.compiles_in_a_row + 1 if is_new else 0
 

@@ -67,7 +67,8 @@ def requests_of(
         raise ValueError("the prompt is empty")
     require_known_tokens(prompt, served.num_embeddings, "the prompt")
     (rows, width), layers = prompt.shape, len(served.interface.cache.layers)
-    caches.require_fitting_cache(call.cache, served.model, layers, rows, call.max_length - 1)
+    if call.owns_cache:
+        caches.require_fitting_cache(call.cache, served.model, layers, rows, call.max_length - 1)
     cached = int(call.cache.get_seq_length())
     require_support(cached < width, "its whole prompt is cached")
     mask, positions = _mask_and_positions(served, call)

@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import operator
 import types
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig
 
-from ntcompile._compat.modules import global_hooks, own_attributes, tables_of, version_of
+from ntcompile._compat.modules import (
+    children_of,
+    global_hooks,
+    hook_tables_of,
+    own_attributes,
+    tensor_tables_of,
+    version_of,
+)
 from ntcompile._compat.transformers import is_foreign_hook
 
 _ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device}
 _MAX_ITEMS, _MAX_DEPTH = 512, 4
+
+_is_present = functools.partial(operator.is_not, None)
+_layout_of = operator.attrgetter("__class__", "shape", "dtype", "device")
 
 
 def _enclosed(function: types.FunctionType) -> Iterator[Any]:
@@ -27,37 +38,57 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
+def _values(tables: Iterable[dict[Any, Any]]) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, tables))
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    found, level = {id(model): model}, [model]
+    while level:
+        children = filter(_is_present, _values(map(children_of, map(vars, level))))
+        level = [child for child in children if id(child) not in found]
+        found.update(zip(map(id, level), level))
+    return list(found.values())
+
+
 class ModelState:
     """What is learnt of a model holds for as long as its `key` is the same.
 
-    The key refers to no module or tensor, so it may outlive them.
+    The key refers to no module or tensor, so it may outlive them. Every call of `generate` makes
+    one, so the loops over all modules are `map`s, which run in C.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.tensors: list[Tensor] = []
-        self.has_hooks = any(global_hooks())
-        # Live views of each container that the key describes.
-        self._containers: list[Iterable[Any]] = [hooks.values() for hooks in global_hooks()]
+        modules = _modules_of(model)
+        attributes = list(map(vars, modules))
+        stored = list(chain.from_iterable(map(tensor_tables_of, attributes)))
+        hooks = [*global_hooks(), *chain.from_iterable(map(hook_tables_of, attributes))]
+        self.has_hooks = any(map(is_foreign_hook, _values(filter(None, hooks))))
+        self.parameters = list(filter(_is_present, _values(stored[::2])))
+        self.tensors = [*self.parameters, *filter(_is_present, _values(stored[1::2]))]
+        self._attributes, self._tables = attributes, [*stored, *hooks]
+        # The other containers that the key describes.
+        self._containers: list[Iterable[Any]] = []
         self._described: dict[int, Hashable] = {}
-        self.key = tuple(map(self._describe_module, model.modules()))
 
-    def _describe_module(self, module: nn.Module) -> Hashable:
-        parameters, buffers, children, *hooks = tables = tables_of(vars(module))
-        self._containers += (table.values() for table in (vars(module), *tables))
-        if any(hooks):
-            self.has_hooks |= any(is_foreign_hook(h) for table in hooks for h in table.values())
-        items = (*own_attributes(module), *parameters.items(), *buffers.items())
-        described = [(name, self._describe(value, _MAX_DEPTH)) for name, value in items]
-        forward = self._describe(type(module).forward, _MAX_DEPTH)
-        return type(module), forward, len(children), *described
+        names, kinds = tuple(map(tuple, attributes)), tuple(map(type, modules))
+        self._getters = list(map(own_attributes, names))
+        forwards = [cast(Any, kind).forward for kind in dict.fromkeys(kinds)]
+        described = [
+            value if type(value) in _ATOMS else self._describe(value, _MAX_DEPTH)
+            for value in chain(self._own_values(), forwards)
+        ]
+        self.key = kinds, names, tuple(described), tuple(map(_layout_of, self.tensors))
+
+    def _own_values(self) -> Iterator[Any]:
+        return chain(*[get(attributes) for get, attributes in zip(self._getters, self._attributes)])
 
     def _describe(self, value: Any, depth: int) -> Hashable:
         if type(value) in _ATOMS:
             return value
         if isinstance(value, Tensor):
             self.tensors.append(value)
-            strides = value.stride() if value.layout == torch.strided else None
-            return type(value), value.shape, strides, value.dtype, value.device
+            return Tensor
         if id(value) not in self._described:
             self._described[id(value)] = id(value)  # For a cycle, and for what is left opaque.
             if depth and (parts := self._parts(value)) is not None:
@@ -88,16 +119,22 @@ class Watch(ModelState):
         super().__init__(model)
         plain = (tensor for tensor in self.tensors if type(tensor) in (Tensor, nn.Parameter))
         self._versioned = [tensor for tensor in plain if not tensor.is_inference()]
+        self._tables += map(children_of, self._attributes)
+        self._containers += (table.values() for table in self._tables if table)
+        self._tables += self._attributes
         self._before = self._contents(), self._stamps()
 
     def has_changed(self) -> bool:
         """A tensor that was replaced, or updated in place, counts too."""
-        (before, stamps), now = self._before, self._contents()
-        is_same = len(now) == len(before) and all(map(operator.is_, now, before))
-        return not is_same or self._stamps() != stamps
+        before, stamps = self._before
+        if self._stamps() != stamps:
+            return True
+        now = self._contents()
+        return len(now) != len(before) or not all(map(operator.is_, now, before))
 
     def _contents(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._containers))
+        return [*self._own_values(), *chain.from_iterable(self._containers)]
 
     def _stamps(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._versioned), *map(version_of, self._versioned)]
+        tensors, entries = self._versioned, sum(map(len, self._tables))
+        return [entries, *map(Tensor.data_ptr, tensors), *map(version_of, tensors)]

@@ -85,6 +85,8 @@ class Pages:
         return least if not any(short) or self._bytes(least) <= self.budget() else None
 
     def _make_room(self, counts: Sequence[int]) -> bool:
+        if all(count <= a.num_free for count, a in zip(counts, self.allocators)):
+            return True
         if (least := self._capacities_for(counts)) is None:
             return False
         for allocator, capacity, size in zip(self.allocators, least, self.page_bytes):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 import triton
 from torch import Tensor
@@ -24,6 +26,8 @@ from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, has_align
 
 _MAX_SPLITS = 64
 _LONG_CACHE = 8192
+# From here on, rows differ enough in length that more splits even the programs out.
+_UNEVEN_CACHE = 1024
 
 
 def lower_few_queries(
@@ -58,8 +62,19 @@ def lower_few_queries(
         programs_per_sm=4 if has_room or keys >= _LONG_CACHE else 2,
         pdl=pdl,
     )
+    if "page_table" in operands and not has_room and num_stages == 3:
+        config = _for_many_paged_rows(config, keys)
     for smaller in shrinking(config):
         yield _split_and_merge(gpu, call, outputs, gpu.tuned(smaller), operands)
+
+
+def _for_many_paged_rows(config: DecodeConfig, keys: int) -> DecodeConfig:
+    """A tile's address takes a load of its own, so fetching as far ahead takes more stages."""
+    if config.block_m > MIN_DOT:
+        return config
+    if keys < _UNEVEN_CACHE:
+        return replace(config, num_warps=2)
+    return replace(config, num_warps=2, num_stages=5, programs_per_sm=8)
 
 
 def _split_and_merge(
