@@ -1,4 +1,4 @@
-"""Compare random programs with eager and Inductor. The exit code is 1 if one fails."""
+"""Compare random programs with eager and Inductor. It fails if one does, or many are excused."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from fuzz import seeds
-from fuzz.compare import FAILED, PASSED
+from fuzz.compare import FAILED, PASSED, excuses_too_many
 from fuzz.mutations import generate
 
 
@@ -63,7 +63,9 @@ def main():
     print(f"programs with each rule applied: {dict(made.most_common())}")
     for (status, kind), found in sorted(kinds.items()):
         print(f"{status}: {kind}: {len(found)}, seeds", *found[:20])
-    return int(statuses[FAILED] > 0)
+    if says_little := not arguments.seeds and excuses_too_many(statuses):
+        print("FAILED: too many programs were excused")
+    return int(says_little or statuses[FAILED] > 0)
 
 
 if __name__ == "__main__":

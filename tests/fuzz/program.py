@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 PRELUDE = Path(__file__).with_name("prelude.py").read_text()
 _PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
@@ -35,6 +36,12 @@ def names_in(*lines):
 def target(line):
     """The name that a line assigns, if it is a plain assignment."""
     return match[1] if (match := re.match(r"(\w+) = ", line)) else None
+
+
+def results(module, function):
+    """Each tensor that the caller ends up with, by a label such as `[0]['gradient'][1]`."""
+    leaves = tree_leaves_with_path([module.run(function, call) for call in range(module.CALLS)])
+    return {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 
 def _block(*lines):
@@ -126,7 +133,7 @@ class Program:
 
     def runs_in_eager(self):
         # A checkpoint hides from autograd that a saved tensor was overwritten. Eager is then wrong.
-        plain = dataclasses.replace(self, checkpoint=None, after=[])
+        plain = self.but(checkpoint=None, after=[])
         if self.checkpoint is not None and not plain.runs_in_eager():
             return False
         try:
@@ -140,6 +147,9 @@ class Program:
         except Exception:
             return False
         return all(result["output"] for result in results)
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
 
     def new_name(self, stem):
         taken = {*self.inputs, *self.defaults, *names_in(*self.body)}

@@ -13,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 from bounds import check_every_access
 
-from fuzz.compare import FAILED, UPSTREAM, Verdict, check
+from fuzz.compare import EAGER_CRASHED, FAILED, Verdict, check
 from fuzz.mutations import generate
 from fuzz.shrink import shrink
 
@@ -82,7 +82,7 @@ def in_processes(seeds, settings, jobs):
                 # Generating a program runs it in eager, which has crashes of its own.
                 if in_eager := worker.submit(generate, seed).exception():
                     worker = new_worker()
-                status = UPSTREAM if in_eager else FAILED
+                status = EAGER_CRASHED if in_eager else FAILED
                 yield seed, Verdict(status, "crash or hang", "its traceback is above")
             elif error:
                 yield seed, Verdict(FAILED, "the fuzzer raised", repr(error))

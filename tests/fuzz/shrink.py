@@ -1,6 +1,5 @@
 """Make a failing program smaller for as long as it fails in the same way."""
 
-import dataclasses
 import time
 
 import torch
@@ -17,8 +16,7 @@ def _pruned(program):
             body.insert(0, line)
     live |= names_in(*(program.inputs[name] for name in program.inputs.keys() & live))
     dead = program.inputs.keys() - live
-    return dataclasses.replace(
-        program,
+    return program.but(
         body=body,
         inputs={name: value for name, value in program.inputs.items() if name in live},
         defaults={name: value for name, value in program.defaults.items() if name in live},
@@ -59,7 +57,7 @@ def shrink(program, still_fails, seconds=60):
         for change in _simpler(program):
             if time.monotonic() > deadline:
                 return program
-            smaller = _pruned(dataclasses.replace(program, **change))
+            smaller = _pruned(program.but(**change))
             if smaller.source in tried:
                 continue
             tried.add(smaller.source)
