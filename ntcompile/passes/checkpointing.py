@@ -18,6 +18,8 @@ SAVING = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE, True)
 
 def _sdpa_calls(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     call = Sdpa.from_arguments(args)
+    if call.is_composite:
+        return [(aten.bmm.default, call.query, call.key.mT)]
     return [(kernel.default, call.query, call.key, call.value) for kernel in SDPA_KERNELS]
 
 

@@ -8,7 +8,7 @@ been written to since.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -19,6 +19,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import (
     argument,
+    as_op,
     aten,
     calls,
     calls_of,
@@ -26,6 +27,7 @@ from ntcompile.fx.nodes import (
     is_size,
     is_tensor,
     is_training,
+    outputs_of,
 )
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.views import first_input, is_identity, is_view, skip_while
@@ -48,11 +50,11 @@ def _is_recomputed(node: Node) -> bool:
     return node.meta.get("recompute", True) not in SAVING
 
 
-def _with_sources(nodes: Iterable[Node]) -> set[Node]:
-    """These, and all that a checkpoint reads to make them again."""
+def _with_sources(nodes: Iterable[Node], unread: Container[Node] = ()) -> set[Node]:
+    """These, and all that a checkpoint reads to make them again, other than through `unread`."""
     found, pending = set(), list(nodes)
     while pending:
-        if (node := pending.pop()) not in found:
+        if (node := pending.pop()) not in found and node not in unread:
             found.add(node)
             if _is_recomputed(node) and not is_size(node):
                 pending += node.all_input_nodes
@@ -64,13 +66,36 @@ def _read_in_backward(graph: Graph) -> list[Node]:
     return [n for n in forward if any(is_backward(u) and not is_size(u) for u in n.users)]
 
 
+def _forward_of(backward: Node) -> Node | None:
+    """None in a nested region, whose forward is in a graph of its own."""
+    statistics = AttentionBackward.from_arguments(backward.args).statistics
+    statistics = skip_while(statistics, is_identity)
+    return None if statistics.op == "placeholder" else first_input(statistics)
+
+
+def _unread_by_formula(graph: Graph) -> Iterator[Node]:
+    """The operands of SDPA that our backward reads, and that of eager's formula does not."""
+    for backward in calls_of(graph, AttentionBackward.overload):
+        forward = _forward_of(backward)
+        if forward and (call := as_op(forward, Sdpa)) and call.is_composite:
+            wants_query, wants_key = (place in outputs_of(backward) for place in (0, 1))
+            if not (wants_query or wants_key):
+                yield call.value
+            # Where it keeps the scores, it reads each factor only for the other's gradient.
+            if not (_is_recomputed(forward) or wants_key):
+                yield call.query
+            if not (_is_recomputed(forward) or wants_query):
+                yield call.key
+
+
 @per_graph
 def saved_by_eager(graph: Graph) -> set[int]:
     """The places among the inputs and outputs of those that the backward reads where they lie."""
     if not is_training(graph):
         return set()
     direct = _read_in_backward(graph)
-    sources = (node for node in _with_sources(direct) if not _is_recomputed(node))
+    reached = _with_sources(direct, unread=set(_unread_by_formula(graph)))
+    sources = (node for node in reached if not _is_recomputed(node))
     read = {skip_while(node, is_view) for node in (*direct, *sources)}
     return {
         i
@@ -112,6 +137,12 @@ def may_be_overwritten(operand: Node, forward: Node) -> bool:
     return not is_input and _owner(operand) in _writable_after(forward)
 
 
+def _is_made_from_writable(operand: Node) -> bool:
+    """Whether the caller may write to it, or to what a checkpoint makes it from again."""
+    sources = (node for node in _with_sources([operand]) if not _is_recomputed(node))
+    return not _writable_by_caller(operand.graph).isdisjoint(map(_owner, sources))
+
+
 def _at_risk(
     forward: Node, names: Iterable[str], eager_saves: Container[str] = ()
 ) -> dict[str, Node]:
@@ -122,7 +153,7 @@ def _at_risk(
         for name in names
         if (operand := getattr(call, name)) is not None
         if operand in _stale_in_backward(forward.graph)
-        or (name not in eager_saves and _owner(operand) in _writable_after(forward))
+        or (name not in eager_saves and _is_made_from_writable(operand))
     }
 
 
@@ -138,11 +169,10 @@ def _saved_copy(edit: Editor, tensor: Node) -> Node:
 
 
 def match_attention(backward: Node) -> Match | None:
+    if (forward := _forward_of(backward)) is None:
+        return None
     gradients = AttentionBackward.from_arguments(backward.args)
     statistics = skip_while(gradients.statistics, is_identity)
-    if statistics.op == "placeholder":
-        return None  # A nested region's forward is in a graph of its own.
-    forward = first_input(statistics)
     call = OPS[forward.target].from_arguments(forward.args)
     writable, at_risk = _writable_after(forward), _at_risk(forward, Sdpa.saved)
     output = _owner(gradients.output)
@@ -203,12 +233,7 @@ def match_recomputed(forward: Node) -> Match | None:
     """Run again for one result, an op also reads what its others need, such as a threshold."""
     if not (_is_recomputed(forward) and forward in _needed_in_backward(forward.graph)):
         return None
-    writable = _writable_by_caller(forward.graph)
-    at_risk = [
-        operand
-        for operand in filter(is_tensor, forward.all_input_nodes)
-        if any(_owner(n) in writable for n in _with_sources([operand]) if not _is_recomputed(n))
-    ]
+    at_risk = [n for n in forward.all_input_nodes if is_tensor(n) and _is_made_from_writable(n)]
 
     def rewrite(edit: Editor) -> None:
         edit.redirect(forward, {operand: _saved_copy(edit, operand) for operand in at_risk})

@@ -172,19 +172,42 @@ def test_a_checkpoint_recomputes_nothing_from_a_result_that_the_caller_may_write
     check_steps(steps, lambda q, k, v: saving_attention(q, k, v, block), inductor=True)
 
 
+def _spelled_out(q, k, v):
+    return (q @ k.mT * 0.3).softmax(-1) @ v
+
+
 @pytest.mark.usefixtures("composite_sdpa")
-def test_attention_is_not_recomputed_from_an_overwritten_query():
-    """Eager would keep the scores. Fused attention has none to keep, so it reads the query."""
+@pytest.mark.parametrize("attend", [sdpa, _spelled_out])
+@pytest.mark.parametrize(
+    ("saved", "trained", "overwritten"),
+    [("bmm", "v", "qkv"), ("bmm", "qv", "q"), ("bmm", "k", "k"), ("nothing", "v", "v")],
+)
+def test_a_checkpoint_reads_no_operand_again_that_eagers_gradients_do_without(
+    attend, saved, trained, overwritten
+):
+    def steps(function, dtype):
+        inputs = {name: randn(*FUSED).to(dtype).requires_grad_(name in trained) for name in "qkv"}
+        output = function(*inputs.values())
+        for name in overwritten:
+            inputs[name].detach().fill_(1)
+        return torch.autograd.grad(output.square().sum(), [inputs[name] for name in trained])
 
     def model(q, k, v):
-        return saving_attention(q, k, v, saved="bmm")
+        # Eager's checkpoint would refuse a changed argument, so the block takes none.
+        return saving_attention(None, None, None, lambda *_: attend(q + 1, k + 1, v + 1), saved)
 
-    backend, (q, k, v) = Compiled(), qkv(FUSED)
-    output = torch.compile(model, backend=backend, fullgraph=True)(q.detach(), k.detach(), v)
-    q.detach().fill_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.sum().backward()
-    assert backend.report.fused == ONE
+    check_steps(steps, model, inductor=trained == "v" and saved == "bmm")
+
+
+@pytest.mark.usefixtures("composite_sdpa")
+@pytest.mark.parametrize("attend", [sdpa, _spelled_out])
+@pytest.mark.parametrize("saved", ["bmm", "nothing"])
+def test_a_checkpoint_copies_no_operand_that_eagers_gradients_read(attend, saved):
+    def block(q, k, v):
+        return attend(q + 1, k + 1, v + 1).sin()
+
+    model = functools.partial(saving_attention, block=block, saved=saved)
+    assert not check(model, *qkv(FUSED), fused=ONE).calls["aten.maximum"]
 
 
 @pytest.mark.parametrize("overwritten", ["threshold", "padding"])

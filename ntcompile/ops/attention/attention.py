@@ -151,9 +151,11 @@ class Sdpa(Attention[T]):
 
     It is differentiable and `Attention` is not, which spares running graphs an autograd kernel.
     `grad_orders` is the memory orders of the gradients of `query`, `key` and `value`.
+    `is_composite` says that eager would differentiate the formula, and not one of its kernels.
     """
 
     keep_statistics: bool = True
+    is_composite: bool = False
     grad_orders: list[int] = dataclasses.field(default_factory=lambda: [0, 2, 1, 3] * 3)
     saved: ClassVar = ("query", "key", "value", "mask", "sinks", "query_noise", "key_noise")
 

@@ -121,6 +121,7 @@ def match(node: Node) -> Match:
             upper=0 if causal else None,
             scale=None if scale is None else float(scale),
             from_unmasked_sdpa=mask is None,
+            is_composite="output" not in eager.saved,
             order=in_four_dims(order),
             grad_orders=[
                 d for name in _QKV for d in in_four_dims(eager.grad_orders.get(name, order))
