@@ -11,10 +11,21 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.utils import run_and_get_code
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ntcompile import Report
 from ntcompile.backend import compile_graph
+
+
+def without_codegen(module, *_, **__):
+    """Runs a graph as it is. As from Inductor's code, autograd gets no result that is a view."""
+
+    def run(*inputs):
+        return tree_map_only(
+            torch.Tensor, lambda t: t.detach() if t._is_view() else t, module.forward(*inputs)
+        )
+
+    return make_boxed_func(run)
 
 
 @dataclasses.dataclass
@@ -35,7 +46,7 @@ class Compiled:
             self.graphs.append(list(module.graph.nodes))
             if self.inductor:
                 return compile_fx_inner(module, *args, **kwargs)
-            return make_boxed_func(module.forward)
+            return without_codegen(module)
 
         found = Report()
         options = {"ntops.force": True, **(options or {})}

@@ -6,9 +6,8 @@ import warnings
 from collections import Counter
 
 import torch
-from compiled import Compiled
+from compiled import Compiled, without_codegen
 from torch._dynamo.utils import counters
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
 from fuzz.program import results
@@ -78,7 +77,6 @@ def under_inductor(program, codegen):
     def backend(module, inputs):
         if codegen:
             return compile_fx(module, inputs, compile_fx_inner, patches)
-        skip = lambda module, *_, **__: make_boxed_func(module.forward)  # noqa: E731
-        return compile_fx(module, inputs, skip, patches | {"shape_padding": False})
+        return compile_fx(module, inputs, without_codegen, patches | {"shape_padding": False})
 
     return _run(program, backend)
