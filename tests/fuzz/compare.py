@@ -9,15 +9,15 @@ from compiled import Compiled
 import ntcompile
 from fuzz import runs
 from fuzz.differences import WARNED, Difference, differences
-from fuzz.program import Program, names_in
+from fuzz.program import names_in
 from fuzz.reference import Reference
 from fuzz.upstream import BUGS
 
 PASSED, NEEDS_CODEGEN, FAILED = "passed", "passed with codegen only", "FAILED"
 UPSTREAM, LIMITED, EAGER_CRASHED = "upstream", "within a limit", "eager crashed"
 
-# About 2.5% of the programs are excused. A few more are allowed, as a small sample varies.
-_MOST_EXCUSED, _BY_CHANCE = 0.03, 4
+# Under 3% of random programs are excused. A few more are allowed, as a small sample varies.
+_MOST_EXCUSED, _BY_CHANCE = 0.04, 3
 
 
 @dataclasses.dataclass
@@ -43,6 +43,15 @@ def _more_graphs(program, ours, peer):
         yield Difference("more graphs", detail=f"{ours.graphs}, and Inductor has {peer.graphs}")
 
 
+def _inductors_differences(program, codegen, run):
+    """Where a listed bug stops Inductor, also those that it shows without that bug's trigger."""
+    found = differences(run, Reference(program))
+    for bug in (bug for bug in BUGS if run.raised and bug.shows_in(found[0])):
+        for spared in bug.spared(program):
+            found += _inductors_differences(spared, codegen, runs.under_inductor(spared, codegen))
+    return found
+
+
 def _blame(program, codegen, faults, inductors):
     bugs = []
     for fault in faults:
@@ -53,21 +62,21 @@ def _blame(program, codegen, faults, inductors):
         bugs.append(bug)
     # A bug may hide one of ours, above all if it ends the run.
     for bug in dict.fromkeys(bugs):
-        for spared in filter(Program.runs_in_eager, bug.without_trigger(program)):
+        for spared in bug.spared(program):
             if (verdict := _judge(spared, codegen)).status == FAILED:
                 return Verdict(FAILED, verdict.kind, f"behind '{bug.name}': {verdict.detail}")
     return Verdict(UPSTREAM, bugs[0].name, str(faults[0]))
 
 
 def _judge(program, codegen):
-    reference, ours = Reference(program), runs.under_ntops(program, codegen)
-    found = differences(ours, reference)
+    ours = runs.under_ntops(program, codegen)
+    found = differences(ours, Reference(program))
     faults = [each for each in found if each.limit is None]
     if faults or (ours.graphs > 1 and program.calls > 1):
         peer = runs.under_inductor(program, codegen)
         faults += _more_graphs(program, ours, peer)
     if faults:
-        verdict = _blame(program, codegen, faults, differences(peer, reference))
+        verdict = _blame(program, codegen, faults, _inductors_differences(program, codegen, peer))
     else:
         verdict = Verdict(LIMITED, found[0].limit, str(found[0])) if found else Verdict(PASSED)
     return dataclasses.replace(verdict, made=ours.made)

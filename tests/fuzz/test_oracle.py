@@ -171,7 +171,7 @@ def test_an_error_that_outlives_the_trigger_fails(judge):
     [
         (
             [only_with("create_graph", raising(REFUSAL))],
-            (UPSTREAM, "a second derivative is refused"),
+            (UPSTREAM, "there is no second derivative"),
         ),
         ([only_with("create_graph", raising(OVERWRITTEN))], (FAILED, "raises")),
         ([only_with("create_graph", adding(1, GRADIENT))], (FAILED, "gradient values")),
@@ -188,6 +188,14 @@ def test_a_write_that_stops_inductor_excuses_no_other_write(judge):
     at_x, at_y = (only_with(write, raising(OVERWRITTEN)) for write in LATE_WRITES.after)
     assert judge(LATE_WRITES, [at_x], [at_x])[0] == UPSTREAM
     assert judge(LATE_WRITES, [at_x, at_y], [at_x]) == (FAILED, "raises")
+
+
+def test_a_bug_that_stops_only_inductor_does_not_hide_its_like_error(judge):
+    program = EXPANDED.but(before=["torch._dynamo.mark_dynamic(x, 0)"])
+    refuses = only_with("mark_dynamic", raising(Raised("ConstraintViolationError", "", "guards")))
+    small, large = (only_with("zero_", adding(error)) for error in (0.02, 1))
+    assert judge(program, [small], [small, refuses])[0] == UPSTREAM
+    assert judge(program, [large], [small, refuses]) == (FAILED, "output values")
 
 
 def test_a_range_that_inductor_refuses_excuses_no_other_range(judge):

@@ -9,6 +9,7 @@ from fuzz.upstream import BUGS
 from ntcompile.patterns.attention import preserve_sdpa
 
 XY = {"x": "randn(0, 4, 8)", "y": "randn(1, 4, 8)"}
+GRADIENT = "torch.autograd.grad(u.sum(), x, create_graph=True)[0]"
 EXAMPLES = {
     "a declared range is refused": {
         "body": ["t = x.view(32)"],
@@ -19,13 +20,27 @@ EXAMPLES = {
         "trained": ["x"],
         "after": ["y.detach().fill_(1)"],
     },
-    "a second derivative is refused": {
-        "body": [
-            "u = x.sin()",
-            "torch._dynamo.graph_break()",
-            "t = torch.autograd.grad(u.square().sum(), x, create_graph=True)[0]",
-        ],
+    "an output is a view that cannot be written to": {
+        "inputs": {name: f"randn({seed}, 1, 2, 4, 264)" for seed, name in enumerate("qkv")},
+        "body": ["t = F.scaled_dot_product_attention(q, k, v)"],  # Too wide to be fused.
+        "trained": ["q"],
+        "checkpoint": "use_reentrant=False",
+        "after": ["outputs[0].add_(1)"],
+        "codegen": True,
+    },
+    "there is no second derivative": {
+        "body": ["u = x.sin()", "torch._dynamo.graph_break()", f"t = {GRADIENT}"],
         "trained": ["x"],
+    },
+    "a second derivative is left out of a sum": {
+        "body": ["u = (x @ y.T).sin()", "torch._dynamo.graph_break()", f"t = {GRADIENT} + x"],
+        "trained": ["x"],
+    },
+    "no recomputed value equals the rounded maximum": {
+        "dtype": "bfloat16",
+        "body": ["u = x / 0.7", "t = u - u.amax(-1, keepdim=True)"],
+        "trained": ["x"],
+        "codegen": True,
     },
     "the backward reads an input after the forward wrote to it": {
         "body": ["u = y + 1", "t = x * u", "y.mul_(2)"],
@@ -48,7 +63,9 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", [bug.name for bug in BUGS])
 def test_each_listed_bug_excuses_its_example(name):
-    verdict = check(Program(**{"inputs": XY, "outputs": ["t"]} | EXAMPLES[name]), confirm=False)
+    fields = {"inputs": XY, "outputs": ["t"]} | EXAMPLES[name]
+    codegen = fields.pop("codegen", False)
+    verdict = check(Program(**fields), codegen, confirm=False)
     assert (verdict.status, verdict.kind) == (UPSTREAM, name), verdict.detail
 
 

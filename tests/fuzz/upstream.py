@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from fuzz.differences import Difference
 from fuzz.program import target
 
 _OVERWRITTEN = r"raises: RuntimeError .* modified by an inplace operation"
@@ -22,14 +23,19 @@ class Bug:
     symptom: str
     # Yields the program with fewer triggers, and nothing if it has none.
     without_trigger: Callable
+    # Whether ours and Inductor's, which both have the symptom, are the same error.
+    are_alike: Callable = Difference.is_like
 
-    def _shows_in(self, difference):
+    def shows_in(self, difference):
         return re.match(self.symptom, f"{difference.kind}: {difference.detail}")
+
+    def spared(self, program):
+        return [other for other in self.without_trigger(program) if other.runs_in_eager()]
 
     def explains(self, program, ours, inductors):
         return bool(
-            self._shows_in(ours)
-            and any(self._shows_in(theirs) and ours.is_like(theirs) for theirs in inductors)
+            self.shows_in(ours)
+            and any(self.shows_in(theirs) and self.are_alike(ours, theirs) for theirs in inductors)
             and any(self.without_trigger(program))
         )
 
@@ -47,10 +53,17 @@ def _without_each_late_write(program):
         yield program.but(after=[line for line in program.after if line != dropped])
 
 
-def _without_inner_gradients(program):
-    gradient = r"torch\.autograd\.grad\((.*), \w+, create_graph=True\)\[0\]"
-    if (body := [re.sub(gradient, r"\1", line) for line in program.body]) != program.body:
-        yield program.but(body=body)
+def _rewriting(pattern, replacement):
+    def without_trigger(program):
+        if (body := [re.sub(pattern, replacement, line) for line in program.body]) != program.body:
+            yield program.but(body=body)
+
+    return without_trigger
+
+
+_without_inner_gradients = _rewriting(
+    r"torch\.autograd\.grad\((.*), \w+, create_graph=True\)\[0\]", r"\1"
+)
 
 
 def _without_writes(is_trigger):
@@ -92,9 +105,27 @@ BUGS = [
         _without_each_late_write,
     ),
     Bug(
-        "a second derivative is refused",
-        r"raises: RuntimeError .* does not currently support double backward",
+        "an output is a view that cannot be written to",
+        r"raises: RuntimeError .* of CompiledFunctionBackward is a view and is being modified",
+        _without_each_late_write,
+    ),
+    Bug(
+        "there is no second derivative",
+        r"raises: RuntimeError .* (support double backward|appears to not have been used)"
+        r"|output requires_grad: False|gradient missing",
         _without_inner_gradients,
+        # AOTAutograd refuses it if a saved tensor happens to require a gradient, or else drops it.
+        are_alike=lambda ours, theirs: True,
+    ),
+    Bug(
+        "a second derivative is left out of a sum",
+        r"gradient values",
+        _without_inner_gradients,
+    ),
+    Bug(
+        "no recomputed value equals the rounded maximum",
+        r"gradient values: .* such as nan ",
+        _rewriting(r"(\w+)\.amax\(", r"\1.detach().amax("),
     ),
     Bug(
         "the backward reads an input after the forward wrote to it",
