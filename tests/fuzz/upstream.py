@@ -41,9 +41,8 @@ class Bug:
 
 
 def _without_ranges(program):
-    if (
-        before := [line for line in program.before if "mark_dynamic" not in line]
-    ) != program.before:
+    before = [line for line in program.before if "mark_dynamic" not in line]
+    if before != program.before:
         yield program.but(before=before)
 
 
