@@ -158,8 +158,8 @@ def sparse_decoder(shift: float, hidden: Tensor, weight: Tensor) -> list[Tensor]
 def uncounted_product(a: Tensor, b: Tensor) -> list[Tensor]:
     """Our kernel without its count, which no pattern asks for."""
     import ntcompile.backend  # noqa: F401
-    from ntcompile.lowerings.gemm.epilogues import Activate
     from ntcompile.ops import MatmulNnz
+    from ntcompile.ops.gemm.epilogues import Activate
 
     return MatmulNnz(a=a, b=b, epilogue=(Activate("relu"),), counts=()).run(force=True)
 

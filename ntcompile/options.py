@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ntcompile._compat import inductor
+from ntcompile.passes.options import Options
 from ntcompile.passes.registry import SWITCHES
 from ntcompile.pattern import Pattern
 from ntcompile.patterns.user.rule import UserRule
 
 _PREFIX = "ntops."
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    disable: tuple[str, ...] = ()
-    force: bool = False
-    verify: bool = False
-    dump: str | None = None
-    max_num_configs: int = 16
-    patterns: tuple[UserRule, ...] = ()
-    # These follow Inductor's `max_autotune` and `coordinate_descent_tuning`.
-    tune: bool = False
-    descent: bool = False
 
 
 def _is_names(value: Any) -> bool:

@@ -6,12 +6,6 @@ import math
 import torch
 from numerics import DEVICE, randn
 
-from ntcompile.lowerings.gemm.codes import Float8
-from ntcompile.lowerings.gemm.epilogues import Activate, Add, Clamp, Multiply
-from ntcompile.lowerings.gemm.integers import Integers, TilePacked
-from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
-from ntcompile.lowerings.gemm.scales import Rescaled
-from ntcompile.lowerings.gemm.weights import Dense, Rounded
 from ntcompile.ops import (
     Attention,
     AttentionBackward,
@@ -36,7 +30,13 @@ from ntcompile.ops import (
     SandwichNorm,
 )
 from ntcompile.ops.attention.attention import Attending
-from ntcompile.ops.gemm import LowRank, Projection
+from ntcompile.ops.gemm.epilogues import Activate, Add, Clamp, LowRank, Multiply
+from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.integers import Integers, TilePacked
+from ntcompile.ops.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
+from ntcompile.ops.gemm.quantised import Float8
+from ntcompile.ops.gemm.scales import Rescaled
+from ntcompile.ops.gemm.weights import Dense, Rounded
 from ntcompile.ops.matmul_nnz import Count
 
 CASES = {}

@@ -43,10 +43,10 @@ from ntcompile.fx.rule import (
 )
 from ntcompile.fx.scalars import as_sympy, divided, scalar
 from ntcompile.fx.sizes import equal, hint
+from ntcompile.fx.training import may_be_overwritten
 from ntcompile.fx.views import first_input, is_conversion, memory_order, uncast, widened
 from ntcompile.ops import RmsNorm, RmsNormBackward
 from ntcompile.ops.norm import MAX_BACKWARD_ROW, MAX_OUTPUT_GRADS
-from ntcompile.passes.saved_tensors import may_be_overwritten
 from ntcompile.patterns.norm import exponent, is_weight, split_eps
 
 X, V = sympy.Symbol("x"), sympy.Symbol("v", positive=True)

@@ -4,19 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import activated, clamped, f32
 from ntcompile.lowerings.arranging import as_rows, power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import GatedActivation
-from ntcompile.runtime import (
-    Candidates,
-    Config,
-    DeviceInfo,
-    Kernel,
-    Operands,
-    lowers,
-)
+from ntcompile.ops.arithmetic import activated, clamped, f32
+from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 
 @dataclass(frozen=True, kw_only=True)

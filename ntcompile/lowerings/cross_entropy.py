@@ -9,7 +9,6 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, f32, finite, tanh
 from ntcompile.lowerings.arranging import looped, power_of_two, tiled
 from ntcompile.lowerings.loss_matmuls import (
     ROW_ALIGNMENT,
@@ -19,6 +18,7 @@ from ntcompile.lowerings.loss_matmuls import (
     x_grad_steps,
 )
 from ntcompile.ops import LinearCrossEntropy
+from ntcompile.ops.arithmetic import INFINITY, LOG2_E, Tile, f32, finite, tanh
 from ntcompile.runtime import (
     Candidates,
     Config,

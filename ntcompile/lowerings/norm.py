@@ -5,15 +5,6 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import (
-    Tile,
-    apply_norm_weight,
-    f32,
-    inverse_rms,
-    mean_and_factor,
-    rms_norm,
-    rounded,
-)
 from ntcompile.lowerings.arranging import (
     as_pointer,
     as_rows,
@@ -25,6 +16,15 @@ from ntcompile.lowerings.arranging import (
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import LayerNorm, RmsNorm, RmsNormDynamicEps, RmsNormWithRstd, SandwichNorm
+from ntcompile.ops.arithmetic import (
+    Tile,
+    apply_norm_weight,
+    f32,
+    inverse_rms,
+    mean_and_factor,
+    rms_norm,
+    rounded,
+)
 from ntcompile.ops.norm import MAX_WHOLE_ROW
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 

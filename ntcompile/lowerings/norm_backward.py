@@ -10,11 +10,11 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import f32, inverse_rms
 from ntcompile.lowerings.arranging import as_rows, broadcast, looped, power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import RmsNormBackward
+from ntcompile.ops.arithmetic import f32, inverse_rms
 from ntcompile.ops.norm import MAX_BACKWARD_ROW
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 

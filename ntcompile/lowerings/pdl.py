@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import Tile
+from ntcompile.ops.arithmetic import Tile
 from ntcompile.runtime import Config
 
 _BULK_PREFETCH = (

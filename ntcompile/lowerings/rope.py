@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.arranging import Arranged, after, as_rows, looped, power_of_two
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Rope
+from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.rope import MAX_WIDTH
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 

@@ -16,10 +16,10 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile, f32, finite
 from ntcompile.lowerings.arranging import as_pointer, power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Sample
+from ntcompile.ops.arithmetic import INFINITY, Tile, f32, finite
 from ntcompile.ops.sampling import ENDS, NO_ROW, SEEN
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 

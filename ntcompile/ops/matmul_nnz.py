@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.ops.base import T, operator, widen
-from ntcompile.ops.gemm import Epilogue, reference_of
+from ntcompile.ops.gemm.epilogues import Epilogue, reference_of
 from ntcompile.ops.parts import CompositeOp, Part
 
 

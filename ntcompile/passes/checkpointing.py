@@ -6,14 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule
-from torch.utils.checkpoint import CheckpointPolicy
 
 from ntcompile._compat.dynamo import graph_modules, wrap_checkpoint_policy
 from ntcompile.fx.nodes import aten
+from ntcompile.fx.training import SAVING
 from ntcompile.ops import LinearCrossEntropy, Sdpa
 from ntcompile.patterns.attention.library import SDPA_KERNELS
-
-SAVING = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE, True)
 
 
 def _sdpa_calls(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:

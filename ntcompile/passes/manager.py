@@ -20,12 +20,13 @@ from ntcompile.fx.motion import erase_unused
 from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require_room_for_a_kernel
 from ntcompile.fx.scalars import assuming
+from ntcompile.fx.training import saved_by_eager
 from ntcompile.ops.devices import INTERPRETED
-from ntcompile.options import Options
-from ntcompile.passes import checkpointing, dynamic_floats, ranking, saved_tensors
+from ntcompile.passes import checkpointing, dynamic_floats, ranking
 from ntcompile.passes.attention import inductor_rewrite
 from ntcompile.passes.coverage import count_operators
 from ntcompile.passes.descent import DECOMPOSE_MATMUL
+from ntcompile.passes.options import Options
 from ntcompile.passes.registry import RULES
 from ntcompile.patterns.attention.preserve_sdpa import RESTORE
 from ntcompile.report import Declined, Report
@@ -84,7 +85,7 @@ class Passes(CustomGraphPass):
             with self._contained("detach_sizes"):
                 detach_sizes(graph)
             erase_unused(graph)
-            saved_tensors.saved_by_eager(graph)  # Asked now, while the backward is still eager's.
+            saved_by_eager(graph)  # Asked now, while the backward is still eager's.
             self._recognise(graph)
             for stage in (Stage.PREPARE, Stage.FUSION, Stage.CLEAN_UP):
                 self._run(stage, graph)

@@ -114,7 +114,7 @@ class _TiledInt4(_Int4):
         return torch.ops.aten._convert_weight_to_int4pack(codes, 8), pairs
 
     def unpacked(self) -> Tensor:
-        from ntcompile.lowerings.gemm.integers import TilePacked
+        from ntcompile.ops.gemm.integers import TilePacked
 
         return TilePacked(self.codes).reference()
 

@@ -9,8 +9,8 @@ import torch
 from kernel_cases import CASES, gemm, matmul_nnz
 from numerics import DEVICE, assert_within_promise, in_float64
 
-from ntcompile.lowerings.gemm.epilogues import Activate, Multiply
-from ntcompile.ops.gemm import Epilogue, Weight
+from ntcompile.ops.gemm.epilogues import Activate, Epilogue, Multiply
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.ops.parts import map_operands
 from ntcompile.runtime.candidates import plans
 from ntcompile.runtime.device import device_info

@@ -6,7 +6,6 @@ from kernel_cases import CASES
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 
 import ntcompile.lowerings  # noqa: F401
-from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import (
     OPS,
     Attention,
@@ -18,7 +17,8 @@ from ntcompile.ops import (
     Sdpa,
     UserKernel,
 )
-from ntcompile.ops.gemm import Projection
+from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.weights import Dense
 from ntcompile.runtime import Library
 from ntcompile.runtime.plan import placeholder
 

@@ -14,8 +14,8 @@ from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, producer, shape
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import is_reshape, is_widening, walk_while, widened
-from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.ops import Experts
+from ntcompile.ops.gemm.epilogues import Add
 
 
 def _take_in(total: Node, call: Experts[Node], chain: list[Node], other: Node) -> Match | None:

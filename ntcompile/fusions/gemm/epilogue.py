@@ -40,7 +40,7 @@ from ntcompile.fx.views import (
     same_values,
     skip_while,
 )
-from ntcompile.lowerings.gemm.epilogues import Activate, Add, Multiply, Square
+from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square
 from ntcompile.patterns.activation import lone_activation
 
 _CURVES = (aten.sigmoid, aten.exp, aten.erf, aten.tanh)

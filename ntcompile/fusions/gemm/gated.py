@@ -22,10 +22,10 @@ from ntcompile.fx.views import (
     same_strides,
     skip_while,
 )
-from ntcompile.lowerings.gemm.epilogues import gated
 from ntcompile.ops import GatedActivation, Gemm
 from ntcompile.ops.base import strides_in_order
-from ntcompile.ops.gemm import LowRank, Projection
+from ntcompile.ops.gemm.epilogues import LowRank
+from ntcompile.ops.gemm.gemm import Projection, gated
 from ntcompile.ops.parts import map_operands
 
 

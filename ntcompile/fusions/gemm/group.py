@@ -16,7 +16,7 @@ from ntcompile.fx.nodes import as_op, calls_of, outputs_of, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage
 from ntcompile.fx.views import first_input, is_reshape, same_rows, skip_while
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import MAX_PROJECTIONS
+from ntcompile.ops.gemm.gemm import MAX_PROJECTIONS
 
 # An input may have thousands of products, so each looks only at the latest launches.
 _MAX_SEARCHED = 32

@@ -22,9 +22,10 @@ from ntcompile.fx.rule import (
 )
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import is_conversion, is_reshape, nearby_sources, skip_while
-from ntcompile.lowerings.gemm.epilogues import Add, AddScaled
-from ntcompile.lowerings.gemm.weights import Dense
-from ntcompile.ops.gemm import MAX_RANK, Epilogue, Gemm, LowRank
+from ntcompile.ops import Gemm
+from ntcompile.ops.gemm.epilogues import Add, AddScaled, Epilogue, LowRank
+from ntcompile.ops.gemm.gemm import MAX_RANK
+from ntcompile.ops.gemm.weights import Dense
 
 
 def _source(x: Node) -> Node:

@@ -22,11 +22,11 @@ from ntcompile.fx.views import (
     skip_while,
     walk_while,
 )
-from ntcompile.lowerings.gemm.epilogues import Add
-from ntcompile.lowerings.gemm.weights import Dense, Rounded
 from ntcompile.ops import Dequantize, Gemm
 from ntcompile.ops.devices import runs_on
-from ntcompile.ops.gemm import MAX_ROWS, Projection, Weight
+from ntcompile.ops.gemm.epilogues import Add
+from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
+from ntcompile.ops.gemm.weights import Dense, Rounded, Weight
 
 
 def _stored(edit: Editor, chain: list[Node]) -> Node:

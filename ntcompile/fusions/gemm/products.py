@@ -14,7 +14,8 @@ from ntcompile.fx.rule import require
 from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import first_input, is_reshape, is_widening, walk_while, with_rounding
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import MAX_EPILOGUE, MAX_ROWS, Epilogue
+from ntcompile.ops.gemm.epilogues import Epilogue
+from ntcompile.ops.gemm.gemm import MAX_EPILOGUE, MAX_ROWS
 
 
 def require_short(epilogue: tuple[Epilogue[Node], ...]) -> None:

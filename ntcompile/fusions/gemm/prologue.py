@@ -14,8 +14,8 @@ from ntcompile.fx.nodes import as_op, calls, outputs_of, shape
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_reshape, readers, skip_while
-from ntcompile.lowerings.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
 from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
+from ntcompile.ops.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
 
 _PROLOGUES: dict[Any, Any] = {
     RmsNorm: RmsNormed,

@@ -12,7 +12,7 @@ from ntcompile.fx.nodes import aten, is_tensor, operands, shape, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import widened
-from ntcompile.lowerings.gemm.epilogues import Add
+from ntcompile.ops.gemm.epilogues import Add
 
 
 def _take_in(total: Node, product: Product, other: Node) -> Match:

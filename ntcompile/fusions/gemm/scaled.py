@@ -17,11 +17,11 @@ from ntcompile.fx.nodes import argument, aten, dtype, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
 from ntcompile.fx.sizes import equal, hint, known
 from ntcompile.fx.views import first_input, is_cast, same_values
-from ntcompile.lowerings.gemm.codes import Float8
-from ntcompile.lowerings.gemm.epilogues import Add, Multiply
 from ntcompile.ops import Gemm
 from ntcompile.ops.devices import runs_on
-from ntcompile.ops.gemm import MAX_ROWS, Projection
+from ntcompile.ops.gemm.epilogues import Add, Multiply
+from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
+from ntcompile.ops.gemm.quantised import Float8
 
 # The steps from an activation to its codes: a magnitude, a maximum, a scale, a clamp and casts.
 _QUANTISING_DEPTH = 16

@@ -24,10 +24,10 @@ from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import hint, known
 from ntcompile.fx.views import first_input, is_conversion, is_reshape, skip_while
-from ntcompile.lowerings.gemm.epilogues import Activate, Multiply, Square
-from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import Gemm, MatmulNnz
-from ntcompile.ops.gemm import MAX_ROWS, MAX_SPARSE_ROWS
+from ntcompile.ops.gemm.epilogues import Activate, Multiply, Square
+from ntcompile.ops.gemm.gemm import MAX_ROWS, MAX_SPARSE_ROWS
+from ntcompile.ops.gemm.weights import Dense
 
 
 def _ends_rectified(epilogue: tuple[Any, ...]) -> bool:

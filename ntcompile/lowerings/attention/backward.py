@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
 from ntcompile.lowerings.attention.config import (
     AttentionConfig,
     attention_fields,
@@ -29,6 +28,7 @@ from ntcompile.lowerings.attention.grid import (
 )
 from ntcompile.lowerings.attention.sweep import blocks_of_tile, sweep
 from ntcompile.ops import AttentionBackward
+from ntcompile.ops.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, lowers
 

@@ -9,19 +9,12 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile
 from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tiled
 from ntcompile.lowerings.attention.masking import apply_mask, masking_operands
 from ntcompile.ops import BlockMask
+from ntcompile.ops.arithmetic import INFINITY, Tile
 from ntcompile.ops.attention.masking import FULL, NEGLIGIBLE, PARTIAL, TILE
-from ntcompile.runtime import (
-    Candidates,
-    Config,
-    DeviceInfo,
-    Kernel,
-    Operands,
-    lowers,
-)
+from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 _HIDDEN, _PARTLY_VISIBLE, _PLAIN = 0, 1, 2
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import Tile, rounded
 from ntcompile.lowerings.arranging import as_pointer, broadcast, looped, tiled
 from ntcompile.lowerings.attention import paging
 from ntcompile.lowerings.attention.config import AttentionConfig
@@ -30,6 +29,7 @@ from ntcompile.lowerings.attention.paging import look_up, row_address
 from ntcompile.lowerings.attention.softmax import accumulate, start
 from ntcompile.lowerings.attention.sweep import sweep, visible_blocks
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
+from ntcompile.ops.arithmetic import Tile, rounded
 from ntcompile.ops.attention.masking import PARTIAL, TILE
 from ntcompile.runtime import Kernel, Operands
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile
+from ntcompile.ops.arithmetic import Tile
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.ops.attention.dropout import is_kept, threshold
 from ntcompile.runtime import Operands

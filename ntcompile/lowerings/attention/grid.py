@@ -12,17 +12,11 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile
-from ntcompile.lowerings.arranging import (
-    Arranged,
-    as_pointer,
-    broadcast,
-    looped,
-    tiled,
-)
+from ntcompile.lowerings.arranging import Arranged, as_pointer, broadcast, looped, tiled
 from ntcompile.lowerings.attention.dropout import dropout_constants
 from ntcompile.lowerings.attention.masking import masking_operands
 from ntcompile.lowerings.attention.paging import load_pages
+from ntcompile.ops.arithmetic import Tile
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.runtime import Operands
 

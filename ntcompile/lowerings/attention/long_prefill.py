@@ -15,7 +15,6 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile, dot, finite, rounded
 from ntcompile.lowerings.attention import prefill
 from ntcompile.lowerings.attention.config import attention_fields, stays_unscaled
 from ntcompile.lowerings.attention.grid import (
@@ -28,6 +27,7 @@ from ntcompile.lowerings.attention.merge import epilogue_operands
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, exponentials, start
 from ntcompile.lowerings.attention.sweep import as_partial, blocks_of_tile, sweep
 from ntcompile.ops import Attention
+from ntcompile.ops.arithmetic import INFINITY, Tile, dot, finite, rounded
 from ntcompile.ops.attention.masking import FULL, PARTIAL
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, has_aligned_rows
 

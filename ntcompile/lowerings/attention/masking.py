@@ -9,7 +9,7 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile, f32
+from ntcompile.ops.arithmetic import INFINITY, Tile, f32
 from ntcompile.ops.attention.masking import Masked
 from ntcompile.runtime import Operands
 

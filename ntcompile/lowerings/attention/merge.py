@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, finite
 from ntcompile.lowerings.arranging import power_of_two, tiled
 from ntcompile.lowerings.attention.softmax import epilogue
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Attention
+from ntcompile.ops.arithmetic import INFINITY, finite
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32, rms_norm
 from ntcompile.lowerings.attention.paging import row_address
 from ntcompile.ops import Attention, CachedAttention
+from ntcompile.ops.arithmetic import Tile, f32, rms_norm
 from ntcompile.runtime import Config, Operands
 
 SHAPES = {

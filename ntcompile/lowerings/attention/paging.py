@@ -12,8 +12,8 @@ from typing import TypeVar
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.ops import Attention
+from ntcompile.ops.arithmetic import Tile
 from ntcompile.runtime import Operands
 
 Call = TypeVar("Call", bound=Attention[Tensor])

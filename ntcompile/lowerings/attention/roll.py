@@ -8,10 +8,10 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.arranging import as_pointer, power_of_two
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import CachedAttention
+from ntcompile.ops.arithmetic import Tile
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Launch, Operands
 
 # One sector of memory.

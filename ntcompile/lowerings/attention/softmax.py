@@ -6,10 +6,10 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, finite, rounded
 from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.dropout import dropped
 from ntcompile.lowerings.attention.grid import load_block
+from ntcompile.ops.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, finite, rounded
 
 
 def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import Tile, dot, tanh
 from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.grid import load_block
 from ntcompile.lowerings.attention.masking import apply_mask
+from ntcompile.ops.arithmetic import Tile, dot, tanh
 from ntcompile.ops.attention.masking import FULL, PARTIAL, TILE
 
 

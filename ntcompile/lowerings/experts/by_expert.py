@@ -9,7 +9,6 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32, rounded
 from ntcompile.lowerings.arranging import (
     MIN_DOT,
     as_pointer,
@@ -27,13 +26,14 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
 )
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
-from ntcompile.lowerings.gemm.codes import Quantised
-from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Experts
-from ntcompile.ops.gemm import Projection
+from ntcompile.ops.arithmetic import Tile, f32, rounded
+from ntcompile.ops.gemm.epilogues import Add
+from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.quantised import Quantised
 from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands, Steps
 
 # What stays in L2 while the weights stream through it.

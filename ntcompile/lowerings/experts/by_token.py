@@ -12,7 +12,6 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.arranging import Arranged, broadcast, looped, power_of_two, tiled
 from ntcompile.lowerings.experts.router import SHAPES, Router
 from ntcompile.lowerings.experts.stacks import (
@@ -23,12 +22,14 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
 )
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
-from ntcompile.lowerings.gemm.codes import Quantised
-from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.lowerings.gemm.weight_tiles import partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Experts, Route
-from ntcompile.ops.gemm import Projection, Weight
+from ntcompile.ops.arithmetic import Tile, f32
+from ntcompile.ops.gemm.epilogues import Add
+from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.quantised import Quantised
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps
 
 _LOAD_BYTES = 16

@@ -13,9 +13,9 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tiled
 from ntcompile.lowerings.experts.stacks import expert_of
+from ntcompile.ops.arithmetic import Tile
 from ntcompile.runtime import Config, Kernel, Launch, Operands
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile, f32
 from ntcompile.lowerings.arranging import power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Route
+from ntcompile.ops.arithmetic import INFINITY, Tile, f32
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Launch, Operands, lowers
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1

@@ -9,11 +9,11 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.arranging import Arranged, looped, tiled
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue
 from ntcompile.lowerings.gemm.weight_tiles import WeightConfig, bind_weight
-from ntcompile.ops.gemm import Projection
+from ntcompile.ops.arithmetic import Tile, f32
+from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.runtime import Operands
 
 

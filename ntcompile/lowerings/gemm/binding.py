@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32
-from ntcompile.ops.gemm import Epilogue, LowRank, Projection
+from ntcompile.ops.arithmetic import Tile, f32
+from ntcompile.ops.gemm.epilogues import Epilogue, LowRank
+from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.parts import map_operands
 from ntcompile.runtime import Symbol
 

@@ -8,8 +8,8 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.matmul_nnz import Count
 from ntcompile.runtime import Symbol
 

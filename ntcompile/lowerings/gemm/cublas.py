@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import f32
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.lowerings.gemm import dequantize
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
-from ntcompile.lowerings.gemm.epilogues import Add
 from ntcompile.lowerings.gemm.output import (
     OutputConfig,
     arrange_output,
     counting_fields,
     store_tile,
 )
-from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Gemm, MatmulNnz
-from ntcompile.ops.gemm import Epilogue, LowRank, Projection
+from ntcompile.ops.arithmetic import f32
+from ntcompile.ops.gemm.epilogues import Add, Epilogue, LowRank
+from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.weights import Dense
 from ntcompile.ops.parts import map_operands
 from ntcompile.runtime import DeviceInfo, Kernel, Steps, TorchCall
 

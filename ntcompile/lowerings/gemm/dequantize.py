@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, looped, power_of_two, tiled
 from ntcompile.lowerings.gemm.binding import Binding
-from ntcompile.lowerings.gemm.codes import Quantised
 from ntcompile.lowerings.gemm.weight_tiles import WeightConfig, bind_weight
 from ntcompile.ops import Dequantize
-from ntcompile.ops.gemm import Weight
+from ntcompile.ops.gemm.quantised import Quantised
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Launch, Operands, lowers
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.gemm.binding import apply_epilogue
 from ntcompile.lowerings.gemm.scaled_sums import is_unsound, row_sums, without_padding
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import load_epilogue, real_outputs
 from ntcompile.lowerings.gemm.weight_tiles import partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.ops.arithmetic import Tile, f32
 
 
 def inputs_of(config: SkinnyConfig, row: Any, step: Tile) -> tuple[Tile, Tile]:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ntcompile.lowerings.gemm import cublas, skinny, skip_zeros
 from ntcompile.lowerings.gemm.skinny_tiles import MAX_SEPARATE_ROWS, choose_config
-from ntcompile.lowerings.gemm.weights import Dense
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import MAX_ROWS, MAX_SPARSE_ROWS
+from ntcompile.ops.gemm.gemm import MAX_ROWS, MAX_SPARSE_ROWS
+from ntcompile.ops.gemm.weights import Dense
 from ntcompile.runtime import LOWERINGS, Candidates, DeviceInfo, Library, Steps, lowers
 
 # A program reads whole rows of a weight, where cuBLAS would split long ones. Measured on an H100:

@@ -8,12 +8,12 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, dot, f32
 from ntcompile.lowerings.arranging import as_pointer
 from ntcompile.lowerings.gemm.binding import apply_epilogue
 from ntcompile.lowerings.gemm.counts import add_count
 from ntcompile.lowerings.gemm.output import round_tile
 from ntcompile.lowerings.gemm.tiled import SHAPES, TiledConfig
+from ntcompile.ops.arithmetic import Tile, dot, f32
 from ntcompile.runtime import DeviceInfo, Kernel, Operands, has_aligned_rows
 
 # How many tiles of rows are walked before the next column, so that neighbours meet in L2.

@@ -10,13 +10,13 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import Tile, f32
 from ntcompile.lowerings.gemm.binding import apply_epilogue
 from ntcompile.lowerings.gemm.each_row import inputs_of, load_tiles, step_sums
 from ntcompile.lowerings.gemm.scaled_sums import is_unsound, without_padding
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import real_outputs
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.ops.arithmetic import Tile, f32
 
 
 def _round(

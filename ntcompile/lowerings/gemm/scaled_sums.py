@@ -13,10 +13,10 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile, dot, f32
-from ntcompile.lowerings.gemm.codes import Quantised
 from ntcompile.lowerings.gemm.weight_tiles import WeightConfig
 from ntcompile.ops import Gemm
+from ntcompile.ops.arithmetic import INFINITY, Tile, dot, f32
+from ntcompile.ops.gemm.quantised import Quantised
 
 # The columns of one step on the tensor cores.
 DOT_RUN = 128

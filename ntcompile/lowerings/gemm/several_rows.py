@@ -10,7 +10,6 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.gemm.binding import apply_epilogue
 from ntcompile.lowerings.gemm.scaled_sums import (
     add_scaled_dot,
@@ -22,6 +21,7 @@ from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import load_epilogue, real_outputs
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.ops.arithmetic import Tile
 
 
 def _over_chunks(config: SkinnyConfig, acc: Tile) -> Tile:

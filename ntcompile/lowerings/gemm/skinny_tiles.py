@@ -11,13 +11,13 @@ import triton
 from torch import Tensor
 from triton.language import TRITON_MAX_TENSOR_NUMEL
 
-from ntcompile.lowerings.arithmetic import Tile
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.gemm import scaled_sums
-from ntcompile.lowerings.gemm.codes import Quantised
 from ntcompile.lowerings.gemm.weight_tiles import WeightConfig
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import Weight
+from ntcompile.ops.arithmetic import Tile
+from ntcompile.ops.gemm.quantised import Quantised
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import DeviceInfo
 
 # The bytes of weights that one SM can hold in registers while it waits for its input.

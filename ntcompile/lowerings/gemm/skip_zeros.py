@@ -13,12 +13,12 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, dot, f32, rounded
 from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, power_of_two, tiled
 from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
 from ntcompile.lowerings.pdl import pdl_wait
 from ntcompile.ops import Gemm
+from ntcompile.ops.arithmetic import Tile, dot, f32, rounded
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 
 _MAX_SPANS = 64

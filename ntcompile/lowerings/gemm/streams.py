@@ -11,12 +11,14 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, dot, f32
 from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.weight_tiles import Matrix, bind_weight
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm import Projection, Prologue, Weight
+from ntcompile.ops.arithmetic import Tile, dot, f32
+from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.prologues import Prologue
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import Symbol
 
 _VARIABLES = ("acc", "inner_acc", "margins", "inner_margins", "terms", "statistics")

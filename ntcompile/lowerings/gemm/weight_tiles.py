@@ -8,10 +8,10 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, dot, f32
 from ntcompile.lowerings.arranging import Arranged, evict_first
 from ntcompile.lowerings.gemm.binding import Binding
-from ntcompile.ops.gemm import Weight
+from ntcompile.ops.arithmetic import Tile, dot, f32
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import Config, Operands, Symbol
 
 

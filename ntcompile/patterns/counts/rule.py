@@ -21,8 +21,8 @@ from ntcompile.fx.nodes import calls, dtype, outputs_of, producer, shape, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import exact, first_input, nearby_sources, widened
-from ntcompile.lowerings.gemm.epilogues import Activate, Add, Multiply
 from ntcompile.ops import MatmulNnz
+from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply
 from ntcompile.patterns.counts.product import feeds_only, read_product
 from ntcompile.patterns.counts.total import REDUCTIONS, Total
 

@@ -18,10 +18,9 @@ from ntcompile.fx.rule import require, require_supported
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import first_input, is_cast, is_view, skip_while
-from ntcompile.lowerings.gemm.codes import Float8, Quantised
-from ntcompile.lowerings.gemm.scales import Rescaled
-from ntcompile.lowerings.gemm.weights import Dense
-from ntcompile.ops.gemm import Weight
+from ntcompile.ops.gemm.quantised import Float8, Quantised
+from ntcompile.ops.gemm.scales import Rescaled
+from ntcompile.ops.gemm.weights import Dense, Weight
 from ntcompile.patterns.dequantize.unpacking import (
     WORD_DTYPES,
     Codes,

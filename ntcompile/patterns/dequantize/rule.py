@@ -28,12 +28,12 @@ from ntcompile.fx.rule import (
 )
 from ntcompile.fx.sizes import known, static
 from ntcompile.fx.views import first_input
-from ntcompile.lowerings.gemm.codes import Quantised
-from ntcompile.lowerings.gemm.integers import Integers, TilePacked
-from ntcompile.lowerings.gemm.scales import Rescaled
 from ntcompile.ops import Dequantize
 from ntcompile.ops.devices import runs_on
-from ntcompile.ops.gemm import MAX_ROWS
+from ntcompile.ops.gemm.gemm import MAX_ROWS
+from ntcompile.ops.gemm.integers import Integers, TilePacked
+from ntcompile.ops.gemm.quantised import Quantised
+from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.patterns.dequantize.formula import build_weight, is_made_of_codes, read_formula
 
 

@@ -29,9 +29,9 @@ from ntcompile.fx.layouts import (
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_pure, is_tensor, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import first_input, is_cast
-from ntcompile.lowerings.gemm.codes import Quantised
-from ntcompile.lowerings.gemm.integers import Integers
-from ntcompile.lowerings.gemm.scales import Rescaled
+from ntcompile.ops.gemm.integers import Integers
+from ntcompile.ops.gemm.quantised import Quantised
+from ntcompile.ops.gemm.scales import Rescaled
 
 WORD_DTYPES = (torch.int8, torch.uint8, torch.int32)
 

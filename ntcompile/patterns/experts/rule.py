@@ -39,9 +39,9 @@ from ntcompile.fx.rule import (
 )
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.views import first_input, same_values, uncast, with_rounding
-from ntcompile.lowerings.gemm.epilogues import Activate, Add, Square, gated
 from ntcompile.ops import Experts, GatedActivation
-from ntcompile.ops.gemm import Projection
+from ntcompile.ops.gemm.epilogues import Activate, Add, Square
+from ntcompile.ops.gemm.gemm import Projection, gated
 from ntcompile.patterns.activation import lone_activation
 from ntcompile.patterns.dequantize.formula import build_weight, is_as_fine
 from ntcompile.patterns.experts.operands import count, flat, sources

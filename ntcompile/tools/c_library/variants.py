@@ -16,8 +16,8 @@ from ntcompile.lowerings.attention import prefill
 from ntcompile.lowerings.gemm import tiled
 from ntcompile.lowerings.gemm.binding import Binding
 from ntcompile.lowerings.gemm.counts import BoundCount
-from ntcompile.lowerings.gemm.epilogues import Activate, Add
 from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
+from ntcompile.ops.gemm.epilogues import Activate, Add
 from ntcompile.ops.matmul_nnz import Count
 from ntcompile.runtime import Config, Kernel, Symbol
 

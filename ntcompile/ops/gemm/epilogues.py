@@ -7,10 +7,42 @@ from typing import Any
 
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, activated, clamped
-from ntcompile.ops.activation import GatedActivation, activate
-from ntcompile.ops.base import widen
-from ntcompile.ops.gemm import Epilogue, Projection
+from ntcompile.ops.activation import activate
+from ntcompile.ops.arithmetic import Tile, activated, clamped
+from ntcompile.ops.base import T, widen
+from ntcompile.ops.parts import Part
+
+
+class Epilogue(Part[T]):
+    """An elementwise step on a product. Its operands broadcast to the product's shape.
+
+    In a projection, an operand may be a `LowRank`, and one may be another `Projection` of x.
+    """
+
+    def reference(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def apply(self, values: Any) -> Any:
+        """Kernel: the same on a float32 tile. Here each operand is a float32 tile too."""
+        raise NotImplementedError
+
+
+def reference_of(epilogue: tuple[Epilogue[Tensor], ...], values: Tensor) -> Tensor:
+    for part in epilogue:
+        values = part.reference(values)
+    return values
+
+
+@dataclass(frozen=True)
+class LowRank(Part[T]):
+    """`left @ right.T * scale`, computed where it is used."""
+
+    left: T
+    right: T
+    scale: float
+
+    def reference(self: LowRank[Tensor]) -> Tensor:
+        return widen(self.left) @ widen(self.right).T * self.scale
 
 
 @dataclass(frozen=True)
@@ -84,14 +116,3 @@ class Square(Epilogue[Any]):
 
     def apply(self, values: Tile) -> Tile:
         return values * values
-
-
-def gated(op: GatedActivation[Any], gate: Projection[Any], up: Projection[Any]) -> Projection[Any]:
-    """One projection for `op` of two."""
-    if op.gate_max is not None:
-        gate = gate.then(Clamp(None, op.gate_max))
-    if (op.up_min, op.up_max) != (None, None):
-        up = up.then(Clamp(op.up_min, op.up_max))
-    if op.up_shift:
-        up = up.then(Add(op.up_shift))
-    return up.then(Multiply(gate.then(Activate(op.activation, op.slope))))

@@ -9,7 +9,7 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import (
+from ntcompile.ops.arithmetic import (
     Tile,
     apply_norm_weight,
     f32,
@@ -17,8 +17,40 @@ from ntcompile.lowerings.arithmetic import (
     mean_and_factor,
     rounded,
 )
-from ntcompile.ops import LayerNorm, RmsNorm, SandwichNorm
-from ntcompile.ops.gemm import Prologue
+from ntcompile.ops.base import Op, T
+from ntcompile.ops.norm import LayerNorm, RmsNorm, SandwichNorm
+from ntcompile.ops.parts import Part
+
+
+class Prologue(Part[T]):
+    """A function of each row of x. An operand is one row, or has the shape of x."""
+
+    def as_op(self, x: Tensor) -> Op[Tensor]:
+        """The same as an op of its own, whose first output the weights multiply."""
+        raise NotImplementedError
+
+    def further_outputs(self, results: list[Tensor]) -> list[Tensor]:
+        """Those of that op's outputs which are the product's too."""
+        return results[1:]
+
+    def writing_to(self, outputs: list[Tensor]) -> Prologue[Any]:
+        """This part with those further outputs among its operands."""
+        return self
+
+    def statistics(self, config: Any, x: Any) -> tuple[Any, Any]:
+        """Kernel: two numbers that need a pass over a row before its product begins."""
+        return 0.0, 0.0
+
+    def apply(self, values: Any, step: Any, statistics: Any) -> tuple[Any, Any]:
+        """Kernel: what the weights multiply, given one step's float32 tile, and terms to sum."""
+        raise NotImplementedError
+
+    def factor(self, config: Any, terms: Any) -> Any:
+        """Kernel: a number that scales the row's products, given a tile of the summed terms."""
+        raise NotImplementedError
+
+    def store(self, config: Any, x: Any, statistics: Any, factor: Any) -> None:
+        """Kernel: write the further outputs that need the factor."""
 
 
 def _weighted(values: Tile, weight: Tile, step: Tile, offset: float) -> Tile:

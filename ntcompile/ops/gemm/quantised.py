@@ -11,8 +11,8 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32
-from ntcompile.ops.gemm import Weight
+from ntcompile.ops.arithmetic import Tile, f32
+from ntcompile.ops.gemm.weights import Weight
 
 Bind = Callable[..., Any]
 

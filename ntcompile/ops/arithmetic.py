@@ -1,4 +1,4 @@
-"""Arithmetic that several applications share. Calls to these are inlined."""
+"""Arithmetic on tiles, for applications and for the parts that they inline."""
 
 from __future__ import annotations
 

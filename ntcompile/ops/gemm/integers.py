@@ -9,8 +9,8 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import INFINITY, Tile
-from ntcompile.lowerings.gemm.codes import LOAD_BYTES, Bind, Quantised, as_words, by_load, in_runs
+from ntcompile.ops.arithmetic import INFINITY, Tile
+from ntcompile.ops.gemm.quantised import LOAD_BYTES, Bind, Quantised, as_words, by_load, in_runs
 
 # A GPU converts integers to floats too slowly to keep up with its memory. Under this exponent, a
 # byte that is moved to bit 15 of a float32 reads as 256 + byte.

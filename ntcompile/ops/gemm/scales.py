@@ -10,9 +10,9 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arithmetic import Tile, f32
-from ntcompile.lowerings.gemm.codes import SHORT_BITS, Bind, Quantised
+from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.base import widen
+from ntcompile.ops.gemm.quantised import SHORT_BITS, Bind, Quantised
 
 _FLOAT16_BITS, _FLOAT32_BITS = 11, 24
 

@@ -1,0 +1,89 @@
+"""What a kernel asks of any weight, and the weights that are stored in floating point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ninetoothed.language as ntl
+import torch
+from torch import Tensor
+
+from ntcompile.ops.arithmetic import Tile
+from ntcompile.ops.base import T
+from ntcompile.ops.parts import Part
+
+
+class Weight(Part[T]):
+    """A way to store an (N, K) matrix, or a stack of them. The first operand is the largest.
+
+    A row of an operand serves one row of the matrix, a block of them, or all.
+    """
+
+    @property
+    def shape(self: Any) -> tuple[int, ...]:
+        return tuple(self.operands[0].shape)
+
+    @property
+    def row_block(self) -> int:
+        """The matrix can be cut between blocks of this many rows."""
+        return 1
+
+    def reference(self) -> Tensor:
+        raise NotImplementedError
+
+    def bound(self, bind: Callable[..., Any], config: Any) -> Weight[Any]:
+        """This part as a kernel reads it. `bind` turns a view of an operand into its name."""
+        return self.map(bind)
+
+    def load(self, step: Any) -> Any:
+        """Kernel: one step's tile as it is stored. This may run while earlier kernels do."""
+        raise NotImplementedError
+
+    def load_ahead(self, step: Any) -> Any:
+        """Kernel: the pieces of that tile which are too narrow for Triton to pipeline."""
+        return 0
+
+    def load_rest(self, step: Any, ahead: Any) -> Any:
+        """Kernel: `load`, given those pieces."""
+        return self.load(step)
+
+    def decode(self, tile: Any, step: Any, config: Any) -> Any:
+        """Kernel: the values of a tile from `load`. Its last dimension runs along K."""
+        raise NotImplementedError
+
+    def in_stored_order(self, values: Any, config: Any) -> Any:
+        """Kernel: a tile like the decoded one, with the columns of each load side by side."""
+        return values
+
+
+@dataclass(frozen=True)
+class Dense(Weight[Any]):
+    """Any strides: a weight that is stored as (K, N) is given transposed."""
+
+    matrix: Any
+
+    def reference(self) -> Tensor:
+        return self.matrix
+
+    def load(self, step: Tile) -> Tile:
+        return self.matrix[step]
+
+    def decode(self, tile: Tile, step: Tile, config: Any) -> Tile:
+        return tile
+
+
+@dataclass(frozen=True)
+class Rounded(Dense):
+    """A weight that the graph rounds to 16 bits, as autocast does."""
+
+    to_bfloat16: bool
+
+    def reference(self) -> Tensor:
+        return self.matrix.to(torch.bfloat16 if self.to_bfloat16 else torch.float16)
+
+    def decode(self, tile: Tile, step: Tile, config: Any) -> Tile:
+        return ntl.cast(
+            ntl.cast(tile, ntl.float32), ntl.bfloat16 if self.to_bfloat16 else ntl.float16
+        )
