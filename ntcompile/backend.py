@@ -16,11 +16,11 @@ require_module("triton")
 require_module("ninetoothed")
 
 from ntcompile._compat import dynamo, inductor
+from ntcompile.lowerings import extern  # noqa: F401  (It registers the ops.)
 from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
 from ntcompile.options import parse
 from ntcompile.passes.manager import Passes
 from ntcompile.report import Report
-from ntcompile.runtime import extern  # noqa: F401  (It registers the ops.)
 
 _HOOK = "joint_custom_pre_pass"
 _warned_devices: set[str] = set()

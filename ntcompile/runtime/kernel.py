@@ -13,8 +13,8 @@ import ninetoothed
 from torch import Tensor
 
 from ntcompile._compat.ninetoothed import SymbolicTensor, size_parameter
+from ntcompile.runtime.codegen import generate
 from ntcompile.runtime.config import Config
-from ntcompile.runtime.generate import generate
 from ntcompile.runtime.specialise import Symbol, specialise
 
 Operands = dict[str, Any]

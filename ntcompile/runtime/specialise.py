@@ -24,8 +24,8 @@ from typing import Any, NoReturn
 
 import ninetoothed.language
 
+from ntcompile.runtime.codegen import define
 from ntcompile.runtime.config import Config
-from ntcompile.runtime.generate import define
 
 _STATEMENTS = (
     ast.Assign,

@@ -8,7 +8,7 @@ import triton.language as tl
 from compiled import preloading
 from numerics import randn
 
-from ntcompile.runtime import extern
+from ntcompile.lowerings import extern
 
 BF16 = {"dtype": torch.bfloat16}
 

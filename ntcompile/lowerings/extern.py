@@ -12,7 +12,6 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ntcompile import lowerings  # noqa: F401  (It registers the implementations.)
 from ntcompile._compat.extern_calls import call_externally, is_never_written
 from ntcompile.ops import OPS, Gemm
 from ntcompile.runtime import IMPLEMENTATIONS
