@@ -7,7 +7,7 @@ can race with a write:
 - A prefetch yields no value. L2 is the GPU's point of coherence, so a later write updates the
   fetched lines, and the real loads, which follow the wait, see it.
 - A preloaded weight. Nothing in the graph writes to it, and a kernel that was launched without PDL,
-  and so waited for all work before the graph, has already begun. `lowerings/extern.py` decides this.
+  and so waited for all work before the graph, has already begun. `extern.py` decides this.
 """
 
 from __future__ import annotations
