@@ -8,8 +8,9 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, outputs_of, shape, users, value
+from ntcompile.fx.nodes import as_op, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.search import users
 from ntcompile.fx.sizes import known
 from ntcompile.ops import LayerNorm, RmsNorm
 from ntcompile.ops.norm import MAX_WHOLE_ROW

@@ -19,11 +19,11 @@ from torch.fx import Node
 
 from ntcompile.fx.algebra import close, is_product
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import memory_order
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import (
     aten,
     calls,
-    downstream,
     dtype,
     is_tensor,
     is_training,
@@ -42,15 +42,15 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.scalars import as_sympy, divided, scalar
+from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal, hint
 from ntcompile.fx.training import may_be_overwritten
-from ntcompile.fx.views import first_input, is_conversion, memory_order, uncast, widened
+from ntcompile.fx.views import is_conversion, uncast, widened
 from ntcompile.ops import RmsNorm, RmsNormBackward
 from ntcompile.ops.norm import MAX_BACKWARD_ROW, MAX_OUTPUT_GRADS
 from ntcompile.patterns.norm import exponent, is_weight, split_eps
 
 X, V = sympy.Symbol("x"), sympy.Symbol("v", positive=True)
-_DEPTH = 14
 _POWERS = (-1.5, -1, -0.5, 0.5, 1, 2, 3)
 _ARITHMETIC = {
     aten.add: operator.add,
@@ -73,7 +73,7 @@ class _Formulas:
         self.nodes[symbol] = widened(node)
         return symbol
 
-    def of(self, node: Any, depth: int = _DEPTH) -> Any:
+    def of(self, node: Any, depth: int = MAX_DEPTH) -> Any:
         if (number := scalar(node)) is not None:
             return number
         if (node := widened(node)) not in self.known:
@@ -122,7 +122,7 @@ def _x_grad(formulas: _Formulas, row_sum: Node) -> tuple[Node, Node, Node | None
         return None
     mean = formulas.symbol(row_sum) / by_row / as_sympy(shape(x)[-1])
     found = None
-    for node in downstream(row_sum, _is_pointwise, _DEPTH):
+    for node in downstream(row_sum, _is_pointwise, MAX_DEPTH):
         if not (calls(node, *_ARITHMETIC) or is_conversion(node)):
             continue
         terms = sympy.Add.make_args(sympy.expand(formulas.of(node)))

@@ -8,11 +8,12 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_strides
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import aten, calls, is_tensor, operands, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, same_strides
 from ntcompile.ops import OPS, LayerNorm, RmsNorm, RmsNormDynamicEps
 
 

@@ -9,12 +9,13 @@ from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import is_erased
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import Geometry, same_values
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import as_op, aten, calls, calls_of, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import Geometry, first_input, same_values
 from ntcompile.ops import Rope
 
 

@@ -8,8 +8,9 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fusions.residual_norm import with_sum
-from ntcompile.fx.nodes import as_op, aten, calls, operands, producer, shape, users
+from ntcompile.fx.nodes import as_op, aten, calls, operands, producer, shape
 from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.search import users
 from ntcompile.fx.sizes import known
 from ntcompile.ops import RmsNorm, SandwichNorm
 from ntcompile.ops.norm import MAX_WHOLE_ROW

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import sympy
 from torch.fx import Node
 
+from ntcompile.fx.geometry import same_values
 from ntcompile.fx.nodes import argument, aten, calls, operands
 from ntcompile.fx.scalars import constant, divided, scalar
-from ntcompile.fx.views import first_input, is_conversion, same_values, uncast
-
-_DEPTH = 4
-_MAX_FACTORISATIONS = 256
+from ntcompile.fx.search import BUDGET, MAX_DEPTH, first_input
+from ntcompile.fx.views import is_conversion, uncast
 
 
 def close(number: Any, wanted: float) -> bool:
@@ -52,9 +51,9 @@ class Product(NamedTuple):
         return None
 
 
-def factorisations(node: Any, depth: int = _DEPTH) -> Iterator[Product]:
-    """Each way to read `node` as a product, the coarsest first."""
-    return itertools.islice(_factorisations(node, depth), _MAX_FACTORISATIONS)
+def factorisations(node: Any, depth: int = MAX_DEPTH // 4) -> Iterator[Product]:
+    """Each way to read `node` as a product, the coarsest first. Each level squares their count."""
+    return itertools.islice(_factorisations(node, depth), BUDGET)
 
 
 def _factorisations(node: Any, depth: int) -> Iterator[Product]:
@@ -91,6 +90,14 @@ def shifted(node: Any) -> tuple[Any, float]:
     return node, 0.0
 
 
+def square_of(node: Node) -> Node | None:
+    """The x of `x ** 2` or of `x * x`."""
+    if calls(node, aten.pow) and constant(argument(node, 1)) == 2:
+        return first_input(node)
+    pair = operands(node) if calls(node, aten.mul) else []
+    return pair[0] if pair and same_values(*pair) else None
+
+
 def terms(node: Node) -> list[tuple[int, Any]]:
     """The signs and the operands of a sum or a difference."""
     node = uncast(node)
@@ -99,14 +106,14 @@ def terms(node: Node) -> list[tuple[int, Any]]:
     return list(zip((1, 1 if calls(node, aten.add) else -1), operands(node)))
 
 
-def polynomial(node: Any, variable: Node, depth: int = 2 * _DEPTH) -> dict[int, float] | None:
+def polynomial(node: Any, variable: Node, depth: int = MAX_DEPTH) -> dict[int, float] | None:
     """The coefficient of each power of `variable`, if `node` is a polynomial in it alone."""
     if (number := constant(node)) is not None:
         return {0: number}
     if same_values(node, variable) or uncast(node) is variable:
         return {1: 1.0}
     node = uncast(node)
-    if depth == 0 or not calls(node, aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.pow):
+    if depth <= 0 or not calls(node, aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.pow):
         return None
     sides = [first_input(node), -1] if calls(node, aten.neg) else operands(node)
     if calls(node, aten.pow):
@@ -115,7 +122,7 @@ def polynomial(node: Any, variable: Node, depth: int = 2 * _DEPTH) -> dict[int, 
     elif calls(node, aten.div):
         divisor = constant(sides[1]) if sides else None
         sides = [sides[0], 1 / divisor] if divisor else []
-    parts = [part for side in sides if (part := polynomial(side, variable, depth - 1)) is not None]
+    parts = [part for side in sides if (part := polynomial(side, variable, depth - 2)) is not None]
     if not sides or len(parts) < len(sides):
         return None
 

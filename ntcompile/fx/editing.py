@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,20 +14,14 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from ntcompile._compat.fx import faking, is_erased
+from ntcompile.fx.geometry import memory_order, same_strides, simplest
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import erase
 from ntcompile.fx.nodes import aten, calls, calls_of, dtype, is_tensor, prims, shape, value
 from ntcompile.fx.scalars import as_sympy
+from ntcompile.fx.search import BUDGET, first_input, skip_while, upstream, walk_while
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import (
-    first_input,
-    is_reshape,
-    memory_order,
-    same_strides,
-    simplest,
-    skip_while,
-    walk_while,
-)
+from ntcompile.fx.views import is_reshape
 from ntcompile.ops import OPS, Op
 
 # What a new node inherits: its source line, and its place in checkpointing and in the backward.
@@ -40,7 +35,6 @@ _INHERITED = (
     "recompute",
     "ac_graph_id",
 )
-_MAX_SEARCHED = 32
 _SIZE_OPERATORS: dict[str, Any] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -203,17 +197,13 @@ class Editor:
 
     def _nearby(self, wanted: Any) -> Node | None:
         """Breadth first from the place: a size is nearly always one of a close operand's."""
-        pending = self.place.all_input_nodes
-        seen: set[Node] = set()
-        for node in pending:
+        budget = math.inf if wanted.is_symbol else BUDGET
+        for node in upstream(self.place.all_input_nodes, lambda _: True, budget):
             if isinstance(value(node), torch.SymInt) and as_sympy(value(node)) == wanted:
                 return node
             for dim, size in enumerate(shape(node) if is_tensor(node) else []):
                 if as_sympy(size) == wanted:
                     return self.size(node, dim)
-            if node not in seen and (wanted.is_symbol or len(seen) < _MAX_SEARCHED):
-                seen.add(node)
-                pending += node.all_input_nodes
         return None
 
 

@@ -23,10 +23,10 @@ from ntcompile.fx.nodes import (
     value,
 )
 from ntcompile.fx.scalars import as_sympy, scalar
+from ntcompile.fx.search import BUDGET, first_input
 from ntcompile.fx.sizes import known
-from ntcompile.fx.views import first_input, is_cast, is_reshape
+from ntcompile.fx.views import is_cast, is_reshape
 
-_MAX_NODES = 256
 _INTEGERS = (torch.int32, torch.int64)
 
 _ARITHMETIC = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul}
@@ -90,7 +90,7 @@ def _as_condition(term: Any) -> Any:
 
 class _Evaluator:
     def __init__(self) -> None:
-        self.budget = _MAX_NODES
+        self.budget = BUDGET
 
     def at(self, node: Any, position: Sequence[Any]) -> Any:
         self.budget -= 1

@@ -21,17 +21,18 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.matmuls import since_last_matmul
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import static
-from ntcompile.fx.views import first_input, is_reshape, is_view
+from ntcompile.fx.views import is_reshape, is_view
 from ntcompile.ops.base import strides_in_order
 
 # A size of at least this has a symbol in it.
 SYMBOLIC = 2**40
 
-_MAX_SEARCHED = 32
 _SCATTERED = "its elements are moved in a way that strides cannot follow"
 
 
@@ -95,15 +96,14 @@ def is_gather(node: Any) -> bool:
     return is_one and dtype(indices[0]) in (torch.int32, torch.int64)
 
 
+def gathers_matrices(node: Any) -> bool:
+    """A gather of less than matrices is a lookup in a table."""
+    return is_gather(node) and value(first_input(node)).ndim > 2
+
+
 def gather_before(node: Node) -> Node | None:
-    """The nearest gather of matrices that `node` is computed from, with no product between."""
-    pending = [node]
-    for node in pending:
-        if is_gather(node) and value(first_input(node)).ndim > 2:
-            return node
-        if len(pending) < _MAX_SEARCHED and not calls(node, aten.mm, aten.addmm, aten.bmm):
-            pending += [source for source in node.all_input_nodes if source not in pending]
-    return None
+    """The nearest gather of matrices that `node` is computed from."""
+    return next(filter(gathers_matrices, since_last_matmul(node)), None)
 
 
 def is_move(node: Any) -> bool:

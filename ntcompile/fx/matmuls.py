@@ -6,14 +6,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, shape, value
+from ntcompile.fx.search import first_input, upstream, walk_while
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, is_reshape, walk_while
+from ntcompile.fx.views import is_reshape
 
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
@@ -27,6 +29,11 @@ def _lone_matrix(batches: Node) -> Node | None:
     """The matrix that each batch has. Its leading dimensions, if any, have size one."""
     sources = walk_while(batches, _keeps_matrices)
     return next((node for node in sources if known(math.prod(shape(node)[:-2]) == 1)), None)
+
+
+def since_last_matmul(node: Node) -> Iterator[Node]:
+    """`node`, and what it is computed from with no matmul between."""
+    return upstream([node], lambda step: not calls(step, aten.mm, aten.addmm, aten.bmm))
 
 
 def as_rows(edit: Editor, node: Node) -> Node:

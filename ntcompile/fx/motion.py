@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import is_erased
 from ntcompile.fx.nodes import is_pure
+from ntcompile.fx.search import upstream
 
+# What moves up stays in memory for longer.
 _MAX_HOISTED = 32
 
 
@@ -29,14 +33,7 @@ def erase_unused(graph: Graph) -> None:
 
 def late_inputs(needed: Iterable[Node | None], place: Node) -> list[Node] | None:
     """What must move for `needed` to be ready at `place`, in order. None if it cannot."""
-    late: set[Node] = set()
-    pending = [node for node in needed if node is not None]
-    while pending:
-        node = pending.pop()
-        if node in late or node < place:
-            continue
-        if node is place or len(late) == _MAX_HOISTED or not is_pure(node):
-            return None
-        late.add(node)
-        pending += node.all_input_nodes
-    return sorted(late)
+    sources = upstream(filter(None, needed), lambda node: node > place, math.inf)
+    late = list(itertools.islice((node for node in sources if node >= place), _MAX_HOISTED + 1))
+    can_move = len(late) <= _MAX_HOISTED and place not in late and all(map(is_pure, late))
+    return sorted(late) if can_move else None

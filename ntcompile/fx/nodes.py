@@ -1,11 +1,10 @@
-"""What a node is, what it holds, and who uses it."""
+"""What a node calls, and what it holds."""
 
 from __future__ import annotations
 
-import itertools
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -110,45 +109,6 @@ def is_backward(node: Node) -> bool:
 @per_graph
 def is_training(graph: torch.fx.Graph) -> bool:
     return any(map(is_backward, graph.nodes))
-
-
-def each_user(node: Node) -> Iterator[Node]:
-    """The forward nodes that need this one's elements. There may be thousands."""
-    return itertools.filterfalse(_only_backward, node.users)
-
-
-def users(node: Node) -> list[Node]:
-    return list(each_user(node))
-
-
-def downstream(start: Node, through: Callable[[Node], bool], depth: int) -> Iterator[Node]:
-    """The users of `start`, breadth first, and theirs where `through` holds."""
-    level = [start]
-    for _ in range(depth):
-        level = list(dict.fromkeys(user for node in level for user in node.users))
-        yield from level
-        level = list(filter(through, level))
-
-
-def _only_backward(node: Node) -> bool:
-    # Autograd saves a value through an alias, which is a forward node.
-    pending = [node]
-    for node in pending:
-        if calls(node, aten.alias, aten.detach):
-            pending += node.users
-        elif not (is_backward(node) or is_size(node)):
-            return False
-    return True
-
-
-def follow_single_user(node: Node, through: Callable[[Node], bool]) -> list[Node]:
-    """`node`, its only user, that one's only user, and so on while `through` accepts them."""
-    chain = [node]
-    while True:
-        following = list(itertools.islice(each_user(chain[-1]), 2))
-        if len(following) != 1 or not through(following[0]):
-            return chain
-        chain.append(following[0])
 
 
 def our_op(node: Node) -> type[Op[Any]] | None:

@@ -12,9 +12,11 @@ from torch.fx import Node
 
 from ntcompile._compat.fx import FakeTensor, is_transformed
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, argument, dtype, is_tensor, is_training, shape, users, value
+from ntcompile.fx.geometry import same_values
+from ntcompile.fx.nodes import FLOATS, argument, dtype, is_tensor, is_training, shape, value
+from ntcompile.fx.search import first_input, users
 from ntcompile.fx.sizes import hint
-from ntcompile.fx.views import first_input, holds, is_cast, is_widening, same_values, view_root
+from ntcompile.fx.views import holds, is_cast, is_widening, view_root
 from ntcompile.ops.devices import runs_on
 
 # These take a subgraph that must stay pointwise.

@@ -15,13 +15,11 @@ from ntcompile._compat.fx import expression_of
 from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
-from ntcompile.fx.views import first_input, is_cast, is_identity
+from ntcompile.fx.search import MAX_DEPTH, first_input
+from ntcompile.fx.views import is_cast, is_identity
 
 # In a placeholder's meta: the float could be made a constant.
 SETTING = "ntops_setting"
-
-# Longer formulas of scalars count as tensors.
-_MAX_DEPTH = 10
 
 
 def divided(above: Any, below: Any) -> Any:
@@ -72,7 +70,7 @@ def as_sympy(number: Any) -> Any:
     )
 
 
-def scalar(node: Any, depth: int = _MAX_DEPTH) -> Any:
+def scalar(node: Any, depth: int = MAX_DEPTH) -> Any:
     """The one real number that fills `node`, as an expression of the sizes, or None."""
     if isinstance(node, (int, float)):
         return as_sympy(node)
@@ -80,7 +78,7 @@ def scalar(node: Any, depth: int = _MAX_DEPTH) -> Any:
         return None
     if isinstance(value(node), (int, float, *_SYMBOLIC)):
         return as_sympy(value(node))
-    if not is_tensor(node) or value(node).is_complex() or depth == 0:
+    if not is_tensor(node) or value(node).is_complex() or depth <= 0:
         return None
     if node in (assumed := _assumptions(node.graph)[-1]):
         return sympy.Float(assumed[node])
@@ -93,7 +91,7 @@ def scalar(node: Any, depth: int = _MAX_DEPTH) -> Any:
         return stored_number(node)
     if is_cast(node) or is_identity(node) or calls(node, aten.expand):
         return as_stored(scalar(first_input(node), depth - 1), dtype(node))
-    return _computed(node, depth - 1) if value(node).is_floating_point() else None
+    return _computed(node, depth - 2) if value(node).is_floating_point() else None
 
 
 def stored_item(constant: Node) -> Any:

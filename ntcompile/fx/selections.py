@@ -8,7 +8,8 @@ from torch.fx import Node
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, dtype, value
 from ntcompile.fx.scalars import as_stored, constant
-from ntcompile.fx.views import is_broadcast, is_cast, is_conversion, walk_while
+from ntcompile.fx.search import walk_while
+from ntcompile.fx.views import is_broadcast, is_cast, is_conversion
 
 
 def as_selection(bias: Node) -> tuple[Node, bool, float] | None:

@@ -7,6 +7,7 @@ been written to since.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -27,7 +28,8 @@ from ntcompile.fx.nodes import (
     is_training,
     outputs_of,
 )
-from ntcompile.fx.views import first_input, is_identity, is_view, skip_while
+from ntcompile.fx.search import first_input, skip_while, upstream
+from ntcompile.fx.views import is_identity, is_view
 from ntcompile.ops import OPS, AttentionBackward, Sdpa
 
 SAVING = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE, True)
@@ -49,13 +51,11 @@ def is_recomputed(node: Node) -> bool:
 
 def _with_sources(nodes: Iterable[Node], unread: Container[Node] = ()) -> set[Node]:
     """These, and all that a checkpoint reads to make them again, other than through `unread`."""
-    found, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found and node not in unread:
-            found.add(node)
-            if is_recomputed(node) and not is_size(node):
-                pending += node.all_input_nodes
-    return found
+
+    def is_made_again(node: Node) -> bool:
+        return is_recomputed(node) and not is_size(node) and node not in unread
+
+    return {node for node in upstream(nodes, is_made_again, math.inf) if node not in unread}
 
 
 def _read_in_backward(graph: Graph) -> list[Node]:

@@ -9,15 +9,12 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import aten, calls, downstream, dtype, is_training, outputs_of, shape
+from ntcompile.fx.nodes import aten, calls, dtype, is_training, outputs_of, shape
 from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input
 from ntcompile.ops import RmsNorm, RmsNormWithRstd
 from ntcompile.patterns.norm import split_eps
-
-# The square, the sum, a division, the eps and the root, with room for casts between them.
-_STEPS = 9
 
 
 def _root_of_mean_square(x: Node, eps: float) -> Node | None:
@@ -27,7 +24,7 @@ def _root_of_mean_square(x: Node, eps: float) -> Node | None:
     def leads_there(node: Node) -> bool:
         return not calls(node, aten.add) or equal(shape(node), column)
 
-    for node in downstream(x, leads_there, _STEPS):
+    for node in downstream(x, leads_there, MAX_DEPTH):
         is_root = calls(node, aten.rsqrt, aten.sqrt) and equal(shape(node), column)
         if is_root and split_eps(first_input(node)) == (x, eps):
             return node

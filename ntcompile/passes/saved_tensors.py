@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, calls_of, is_backward, is_tensor
 from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.search import skip_while
 from ntcompile.fx.training import (
     SAVING,
     forward_of,
@@ -22,7 +23,7 @@ from ntcompile.fx.training import (
     stale_in_backward,
     writable_after,
 )
-from ntcompile.fx.views import is_identity, skip_while
+from ntcompile.fx.views import is_identity
 from ntcompile.ops import OPS, AttentionBackward, LinearCrossEntropy, Sdpa
 
 

@@ -19,7 +19,8 @@ from ntcompile.fx.algebra import (
     shifted,
 )
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, calls, dtype, follow_single_user, shape, users, value
+from ntcompile.fx.geometry import memory_order
+from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
 from ntcompile.fx.rule import (
     Decline,
     Match,
@@ -30,18 +31,13 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import (
-    exact,
-    first_input,
-    is_conversion,
-    memory_order,
-    nearby_sources,
-    uncast,
-    widened,
-)
+from ntcompile.fx.views import exact, is_conversion, nearby_sources, uncast, widened
 from ntcompile.ops import GatedActivation
+from ntcompile.ops.gemm.epilogues import Activate
 
+SPECIAL_FUNCTIONS = (aten.sigmoid, aten.exp, aten.erf, aten.tanh)
 _TANH_FACTOR = math.sqrt(2 / math.pi)
 _GELU_ARGUMENTS = {
     "gelu": {1: math.sqrt(0.5)},
@@ -152,14 +148,14 @@ def _require_no_other_gate(root: Node, special: Node, curve: Node) -> None:
             raise Decline("it has more factors than the activation and one tensor")
 
 
-def lone_activation(special: Node) -> tuple[Node, Node, dict[str, Any]] | None:
+def lone_activation(special: Node) -> tuple[Node, Node, Activate] | None:
     """The result, the argument and the kind of an activation that gates nothing."""
-    if (curve := _curve(special)) is None:
+    if not calls(special, *SPECIAL_FUNCTIONS) or (curve := _curve(special)) is None:
         return None
     for root in reversed(follow_single_user(curve, is_product)[1:]):
         for x, others, fields in _readings(root, special, curve):
             if not others and equal(shape(x), shape(root)):
-                return root, x, fields
+                return root, x, Activate(**fields)
     return None
 
 

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from ntcompile.fx.geometry import is_dense, memory_order
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.search import first_input, walk_while
 from ntcompile.fx.sizes import assume_even_if_halved, equal, known
-from ntcompile.fx.views import first_input, is_dense, is_reshape, memory_order, walk_while
+from ntcompile.fx.views import is_reshape
 
 
 class Join(NamedTuple):

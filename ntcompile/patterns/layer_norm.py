@@ -10,17 +10,16 @@ from torch.fx import Node
 
 from ntcompile.fx.algebra import close, factorisations, is_product, shifted, terms
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import memory_order, same_values
 from ntcompile.fx.nodes import (
     argument,
     aten,
     calls,
     dtype,
-    follow_single_user,
     is_tensor,
     operands,
     reduced_dims,
     shape,
-    users,
     value,
 )
 from ntcompile.fx.rule import (
@@ -34,18 +33,9 @@ from ntcompile.fx.rule import (
     require_same_precision,
     require_supported,
 )
+from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import (
-    first_input,
-    is_conversion,
-    is_reshape,
-    memory_order,
-    same_values,
-    skip_while,
-    uncast,
-    widened,
-    with_rounding,
-)
+from ntcompile.fx.views import flat, is_conversion, is_transparent, uncast, widened, with_rounding
 from ntcompile.ops import LayerNorm
 from ntcompile.ops.norm import MAX_WHOLE_ROW
 from ntcompile.patterns.norm import (
@@ -61,7 +51,7 @@ _VARIANCES = (aten.var, aten.var_mean)
 
 def _reduction(node: Any) -> tuple[Any, int]:
     """The operator behind a column of statistics, and which of its results that is."""
-    node = skip_while(node, lambda node: is_reshape(node) or is_conversion(node))
+    node = flat(node)
     return (first_input(node), argument(node, 1)) if calls(node, operator.getitem) else (node, 0)
 
 
@@ -160,7 +150,7 @@ def match(root_variance: Node) -> Match | None:
         return None
     require_no_gradients(root_variance)
     require(not known(shape(x)[-1] > MAX_WHOLE_ROW), f"its rows are longer than {MAX_WHOLE_ROW}")
-    shapes = follow_single_user(root_variance, lambda node: is_reshape(node) or is_conversion(node))
+    shapes = follow_single_user(root_variance, is_transparent)
     column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
     if column is None:
         raise Decline("the variance does not line up with the rows")

@@ -12,17 +12,16 @@ from torch.fx import Node
 
 from ntcompile.fx.algebra import close, factorisations, is_polynomial, is_product, scaled, shifted
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import memory_order, same_values
 from ntcompile.fx.nodes import (
     argument,
     aten,
     calls,
     dtype,
-    follow_single_user,
     is_tensor,
     operands,
     reduced_dims,
     shape,
-    users,
     value,
 )
 from ntcompile.fx.rule import (
@@ -35,17 +34,9 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.scalars import SETTING, as_sympy, constant
+from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import (
-    first_input,
-    is_conversion,
-    is_reshape,
-    memory_order,
-    nearby_sources,
-    same_values,
-    uncast,
-    widened,
-)
+from ntcompile.fx.views import is_reshape, is_transparent, nearby_sources, uncast, widened
 from ntcompile.ops import RmsNorm, RmsNormDynamicEps
 
 
@@ -169,7 +160,7 @@ def match(root_mean: Node) -> Match | None:
         require_only_an_eps(first_input(root_mean), mean_square, "mean square")
         return None
     x, eps = split
-    shapes = follow_single_user(root_mean, lambda node: is_reshape(node) or is_conversion(node))
+    shapes = follow_single_user(root_mean, is_transparent)
     column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
     if column is None:
         raise Decline("the mean square does not line up with the rows")

@@ -18,17 +18,8 @@ from torch.fx import Node
 
 from ntcompile.fx.algebra import Product, close, factorisations, is_product, scaled, terms
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import (
-    argument,
-    aten,
-    calls,
-    dtype,
-    follow_single_user,
-    operands,
-    shape,
-    users,
-    value,
-)
+from ntcompile.fx.geometry import Geometry, memory_order, same_values, view_chain
+from ntcompile.fx.nodes import argument, aten, calls, dtype, operands, shape, value
 from ntcompile.fx.rule import (
     Decline,
     Match,
@@ -38,22 +29,9 @@ from ntcompile.fx.rule import (
     require_same_precision,
     require_supported,
 )
+from ntcompile.fx.search import first_input, follow_single_user, skip_while, users, walk_while
 from ntcompile.fx.sizes import assume_even_if_halved, equal, hint, known
-from ntcompile.fx.views import (
-    Geometry,
-    first_input,
-    is_conversion,
-    is_reshape,
-    is_widening,
-    memory_order,
-    same_values,
-    skip_while,
-    uncast,
-    view_chain,
-    walk_while,
-    widened,
-    with_rounding,
-)
+from ntcompile.fx.views import is_exact, is_transparent, is_widening, uncast, widened, with_rounding
 from ntcompile.ops import Rope
 from ntcompile.ops.rope import MAX_WIDTH
 from ntcompile.patterns.joins import Join, as_join
@@ -121,7 +99,7 @@ def _signed(node: Node) -> tuple[int, Node]:
 
 def _flattened(joined: Node, sizes: list[Any]) -> Node:
     """The node that gives stacked pairs the shape `sizes` again, or `joined` if none does."""
-    chain = follow_single_user(joined, lambda node: is_reshape(node) or is_conversion(node))
+    chain = follow_single_user(joined, is_transparent)
     return next((node for node in chain if equal(shape(node), sizes)), joined)
 
 
@@ -253,7 +231,7 @@ def match_complex(real: Node) -> Match | None:
             continue
         assume_even_if_halved(shape(numbers)[-1:])
         sizes = [*shape(numbers)[:-1], 2 * shape(numbers)[-1]] if shape(numbers) else []
-        rows = walk_while(first_input(numbers), lambda node: is_reshape(node) or is_widening(node))
+        rows = walk_while(first_input(numbers), is_exact)
         x = next((node for node in rows if equal(shape(node), sizes)), None)
         if x is None or not isinstance(table, Node) or dtype(table) != dtype(product):
             continue

@@ -10,8 +10,9 @@ from torch.fx import Node
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import as_op, outputs_of, shape
 from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.search import readers
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import is_reshape, is_widening, readers, skip_while
+from ntcompile.fx.views import exact, is_reshape
 from ntcompile.ops import Experts, Route, RoutedExperts
 from ntcompile.ops.experts import MAX_ROUTED_TOKENS
 
@@ -21,14 +22,15 @@ def match(node: Node) -> Match | None:
     shares, ids = map(outputs_of(node).get, (0, 1))
     if ids is None or known(shape(ids)[0] > MAX_ROUTED_TOKENS):
         return None
-    reader, *others = readers(ids)
+    reader, *others = readers(ids, is_reshape)
     experts: Any = as_op(reader, Experts)
     require(experts is not None and not others, "the experts' ids are also used elsewhere")
     require(equal(shape(experts.ids), shape(ids)), "the experts take the ids in another shape")
-    given = skip_while(experts.shares, lambda step: is_reshape(step) or is_widening(step))
+    given = exact(experts.shares)
     require(given is shares, "the routing weights are changed after the choice")
     unrouted = dataclasses.replace(experts, ids=None, shares=None)
-    is_private = len(readers(given)) == 1 and readers(experts.shares) == [reader]
+    uses = list(readers(given, is_reshape))
+    is_private = len(uses) == 1 and list(readers(experts.shares, is_reshape)) == [reader]
     require(is_private, "the routing weights are also used elsewhere")
 
     def rewrite(edit: Editor) -> None:

@@ -10,10 +10,11 @@ from torch.fx import Node
 
 from ntcompile.fusions.gemm.products import Product, require_short
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, producer, shape, users, value
+from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, producer, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.search import users, walk_while
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import is_reshape, is_widening, walk_while, widened
+from ntcompile.fx.views import is_exact, widened
 from ntcompile.ops import Experts
 from ntcompile.ops.gemm.epilogues import Add
 
@@ -40,7 +41,7 @@ def _take_in(total: Node, call: Experts[Node], chain: list[Node], other: Node) -
 
 def match(total: Node) -> Match | None:
     for result, other in itertools.permutations(filter(is_tensor, operands(total)), 2):
-        chain = list(walk_while(result, lambda node: is_reshape(node) or is_widening(node)))
+        chain = list(walk_while(result, is_exact))
         if call := producer(chain[-1], Experts):
             return _take_in(total, call, chain, other)
     return None

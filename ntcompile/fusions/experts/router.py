@@ -12,6 +12,7 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_values
 from ntcompile.fx.nodes import (
     FLOATS,
     argument,
@@ -19,24 +20,20 @@ from ntcompile.fx.nodes import (
     aten,
     calls,
     dtype,
-    follow_single_user,
     operands,
     outputs_of,
     reduced_dims,
     shape,
-    users,
     value,
 )
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.search import first_input, follow_single_user, skip_while, users
 from ntcompile.fx.sizes import static
 from ntcompile.fx.views import (
-    first_input,
     is_conversion,
     is_reshape,
     is_widening,
     keeps_columns,
-    same_values,
-    skip_while,
     widened,
     with_rounding,
 )

@@ -9,18 +9,9 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fusions.gemm.products import Product
+from ntcompile.fx.algebra import square_of
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import (
-    FLOATS,
-    argument,
-    aten,
-    calls,
-    dtype,
-    is_tensor,
-    operands,
-    shape,
-    value,
-)
+from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, shape, value
 from ntcompile.fx.rule import (
     Decline,
     Match,
@@ -31,19 +22,11 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import (
-    first_input,
-    is_conversion,
-    is_reshape,
-    is_widening,
-    same_values,
-    skip_while,
-)
+from ntcompile.fx.views import is_conversion, is_reshape, is_widening
 from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square
-from ntcompile.patterns.activation import lone_activation
-
-_CURVES = (aten.sigmoid, aten.exp, aten.erf, aten.tanh)
+from ntcompile.patterns.activation import SPECIAL_FUNCTIONS, lone_activation
 
 
 def _activation(root: Node, x: Node, part: Any) -> Match | None:
@@ -129,24 +112,18 @@ def _affine(node: Node) -> Match | None:
 
 
 def match(node: Node) -> Match | None:
-    if calls(node, *_CURVES):
-        found = lone_activation(node)
-        return found and _activation(found[0], found[1], Activate(**found[2]))
+    if found := lone_activation(node):
+        return _activation(*found)
     if calls(node, aten.sub):
         _require_no_other_row(node)
         return None
     if calls(node, aten.relu):
         return _activation(node, first_input(node), Activate("relu"))
-    is_square = calls(node, aten.pow) and constant(argument(node, 1)) == 2
-    if is_square or (calls(node, aten.mul) and operands(node) and same_values(*operands(node))):
-        product = Product.of(first_input(node))
-        return (
-            _activation(node, first_input(node), Square())
-            if product and product.feeds_only([node])
-            else None
-        )
-    return None if calls(node, aten.pow) else _affine(node)
+    if base := square_of(node):
+        product = Product.of(base)
+        return _activation(node, base, Square()) if product and product.feeds_only([node]) else None
+    return _affine(node) if calls(node, aten.mul, aten.div, aten.add) else None
 
 
-_ANCHORS = (*_CURVES, aten.relu, aten.pow, aten.mul, aten.div, aten.add, aten.sub)
+_ANCHORS = (*SPECIAL_FUNCTIONS, aten.relu, aten.pow, aten.mul, aten.div, aten.add, aten.sub)
 RULES = [Rule("linear_epilogue", Stage.FUSION, _ANCHORS, match)]

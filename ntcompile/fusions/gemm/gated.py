@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, aten, each_user, outputs_of, producer, shape, value
+from ntcompile.fx.geometry import Geometry, same_rows, same_strides
+from ntcompile.fx.nodes import as_op, aten, outputs_of, producer, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.search import readers, skip_while
 from ntcompile.fx.sizes import equal, known, static
-from ntcompile.fx.views import (
-    Geometry,
-    is_reshape,
-    is_view,
-    keeps_columns,
-    same_rows,
-    same_strides,
-    skip_while,
-)
+from ntcompile.fx.views import is_reshape, is_view, keeps_columns
 from ntcompile.ops import GatedActivation, Gemm
 from ntcompile.ops.base import strides_in_order
 from ntcompile.ops.gemm.epilogues import LowRank
@@ -60,14 +53,6 @@ class _Columns(NamedTuple):
         return Projection(weight, epilogue)
 
 
-def _ends_in(node: Node, last: Callable[[Node], bool]) -> bool:
-    """Whether every use of `node`, through any views, is one that `last` accepts."""
-    return all(
-        _ends_in(user, last) if is_view(user) or is_reshape(user) else last(user)
-        for user in each_user(node)
-    )
-
-
 def _columns(tensor: Node) -> _Columns | None:
     """`tensor` as columns of a product."""
     geometry = Geometry.of(skip_while(tensor, keeps_columns))
@@ -98,8 +83,9 @@ def match(node: Node) -> Match | None:
     require(same_rows(gemms[0].x, gemms[1].x), "the two products have different inputs")
     require(gemms[0].dot_dtype == gemms[1].dot_dtype, "the two products differ in dtype")
     require(not any(call.projections[0].inner for call in gemms), "a product is gated already")
-    is_private = all(_ends_in(half.product, lambda user: user is node) for half in halves)
-    require(is_private, "a product is also used elsewhere")
+    for half in halves:
+        ends = readers(half.product, lambda user: is_view(user) or is_reshape(user))
+        require(all(end is node for end in ends), "a product is also used elsewhere")
 
     def rewrite(edit: Editor) -> None:
         gate, up = (half.of(edit, call.projections[0]) for half, call in zip(halves, gemms))

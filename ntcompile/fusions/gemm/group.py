@@ -10,16 +10,15 @@ from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import is_erased
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_rows
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import as_op, calls_of, outputs_of, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage
-from ntcompile.fx.views import first_input, is_reshape, same_rows, skip_while
+from ntcompile.fx.search import BUDGET, first_input, skip_while
+from ntcompile.fx.views import is_reshape
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.gemm import MAX_PROJECTIONS
-
-# An input may have thousands of products, so each looks only at the latest launches.
-_MAX_SEARCHED = 32
 
 
 def _types(call: Gemm[Node]) -> tuple[Any, ...]:
@@ -53,7 +52,8 @@ def match(node: Node) -> Match | None:
         is_gated = any(p.inner for p in (*group.projections, *call.projections))
         return same_rows(group.x, call.x) and not is_gated and _types(group) == _types(call)
 
-    if not (open_ones := list(filter(is_open_sibling, launches[-_MAX_SEARCHED:]))):
+    # An input may have thousands of products, so each looks only at the latest launches.
+    if not (open_ones := list(filter(is_open_sibling, launches[-BUDGET:]))):
         return None
     # An adapter's first product must stay ahead of the products that it feeds.
     open_ones.sort(key=lambda other: (_has_adapter(other) == _has_adapter(node), other))

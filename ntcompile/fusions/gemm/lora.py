@@ -21,15 +21,11 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import is_conversion, is_reshape, nearby_sources, skip_while
+from ntcompile.fx.views import flat, nearby_sources
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.epilogues import Add, AddScaled, Epilogue, LowRank
 from ntcompile.ops.gemm.gemm import MAX_RANK
 from ntcompile.ops.gemm.weights import Dense
-
-
-def _source(x: Node) -> Node:
-    return skip_while(x, lambda node: is_reshape(node) or is_conversion(node))
 
 
 def _products_near(node: Node) -> dict[Node, Gemm[Node]]:
@@ -40,10 +36,10 @@ def _products_near(node: Node) -> dict[Node, Gemm[Node]]:
 def _is_adapted(result: Node, other: Node) -> bool:
     """Whether `result` comes from a product, and `other` from a narrower way round it."""
     bases, seconds = _products_near(result), _products_near(other)
-    inputs = {_source(call.x) for output, call in bases.items() if output not in seconds}
-    firsts = filter(None, (Product.of(_source(call.x)) for call in seconds.values()))
+    inputs = {flat(call.x) for output, call in bases.items() if output not in seconds}
+    firsts = filter(None, (Product.of(flat(call.x)) for call in seconds.values()))
     return any(
-        _source(first.call.x) in inputs and known(shape(first.output)[1] < shape(first.call.x)[1])
+        flat(first.call.x) in inputs and known(shape(first.output)[1] < shape(first.call.x)[1])
         for first in firsts
     )
 

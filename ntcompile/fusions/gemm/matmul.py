@@ -9,19 +9,13 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_strides
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, producer, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.search import first_input, skip_while, walk_while
 from ntcompile.fx.sizes import hint, known, static
-from ntcompile.fx.views import (
-    first_input,
-    is_cast,
-    is_reshape,
-    is_view,
-    same_strides,
-    skip_while,
-    walk_while,
-)
+from ntcompile.fx.views import is_cast, is_reshape, is_view
 from ntcompile.ops import Dequantize, Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.epilogues import Add

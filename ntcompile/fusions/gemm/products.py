@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, dtype, each_user, is_tensor, producer, shape, value
+from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, producer, shape, value
 from ntcompile.fx.rule import require
+from ntcompile.fx.search import first_input, readers, walk_while
 from ntcompile.fx.sizes import hint
-from ntcompile.fx.views import first_input, is_reshape, is_widening, walk_while, with_rounding
+from ntcompile.fx.views import is_exact, with_rounding
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.epilogues import Epilogue
 from ntcompile.ops.gemm.gemm import MAX_EPILOGUE, MAX_ROWS
@@ -32,7 +33,7 @@ class Product(NamedTuple):
     def of(cls, tensor: Any) -> Product | None:
         if not is_tensor(tensor):
             return None
-        chain = list(walk_while(tensor, lambda node: is_reshape(node) or is_widening(node)))
+        chain = list(walk_while(tensor, is_exact))
         call = producer(chain[-1], Gemm)
         return None if call is None else cls(call, chain)
 
@@ -48,16 +49,10 @@ class Product(NamedTuple):
     def has_few_rows(self) -> bool:
         return (hint(shape(self.output)[0]) or 0) <= MAX_ROWS
 
-    def feeds_only(self, readers: Collection[Node]) -> bool:
-        """Whether nothing but `readers` needs it, in any shape or dtype."""
-
-        def is_private(node: Node) -> bool:
-            return all(
-                user in readers or ((is_reshape(user) or is_widening(user)) and is_private(user))
-                for user in each_user(node)
-            )
-
-        return is_private(self.output)
+    def feeds_only(self, allowed: Collection[Node]) -> bool:
+        """Whether nothing but `allowed` needs it, in any shape or dtype."""
+        ends = readers(self.output, lambda user: user not in allowed and is_exact(user))
+        return all(end in allowed for end in ends)
 
     def extend(self, edit: Editor, result: Node, *epilogue: Epilogue[Node]) -> None:
         """Put the product with this further epilogue in the place of `result`."""

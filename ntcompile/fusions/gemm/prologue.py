@@ -12,8 +12,9 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import as_op, calls, outputs_of, shape
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.search import readers, skip_while
 from ntcompile.fx.sizes import known
-from ntcompile.fx.views import is_reshape, readers, skip_while
+from ntcompile.fx.views import is_reshape
 from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
 from ntcompile.ops.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
 
@@ -65,7 +66,7 @@ def _match_shared(node: Node, norm: Any, products: list[Node]) -> Match:
 def match(node: Node) -> Match | None:
     norm: Any = OPS[node.target].from_arguments(node.args)
     outputs = outputs_of(node)
-    products = readers(outputs[0]) if 0 in outputs else []
+    products = list(readers(outputs[0], is_reshape)) if 0 in outputs else []
     if not any(calls(product, Gemm.overload) for product in products):
         return None
     require_constant_eps(node)

@@ -12,30 +12,28 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_values
 from ntcompile.fx.layouts import static_shape
 from ntcompile.fx.nodes import argument, aten, dtype, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.search import BUDGET, MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, hint, known
-from ntcompile.fx.views import first_input, is_cast, same_values
+from ntcompile.fx.views import is_cast
 from ntcompile.ops import Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.epilogues import Add, Multiply
 from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
 from ntcompile.ops.gemm.quantised import Float8
 
-# The steps from an activation to its codes: a magnitude, a maximum, a scale, a clamp and casts.
-_QUANTISING_DEPTH = 16
-_MAX_SEARCHED = 128
-
 
 def _widened_once(edit: Editor, x: Node) -> Node:
     """Each layer quantises its input itself. Products share a launch only if they share x."""
     earlier = edit.place
-    for _ in range(_MAX_SEARCHED):
+    for _ in range(BUDGET):
         if (earlier := earlier.prev).op == "root":
             break
         is_widening = is_cast(earlier) and dtype(earlier) == torch.bfloat16
-        if is_widening and same_values(first_input(earlier), x, _QUANTISING_DEPTH):
+        if is_widening and same_values(first_input(earlier), x, MAX_DEPTH):
             return earlier
     return edit.cast(x, torch.bfloat16)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ntcompile.fx.algebra import square_of
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import (
     argument,
@@ -23,7 +24,7 @@ from ntcompile.fx.nodes import (
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import hint, known
-from ntcompile.fx.views import first_input, is_conversion, is_reshape, skip_while
+from ntcompile.fx.views import flat
 from ntcompile.ops import Gemm, MatmulNnz
 from ntcompile.ops.gemm.epilogues import Activate, Multiply, Square
 from ntcompile.ops.gemm.gemm import MAX_ROWS, MAX_SPARSE_ROWS
@@ -37,7 +38,7 @@ def _ends_rectified(epilogue: tuple[Any, ...]) -> bool:
 
 def _has_zeros(node: Any, depth: int = 3) -> bool:
     """Whether `node` is a ReLU, or a power or a multiple of one."""
-    node = skip_while(node, lambda node: is_reshape(node) or is_conversion(node))
+    node = flat(node)
     if not isinstance(node, Node) or depth == 0:
         return False
     if gemm := producer(node, Gemm):
@@ -46,8 +47,8 @@ def _has_zeros(node: Any, depth: int = 3) -> bool:
         return _ends_rectified(counted.epilogue)
     if calls(node, aten.mul):
         return any(_has_zeros(side, depth - 1) for side in operands(node))
-    if calls(node, aten.pow) and constant(argument(node, 1)) == 2:
-        return _has_zeros(first_input(node), depth - 1)
+    if base := square_of(node):
+        return _has_zeros(base, depth - 1)
     is_clamp = calls(node, aten.clamp_min) and constant(argument(node, 1)) == 0
     return is_clamp or calls(node, aten.relu)
 

@@ -17,8 +17,8 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout, generic_shape, is_move, moved_from
 from ntcompile.fx.nodes import argument, as_op, aten, calls, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal, hint, known, unify
-from ntcompile.fx.views import first_input
 from ntcompile.ops import Attention
 from ntcompile.ops.base import strides_in_order
 

@@ -12,10 +12,10 @@ from ntcompile.fusions.kv_cache.slots import Indexing
 from ntcompile.fusions.kv_cache.versions import Version, Versions
 from ntcompile.fusions.kv_cache.writes import BATCH, HEADS, SIZE, SLOTS, Write
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import Geometry
 from ntcompile.fx.nodes import argument, aten, calls, dtype, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.sizes import equal, known, unify
-from ntcompile.fx.views import Geometry
 
 _ANOTHER_PART = "it attends to another part of the pool than is written"
 

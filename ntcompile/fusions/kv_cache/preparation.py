@@ -9,16 +9,11 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, calls, dtype, producer, shape, users, value
+from ntcompile.fx.geometry import Geometry, same_values, view_chain
+from ntcompile.fx.nodes import argument, aten, calls, dtype, producer, shape, value
+from ntcompile.fx.search import first_input, users, walk_while
 from ntcompile.fx.sizes import equal, known, static
-from ntcompile.fx.views import (
-    Geometry,
-    first_input,
-    is_reshape,
-    same_values,
-    view_chain,
-    walk_while,
-)
+from ntcompile.fx.views import is_reshape
 from ntcompile.ops import RmsNorm, Rope
 
 

@@ -24,10 +24,11 @@ from ntcompile.fusions.kv_cache.versions import (
     own_inputs,
 )
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import dims_in, view_chain
 from ntcompile.fx.nodes import as_op, aten, calls, is_size, outputs_of, shape
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, unify
-from ntcompile.fx.views import dims_in, first_input, view_chain
 from ntcompile.ops import Attention, CachedAttention
 
 _UPDATES = (aten.index_put, aten.scatter)

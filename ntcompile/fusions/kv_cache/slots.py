@@ -10,12 +10,13 @@ from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import is_erased
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_values
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import argument, aten, dtype, prims, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy
+from ntcompile.fx.search import MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, unify
-from ntcompile.fx.views import first_input, same_values
 
 
 @per_graph
@@ -54,7 +55,7 @@ class Indexing:
 
     def is_same_as(self, other: Indexing) -> bool:
         pairs = zip(self.indices, other.indices)
-        alike = all(equal(shape(a), shape(b)) and same_values(a, b, depth=8) for a, b in pairs)
+        alike = all(equal(shape(a), shape(b)) and same_values(a, b, MAX_DEPTH) for a, b in pairs)
         return alike and unify(self.sizes, other.sizes)
 
     def flat(self, edit: Editor, place: Node) -> Node:

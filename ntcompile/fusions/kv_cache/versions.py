@@ -13,14 +13,15 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from ntcompile._compat.fx import auto_functionalized_v2, faking
+from ntcompile.fx.geometry import Geometry
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import argument, aten, calls, is_tensor, our_op, value
+from ntcompile.fx.search import BUDGET, first_input
 from ntcompile.fx.sizes import known
-from ntcompile.fx.views import Geometry, first_input, is_identity, is_view
+from ntcompile.fx.views import is_identity, is_view
 from ntcompile.ops import CachedAttention
 
 _SCATTERS = {aten.slice_scatter: aten.slice.Tensor, aten.select_scatter: aten.select.int}
-_MAX_DEPTH = 64
 
 
 class Version(NamedTuple):
@@ -96,7 +97,7 @@ class Versions:
     def __init__(self) -> None:
         self._found: dict[Node, Version | None] = {}
 
-    def of(self, node: Any, depth: int = _MAX_DEPTH) -> Version | None:
+    def of(self, node: Any, depth: int = BUDGET // 4) -> Version | None:
         if not isinstance(node, Node) or depth == 0:
             return None
         if node not in self._found:

@@ -13,12 +13,14 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_values
 from ntcompile.fx.indices import formula
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy, scalar, stored_number
+from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
 from ntcompile.fx.sizes import equal, known, unify
-from ntcompile.fx.views import first_input, is_reshape, same_values, skip_while
+from ntcompile.fx.views import is_reshape
 
 BATCH, HEADS, SLOTS, SIZE = range(4)
 
@@ -44,7 +46,7 @@ class Write:
         alike &= equal([self.rows, self.size_of(SLOTS)], [other.rows, other.size_of(SLOTS)])
         if self.position is None or other.position is None:
             return alike and self.position is other.position
-        return alike and same_values(self.position, other.position, depth=8)
+        return alike and same_values(self.position, other.position, MAX_DEPTH)
 
     @property
     def has_a_head_in_each_row(self) -> bool:

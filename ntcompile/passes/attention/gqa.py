@@ -5,16 +5,16 @@ from __future__ import annotations
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import Geometry, dims_in, simplest
 from ntcompile.fx.nodes import aten, calls, dtype, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.search import MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import Geometry, dims_in, first_input, is_cast, is_identity, simplest
+from ntcompile.fx.views import is_cast, is_identity
 from ntcompile.ops import OPS, Attention, AttentionBackward
 
-_MAX_STEPS = 8
 
-
-def _distinct_heads(edit: Editor, node: Node, steps: int = _MAX_STEPS) -> Node | None:
+def _distinct_heads(edit: Editor, node: Node, steps: int = MAX_DEPTH) -> Node | None:
     """A view with each head of `node` once, if neighbouring heads are copies."""
     geometry = Geometry.of(node)
     heads, stride = geometry.shape[1], geometry.strides[1]

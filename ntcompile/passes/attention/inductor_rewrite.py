@@ -28,16 +28,9 @@ from ntcompile.fx.nodes import (
     value,
 )
 from ntcompile.fx.scalars import as_stored, constant
+from ntcompile.fx.search import first_input, skip_while, upstream
 from ntcompile.fx.sizes import hint, static
-from ntcompile.fx.views import first_input, holds, is_view, keeps_columns, skip_while
-
-
-def _forward_nodes(match: inductor.Match) -> list[Node]:
-    """The matched steps that lead to the attention's result."""
-    matched, found = set(match.nodes), [match.output_nodes()[0]]
-    for node in found:
-        found += (n for n in node.all_input_nodes if n in matched and n not in found)  # type: ignore[union-attr]
-    return found  # type: ignore[return-value]
+from ntcompile.fx.views import holds, is_view, keeps_columns
 
 
 def _is_default_scale(divisor: Node | float, head_size: Any) -> bool:
@@ -86,7 +79,9 @@ def _is_not_permute(node: Any) -> bool:
 def _is_right(match: inductor.Match) -> bool:
     if not {"query", "key", "value"} <= match.kwargs.keys():
         return False
-    nodes = _forward_nodes(match)
+    matched = set(match.nodes)
+    to_result = upstream([match.output_nodes()[0]], matched.__contains__)  # type: ignore[list-item]
+    nodes = [node for node in to_result if node in matched]
     matmuls = sorted(node for node in nodes if calls(node, aten.bmm))
     return len(matmuls) == 2 and all(_is_as_assumed(node, match, matmuls[0]) for node in nodes)
 

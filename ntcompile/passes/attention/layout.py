@@ -7,20 +7,12 @@ import dataclasses
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, aten, calls, follow_single_user, outputs_of, users, value
+from ntcompile.fx.geometry import Geometry, dims_in, is_dense
+from ntcompile.fx.nodes import as_op, aten, calls, outputs_of, value
 from ntcompile.fx.rule import Match, Rule, Stage
-from ntcompile.fx.views import Geometry, dims_in, first_input, is_dense, is_view
+from ntcompile.fx.search import first_input, follow_single_user, past_aliases, users
+from ntcompile.fx.views import is_view
 from ntcompile.ops import Attention, AttentionBackward
-
-
-def _takes_any_layout(node: Node) -> bool:
-    pending = [node]
-    for node in pending:
-        if calls(node, aten.alias, aten.detach):
-            pending += node.users
-        elif not calls(node, AttentionBackward.overload, aten.sym_size):
-            return False
-    return True
 
 
 def match(node: Node) -> Match | None:
@@ -31,9 +23,10 @@ def match(node: Node) -> Match | None:
     copy, *others = users(views[-1]) or [node]
     if others or not calls(copy, aten.clone) or not is_dense(copy, range(value(copy).ndim)):
         return None
-    chain = {*views, copy}
-    if not all(user in chain or _takes_any_layout(user) for view in views for user in view.users):
-        return None
+    further = {user for view in views for user in view.users} - {*views, copy}
+    ends = (end for user in further for end in past_aliases(user))
+    if not all(calls(end, AttentionBackward.overload, aten.sym_size) for end in ends):
+        return None  # Only those take any layout.
     dims = dims_in(Geometry.of(first_input(copy)), Geometry.of(outputs[0]))
     if dims is None:
         return None

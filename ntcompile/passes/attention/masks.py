@@ -13,12 +13,14 @@ import torch
 from torch.fx import Graph, Node
 
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import simplest
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import aten, calls, dtype, is_tensor, shape
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.scalars import as_sympy
+from ntcompile.fx.search import skip_while
 from ntcompile.fx.selections import as_selection, bias_where
-from ntcompile.fx.views import is_broadcast, simplest, skip_while
+from ntcompile.fx.views import is_broadcast
 from ntcompile.ops import OPS, Attention, AttentionBackward
 from ntcompile.ops.attention.masking import NEGLIGIBLE, Masked
 from ntcompile.passes.attention.bands import Band, narrow

@@ -35,18 +35,13 @@ from ntcompile.fx.nodes import (
     value,
 )
 from ntcompile.fx.scalars import constant, divided
+from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, skip_while, uncast
+from ntcompile.fx.views import flat, is_transparent, uncast
 from ntcompile.ops import Attention, AttentionBackward
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.patterns.attention.dropout import Dropout
-from ntcompile.patterns.attention.scores import (
-    Scores,
-    Selection,
-    is_transparent,
-    run_time_scaled,
-    with_factors,
-)
+from ntcompile.patterns.attention.scores import Scores, Selection, run_time_scaled, with_factors
 
 
 class Softmax(NamedTuple):
@@ -111,7 +106,7 @@ def _before_tanh(node: Node, tanh: Node) -> Node | None:
 def _before_scale_and_masks(node: Any, scores: Scores) -> Node | None:
     total, unmet, tanh = sympy.S.One, list(scores.factors), scores.tanh
     while True:
-        node = skip_while(node, is_transparent)
+        node = flat(node)
         factor, inner = scaled(node)
         inner = _unmasked(node, scores) or inner
         if tanh is not None and (grad := _before_tanh(node, tanh)):
@@ -191,8 +186,8 @@ def _output_grad(logit_grad: Any, softmax: Softmax, values: Any) -> Node | None:
         is_padded = _takes_columns(padded, aten.slice_scatter, 0, keys)
         weight_grad = padded.args[1] if is_padded and constant(first_input(padded)) == 0 else None
     if softmax.dropout and weight_grad:
-        weight_grad = softmax.dropout.undone(skip_while(weight_grad, is_transparent))
-    product = skip_while(weight_grad, is_transparent)
+        weight_grad = softmax.dropout.undone(flat(weight_grad))
+    product = flat(weight_grad)
     fits = calls(product, aten.bmm) and _is_transposed(product.args[1], values)
     return first_input(product) if fits else None
 

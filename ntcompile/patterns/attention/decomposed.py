@@ -5,7 +5,6 @@ A call of `scaled_dot_product_attention` needs no rule: `preserve_sdpa.py` keeps
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from typing import Any
@@ -16,18 +15,16 @@ from torch.fx import Node
 
 from ntcompile.fx.algebra import close, scaled
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import Geometry, dims_in
 from ntcompile.fx.nodes import (
     argument,
     aten,
     calls,
-    downstream,
     dtype,
-    follow_single_user,
     is_backward,
     is_size,
     is_tensor,
     shape,
-    users,
     value,
 )
 from ntcompile.fx.rule import (
@@ -40,18 +37,23 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.scalars import as_sympy
+from ntcompile.fx.search import (
+    descendants,
+    downstream,
+    first_input,
+    follow_single_user,
+    skip_while,
+    users,
+)
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import (
-    Geometry,
-    dims_in,
-    first_input,
+    exact,
+    flat,
     holds,
     is_cast,
     is_elementwise,
-    is_reshape,
-    is_widening,
+    is_transparent,
     nearby_sources,
-    skip_while,
     uncast,
     view_root,
     widened,
@@ -75,7 +77,6 @@ from ntcompile.patterns.attention.preserve_sdpa import was_declined
 from ntcompile.patterns.attention.scores import (
     Scores,
     is_softmax,
-    is_transparent,
     made_safe,
     read_logits,
     softmax_input,
@@ -83,7 +84,7 @@ from ntcompile.patterns.attention.scores import (
 )
 
 # The steps from a softmax's exponent to the second product, with room for casts and views.
-_MAX_STEPS = 8
+_NEARBY = 8
 
 
 def _split_sinks(x: Node) -> tuple[Node, Node | None]:
@@ -159,7 +160,7 @@ def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
     stacks, keys = math.prod(shape(product)[:-2]), shape(first_input(product))[-1]
     keeps_stacks = any(known(math.prod(sizes[:n]) == stacks) for n in range(len(unmoved) + 1))
     keeps_keys = order[-1:] == [len(sizes) - 1] and known(sizes[-1] == keys)
-    once = not calls(skip_while(in_order, is_transparent), aten.permute)
+    once = not calls(flat(in_order), aten.permute)
     require(keeps_stacks and keeps_keys and once, "the attention weights are transposed")
     return sizes[:-1], order
 
@@ -177,11 +178,10 @@ def _head_shape(scores: Scores, keys: Any) -> list[Any]:
 
 def _operand(node: Node, keeps_factor: bool) -> tuple[Any, Node]:
     """A product's operand, as a scalar times the earliest tensor with its elements in order."""
-    earliest = functools.partial(skip_while, through=lambda n: is_reshape(n) or is_widening(n))
-    factor, inner = scaled(earliest(node))
+    factor, inner = scaled(exact(node))
     if keeps_factor or not known(value(inner).numel() == value(node).numel()):
-        return sympy.S.One, earliest(node)
-    return factor, earliest(inner)
+        return sympy.S.One, exact(node)
+    return factor, exact(inner)
 
 
 def _scale(factor: Any, head_size: Any) -> float | None:
@@ -295,7 +295,7 @@ def match(weights: Node) -> Match | None:
 
 def _require_private_weights(found: Match, scores: Scores) -> None:
     interior = found.interior()
-    from_scores, within = _descendants(scores.product, interior), {*interior, found.root}
+    from_scores, within = descendants([scores.product], interior), {*interior, found.root}
     require_private(from_scores, within, "the scores or the attention weights are")
     saved = (user for node in from_scores for user in node.users if user not in within)
     needed = any(user not in found.gradients and is_tensor(user) for user in saved)
@@ -305,17 +305,9 @@ def _require_private_weights(found: Match, scores: Scores) -> None:
 def _require_a_private_mask(found: Match, kept: Node) -> None:
     interior = found.interior()
     within = {*interior, found.root, *found.gradients}
-    used = (user for node in _descendants(kept, interior) for user in node.users)
+    used = (user for node in descendants([kept], interior) for user in node.users)
     is_private = all(user in within or is_size(user) for user in used)
     require(is_private, "its dropout mask is also used elsewhere")
-
-
-def _descendants(start: Node, within: set[Node]) -> set[Node]:
-    found = {start}
-    for node in sorted(within):
-        if found.intersection(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _noise(edit: Editor, dropout: Dropout, batch: Any, heads: Any) -> dict[str, Any]:
@@ -337,7 +329,7 @@ def decline_other_softmaxes(total: Node) -> None:
     if not calls(powers := uncast(first_input(total)), aten.exp):
         return
     logits = uncast(first_input(powers))
-    following = [n for n in downstream(logits, is_elementwise, _MAX_STEPS) if not is_backward(n)]
+    following = [n for n in downstream(logits, is_elementwise, _NEARBY) if not is_backward(n)]
     is_read = any(map(is_softmax, following))
     is_between = all(
         any(calls(node, aten.bmm, aten.baddbmm) for node in nodes)

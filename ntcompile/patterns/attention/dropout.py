@@ -17,11 +17,12 @@ from ntcompile._compat import inductor
 from ntcompile._compat.fx import faking
 from ntcompile.fx.algebra import close, scaled
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, users, value
+from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import first_input, skip_while, users
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, is_cast, skip_while
+from ntcompile.fx.views import is_cast
 from ntcompile.ops.attention.dropout import WORD_RANGE, mixed, mixed_again, threshold
 from ntcompile.ops.devices import runs_on
 from ntcompile.patterns.attention.scores import is_softmax

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ntcompile._compat.fx import FakeTensorMode, saved_for_backward
 from ntcompile._compat.torch import outside_tracing
+from ntcompile.fx.geometry import memory_order
 from ntcompile.fx.sizes import hint
-from ntcompile.fx.views import memory_order
 
 
 class EagerSdpa(NamedTuple):

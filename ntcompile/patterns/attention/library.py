@@ -10,11 +10,11 @@ from torch.fx import Node
 
 from ntcompile._compat.fx import parameter_names
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import memory_order
 from ntcompile.fx.nodes import argument, aten, outputs_of, shape, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import known
-from ntcompile.fx.views import memory_order
 from ntcompile.ops import Attention
 from ntcompile.patterns.attention.heads import require_heads
 from ntcompile.patterns.attention.preserve_sdpa import was_declined

@@ -7,6 +7,7 @@ becomes a differentiable op in Dynamo's graph, and the plain op once autograd is
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch.fx import Node, map_arg
 
 from ntcompile._compat.fx import is_module_state
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import is_dense, memory_order
 from ntcompile.fx.nodes import as_op, aten, is_tensor, outputs_of, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
+from ntcompile.fx.search import upstream
 from ntcompile.fx.sizes import static, unify
-from ntcompile.fx.views import is_dense, memory_order
 from ntcompile.ops import Attention, Sdpa
 from ntcompile.patterns.attention.dropout import draw, why_not_to_draw
 from ntcompile.patterns.attention.eager_sdpa import EagerSdpa, observe
@@ -59,16 +61,14 @@ def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool
 
 def _may_be_trained(mask: Node | None) -> bool:
     """An input that was computed without gradients may require one when it is computed again."""
-    pending, seen = [mask], set()
-    while pending:
-        node: Any = pending.pop()
-        if node in seen or not (is_tensor(node) and value(node).is_floating_point()):
-            continue
-        if value(node).requires_grad or (node.op == "placeholder" and not is_module_state(node)):
-            return True
-        seen.add(node)
-        pending += node.all_input_nodes
-    return False
+
+    def is_float(node: Node) -> bool:
+        return is_tensor(node) and value(node).is_floating_point()
+
+    return any(
+        value(node).requires_grad or (node.op == "placeholder" and not is_module_state(node))
+        for node in filter(is_float, upstream(filter(None, [mask]), is_float, math.inf))
+    )
 
 
 def _noise(edit: Editor, rate: float, query: Node, key: Node) -> dict[str, Any]:

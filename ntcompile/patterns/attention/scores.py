@@ -15,38 +15,25 @@ from torch.fx import Node
 
 from ntcompile.fx.algebra import scaled
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_values
 from ntcompile.fx.nodes import (
     argument,
     aten,
     calls,
     dtype,
-    follow_single_user,
     is_tensor,
     operands,
     reduced_dims,
     shape,
-    users,
     value,
 )
 from ntcompile.fx.scalars import as_stored, constant, scalar
+from ntcompile.fx.search import MAX_DEPTH, first_input, follow_single_user, skip_while, users
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import (
-    first_input,
-    is_conversion,
-    is_reshape,
-    same_values,
-    skip_while,
-    uncast,
-    widened,
-)
+from ntcompile.fx.views import flat, is_conversion, is_transparent, uncast, widened
 from ntcompile.ops.attention.masking import NEGLIGIBLE
 
 PRODUCTS = (aten.bmm, aten.mm, aten.baddbmm)
-_MAX_STEPS = 8
-
-
-def is_transparent(node: Any) -> bool:
-    return is_reshape(node) or is_conversion(node)
 
 
 def _reduced(node: Any, reductions: tuple[Any, ...]) -> tuple[Node, list[int]] | None:
@@ -201,7 +188,7 @@ class Scores:
 
 def read_logits(logits: Node) -> Scores | None:
     """The scores, which may be raised to a floor as a last step."""
-    clamp = skip_while(logits, is_transparent)
+    clamp = flat(logits)
     if not calls(clamp, aten.maximum, aten.clamp_min):
         return read_scores(logits)
     for inner, bound in itertools.permutations(operands(clamp), 2):
@@ -212,11 +199,11 @@ def read_logits(logits: Node) -> Scores | None:
     return None
 
 
-def read_scores(node: Any, steps: int = _MAX_STEPS) -> Scores | None:
-    if not is_tensor(node) or steps == 0:
+def read_scores(node: Any, steps: int = MAX_DEPTH) -> Scores | None:
+    if not is_tensor(node) or steps <= 0:
         return None
-    inner = skip_while(node, is_transparent)
-    scores = _read_step(inner, steps - 1)
+    inner = flat(node)
+    scores = _read_step(inner, steps - 2)
     if scores is None or not known(value(node).numel() == value(scores.product).numel()):
         return None
     scores.shapes += [shape(inner), shape(node)]

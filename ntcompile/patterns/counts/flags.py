@@ -24,8 +24,9 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.rule import require, require_supported
 from ntcompile.fx.scalars import as_stored, constant
+from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import exact, first_input, is_cast, is_reshape, skip_while
+from ntcompile.fx.views import exact, is_cast, is_reshape
 from ntcompile.ops.matmul_nnz import Count
 
 # Each as written, and with its sides swapped.
@@ -38,7 +39,6 @@ _COMPARISONS = {
     aten.le: ("<=", ">="),
 }
 _WEIGHT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
-_MAX_STEPS = 12
 
 
 def _stored(weights: Node) -> Node:
@@ -118,7 +118,7 @@ class Flags:
         return Count(self.comparison, threshold, is_absolute, self.negated, per, weights)
 
 
-def read_truth(node: Node, steps: int = _MAX_STEPS) -> Flags | None:
+def read_truth(node: Node, steps: int = MAX_DEPTH) -> Flags | None:
     """The flags of `node.bool()`."""
     if dtype(node) in FLOATS:
         return Flags(node)
@@ -178,9 +178,9 @@ def _subtracted(node: Node, steps: int) -> Flags | None:
     return _opposite(read_flags(inner, steps)) if is_whole and constant(one) == 1 else None
 
 
-def read_flags(node: Node, steps: int = _MAX_STEPS) -> Flags | None:
+def read_flags(node: Node, steps: int = MAX_DEPTH) -> Flags | None:
     node, steps = skip_while(node, is_reshape), steps - 1
-    if steps == 0:
+    if steps <= 0:
         return None
     is_bool = dtype(node) == torch.bool
     if calls(node, *_COMPARISONS):
@@ -190,7 +190,7 @@ def read_flags(node: Node, steps: int = _MAX_STEPS) -> Flags | None:
     if is_cast(node):
         flags = (read_truth if is_bool else read_flags)(first_input(node), steps)
     elif calls(node, aten.mul) or (is_bool and calls(node, aten.logical_and, aten.bitwise_and)):
-        flags = _product(node, steps)
+        flags = _product(node, steps - 1)
     elif calls(node, aten.where):
         flags = _selected(node, steps)
     elif calls(node, aten.sub):

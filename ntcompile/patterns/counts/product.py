@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from ntcompile.fx.algebra import square_of
 from ntcompile.fx.matmuls import Matmul
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import first_input, search, walk_while
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import (
-    first_input,
-    is_cast,
-    is_reshape,
-    is_widening,
-    same_values,
-    walk_while,
-    widened,
-)
+from ntcompile.fx.views import is_cast, is_exact, is_reshape, widened
 
 
 class Product(NamedTuple):
@@ -41,7 +37,7 @@ def _rows(node: Any, through: Any = is_reshape) -> Any:
 
 
 def _exact(node: Any) -> Any:
-    return _rows(node, lambda node: is_reshape(node) or is_widening(node))
+    return _rows(node, is_exact)
 
 
 def _rectified(node: Node) -> Node | None:
@@ -57,13 +53,6 @@ def _rectified(node: Node) -> Node | None:
         return x if dtype(widened(x)) == dtype(node) else None
     is_clamp = calls(node, aten.clamp_min) and constant(argument(node, 1)) == 0
     return first_input(node) if is_clamp else None
-
-
-def _squared(node: Node) -> Node | None:
-    if calls(node, aten.pow) and constant(argument(node, 1)) == 2:
-        return first_input(node)
-    pair = operands(node) if calls(node, aten.mul) else []
-    return pair[0] if pair and same_values(*pair) else None
 
 
 def _affine(node: Node) -> Matmul | None:
@@ -82,19 +71,17 @@ def _affine(node: Node) -> Matmul | None:
 
 def feeds_only(product: Node, result: Node) -> bool:
     """Whether nothing but `result` needs the steps from `product` to it."""
-    pending, seen = [product], {result}
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            if node > result:
-                return False
-            pending += (user for user in node.users if not calls(user, aten.sym_size))
-    return True
+
+    def later_steps(node: Node) -> Iterator[Node]:
+        return (
+            user for user in node.users if node is not result and not calls(user, aten.sym_size)
+        )
+
+    return all(node <= result for node in search([product], later_steps, math.inf))
 
 
 def _ungated(y: Node) -> Product | None:
-    squared = _squared(y)
+    squared = square_of(y)
     relu = y if squared is None else _exact(squared)
     inner = _rectified(relu)
     if inner is None and squared is not None:

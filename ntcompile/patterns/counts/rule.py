@@ -19,8 +19,9 @@ from ntcompile.fx.matmuls import Matmul, as_matrix, as_rows
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import calls, dtype, outputs_of, producer, shape, value
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import exact, first_input, nearby_sources, widened
+from ntcompile.fx.views import exact, nearby_sources, widened
 from ntcompile.ops import MatmulNnz
 from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply
 from ntcompile.patterns.counts.product import feeds_only, read_product

@@ -10,19 +10,10 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import (
-    aten,
-    calls,
-    dtype,
-    follow_single_user,
-    reduced_dims,
-    shape,
-    users,
-    value,
-)
+from ntcompile.fx.nodes import aten, calls, dtype, reduced_dims, shape, value
 from ntcompile.fx.rule import require
+from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input
 from ntcompile.patterns.counts.flags import Flags, read_flags, read_truth
 
 REDUCTIONS = (aten.sum, aten.mean, aten.any)

@@ -13,6 +13,7 @@ from torch.fx import Node
 from ntcompile.fx.nodes import argument, dtype, is_tensor, operands, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import MAX_DEPTH
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import holds
 from ntcompile.patterns.cross_entropy import spellings
@@ -22,7 +23,6 @@ from ntcompile.patterns.cross_entropy.spellings import input_of, name_of, spells
 _ARITHMETIC = (*spellings.TIMES, *spellings.OVER, *spellings.PLUS)
 _KNOWN = (*_ARITHMETIC, *spellings.COPIES, *spellings.TANH, *spellings.LOG_SOFTMAX)
 NOT_A_BIAS = "what is added to its product is not one row, with a number for each class"
-_MAX_STEPS = 16
 # A product behind many unknown steps is no near miss.
 _COST_OF_AN_UNKNOWN_STEP = 5
 
@@ -131,7 +131,7 @@ def _take_step(logits: Logits, node: Node) -> None:
         logits.obstacle = "its classes are not the product's columns"
 
 
-def read_logits(node: Node, budget: int = _MAX_STEPS) -> Logits | None:
+def read_logits(node: Node, budget: int = MAX_DEPTH) -> Logits | None:
     if budget <= 0 or not isinstance(value(node), (torch.Tensor, list, tuple)):
         return None
     if (logits := _product(node)) is None:

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, downstream, dtype, is_tensor, shape, value
+from ntcompile.fx.nodes import argument, aten, dtype, is_tensor, shape, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import downstream
 from ntcompile.fx.sizes import known, unify
 from ntcompile.patterns.cross_entropy import spellings
 from ntcompile.patterns.cross_entropy.logits import Logits, read_logits
@@ -24,7 +25,7 @@ _PICKS = (*spellings.GATHER, *spellings.TAKE_ALONG_DIM, operator.getitem)
 LOSSES = (F.cross_entropy, F.nll_loss, *_PICKS)
 NORMALISERS = (*spellings.LOG_SOFTMAX, *spellings.SOFTMAX, *spellings.LOGSUMEXP)
 # How far after one of those a loss is looked for.
-_MAX_STEPS = 5
+_NEARBY = 5
 _DEFAULTS = {
     "input": None,
     "target": None,
@@ -135,7 +136,7 @@ def decline_other_spellings(normaliser: Node) -> None:
     """Log-probabilities of a product that are picked or summed, and that `read_loss` never sees."""
     if read_logits(input_of(normaliser)) is None:
         return
-    following = list(downstream(normaliser, is_tensor, _MAX_STEPS))
+    following = list(downstream(normaliser, is_tensor, _NEARBY))
     takes_no_log = spells(normaliser, *spellings.SOFTMAX) and not any(
         spells(node, *spellings.LOG) for node in following
     )

@@ -15,10 +15,10 @@ from torch.fx import Node
 
 from ntcompile._compat.fx import switches_grad_mode
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import is_dense
 from ntcompile.fx.nodes import as_op, aten, dtype, outputs_of, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import is_dense
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.ops.cross_entropy import TRAINABLE, taken_in_forward
 from ntcompile.patterns.cross_entropy.logits import NOT_A_BIAS

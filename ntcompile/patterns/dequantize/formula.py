@@ -13,11 +13,13 @@ from torch.fx import Node
 from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import Layout, generic_shape, is_gather, is_move, moved_from, static_shape
+from ntcompile.fx.matmuls import since_last_matmul
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, value
 from ntcompile.fx.rule import require, require_supported
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import hint
-from ntcompile.fx.views import first_input, is_cast, is_view, skip_while
+from ntcompile.fx.views import is_cast, is_view
 from ntcompile.ops.gemm.quantised import Float8, Quantised
 from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.ops.gemm.weights import Dense, Weight
@@ -34,7 +36,6 @@ from ntcompile.patterns.dequantize.unpacking import (
 _OPERATIONS = {aten.add: "add", aten.sub: "sub", aten.mul: "mul", aten.div: "div"}
 _FLOAT8 = torch.float8_e4m3fn
 _MIN_GROUP = 8
-_MAX_SEARCHED = 64
 
 
 class Step(NamedTuple):
@@ -64,14 +65,10 @@ def _count(node: Node) -> int:
 
 def is_made_of_codes(weight: Node) -> bool:
     """Whether a stored tensor of codes that is large enough lies shortly before `weight`."""
-    pending = [weight]
-    for node in pending:
-        if is_stored(node) and is_tensor(node):
-            is_narrow = dtype(node) in WORD_DTYPES or dtype(node).itemsize == 1
-            if is_narrow and dtype(node) != torch.bool and 16 * _count(node) >= _count(weight):
-                return True
-        elif len(pending) < _MAX_SEARCHED and not calls(node, aten.mm, aten.addmm, aten.bmm):
-            pending += [source for source in node.all_input_nodes if source not in pending]
+    for node in filter(is_stored, filter(is_tensor, since_last_matmul(weight))):
+        is_narrow = dtype(node) in WORD_DTYPES or dtype(node).itemsize == 1
+        if is_narrow and dtype(node) != torch.bool and 16 * _count(node) >= _count(weight):
+            return True
     return False
 
 

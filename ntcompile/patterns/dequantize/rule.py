@@ -26,8 +26,8 @@ from ntcompile.fx.rule import (
     require_no_gradients,
     require_supported,
 )
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, static
-from ntcompile.fx.views import first_input
 from ntcompile.ops import Dequantize
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.gemm import MAX_ROWS

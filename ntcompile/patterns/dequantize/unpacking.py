@@ -20,15 +20,16 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import (
     Digit,
     Layout,
+    gathers_matrices,
     generic_shape,
-    is_gather,
     is_move,
     moved_from,
     static_shape,
 )
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_pure, is_tensor, value
 from ntcompile.fx.rule import Decline, require
-from ntcompile.fx.views import first_input, is_cast
+from ntcompile.fx.search import first_input
+from ntcompile.fx.views import is_cast
 from ntcompile.ops.gemm.integers import Integers
 from ntcompile.ops.gemm.quantised import Quantised
 from ntcompile.ops.gemm.scales import Rescaled
@@ -124,8 +125,7 @@ def _read_anew(node: Node, seen: dict[Node, Any]) -> Codes | _Constants:
 
 
 def moves_weights(node: Node) -> bool:
-    """A gather of less than matrices is a lookup in a table."""
-    return is_move(node) or (is_gather(node) and value(first_input(node)).ndim > 2)
+    return is_move(node) or gathers_matrices(node)
 
 
 def is_stored(node: Node) -> bool:

@@ -11,9 +11,10 @@ from torch.fx import Node
 from ntcompile.fx.nodes import argument, aten, calls, dtype, operands, reduced_dims, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, is_cast, is_identity, is_reshape, skip_while
-from ntcompile.patterns.experts.operands import flat, is_range, scattered_sum
+from ntcompile.fx.views import flat, is_cast, is_identity, is_reshape
+from ntcompile.patterns.experts.operands import is_range, scattered_sum
 from ntcompile.patterns.experts.routing import UNSORTED, Sorting
 
 

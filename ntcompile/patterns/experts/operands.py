@@ -11,17 +11,13 @@ from torch.fx import Node
 from ntcompile.fx.layouts import Layout, generic_shape, is_move, moved_from
 from ntcompile.fx.nodes import argument, aten, calls, is_tensor, prims, shape, value
 from ntcompile.fx.rule import Decline
+from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import first_input, is_conversion, is_reshape, is_widening, skip_while
+from ntcompile.fx.views import is_widening
 
 
 def count(node: Node) -> int:
     return math.prod(generic_shape(node))
-
-
-def flat(node: Any) -> Any:
-    """The node that computed these elements, in this order and before any rounding."""
-    return skip_while(node, lambda node: is_reshape(node) or is_conversion(node))
 
 
 def sources(node: Node) -> Iterator[Layout]:

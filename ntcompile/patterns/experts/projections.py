@@ -11,14 +11,10 @@ from torch.fx import Node
 from ntcompile.fx.layouts import Layout, gather_before, generic_shape, moved_from
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
 from ntcompile.fx.rule import Decline, require, require_supported
-from ntcompile.patterns.dequantize.formula import (
-    Formula,
-    Step,
-    operand_layout,
-    read_formula,
-)
+from ntcompile.fx.views import flat
+from ntcompile.patterns.dequantize.formula import Formula, Step, operand_layout, read_formula
 from ntcompile.patterns.experts.offsets import require_offsets
-from ntcompile.patterns.experts.operands import count, flat, repeating, sources
+from ntcompile.patterns.experts.operands import count, repeating, sources
 from ntcompile.patterns.experts.routing import Sorting, is_grouped_matmul
 
 

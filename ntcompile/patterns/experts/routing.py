@@ -8,20 +8,13 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.layouts import generic_shape
-from ntcompile.fx.nodes import (
-    GROUPED_MM_FALLBACK,
-    argument,
-    aten,
-    calls,
-    dtype,
-    shape,
-    value,
-)
+from ntcompile.fx.nodes import GROUPED_MM_FALLBACK, argument, aten, calls, dtype, shape, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.scalars import constant
+from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import first_input, is_reshape, skip_while
-from ntcompile.patterns.experts.operands import count, flat, indexed, is_range, repeating, sources
+from ntcompile.fx.views import flat, is_reshape
+from ntcompile.patterns.experts.operands import count, indexed, is_range, repeating, sources
 
 UNSORTED = "its tokens are grouped in a way that is new to us"
 

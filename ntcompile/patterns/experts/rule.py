@@ -7,23 +7,22 @@ from there. Gathered weights are worth reading in place even where that sum is n
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Node
 
+from ntcompile.fx.algebra import square_of
 from ntcompile.fx.editing import Editor
+from ntcompile.fx.geometry import same_values
 from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout
 from ntcompile.fx.nodes import (
     FLOATS,
     GROUPED_MM_FALLBACK,
-    argument,
     aten,
     calls,
     dtype,
     is_tensor,
-    operands,
     producer,
     value,
 )
@@ -37,20 +36,17 @@ from ntcompile.fx.rule import (
     require_private,
     require_supported,
 )
-from ntcompile.fx.scalars import constant
-from ntcompile.fx.views import first_input, same_values, uncast, with_rounding
+from ntcompile.fx.search import descendants, first_input, upstream
+from ntcompile.fx.views import flat, uncast, with_rounding
 from ntcompile.ops import Experts, GatedActivation
 from ntcompile.ops.gemm.epilogues import Activate, Add, Square
 from ntcompile.ops.gemm.gemm import Projection, gated
 from ntcompile.patterns.activation import lone_activation
 from ntcompile.patterns.dequantize.formula import build_weight, is_as_fine
-from ntcompile.patterns.experts.operands import count, flat, sources
+from ntcompile.patterns.experts.operands import count, sources
 from ntcompile.patterns.experts.projections import Reader, Stacked, is_routed_matmul, name_of
 from ntcompile.patterns.experts.routing import unclamped
 from ntcompile.patterns.experts.sums import WeightedSum, sum_after, without_a_sum
-
-_CURVES = (aten.sigmoid, aten.exp, aten.erf, aten.tanh)
-_MAX_SEARCHED = 48
 
 # Makes the first projection and says which of its rows are the gate's, if they alternate.
 Build = Callable[[Editor], tuple[Projection[Node], int | None]]
@@ -97,21 +93,12 @@ def _gated(reader: Reader, op: GatedActivation[Node]) -> tuple[list[Stacked], Bu
 def _lone_activation(result: Node) -> tuple[Node, tuple[Any, ...]]:
     if calls(result, aten.relu):
         return first_input(result), (Activate("relu"),)
-    is_square = calls(result, aten.pow) and constant(argument(result, 1)) == 2
-    if is_square or (
-        calls(result, aten.mul) and operands(result) and same_values(*operands(result))
-    ):
-        x, steps = _lone_activation(flat(first_input(result)))
+    if base := square_of(result):
+        x, steps = _lone_activation(flat(base))
         return x, (*steps, Square())
-    pending = [result]
-    for node in itertools.islice(pending, _MAX_SEARCHED):
-        if (
-            calls(node, *_CURVES)
-            and (found := lone_activation(node))
-            and uncast(found[0]) is result
-        ):
-            return found[1], (Activate(**found[2]),)
-        pending += [] if is_routed_matmul(node) else node.all_input_nodes
+    for node in upstream([result], lambda step: not is_routed_matmul(step)):
+        if (found := lone_activation(node)) and uncast(found[0]) is result:
+            return found[1], (found[2],)
     raise Decline(f"the experts' activation ends in {name_of(result)}, and is none that we know")
 
 
@@ -192,9 +179,9 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
 
     found = Match(root=root, inputs=[x, ids, summed.shares, summed.start], rewrite=rewrite)
     inside = found.interior()
-    results = _computed_from(reader.matmuls, inside)
-    require_private(set(results) - {root}, {root, *inside}, "an expert's result is")
-    for node in filter(is_tensor, results):
+    results = descendants(reader.matmuls, inside)
+    require_private(results - {root}, {root, *inside}, "an expert's result is")
+    for node in filter(is_tensor, sorted(results)):
         is_fine = is_as_fine(dtype(node), dtype(matmul))
         require(is_fine, f"it rounds to {dtype(node)} part of the way")
     return found
@@ -219,13 +206,6 @@ def match(matmul: Node) -> Match | None:
         if (alone := _match_alone(matmul)) is None:
             raise
         return dataclasses.replace(alone, left_out=f"{decline}, so only their matmuls are fused")
-
-
-def _computed_from(matmuls: list[Node], inside: set[Node]) -> list[Node]:
-    later = list(matmuls)
-    for node in later:
-        later += [user for user in node.users if user in inside and user not in later]
-    return later
 
 
 RULES = [

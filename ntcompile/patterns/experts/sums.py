@@ -9,14 +9,14 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.layouts import generic_shape
-from ntcompile.fx.nodes import aten, calls, operands, reduced_dims, users, value
+from ntcompile.fx.nodes import aten, calls, operands, reduced_dims, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.scalars import constant
-from ntcompile.fx.views import first_input
+from ntcompile.fx.search import first_input, search, users
+from ntcompile.fx.views import flat
 from ntcompile.patterns.experts.operands import (
     broadcast_sources,
     count,
-    flat,
     repeating,
     scattered_sum,
     sources,
@@ -24,7 +24,6 @@ from ntcompile.patterns.experts.operands import (
 from ntcompile.patterns.experts.projections import is_routed_matmul
 from ntcompile.patterns.experts.routing import UNSORTED, Sorting
 
-_MAX_SEARCHED = 48
 _UNSUMMED = "the experts' results are not summed"
 _UNWEIGHTED = "the experts' results are not each scaled by a routing weight and summed"
 
@@ -94,16 +93,13 @@ def _scattered(total: Node, start: Node, index: Node, terms: Node) -> WeightedSu
 
 def sum_after(matmul: Node) -> WeightedSum | None:
     """The sum that this product leads to, unless another of the experts comes first."""
-    pending = users(matmul)
-    for node in pending:
+    for node in search(users(matmul), users):
         if is_routed_matmul(node):
             return None
         if added := scattered_sum(node):
             return _scattered(node, *added)
         if calls(node, aten.sum, aten.bmm):
             return (_contracted if calls(node, aten.bmm) else _summed_products)(node)
-        require(len(pending) < _MAX_SEARCHED, _UNSUMMED)
-        pending += [user for user in users(node) if user not in pending]
     raise Decline(_UNSUMMED)
 
 

@@ -16,7 +16,7 @@ from ntcompile._compat import inductor
 from ntcompile._compat.fx import FakeTensorMode, faking
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import erase_unused
-from ntcompile.fx.nodes import argument, dtype, follow_single_user, is_pure, is_tensor, shape, value
+from ntcompile.fx.nodes import argument, dtype, is_pure, is_tensor, shape, value
 from ntcompile.fx.rule import (
     Decline,
     Match,
@@ -27,8 +27,8 @@ from ntcompile.fx.rule import (
     require_supported,
 )
 from ntcompile.fx.scalars import scalar, stored_item
+from ntcompile.fx.search import follow_single_user, skip_while, walk_while
 from ntcompile.fx.sizes import known
-from ntcompile.fx.views import skip_while, walk_while
 from ntcompile.ops import UserKernel
 from ntcompile.ops.user_kernel import register
 from ntcompile.pattern import Pattern

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from ntcompile._compat.fx import OpOverload, parameter_names
+from ntcompile.fx.geometry import Geometry
 from ntcompile.fx.nodes import (
     FLOATS,
     argument,
@@ -24,20 +25,13 @@ from ntcompile.fx.nodes import (
     value,
 )
 from ntcompile.fx.scalars import as_stored, scalar, stored_item
+from ntcompile.fx.search import BUDGET, skip_while
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import (
-    Geometry,
-    is_conversion,
-    is_elementwise,
-    is_identity,
-    is_reshape,
-    skip_while,
-)
+from ntcompile.fx.views import is_conversion, is_elementwise, is_identity, is_reshape
 
 # The graph's node for each input of the formula.
 Binding = dict[Node, Node]
 
-_MAX_BINDINGS = 32
 _COMMUTATIVE = (
     *(aten.add, aten.mul, aten.maximum, aten.minimum, aten.eq, aten.ne),
     *(aten.bitwise_and, aten.bitwise_or, aten.logical_and, aten.logical_or),
@@ -115,7 +109,7 @@ class Overlay:
             return [{wanted: outer}] if fits else []
         if (wanted, found) not in self.laid:
             ways = {frozenset(way.items()): way for way in self._steps(wanted, found)}
-            self.laid[wanted, found] = list(ways.values())[:_MAX_BINDINGS]
+            self.laid[wanted, found] = list(ways.values())[:BUDGET]
         return self.laid[wanted, found]
 
     def _steps(self, wanted: Node, found: Node) -> Iterator[Binding]:
@@ -132,7 +126,7 @@ class Overlay:
         for pair in pairs:
             both = itertools.product(ways, self._argument(*pair, step))
             agreeing = (later | earlier for earlier, later in both if self._agree(earlier, later))
-            if not (ways := list(itertools.islice(agreeing, _MAX_BINDINGS))):
+            if not (ways := list(itertools.islice(agreeing, BUDGET))):
                 break
         return ways
 
