@@ -140,7 +140,7 @@ def preloading(compiled, *inputs):
     """For each of our matmuls in Inductor's code, whether it loads its weights early."""
     _, (code,) = run_and_get_code(compiled, *inputs)
     calls = [line for line in code.splitlines() if not line.strip().startswith("#")]
-    return [flag == "True" for flag in re.findall(r"preload_weights=(\w+)", "\n".join(calls))]
+    return [flag == "true" for flag in re.findall(r"'preload_weights',(\w+)", "\n".join(calls))]
 
 
 def wide(x):

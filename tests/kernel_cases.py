@@ -589,7 +589,7 @@ def attention_backward(dtype, queries=130, **options):
     forward = attention(dtype, queries, keep_statistics=True, **options)
     output, statistics = forward.reference()
     return AttentionBackward(
-        **{field.name: getattr(forward, field.name) for field in dataclasses.fields(Attending)},
+        **forward.fields_of(Attending),
         block_mask_by_keys=None
         if forward.block_mask is None
         else sorted_tiles(forward, by_keys=True),

@@ -25,32 +25,6 @@ from torch.fx import Node
 # The functions that symbolic sizes are written in.
 from torch.utils._sympy.functions import FloorDiv, Mod
 
-__all__ = [
-    "FakeTensor",
-    "FakeTensorMode",
-    "FloorDiv",
-    "InputMutationAOTOutput",
-    "Mod",
-    "OpOverload",
-    "OperatorBase",
-    "PlainAOTInput",
-    "as_constant",
-    "auto_functionalized_v2",
-    "called_namespace",
-    "expression_of",
-    "faking",
-    "has_declared_range",
-    "is_erased",
-    "is_marked_dynamic",
-    "is_module_state",
-    "is_transformed",
-    "parameter_names",
-    "range_of",
-    "saved_for_backward",
-    "shape_env_of",
-    "switches_grad_mode",
-]
-
 
 def is_erased(node: Node) -> bool:
     """FX keeps no public record of it."""

@@ -22,22 +22,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ntcompile._compat.overrides import patched
 
-__all__ = [
-    "CustomGraphPass",
-    "Match",
-    "apply_joint_patterns",
-    "compile_fx",
-    "compile_fx_inner",
-    "config",
-    "config_patches",
-    "is_fallback",
-    "keeping_write_order",
-    "reset_cuda_graphs",
-    "saving_no_tuples",
-    "skip_codegen",
-    "trace",
-]
-
 
 def config_patches(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a mode and options stand for, checked as Inductor's backend checks them."""

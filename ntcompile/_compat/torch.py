@@ -15,18 +15,6 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._logging import trace_structured
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = [
-    "allocator",
-    "cache_dir",
-    "current_device",
-    "current_stream",
-    "is_profiling",
-    "outside_tracing",
-    "size_hint",
-    "trace_structured",
-    "zero_all",
-]
-
 # The public forms of these two cost more than a launch. A build without CUDA has neither.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)

@@ -17,10 +17,10 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from ntcompile.fx.algebra import close, is_product
+from ntcompile.fx.algebra import close, is_mul
+from ntcompile.fx.checks import require_ready, require_same_precision, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import memory_order
-from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import (
     aten,
     calls,
@@ -32,15 +32,8 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.our_ops import call_at
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.scalars import as_sympy, divided, scalar
 from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal, hint
@@ -104,7 +97,7 @@ class _Formulas:
 
 
 def _is_pointwise(node: Node) -> bool:
-    return is_product(node) or calls(node, aten.pow, aten.expand, aten.add, aten.sub)
+    return is_mul(node) or calls(node, aten.pow, aten.expand, aten.add, aten.sub)
 
 
 def _is_one(ratio: Any) -> bool:
@@ -159,9 +152,9 @@ def _summands(grad: Node, most: int) -> list[Node]:
 def match(node: Node) -> Match | None:
     if not is_training(node.graph):
         return None
-    norm = RmsNorm.from_arguments(node.args)
+    norm = call_at(node)
     x, formulas = norm.x, _Formulas(norm)
-    sums = [n for n in downstream(x, is_product, 6) if calls(n, aten.sum)]
+    sums = [n for n in downstream(x, is_mul, 6) if calls(n, aten.sum)]
     sums = [total for total in sums if equal(shape(first_input(total)), shape(x))]
     *rows, last = range(value(x).ndim)
     by_column = [total for total in sums if reduced_dims(total) == rows]
@@ -184,11 +177,12 @@ def match(node: Node) -> Match | None:
     grads = _summands(grad, MAX_OUTPUT_GRADS)
     inputs = [x, weight, residual_grad, *grads]
     first = min(x_grad, weight_grad)
-    late: Any = late_inputs(inputs, first)
-    require(late is not None, "one of its gradients is needed before the other can be made")
+    late = require_ready(
+        inputs, first, "one of its gradients is needed before the other can be made"
+    )
 
     def rewrite(edit: Editor) -> None:
-        edit.hoist(late)
+        edit = edit.at(first, late=late)
         call = RmsNormBackward(
             x=x,
             weight=edit.reshape(weight, [edit.size(weight, -1)]),
@@ -202,7 +196,7 @@ def match(node: Node) -> Match | None:
         for old, new in zip((x_grad, weight_grad), edit.op(call)):
             edit.replace(old, new)
 
-    require_supported(value(part) for part in (x_grad, weight_grad, *inputs) if part is not None)
+    require_supported(x_grad, weight_grad, *inputs)
     require_same_precision(
         Match(root=x_grad, inputs=inputs, gradients=[weight_grad], rewrite=rewrite)
     )

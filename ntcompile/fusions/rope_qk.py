@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import is_erased
+from ntcompile.fx.checks import require_ready
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, same_values
 from ntcompile.fx.memo import per_graph
-from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import as_op, aten, calls, calls_of, outputs_of, shape, value
+from ntcompile.fx.nodes import aten, calls, calls_of, shape, value
+from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal
@@ -38,8 +38,8 @@ def match(node: Node) -> Match | None:
     earlier = _previous(node.graph).get(node)
     if earlier is None or is_erased(earlier):
         return None
-    first: Any = as_op(earlier, Rope)
-    second: Any = as_op(node, Rope)
+    first = call_at(earlier)
+    second = call_at(node)
     if not (_same_table(first.cos, second.cos) and _same_table(first.sin, second.sin)):
         return None
     settings = ("interleaved_in", "interleaved_out", "dtype")
@@ -48,12 +48,10 @@ def match(node: Node) -> Match | None:
     (q,), (k,) = first.inputs, second.inputs
     same_heads = value(q).ndim == value(k).ndim and equal(shape(q)[-1:], shape(k)[-1:])
     require(same_heads, "the two rotated tensors differ in rank or in head size")
-    late: Any = late_inputs([k], earlier)
-    require(late is not None, "the second tensor is not ready when the first is rotated")
+    late = require_ready([k], earlier, "the second tensor is not ready when the first is rotated")
 
     def rewrite(edit: Editor) -> None:
-        edit = edit.at(earlier)
-        edit.hoist(late)
+        edit = edit.at(earlier, late=late)
         both = dataclasses.replace(first, inputs=[q, k], orders=[*first.orders, *second.orders])
         for old, new in zip((earlier, node), edit.op(both)):
             edit.replace(outputs_of(old)[0], new)

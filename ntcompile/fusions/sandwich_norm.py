@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from torch.fx import Node
 
 from ntcompile.fusions.residual_norm import with_sum
-from ntcompile.fx.nodes import as_op, aten, calls, operands, producer, shape
+from ntcompile.fx.nodes import aten, calls, operands, shape
+from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import users
 from ntcompile.fx.sizes import known
@@ -17,7 +17,7 @@ from ntcompile.ops.norm import MAX_WHOLE_ROW
 
 
 def match(node: Node) -> Match | None:
-    norm: Any = as_op(node, RmsNorm)
+    norm = call_at(node)
     total = norm.x
     for branch, residual in itertools.permutations(
         operands(total) if calls(total, aten.add) else [], 2

@@ -23,25 +23,25 @@ def close(number: Any, wanted: float) -> bool:
     return bool(number.is_real and number.is_number) and math.isclose(number, wanted, rel_tol=1e-7)
 
 
-def is_product(node: Node) -> bool:
+def is_mul(node: Node) -> bool:
     return calls(node, aten.mul, aten.div, aten.reciprocal, aten.neg) or is_conversion(node)
 
 
-class Product(NamedTuple):
+class Factors(NamedTuple):
     """`coefficient * prod(above) / prod(below)`"""
 
     coefficient: Any
     above: tuple[Node, ...] = ()
     below: tuple[Node, ...] = ()
 
-    def times(self, other: Product) -> Product:
+    def times(self, other: Factors) -> Factors:
         coefficient = self.coefficient * other.coefficient
-        return Product(coefficient, self.above + other.above, self.below + other.below)
+        return Factors(coefficient, self.above + other.above, self.below + other.below)
 
-    def inverse(self) -> Product:
-        return Product(divided(sympy.S.One, self.coefficient), self.below, self.above)
+    def inverse(self) -> Factors:
+        return Factors(divided(sympy.S.One, self.coefficient), self.below, self.above)
 
-    def without(self, factor: Node, below: bool = False) -> Product | None:
+    def without(self, factor: Node, below: bool = False) -> Factors | None:
         """This product less one occurrence of `factor`, or None if it has none."""
         factors = self.below if below else self.above
         for index, candidate in enumerate(factors):
@@ -51,16 +51,16 @@ class Product(NamedTuple):
         return None
 
 
-def factorisations(node: Any, depth: int = MAX_DEPTH // 4) -> Iterator[Product]:
+def factorisations(node: Any, depth: int = MAX_DEPTH // 4) -> Iterator[Factors]:
     """Each way to read `node` as a product, the coarsest first. Each level squares their count."""
     return itertools.islice(_factorisations(node, depth), BUDGET)
 
 
-def _factorisations(node: Any, depth: int) -> Iterator[Product]:
+def _factorisations(node: Any, depth: int) -> Iterator[Factors]:
     if (number := scalar(node)) is not None:
-        yield Product(number)
+        yield Factors(number)
         return
-    yield Product(sympy.S.One, (node,))
+    yield Factors(sympy.S.One, (node,))
     node = uncast(node)
     if depth == 0:
         return
@@ -68,7 +68,7 @@ def _factorisations(node: Any, depth: int) -> Iterator[Product]:
         # A sign costs no depth, but a chain of them does.
         is_chain = calls(uncast(first_input(node)), aten.neg, aten.reciprocal)
         for inner in _factorisations(first_input(node), depth - is_chain):
-            yield inner.times(Product(-1)) if calls(node, aten.neg) else inner.inverse()
+            yield inner.times(Factors(-1)) if calls(node, aten.neg) else inner.inverse()
     elif calls(node, aten.mul, aten.div) and (pair := operands(node)):
         for left, right in itertools.product(*(factorisations(side, depth - 1) for side in pair)):
             yield left.times(right if calls(node, aten.mul) else right.inverse())

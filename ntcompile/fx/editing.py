@@ -18,11 +18,12 @@ from ntcompile.fx.geometry import memory_order, same_strides, simplest
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import erase
 from ntcompile.fx.nodes import aten, calls, calls_of, dtype, is_tensor, prims, shape, value
+from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import BUDGET, first_input, skip_while, upstream, walk_while
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import is_reshape
-from ntcompile.ops import OPS, Op
+from ntcompile.ops import Op
 
 # What a new node inherits: its source line, and its place in checkpointing and in the backward.
 _INHERITED = (
@@ -65,8 +66,15 @@ class Editor:
             self.inherited.pop("ac_graph_id", None)
         self._pending = _Pending()
 
-    def at(self, place: Node, like: Node | None = None, shared: bool = False) -> Editor:
-        """An editor for another place, as part of the same rewrite."""
+    def at(
+        self, place: Node, like: Node | None = None, shared: bool = False, late: Sequence[Node] = ()
+    ) -> Editor:
+        """An editor for another place, as part of the same rewrite.
+
+        What `late_inputs` found moves to before that place, which changes no value.
+        """
+        for node in late:
+            place.prepend(node)
         other = Editor(place, like, shared)
         other._pending = self._pending
         return other
@@ -130,11 +138,19 @@ class Editor:
 
     def reshape(self, node: Node, sizes: Sequence[Any]) -> Node:
         """`node` in another shape, without the copies that were made on the way to it."""
-        wanted: Any = map_arg(list(sizes), value)
+        sizes = self.find_sizes(sizes)
+        wanted: Any = map_arg(sizes, value)
         for earlier in reversed(list(walk_while(node, is_reshape))):
             if equal(shape(earlier), wanted):
                 return earlier
-        return self.call(aten.reshape.default, skip_while(node, is_reshape), list(sizes))
+        return self.call(aten.reshape.default, skip_while(node, is_reshape), sizes)
+
+    def expand(self, node: Node, sizes: Sequence[Any]) -> Node:
+        return self.call(aten.expand.default, node, self.find_sizes(sizes))
+
+    def full(self, sizes: Sequence[Any], filling: Any, kind: torch.dtype, beside: Node) -> Node:
+        device = value(beside).device
+        return self.call(aten.full.default, list(sizes), filling, dtype=kind, device=device)
 
     def permute(self, node: Node, dims: Sequence[int]) -> Node:
         return simplest(self.call(aten.permute.default, node, list(dims)))
@@ -159,23 +175,25 @@ class Editor:
             new = self.call(aten.permute.default, copy, [order.index(d) for d in range(len(order))])
         self.substitute(old, new)
 
+    def replace_call(self, old: Node, call: Op[Any]) -> list[Node]:
+        """Put `call` in the place of a call that has its first outputs. Returns all of them."""
+        results = self.op(call)
+        for index, output in outputs_of(old).items():
+            self.replace(output, results[index])
+        return results
+
     def substitute(self, old: Node, new: Node) -> None:
         """Give `old`'s users `new` as it is."""
         self._pending.substitutions.append((old, new))
 
     def update(self, node: Node, **changes: Any) -> None:
         """Change some arguments of one of our ops. Its outputs keep their layout."""
-        call = dataclasses.replace(OPS[node.target].from_arguments(node.args), **changes)
+        call = dataclasses.replace(call_at(node), **changes)
         self._pending.arguments[node] = tuple(call.arguments().values())
 
     def redirect(self, node: Node, operands: Mapping[Node, Node]) -> None:
         """Give `node` other operands, wherever they are among its arguments."""
         self._pending.arguments[node] = map_arg(node.args, lambda old: operands.get(old, old))
-
-    def hoist(self, late: Sequence[Node]) -> None:
-        """Move what `late_inputs` found to before the place. That changes no value."""
-        for node in late:
-            self.place.prepend(node)
 
     def remove(self, node: Node) -> None:
         """Remove a node that this rewrite leaves unused, though it counts as having an effect."""
@@ -183,7 +201,7 @@ class Editor:
 
     def find_sizes(self, sizes: Sequence[Any]) -> list[Any]:
         """Arguments that have the values of `sizes`."""
-        return [self._number(as_sympy(size)) for size in sizes]
+        return [size if isinstance(size, Node) else self._number(as_sympy(size)) for size in sizes]
 
     def _number(self, wanted: Any) -> Any:
         if wanted.is_number:

@@ -6,18 +6,17 @@ import operator
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ntcompile._compat.fx import OpOverload, auto_functionalized_v2, is_erased
+from ntcompile._compat.fx import OpOverload, is_erased
 from ntcompile.fx.memo import per_graph
-from ntcompile.ops import OPS, Op
+from ntcompile.ops import OPS
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
-OpType = TypeVar("OpType", bound=Op[Any])
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -109,27 +108,6 @@ def is_backward(node: Node) -> bool:
 @per_graph
 def is_training(graph: torch.fx.Graph) -> bool:
     return any(map(is_backward, graph.nodes))
-
-
-def our_op(node: Node) -> type[Op[Any]] | None:
-    """The op of ours that `node` calls, directly or in its functional form."""
-    target = node.args[0] if calls(node, auto_functionalized_v2) else node.target
-    return OPS.get(target) if node.op == "call_function" else None
-
-
-def as_op(node: Any, op: type[OpType]) -> OpType | None:
-    """The call that `node` makes, if it is one of `op`. Its operands are nodes."""
-    return op.from_arguments(node.args) if calls(node, op.overload) else None
-
-
-def producer(node: Node, op: type[OpType]) -> OpType | None:
-    """The call of `op` whose first output `node` is."""
-    is_first = calls(node, operator.getitem) and node.args[1] == 0
-    return as_op(node.args[0], op) if is_first else None
-
-
-def outputs_of(node: Node) -> dict[int, Node]:
-    return {argument(user, 1): user for user in node.users if calls(user, operator.getitem)}
 
 
 def calls_of(graph: torch.fx.Graph, *targets: Any) -> Iterable[Node]:

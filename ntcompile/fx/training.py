@@ -18,7 +18,6 @@ from ntcompile._compat.fx import InputMutationAOTOutput
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import (
     argument,
-    as_op,
     aten,
     calls,
     calls_of,
@@ -26,8 +25,8 @@ from ntcompile.fx.nodes import (
     is_size,
     is_tensor,
     is_training,
-    outputs_of,
 )
+from ntcompile.fx.our_ops import as_op, call_at, outputs_of
 from ntcompile.fx.search import first_input, skip_while, upstream
 from ntcompile.fx.views import is_identity, is_view
 from ntcompile.ops import OPS, AttentionBackward, Sdpa
@@ -70,7 +69,7 @@ def needed_in_backward(graph: Graph) -> set[Node]:
 
 def forward_of(backward: Node) -> Node | None:
     """None in a nested region, whose forward is in a graph of its own."""
-    statistics = AttentionBackward.from_arguments(backward.args).statistics
+    statistics = call_at(backward).statistics
     statistics = skip_while(statistics, is_identity)
     return None if statistics.op == "placeholder" else first_input(statistics)
 

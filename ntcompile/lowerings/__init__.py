@@ -12,20 +12,3 @@ from ntcompile.lowerings import (
 from ntcompile.lowerings.attention import backward, block_mask, forward
 from ntcompile.lowerings.experts import experts, router
 from ntcompile.lowerings.gemm import gemm, matmul_nnz
-
-__all__ = [
-    "activation",
-    "backward",
-    "block_mask",
-    "checksum",
-    "cross_entropy",
-    "experts",
-    "forward",
-    "gemm",
-    "matmul_nnz",
-    "norm",
-    "norm_backward",
-    "rope",
-    "router",
-    "sampling",
-]

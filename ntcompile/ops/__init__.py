@@ -26,31 +26,3 @@ from ntcompile.ops.norm import (
 from ntcompile.ops.rope import Rope
 from ntcompile.ops.sampling import Sample
 from ntcompile.ops.user_kernel import UserKernel
-
-__all__ = [
-    "OPS",
-    "Attention",
-    "AttentionBackward",
-    "BlockMask",
-    "CachedAttention",
-    "Checksum",
-    "Dequantize",
-    "Experts",
-    "GatedActivation",
-    "Gemm",
-    "LayerNorm",
-    "LinearCrossEntropy",
-    "MatmulNnz",
-    "Op",
-    "RmsNorm",
-    "RmsNormBackward",
-    "RmsNormDynamicEps",
-    "RmsNormWithRstd",
-    "Rope",
-    "Route",
-    "RoutedExperts",
-    "Sample",
-    "SandwichNorm",
-    "Sdpa",
-    "UserKernel",
-]

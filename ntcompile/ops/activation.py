@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
+from ntcompile.ops.base import Op, empty_in_order, operator, widen
+from ntcompile.ops.parts import T
 
 
 def activate(x: Tensor, activation: str, slope: float = 1.0) -> Tensor:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from ntcompile.ops.devices import runs_on
+from ntcompile.ops.parts import Part, T, flatten, unflatten
 
-# An operand: a tensor when the op runs, an FX node while a graph is rewritten.
-T = TypeVar("T")
 OpClass = TypeVar("OpClass", bound="type[Op[Any]]")
 
 LIBRARY = torch.library.Library("ntcompile", "DEF")
 OPS: dict[Any, type[Op[Any]]] = {}
 
-_SCHEMA_TYPES = {
+_SCHEMA_TYPES: dict[Any, str] = {
     "T": "Tensor",
     "T | None": "Tensor?",
     "list[T]": "Tensor[]",
@@ -39,15 +38,13 @@ _RUN_OPTIONS = "*, int tune=0, str? verify=None, str? dump=None, bool force=Fals
 
 
 @dataclasses.dataclass(kw_only=True)
-class Op(Generic[T]):
-    """One call of an operator. The fields are its arguments."""
+class Op(Part[T]):
+    """One call of an operator. The fields are its arguments, and a part is two: see `flatten`."""
 
     name: ClassVar[str]
     overload: ClassVar[Any]
     mutates: ClassVar[tuple[str, ...]] = ()
     returns: ClassVar[str] = "Tensor[]"
-    # The schema's parameters, where they are not the fields.
-    parameters: ClassVar[str | None] = None
 
     def allocate(self: Any) -> list[Tensor]:
         """Uninitialised outputs, with the shapes, dtypes and strides that the op gives."""
@@ -57,13 +54,37 @@ class Op(Generic[T]):
         """The outputs' values in plain PyTorch: the meaning that a kernel must keep."""
         raise NotImplementedError
 
-    def arguments(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    @classmethod
+    def parameters(cls) -> Iterator[str]:
+        for field in dataclasses.fields(cls):
+            if field.name in cls.mutates:
+                yield f"Tensor({field.name}!) {field.name}"
+            elif field.type in _SCHEMA_TYPES:
+                yield f"{_SCHEMA_TYPES[field.type]} {field.name}"
+            else:
+                yield f"Tensor[] {field.name}_operands, str {field.name}"
 
-    def map(self, function: Callable[[Tensor], Any]) -> Any:
-        """This call with `function` applied to each of its tensors."""
-        arguments = self.arguments().items()
-        return type(self)(**{name: _map_tensors(value, function) for name, value in arguments})
+    def arguments(self) -> dict[str, Any]:
+        arguments = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type not in _SCHEMA_TYPES:
+                arguments[f"{field.name}_operands"], value = flatten(value)
+            arguments[field.name] = value
+        return arguments
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[Any]) -> Any:
+        rest, given = iter(arguments), {}
+        for field, value in zip(dataclasses.fields(cls), rest, strict=True):
+            given[field.name] = (
+                value if field.type in _SCHEMA_TYPES else unflatten(value, next(rest))
+            )
+        return cls(**given)
+
+    def fields_of(self, base: type[Op[Any]]) -> dict[str, Any]:
+        """Those that it has from a class that it inherits."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(base)}
 
     def run(self, **options: Any) -> list[Tensor]:
         outputs = self.overload(*self.arguments().values(), **options)
@@ -74,35 +95,33 @@ class Op(Generic[T]):
         return self.run() if runs_on(device) else self.reference()
 
     @classmethod
-    def from_arguments(cls, arguments: Sequence[Any]) -> Any:
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**dict(zip(names, arguments, strict=True)))
-
-    @classmethod
     def pack(cls, outputs: list[Tensor]) -> Tensor | list[Tensor]:
         """The outputs in the form that the schema declares."""
         return outputs[0] if cls.returns == "Tensor" else outputs
 
 
-def _map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_map_tensors(item, function) for item in value]
-    return function(value) if isinstance(value, Tensor) else value
+class CompositeOp(Op[T]):
+    """An op that is one part as a whole, so a new kind of part changes no schema."""
+
+    @classmethod
+    def parameters(cls) -> Iterator[str]:
+        yield "Tensor[] operands, str call"
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(("operands", "call"), flatten(self)))
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[Any]) -> Any:
+        return unflatten(*arguments)
 
 
 def operator(name: str) -> Callable[[OpClass], OpClass]:
     """Define `ntcompile::name`, with a dataclass's fields as its schema."""
 
     def define(op: OpClass) -> OpClass:
-        parameters = op.parameters or ", ".join(
-            f"Tensor({field.name}!) {field.name}"
-            if field.name in op.mutates
-            else f"{_SCHEMA_TYPES[str(field.type)]} {field.name}"
-            for field in dataclasses.fields(op)
-        )
         # The kernels read any strides, so Inductor need not copy an operand into a layout.
         LIBRARY.define(
-            f"{name}({parameters}, {_RUN_OPTIONS}) -> {op.returns}",
+            f"{name}({', '.join(op.parameters())}, {_RUN_OPTIONS}) -> {op.returns}",
             tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
         )
         op.name = name

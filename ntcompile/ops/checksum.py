@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, operator
+from ntcompile.ops.base import Op, operator
+from ntcompile.ops.parts import T
 
 SPAN = 1 << 16
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ntcompile.ops.base import LIBRARY, Op, T, operator, widen
+from ntcompile.ops.base import LIBRARY, Op, operator, widen
+from ntcompile.ops.parts import T
 
 TRAINABLE = ("x", "weight", "bias")
 

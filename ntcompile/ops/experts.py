@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import T, operator, widen
+from ntcompile.ops.base import CompositeOp, operator, widen
 from ntcompile.ops.gemm.epilogues import Epilogue, reference_of
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.weights import Weight
-from ntcompile.ops.parts import CompositeOp, map_operands
+from ntcompile.ops.parts import T, map_operands
 
 # With more tokens, repeating the choice in every program would cost more than a launch for it.
 MAX_ROUTED_TOKENS = 2

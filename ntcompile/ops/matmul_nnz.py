@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import T, operator, widen
+from ntcompile.ops.base import CompositeOp, operator, widen
 from ntcompile.ops.gemm.epilogues import Epilogue, reference_of
-from ntcompile.ops.parts import CompositeOp, Part
+from ntcompile.ops.parts import Part, T
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
+from ntcompile.ops.base import Op, empty_in_order, operator, widen
+from ntcompile.ops.parts import T
 
 # A program of the norms other than the plain RMSNorm holds whole rows.
 MAX_WHOLE_ROW = 1 << 14

@@ -1,29 +1,31 @@
-"""Ops whose arguments are trees of parts, and how such a tree passes through a flat schema."""
+"""Values that are trees of operands and constants, and how they pass through a flat schema."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
+import json
 from collections.abc import Callable, Sequence
-from types import CodeType
-from typing import Any, ClassVar, Generic
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from ntcompile.ops.base import Op, T
+# An operand: a tensor when the op runs, an FX node while a graph is rewritten.
+T = TypeVar("T")
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
-# What the `repr` of a call may name.
-_NAMESPACE: dict[str, Any] = {"__builtins__": {}, "torch": torch, "inf": math.inf, "nan": math.nan}
+_KINDS: dict[str, type[Any]] = {}
+# Inductor's C++ wrapper puts a string between double quotes as it is.
+_OTHER_QUOTES = str.maketrans("'\"", "\"'")
 
 
 class Part(Generic[T]):
-    """A frozen dataclass of operands, constants, other parts, and tuples of these."""
+    """A dataclass of operands, constants, other parts, and tuples of these."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _NAMESPACE[cls.__name__] = cls
+        if (known := _KINDS.get(cls.__name__, cls)).__module__ != cls.__module__:
+            raise TypeError(f"{known.__module__} has a part called {cls.__name__} already")
+        _KINDS[cls.__name__] = cls
 
     def map(self, function: Callable[[Any], Any]) -> Any:
         """This part with `function` applied to each operand."""
@@ -31,50 +33,61 @@ class Part(Generic[T]):
 
     @property
     def operands(self) -> list[T]:
-        found: list[T] = []
-        map_operands(self, found.append)
-        return found
+        return leaves_of(self)
 
 
 def map_operands(tree: Any, function: Callable[[Any], Any], leaf: Any = ()) -> Any:
     """Apply `function` to each operand, and to each part of the type `leaf` as a whole."""
     if isinstance(tree, _CONSTANTS):
         return tree
-    if isinstance(tree, tuple):
-        return tuple(map_operands(item, function, leaf) for item in tree)
+    if isinstance(tree, (tuple, list)):
+        items = [map_operands(item, function, leaf) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
     if isinstance(tree, leaf) or not isinstance(tree, Part):
         return function(tree)
     return type(tree)(**{name: map_operands(v, function, leaf) for name, v in vars(tree).items()})
 
 
-@dataclasses.dataclass(frozen=True)
-class _Slot:
-    index: int
+def leaves_of(tree: Any, leaf: Any = ()) -> list[Any]:
+    """The operands in order, or with a type of `leaf`, the outermost parts of that type."""
+    found: list[Any] = []
+    map_operands(tree, found.append, leaf)
+    return [item for item in found if isinstance(item, leaf or object)]
 
-    def __repr__(self) -> str:
-        return f"operands[{self.index}]"
+
+def flatten(tree: Any) -> tuple[list[Any], str]:
+    """The operands, and the rest as JSON that is the same in every process."""
+    operands: list[Any] = []
+
+    def encode(value: Any) -> dict[str, Any]:
+        if isinstance(value, Part):
+            return {type(value).__name__: list(vars(value).items())}
+        if isinstance(value, torch.dtype):
+            return {"dtype": str(value).removeprefix("torch.")}
+        operands.append(value)
+        return {"operand": len(operands) - 1}
+
+    text = json.dumps(tree, default=encode, separators=(",", ":"))
+    return operands, text.translate(_OTHER_QUOTES)
 
 
-class CompositeOp(Part[T], Op[T]):
-    """Its arguments are its tensors and its `repr`, so a new kind of part changes no schema."""
-
-    parameters: ClassVar[str | None] = "Tensor[] operands, str call"
-
-    def arguments(self) -> dict[str, Any]:
-        operands: list[T] = []
-
-        def slot(operand: T) -> _Slot:
-            operands.append(operand)
-            return _Slot(len(operands) - 1)
-
-        return {"operands": operands, "call": repr(self.map(slot))}
-
-    @classmethod
-    def from_arguments(cls, arguments: Sequence[Any]) -> Any:
-        operands, call = arguments
-        return eval(_compiled(call), _NAMESPACE, {"operands": operands})
+def unflatten(operands: Sequence[Any], text: str) -> Any:
+    return _decode(_parsed(text), operands)
 
 
 @functools.cache
-def _compiled(call: str) -> CodeType:
-    return compile(call, "<call>", "eval")
+def _parsed(text: str) -> Any:
+    return json.loads(text.translate(_OTHER_QUOTES))
+
+
+def _decode(value: Any, operands: Sequence[Any]) -> Any:
+    if type(value) is list:
+        return tuple(_decode(item, operands) for item in value)
+    if type(value) is not dict:
+        return value
+    ((kind, content),) = value.items()
+    if kind == "operand":
+        return operands[content]
+    if kind == "dtype":
+        return getattr(torch, content)
+    return _KINDS[kind](**{name: _decode(item, operands) for name, item in content})

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, empty_in_order, operator, widen
+from ntcompile.ops.base import Op, empty_in_order, operator, widen
+from ntcompile.ops.parts import T
 
 # A program holds whole rows.
 MAX_WIDTH = 1 << 14

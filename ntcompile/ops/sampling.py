@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, operator
+from ntcompile.ops.base import Op, operator
+from ntcompile.ops.parts import T
 
 # The bits of a mark: the token is in the row's text, or it would end that text.
 SEEN, ENDS = 1, 2

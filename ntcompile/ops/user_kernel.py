@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, operator
+from ntcompile.ops.base import Op, operator
+from ntcompile.ops.parts import T
 from ntcompile.pattern import Pattern
 
 # Compiled code holds only a key, so a cached graph runs the kernel that this process was given.

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from ntcompile._compat.fx import OperatorBase, auto_functionalized_v2
 from ntcompile._compat.inductor import is_fallback
 from ntcompile.fx.nodes import aten, calls, is_backward, is_tensor, value
+from ntcompile.fx.our_ops import called
 from ntcompile.fx.views import is_view
 from ntcompile.ops import OPS
 from ntcompile.passes.ranking import example_call
@@ -36,20 +37,16 @@ def _stores_in_place(node: Node) -> bool:
     return calls(written, operator.getitem) and calls(written.args[0], auto_functionalized_v2)  # type: ignore[union-attr]
 
 
-def _target(node: Node) -> Any:
-    return node.args[0] if calls(node, auto_functionalized_v2) else node.target
-
-
 def runner_of(node: Node, force: bool) -> str | None:
     """None for a node that is no operator of the forward."""
     computes = is_tensor(node) or isinstance(value(node), (list, tuple))
-    is_operator = isinstance(_target(node), OperatorBase) and computes and not is_backward(node)
-    return _runner(node, _target(node), force) if is_operator else None
+    is_operator = isinstance(called(node), OperatorBase) and computes and not is_backward(node)
+    return _runner(node, called(node), force) if is_operator else None
 
 
 def count_operators(graph: Graph, force: bool) -> Counter[tuple[str, str]]:
     """The forward's calls, by operator and by who runs it."""
-    runners = ((_target(node), runner_of(node, force)) for node in graph.nodes)
+    runners = ((called(node), runner_of(node, force)) for node in graph.nodes)
     return Counter(
         (str(getattr(target, "overloadpacket", target)), runner)
         for target, runner in runners

@@ -14,11 +14,13 @@ from ntcompile._compat.dynamo import graph_modules
 from ntcompile._compat.fx import give_assertions_a_value
 from ntcompile._compat.inductor import CustomGraphPass
 from ntcompile.errors import BugWarning
+from ntcompile.fx.checks import require_room_for_a_kernel
 from ntcompile.fx.editing import Editor, detach_sizes, refresh_views
 from ntcompile.fx.memo import remembering
 from ntcompile.fx.motion import erase_unused
-from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require_room_for_a_kernel
+from ntcompile.fx.nodes import calls_of, is_backward, source_line
+from ntcompile.fx.our_ops import our_op
+from ntcompile.fx.rule import Decline, Match, Rule, Stage
 from ntcompile.fx.scalars import assuming
 from ntcompile.fx.training import saved_by_eager
 from ntcompile.ops.devices import INTERPRETED

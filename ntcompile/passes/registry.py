@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ntcompile.fusions import centred_norm, norm_backward, residual_norm, rope_qk, sandwich_norm
 from ntcompile.fusions.experts import choice, router
-from ntcompile.fusions.experts import residual as experts_residual
 from ntcompile.fusions.gemm import (
     epilogue,
     gated,
@@ -38,8 +37,7 @@ _IN_ORDER = (
     norm_backward,  # It starts from a norm that has taken in no sum.
     # A decode step's fusions come before those that would take its norms and rotations.
     *(centred_norm, paged_reads, kv_cache, matmul, scaled, lora, epilogue, gated, group),
-    # A sum that the experts take in is no near miss for the matmul that made its other term.
-    *(sandwich_norm, prologue, experts_residual, residual, skip_zeros),
+    *(sandwich_norm, prologue, residual, skip_zeros),
     *(router, choice),
     *(rope_qk, residual_norm),
     *(clean_up, descent),

@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import aten, calls, dtype, is_training, outputs_of, shape
+from ntcompile.fx.nodes import aten, calls, dtype, is_training, shape
+from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal
@@ -32,7 +33,7 @@ def _root_of_mean_square(x: Node, eps: float) -> Node | None:
 
 
 def match(node: Node) -> Match | None:
-    norm, outputs = RmsNorm.from_arguments(node.args), outputs_of(node)
+    norm, outputs = call_at(node), outputs_of(node)
     x = norm.x if norm.residual is None else outputs.get(1)
     if x is None or not is_training(node.graph):
         return None
@@ -43,8 +44,7 @@ def match(node: Node) -> Match | None:
         return None
 
     def rewrite(edit: Editor) -> None:
-        edit = edit.at(place, like=node)
-        edit.hoist(late)
+        edit = edit.at(place, like=node, late=late)
         *results, rstd = edit.op(RmsNormWithRstd(**norm.arguments()))
         for index, output in outputs.items():
             edit.substitute(output, results[index])

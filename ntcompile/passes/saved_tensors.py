@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, calls_of, is_backward, is_tensor
+from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.search import skip_while
 from ntcompile.fx.training import (
@@ -31,7 +32,7 @@ def _at_risk(
     forward: Node, names: Iterable[str], eager_saves: Container[str] = ()
 ) -> dict[str, Node]:
     """Those of the named operands that may be overwritten before the backward."""
-    call = OPS[forward.target].from_arguments(forward.args)
+    call = call_at(forward)
     return {
         name: operand
         for name in names
@@ -55,9 +56,9 @@ def _saved_copy(edit: Editor, tensor: Node) -> Node:
 def match_attention(backward: Node) -> Match | None:
     if (forward := forward_of(backward)) is None:
         return None
-    gradients = AttentionBackward.from_arguments(backward.args)
+    gradients = call_at(backward)
     statistics = skip_while(gradients.statistics, is_identity)
-    call = OPS[forward.target].from_arguments(forward.args)
+    call = call_at(forward)
     writable, at_risk = writable_after(forward), _at_risk(forward, Sdpa.saved)
     output = owner(gradients.output)
     if not at_risk and output not in writable:
@@ -81,7 +82,7 @@ def match_attention(backward: Node) -> Match | None:
 
 
 def _loss_operands(node: Node) -> list[Any]:
-    call = LinearCrossEntropy.from_arguments(node.args)
+    call = call_at(node)
     return [skip_while(getattr(call, name), is_identity) for name in call.saved]
 
 
@@ -93,7 +94,7 @@ def match_loss(backward: Node) -> Match | None:
     forward = next(n for n in calls_of(graph, backward.target) if _loss_operands(n) == operands)
     if is_backward(forward):
         return None
-    call, again = (LinearCrossEntropy.from_arguments(n.args) for n in (forward, backward))
+    call, again = (call_at(n) for n in (forward, backward))
     # Eager saves each factor for the other's gradient.
     trained = f"{call.wanted} {again.wanted}".split()
     saved = {name for name, other in (("x", "weight"), ("weight", "x")) if other in trained}

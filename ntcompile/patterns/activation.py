@@ -6,30 +6,16 @@ Each activation is `gate * curve(gate)`, and a rule starts at the curve's one sp
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fx.algebra import (
-    close,
-    factorisations,
-    is_polynomial,
-    is_product,
-    polynomial,
-    shifted,
-)
-from ntcompile.fx.editing import Editor
+from ntcompile.fx.algebra import close, factorisations, is_mul, is_polynomial, polynomial, shifted
+from ntcompile.fx.checks import require_same_precision, require_supported
 from ntcompile.fx.geometry import memory_order
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, first_match, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal
@@ -95,45 +81,40 @@ def _match(root: Node, gate: Node, up: Node, fields: dict[str, Any]) -> Match:
         dtype=dtype(root),
         order=memory_order(value(root)),
     )
-
-    def rewrite(edit: Editor) -> None:
-        edit.replace(root, *edit.op(call))
-
-    found = Match(root=root, inputs=[gate, up], rewrite=rewrite)
-    require_supported(map(value, (root, gate, up)))
+    found = Match(
+        root=root, inputs=[gate, up], rewrite=lambda edit: edit.replace(root, *edit.op(call))
+    )
+    require_supported(root, gate, up)
     require_same_precision(found)
     return found
 
 
-def _readings(root: Node, special: Node, curve: Node) -> Any:
-    """Each way to read `root` as the activation times other factors."""
+def _readings(chain: list[Node], special: Node) -> Iterator[Any]:
+    """Each way to read a step after the curve as the activation times others, the last first."""
+    curve, *roots = chain
     half = calls(special, aten.erf, aten.tanh)
-    for product in factorisations(root):
+    for root, product in ((r, p) for r in reversed(roots) for p in factorisations(r)):
         rest = product.without(curve, below=calls(special, aten.exp))
         if rest and not rest.below and close(rest.coefficient, 0.5 if half else 1):
             for index, gate in enumerate(rest.above):
                 if fields := _activation(special, widened(gate)):
-                    yield gate, rest.above[:index] + rest.above[index + 1 :], fields
+                    yield root, gate, rest.above[:index] + rest.above[index + 1 :], fields
 
 
 def match(special: Node) -> Match | None:
     if (curve := _curve(special)) is None:
         return None
-    chain = follow_single_user(curve, is_product)
-    reason = None
-    for root in reversed(chain[1:]):  # The longest match that holds.
-        for gate, others, fields in _readings(root, special, curve):
-            if len(others) == 1:
-                try:
-                    return _match(root, gate, others[0], fields)
-                except Decline as decline:
-                    reason = decline
-            elif not others and root is chain[-1] and _feeds_a_product(root):
-                reason = Decline("the activation is also used elsewhere")
-    if reason is not None:
-        raise reason
-    _require_no_other_gate(chain[-1], special, curve)
-    return None
+    chain = follow_single_user(curve, is_mul)
+
+    def match_at(reading: Any) -> Match | None:
+        root, gate, others, fields = reading
+        is_shared = not others and root is chain[-1] and _feeds_a_product(root)
+        require(not is_shared, "the activation is also used elsewhere")
+        return _match(root, gate, others[0], fields) if len(others) == 1 else None
+
+    if (found := first_match(match_at, _readings(chain, special))) is None:
+        _require_no_other_gate(chain[-1], special, curve)
+    return found
 
 
 def _require_no_other_gate(root: Node, special: Node, curve: Node) -> None:
@@ -152,10 +133,9 @@ def lone_activation(special: Node) -> tuple[Node, Node, Activate] | None:
     """The result, the argument and the kind of an activation that gates nothing."""
     if not calls(special, *SPECIAL_FUNCTIONS) or (curve := _curve(special)) is None:
         return None
-    for root in reversed(follow_single_user(curve, is_product)[1:]):
-        for x, others, fields in _readings(root, special, curve):
-            if not others and equal(shape(x), shape(root)):
-                return root, x, Activate(**fields)
+    for root, x, others, fields in _readings(follow_single_user(curve, is_mul), special):
+        if not others and equal(shape(x), shape(root)):
+            return root, x, Activate(**fields)
     return None
 
 

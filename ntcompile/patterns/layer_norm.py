@@ -8,7 +8,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fx.algebra import close, factorisations, is_product, shifted, terms
+from ntcompile.fx.algebra import close, factorisations, is_mul, shifted, terms
+from ntcompile.fx.checks import (
+    require_no_gradients,
+    require_private,
+    require_same_precision,
+    require_supported,
+)
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import memory_order, same_values
 from ntcompile.fx.nodes import (
@@ -22,17 +28,7 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_no_gradients,
-    require_private,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import flat, is_conversion, is_transparent, uncast, widened, with_rounding
@@ -127,7 +123,7 @@ def _match_at(scaled: Node, x: Node, factor: Node, divides: bool, eps: float) ->
         edit.replace(root, *edit.op(call))
 
     found = Match(root=root, inputs=[x, weight, bias], rewrite=rewrite)
-    require_supported(value(node) for node in (root, *found.inputs) if node is not None)
+    require_supported(root, *found.inputs)
     require_same_precision(found)
     statistics = [node for node in found.interior() if calls(node, aten.mean, operator.getitem)]
     require_private(statistics, {*found.interior(), root}, "its mean or its variance is")
@@ -154,7 +150,7 @@ def match(root_variance: Node) -> Match | None:
     column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
     if column is None:
         raise Decline("the variance does not line up with the rows")
-    chain, reason = follow_single_user(column, is_product), None
+    chain, reason = follow_single_user(column, is_mul), None
     for scaled in reversed(chain[1:]):  # The longest match that holds.
         try:
             if found := _match_at(scaled, x, column, power == 0.5, eps):

@@ -10,7 +10,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from ntcompile.fx.algebra import close, factorisations, is_polynomial, is_product, scaled, shifted
+from ntcompile.fx.algebra import close, factorisations, is_mul, is_polynomial, scaled, shifted
+from ntcompile.fx.checks import require_same_precision, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import memory_order, same_values
 from ntcompile.fx.nodes import (
@@ -24,15 +25,7 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.scalars import SETTING, as_sympy, constant
 from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal, known
@@ -87,7 +80,7 @@ def split_eps(total: Node) -> tuple[Node, float | Node] | None:
 
 def _on_device_of(edit: Editor, x: Node, number: Node) -> Node:
     """Inductor passes a Python float to its own kernel, where a copy would end a CUDA graph."""
-    one = edit.call(aten.full.default, [1], 1.0, dtype=torch.float32, device=value(x).device)
+    one = edit.full([1], 1.0, torch.float32, beside=x)
     return edit.call(aten.mul.Tensor, one, edit.cast(edit.reshape(number, []), torch.float32))
 
 
@@ -124,7 +117,7 @@ def _match_at(root: Node, x: Node, factor: Node, divides: bool, eps: float | Nod
         edit.replace(root, *edit.op(call))
 
     found = Match(root=root, inputs=[x, weight], rewrite=rewrite)
-    require_supported(value(node) for node in (root, *found.inputs) if node is not None)
+    require_supported(root, *found.inputs)
     # A setting stays inside the match, which has it made a constant.
     if isinstance(eps, Node) and SETTING not in uncast(eps).meta:
         found.inputs = [x, weight, eps]
@@ -164,7 +157,7 @@ def match(root_mean: Node) -> Match | None:
     column = next((node for node in shapes if equal(shape(node), [*shape(x)[:-1], 1])), None)
     if column is None:
         raise Decline("the mean square does not line up with the rows")
-    chain = follow_single_user(column, is_product)
+    chain = follow_single_user(column, is_mul)
     reason = None
     for root in reversed(chain[1:]):  # The longest match that holds.
         try:

@@ -16,19 +16,12 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from ntcompile.fx.algebra import Product, close, factorisations, is_product, scaled, terms
+from ntcompile.fx.algebra import Factors, close, factorisations, is_mul, scaled, terms
+from ntcompile.fx.checks import require_same_precision, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, memory_order, same_values, view_chain
 from ntcompile.fx.nodes import argument, aten, calls, dtype, operands, shape, value
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, users, walk_while
 from ntcompile.fx.sizes import assume_even_if_halved, equal, hint, known
 from ntcompile.fx.views import is_exact, is_transparent, is_widening, uncast, widened, with_rounding
@@ -144,8 +137,8 @@ def _match(
     found = Match(
         root=root, inputs=[pairs.whole, *tables, join and join.overwritten], rewrite=rewrite
     )
-    require_supported(map(value, (root, pairs.whole, *(tables if join else []))))
-    require_supported(map(value, (root, *tables)), floats=False)
+    require_supported(root, pairs.whole, *(tables if join else []))
+    require_supported(root, *tables, floats=False)
     require_same_precision(found)
     return found
 
@@ -164,7 +157,7 @@ def _is_whole(node: Node, pairs: _Pairs) -> bool:
 
 
 def _sums_over(node: Node) -> Iterator[Node]:
-    product = follow_single_user(node, is_product)[-1]
+    product = follow_single_user(node, is_mul)[-1]
     return (user for user in users(product) if calls(user, aten.add, aten.sub, aten.addcmul))
 
 
@@ -177,7 +170,7 @@ def _match_swapped(join: Join) -> Match | None:
     for total in _sums_over(swapped):
         signed = [(sign, f) for sign, found in _signed_products(total).items() for f in found]
         for (sign, factors), (other_sign, others) in itertools.permutations(signed, 2):
-            sines = Product(1, factors).without(uncast(swapped))
+            sines = Factors(1, factors).without(uncast(swapped))
             if sines is None or other_sign < 0:
                 continue
             for x, cos in itertools.permutations(others):

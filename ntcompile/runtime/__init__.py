@@ -1,6 +1,6 @@
 """Choose a way to run each call, and build, cache and launch its kernels."""
 
-from ntcompile.runtime import user_kernels  # noqa: F401  (It registers their op.)
+from ntcompile.runtime import user_kernels  # It registers their op.
 from ntcompile.runtime.arguments import has_aligned_rows
 from ntcompile.runtime.candidates import LAST_RESORT, LOWERINGS, Candidates, choose, plans
 from ntcompile.runtime.config import Config
@@ -11,26 +11,3 @@ from ntcompile.runtime.plan import Plan
 from ntcompile.runtime.preview import library_reason
 from ntcompile.runtime.registry import IMPLEMENTATIONS, lowers
 from ntcompile.runtime.specialise import Symbol
-
-__all__ = [
-    "IMPLEMENTATIONS",
-    "LAST_RESORT",
-    "LOWERINGS",
-    "Candidates",
-    "Config",
-    "DeviceInfo",
-    "Kernel",
-    "Launch",
-    "Library",
-    "Operands",
-    "Plan",
-    "Steps",
-    "Symbol",
-    "TorchCall",
-    "choose",
-    "has_aligned_rows",
-    "library_reason",
-    "lowers",
-    "plans",
-    "tf32_allowed",
-]

@@ -154,8 +154,7 @@ def _scratch_copy(tensor: Tensor) -> Tensor:
 def _gpu_timer(call: Op[Tensor]) -> Timer:
     # Every run allocates its own outputs, so only what the op writes in place needs a copy.
     copies = {name: _scratch_copy(getattr(call, name)) for name in call.mutates}
-    inputs: list[Tensor] = []
-    dataclasses.replace(call, **copies).map(inputs.append)
+    inputs = dataclasses.replace(call, **copies).operands
     device = inputs[0].device
 
     def timer(runs: list[Run]) -> list[float]:

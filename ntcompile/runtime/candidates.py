@@ -29,10 +29,8 @@ LAST_RESORT = "no kernel can run it on this GPU"
 
 def candidates(gpu: DeviceInfo, call: Op[Tensor]) -> Iterator[Plan | Library]:
     """What the op's lowering yields, and then its reference. Nothing is compiled."""
-    inputs: list[Tensor] = []
     layout = call.map(placeholder)
-    layout.map(inputs.append)
-    outputs = layout.allocate()
+    inputs, outputs = layout.operands, layout.allocate()
     if not any(map(Tensor.numel, outputs)):
         yield Plan(gpu, inputs, outputs, [])
         return

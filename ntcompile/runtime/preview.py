@@ -23,8 +23,7 @@ def library_reason(
 
     With `inside_op`, only what the op itself can call counts, and not the graph that it replaces.
     """
-    tensors: list[Tensor] = []
-    call.map(tensors.append)
+    tensors = call.operands
     if type(call) not in LOWERINGS or any(None in _hints(*t.shape, *t.stride()) for t in tensors):
         return None
     if gpu is None and not runs_on(tensors[0].device):

@@ -26,7 +26,7 @@ def run_verified(call: Op[Tensor], run: Callable[[], list[Tensor]], source: str)
     if isinstance(call, MatmulNnz):  # Counts are exact for the values that the kernel returned.
         for index, count in enumerate(call.counts, 1):
             exact[index] = plain[index] = count.reference(outputs[0])
-    eps = _coarsest_eps(call, results)
+    eps = _coarsest_eps(results + call.operands)
     for index, compared in enumerate(zip(results, plain, exact, strict=True)):
         if mismatch := _mismatch(*compared, eps):
             shapes = call.map(lambda t: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}")
@@ -44,9 +44,7 @@ def _reference(call: Any) -> list[Tensor]:
     return call.reference() + [getattr(call, name) for name in call.mutates]
 
 
-def _coarsest_eps(call: Op[Tensor], tensors: list[Tensor]) -> float:
-    tensors = tensors.copy()
-    call.map(tensors.append)
+def _coarsest_eps(tensors: list[Tensor]) -> float:
     # fp8 operands are read exactly.
     rounded = (t.dtype for t in tensors if t.is_floating_point() and t.itemsize > 1)
     eps = max((torch.finfo(dtype).eps for dtype in rounded), default=0.0)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import as_op, outputs_of, shape
+from ntcompile.fx.nodes import shape
+from ntcompile.fx.our_ops import as_op, call_at, outputs_of
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import readers
 from ntcompile.fx.sizes import equal, known
@@ -18,7 +18,7 @@ from ntcompile.ops.experts import MAX_ROUTED_TOKENS
 
 
 def match(node: Node) -> Match | None:
-    route: Any = as_op(node, Route)
+    route = call_at(node)
     shares, ids = map(outputs_of(node).get, (0, 1))
     if ids is None or known(shape(ids)[0] > MAX_ROUTED_TOKENS):
         return None
@@ -32,11 +32,8 @@ def match(node: Node) -> Match | None:
     uses = list(readers(given, is_reshape))
     is_private = len(uses) == 1 and list(readers(experts.shares, is_reshape)) == [reader]
     require(is_private, "the routing weights are also used elsewhere")
-
-    def rewrite(edit: Editor) -> None:
-        edit.replace(outputs_of(reader)[0], *edit.op(RoutedExperts(route=route, experts=unrouted)))
-
-    return Match(root=reader, rewrite=rewrite)
+    routed = RoutedExperts(route=route, experts=unrouted)
+    return Match(root=reader, rewrite=lambda edit: edit.replace_call(reader, routed))
 
 
 RULES = [Rule("experts_choice", Stage.FUSION, (Route.overload,), match)]

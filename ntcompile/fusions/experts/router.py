@@ -11,22 +11,22 @@ from typing import Any
 
 from torch.fx import Node
 
+from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.nodes import (
     FLOATS,
     argument,
-    as_op,
     aten,
     calls,
     dtype,
     operands,
-    outputs_of,
     reduced_dims,
     shape,
     value,
 )
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_supported
+from ntcompile.fx.our_ops import call_at, outputs_of
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, users
 from ntcompile.fx.sizes import static
 from ntcompile.fx.views import (
@@ -85,7 +85,7 @@ def _after(chosen: Node) -> tuple[Node, str | None]:
 
 
 def match(node: Node) -> Match | None:
-    experts: Any = as_op(node, Experts)
+    experts = call_at(node)
     ids = skip_while(experts.ids, is_reshape)
     is_chosen = calls(ids, operator.getitem) and calls(first_input(ids), aten.topk)
     if calls(ids, operator.getitem) and calls(first_input(ids), Route.overload):
@@ -100,7 +100,7 @@ def match(node: Node) -> Match | None:
     require(is_small, f"it may choose among more than {_MAX_EXPERTS} experts")
     rounded = widened(skip_while(scores, keeps_columns))
     logits, before = _before(rounded)
-    require_supported(map(value, (scores, logits)))
+    require_supported(scores, logits)
     chosen = outputs_of(topk).get(0)
     shares, after = _after(chosen) if chosen else (None, None)
     if shares and dtype(with_rounding(shares)) in FLOATS:

@@ -8,19 +8,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fusions.gemm.products import Product
+from ntcompile.fusions.gemm.outputs import GemmOutput
 from ntcompile.fx.algebra import square_of
+from ntcompile.fx.checks import require_same_precision, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, shape, value
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal
@@ -30,16 +23,16 @@ from ntcompile.patterns.activation import SPECIAL_FUNCTIONS, lone_activation
 
 
 def _activation(root: Node, x: Node, part: Any) -> Match | None:
-    if (product := Product.of(x)) is None:
+    if (product := GemmOutput.of(x)) is None:
         return None
     found = Match(root=root, inputs=[x], rewrite=lambda edit: product.extend(edit, root, part))
     require(product.feeds_only({root, *found.interior()}), "the product is also used elsewhere")
-    require_supported([value(root)])
+    require_supported(root)
     require_same_precision(found)
     return found
 
 
-def _stored(operand: Node, product: Product) -> Node:
+def _stored(operand: Node, product: GemmOutput) -> Node:
     """A kernel reads a scale as it is stored, and skips its rounding to the product's type."""
 
     def is_skipped(node: Node) -> bool:
@@ -50,7 +43,7 @@ def _stored(operand: Node, product: Product) -> Node:
     return skip_while(operand, is_skipped)
 
 
-def _is_one_row(operand: Any, result: Node, product: Product) -> bool:
+def _is_one_row(operand: Any, result: Node, product: GemmOutput) -> bool:
     width = shape(product.output)[1:]
     # Another product of one row is a residual or a gate, which has a rule of its own.
     if not (is_tensor(operand) and _stored(operand, product).op == "placeholder"):
@@ -67,7 +60,7 @@ def _require_no_other_row(node: Node) -> None:
         return
     pairs = list(itertools.permutations(filter(is_tensor, operands(node)), 2))
     for result, operand in pairs if calls(node, aten.mul) else pairs[:1]:
-        product = Product.of(result)
+        product = GemmOutput.of(result)
         if not (product and product.has_few_rows) or equal(shape(operand), shape(result)):
             continue
         width = shape(product.output)[1]
@@ -80,7 +73,7 @@ def _require_no_other_row(node: Node) -> None:
 def _affine(node: Node) -> Match | None:
     pairs = list(itertools.permutations(operands(node), 2))
     for result, operand in pairs[:1] if calls(node, aten.div) else pairs:
-        product = Product.of(result)
+        product = GemmOutput.of(result)
         # With many rows Inductor may fuse the step into another, and we would launch a kernel.
         if product and product.has_few_rows and product.feeds_only([node]):
             number = constant(operand)
@@ -91,19 +84,18 @@ def _affine(node: Node) -> Match | None:
             ):
                 break
             if not calls(node, aten.div) and _is_one_row(operand, result, product):
-                require_supported(map(value, (product.output, operand)))
+                require_supported(product.output, operand)
                 break
     else:
         _require_no_other_row(node)
         return None
     if not equal(shape(node), shape(result)):
         return None
-    require_supported([value(node)])
+    require_supported(node)
 
     def rewrite(edit: Editor) -> None:
         if number is None:
-            row = edit.find_sizes([value(operand).numel()])
-            given: Any = edit.reshape(_stored(operand, product), row)
+            given: Any = edit.reshape(_stored(operand, product), [value(operand).numel()])
         else:
             given = 1 / number if calls(node, aten.div) else number
         product.extend(edit, node, Add(given) if calls(node, aten.add) else Multiply(given))
@@ -120,7 +112,7 @@ def match(node: Node) -> Match | None:
     if calls(node, aten.relu):
         return _activation(node, first_input(node), Activate("relu"))
     if base := square_of(node):
-        product = Product.of(base)
+        product = GemmOutput.of(base)
         return _activation(node, base, Square()) if product and product.feeds_only([node]) else None
     return _affine(node) if calls(node, aten.mul, aten.div, aten.add) else None
 

@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, same_rows, same_strides
-from ntcompile.fx.nodes import as_op, aten, outputs_of, producer, shape, value
+from ntcompile.fx.nodes import aten, shape, value
+from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import readers, skip_while
 from ntcompile.fx.sizes import equal, known, static
@@ -75,7 +76,7 @@ def _columns(tensor: Node) -> _Columns | None:
 
 
 def match(node: Node) -> Match | None:
-    op: Any = as_op(node, GatedActivation)
+    op = call_at(node)
     halves = [half for tensor in (op.gate, op.up) if (half := _columns(tensor))]
     if len(halves) != 2:
         return None
@@ -90,7 +91,7 @@ def match(node: Node) -> Match | None:
     def rewrite(edit: Editor) -> None:
         gate, up = (half.of(edit, call.projections[0]) for half, call in zip(halves, gemms))
         call = dataclasses.replace(gemms[0], projections=(gated(op, gate, up),), dtype=op.dtype)
-        edit.replace(outputs_of(node)[0], *edit.op(call))
+        edit.replace_call(node, call)
 
     return Match(root=node, rewrite=rewrite)
 

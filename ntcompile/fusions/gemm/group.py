@@ -13,7 +13,8 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_rows
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import as_op, calls_of, outputs_of, value
+from ntcompile.fx.nodes import calls_of, value
+from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Decline, Match, Rule, Stage
 from ntcompile.fx.search import BUDGET, first_input, skip_while
 from ntcompile.fx.views import is_reshape
@@ -25,21 +26,16 @@ def _types(call: Gemm[Node]) -> tuple[Any, ...]:
     return call.prologue, call.dtype, call.dot_dtype
 
 
-def _has_adapter(node: Node) -> bool:
-    call: Any = as_op(node, Gemm)
-    return call.has_adapter
-
-
 @per_graph
 def _launches(graph: Graph) -> dict[Node, list[Node]]:
     """For each product, the launches so far of its input. The products of one share the list."""
     by_input: dict[Node, list[Node]] = collections.defaultdict(list)
-    gemms: dict[Node, Any] = {node: as_op(node, Gemm) for node in calls_of(graph, Gemm.overload)}
-    return {node: by_input[skip_while(call.x, is_reshape)] for node, call in gemms.items()}
+    gemms = calls_of(graph, Gemm.overload)
+    return {node: by_input[skip_while(call_at(node).x, is_reshape)] for node in gemms}
 
 
 def match(node: Node) -> Match | None:
-    call: Any = as_op(node, Gemm)
+    call = call_at(node)
     launches = _launches(node.graph)[node]
     if node not in launches[-1:]:  # It may be asked twice.
         launches.append(node)
@@ -47,7 +43,7 @@ def match(node: Node) -> Match | None:
     def is_open_sibling(other: Node) -> bool:
         if is_erased(other) or other is node or len(value(other)) >= MAX_PROJECTIONS:
             return False
-        group: Any = as_op(other, Gemm)
+        group = call_at(other)
         # A gated projection streams two weights, and so wants other tiles.
         is_gated = any(p.inner for p in (*group.projections, *call.projections))
         return same_rows(group.x, call.x) and not is_gated and _types(group) == _types(call)
@@ -56,19 +52,18 @@ def match(node: Node) -> Match | None:
     if not (open_ones := list(filter(is_open_sibling, launches[-BUDGET:]))):
         return None
     # An adapter's first product must stay ahead of the products that it feeds.
-    open_ones.sort(key=lambda other: (_has_adapter(other) == _has_adapter(node), other))
+    open_ones.sort(key=lambda other: (call_at(other).has_adapter == call.has_adapter, other))
     for first in reversed(open_ones):
         if (late := late_inputs(call.projections[0].operands, first)) is not None:
             break
     else:
-        if _has_adapter(node):
+        if call.has_adapter:
             return None
         raise Decline("its operands are not ready when the first product of its input runs")
-    group: Any = as_op(first, Gemm)
+    group = call_at(first)
 
     def rewrite(edit: Editor) -> None:
-        edit = edit.at(first)
-        edit.hoist(late)
+        edit = edit.at(first, late=late)
         merged = dataclasses.replace(group, projections=group.projections + call.projections)
         old = [outputs_of(first)[index] for index in range(len(group.projections))]
         outputs = edit.op(merged)

@@ -7,19 +7,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fusions.gemm.products import Product
+from ntcompile.fusions.gemm.outputs import GemmOutput
 from ntcompile.fx.algebra import scaled
-from ntcompile.fx.nodes import aten, calls, is_tensor, operands, shape, value
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_private,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.checks import require_private, require_same_precision, require_supported
+from ntcompile.fx.nodes import aten, calls, is_tensor, operands, shape
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, first_match, require
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import flat, nearby_sources
 from ntcompile.ops import Gemm
@@ -29,7 +21,7 @@ from ntcompile.ops.gemm.weights import Dense
 
 
 def _products_near(node: Node) -> dict[Node, Gemm[Node]]:
-    products = filter(None, map(Product.of, nearby_sources(node)))
+    products = filter(None, map(GemmOutput.of, nearby_sources(node)))
     return {product.output: product.call for product in products}
 
 
@@ -37,14 +29,14 @@ def _is_adapted(result: Node, other: Node) -> bool:
     """Whether `result` comes from a product, and `other` from a narrower way round it."""
     bases, seconds = _products_near(result), _products_near(other)
     inputs = {flat(call.x) for output, call in bases.items() if output not in seconds}
-    firsts = filter(None, (Product.of(flat(call.x)) for call in seconds.values()))
+    firsts = filter(None, (GemmOutput.of(flat(call.x)) for call in seconds.values()))
     return any(
         flat(first.call.x) in inputs and known(shape(first.output)[1] < shape(first.call.x)[1])
         for first in firsts
     )
 
 
-def _as_epilogue(adapter: Product, base: Product, scale: Any) -> list[Epilogue[Node]]:
+def _as_epilogue(adapter: GemmOutput, base: GemmOutput, scale: Any) -> list[Epilogue[Node]]:
     (projection,), rank = adapter.call.projections, shape(adapter.call.x)[1]
     require(scale.is_number and scale.is_finite, "the adapter's scale is no finite constant")
     require(isinstance(projection.weight, Dense), "the adapter's weight is quantised")
@@ -61,7 +53,7 @@ def _as_epilogue(adapter: Product, base: Product, scale: Any) -> list[Epilogue[N
 
 def _take_in(total: Node, result: Node, other: Node) -> Match:
     scale, update = scaled(other)
-    base, adapter = Product.of(result), Product.of(update)
+    base, adapter = GemmOutput.of(result), GemmOutput.of(update)
     if not (base and adapter and calls(total, aten.add) and operands(total)):
         raise Decline("more than a constant scale and a plain sum joins the adapter to its base")
     epilogue = _as_epilogue(adapter, base, scale)
@@ -75,21 +67,23 @@ def _take_in(total: Node, result: Node, other: Node) -> Match:
     require(adapter.feeds_only(inside), "the adapter's result is also used elsewhere")
     require_private(found.interior(), inside, "the adapter's result is")
     require(all(equal(shape(n), shape(total)) for n in (result, update)), "the sum broadcasts")
-    require_supported([value(total)])
+    require_supported(total)
     require_same_precision(found)
     return found
 
 
 def match(total: Node) -> Match | None:
-    near_miss = None
-    for result, other in itertools.permutations(filter(is_tensor, total.all_input_nodes), 2):
+    def match_pair(pair: tuple[Node, Node]) -> Match | None:
         try:
-            return _take_in(total, result, other)
-        except Decline as decline:
-            near_miss = decline if _is_adapted(result, other) else near_miss
-    if near_miss is not None:
-        raise near_miss
-    return None
+            return _take_in(total, *pair)
+        except Decline:
+            if _is_adapted(*pair):
+                raise
+        return None
+
+    return first_match(
+        match_pair, itertools.permutations(filter(is_tensor, total.all_input_nodes), 2)
+    )
 
 
 RULES = [Rule("linear_lora", Stage.FUSION, (aten.add.Tensor, aten.sub.Tensor), match)]

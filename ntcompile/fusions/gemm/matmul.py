@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ntcompile.fx.checks import require_no_gradients, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_strides
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
-from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, producer, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, shape, value
+from ntcompile.fx.our_ops import producer
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import first_input, skip_while, walk_while
 from ntcompile.fx.sizes import hint, known, static
 from ntcompile.fx.views import is_cast, is_reshape, is_view
@@ -55,7 +57,7 @@ def _before_a_cast(edit: Editor, x: Node) -> Node:
     is_stored = source.op == "placeholder" or calls(source, operator.getitem)
     if not (is_stored and dtype(source) in FLOATS):
         return x
-    return edit.reshape(source, edit.find_sizes(shape(x)))
+    return edit.reshape(source, shape(x))
 
 
 def _require_a_stored_weight(chain: list[Node]) -> None:
@@ -88,7 +90,7 @@ def match(matmul: Node) -> Match | None:
     if not _quantised(chain):
         _require_a_stored_weight(chain)
     require(not product.is_scaled, "the product is scaled")
-    require_supported(map(value, matmul.all_input_nodes))
+    require_supported(*matmul.all_input_nodes)
     require(dtype(x) == dtype(matmul), "the product has another type than its operands")
 
     def rewrite(edit: Editor) -> None:

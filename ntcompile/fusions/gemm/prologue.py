@@ -10,12 +10,13 @@ from torch.fx import Node
 from ntcompile.fusions.residual_norm import require_constant_eps
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import as_op, calls, outputs_of, shape
+from ntcompile.fx.nodes import calls, shape
+from ntcompile.fx.our_ops import as_op, call_at, outputs_of
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.search import readers, skip_while
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_reshape
-from ntcompile.ops import OPS, Gemm, LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
+from ntcompile.ops import Gemm, LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
 from ntcompile.ops.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
 
 _PROLOGUES: dict[Any, Any] = {
@@ -51,9 +52,8 @@ def _match_shared(node: Node, norm: Any, products: list[Node]) -> Match:
         raise Decline("the norm is also used elsewhere, before the product's operands are ready")
 
     def rewrite(edit: Editor) -> None:
-        edit = edit.at(node, like=product)
-        edit.hoist(late)
-        x = edit.reshape(norm.x, edit.find_sizes(shape(call.x)))
+        edit = edit.at(node, like=product, late=late)
+        x = edit.reshape(norm.x, shape(call.x))
         shared = Shared(norm=_as_prologue(norm))
         *results, stored = edit.op(dataclasses.replace(call, x=x, prologue=shared))
         for index, old in outputs_of(product).items():
@@ -64,7 +64,7 @@ def _match_shared(node: Node, norm: Any, products: list[Node]) -> Match:
 
 
 def match(node: Node) -> Match | None:
-    norm: Any = OPS[node.target].from_arguments(node.args)
+    norm = call_at(node)
     outputs = outputs_of(node)
     products = list(readers(outputs[0], is_reshape)) if 0 in outputs else []
     if not any(calls(product, Gemm.overload) for product in products):

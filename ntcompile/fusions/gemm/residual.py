@@ -1,45 +1,75 @@
-"""x @ weight.T + residual  ->  the sum as the product's epilogue"""
+"""x @ weight.T + residual, or experts(x) + residual  ->  the sum as that op's epilogue"""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from torch.fx import Node
 
-from ntcompile.fusions.gemm.products import Product
+from ntcompile.fusions.gemm.outputs import GemmOutput, require_short
+from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import aten, is_tensor, operands, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
+from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, shape
+from ntcompile.fx.our_ops import call_at, producer
+from ntcompile.fx.rule import Match, Rule, Stage, first_match, require
+from ntcompile.fx.search import first_input, users, walk_while
 from ntcompile.fx.sizes import equal
-from ntcompile.fx.views import widened
+from ntcompile.fx.views import exact, is_exact, widened
+from ntcompile.ops import Experts
 from ntcompile.ops.gemm.epilogues import Add
 
 
-def _take_in(total: Node, product: Product, other: Node) -> Match:
-    require(product.is_alone, "the product shares its launch with others")
-    is_twice = (second := Product.of(other)) and second.output is product.output
-    require(product.feeds_only([total]) and not is_twice, "the product is also used elsewhere")
+def _orders(total: Node) -> Iterator[tuple[Node, ...]]:
+    return itertools.permutations(filter(is_tensor, operands(total)), 2)
+
+
+def _with_residual(total: Node, output: Node, other: Node, extend: Callable[..., None]) -> Match:
     require(all(equal(shape(n), shape(total)) for n in operands(total)), "the sum broadcasts")
-    require_supported(map(value, (total, product.output, other)))
+    require_supported(total, output, other)
 
     def rewrite(edit: Editor) -> None:
-        residual = edit.reshape(widened(other), edit.find_sizes(shape(product.output)))
-        product.extend(edit, total, Add(residual))
+        extend(edit, total, Add(edit.reshape(widened(other), shape(output))))
 
     return Match(root=total, rewrite=rewrite)
 
 
-def match(total: Node) -> Match | None:
-    near_miss = None
-    for result, other in itertools.permutations(filter(is_tensor, operands(total)), 2):
-        if product := Product.of(result):
-            try:
-                return _take_in(total, product, other)
-            except Decline as decline:
-                near_miss = decline
-    if near_miss is not None:
-        raise near_miss
-    return None
+def match_matmul(total: Node) -> Match | None:
+    def match_pair(pair: tuple[Node, Node]) -> Match | None:
+        product, second = map(GemmOutput.of, pair)
+        if product is None:
+            return None
+        require(product.is_alone, "the product shares its launch with others")
+        is_twice = second and second.output is product.output
+        require(product.feeds_only([total]) and not is_twice, "the product is also used elsewhere")
+        return _with_residual(total, product.output, pair[1], product.extend)
+
+    return first_match(match_pair, _orders(total))
 
 
-RULES = [Rule("linear_residual", Stage.FUSION, (aten.add.Tensor,), match)]
+def match_experts(total: Node) -> Match | None:
+    pairs = (pair for pair in _orders(total) if producer(exact(pair[0]), Experts))
+    if (pair := next(pairs, None)) is None:
+        return None
+    result, other = pair
+    is_private = (
+        all(len(users(n)) == 1 for n in walk_while(result, is_exact)) and other is not result
+    )
+    if not is_private and GemmOutput.of(other):
+        return None  # The next layer's residual sum, which its matmul is offered.
+    require(is_private, "the experts' result is also used elsewhere")
+
+    def extend(edit: Editor, total: Node, step: Add) -> None:
+        call = call_at(first_input(exact(result)))
+        require_short(epilogue := (*call.epilogue, step))
+        edit.replace(total, *edit.op(replace(call, epilogue=epilogue, dtype=dtype(total))))
+
+    return _with_residual(total, exact(result), other, extend)
+
+
+RULES = [
+    # A sum that the experts take in is no near miss for the matmul that made its other term.
+    Rule("experts_residual", Stage.FUSION, (aten.add.Tensor,), match_experts),
+    Rule("linear_residual", Stage.FUSION, (aten.add.Tensor,), match_matmul),
+]

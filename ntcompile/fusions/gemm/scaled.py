@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ntcompile.fx.checks import require_no_gradients, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.layouts import static_shape
 from ntcompile.fx.nodes import argument, aten, dtype, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients, require_supported
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import BUDGET, MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, hint, known
 from ntcompile.fx.views import is_cast
@@ -53,7 +54,7 @@ def match(matmul: Node) -> Match | None:
         require(is_plain, "its scales are for blocks")
     bias = argument(matmul, 4, "bias")
     require(argument(matmul, 5, "scale_result") is None, "its result is scaled")
-    require_supported(value(node) for node in (matmul, row_scale, column_scale, bias) if node)
+    require_supported(matmul, row_scale, column_scale, bias)
 
     def rewrite(edit: Editor) -> None:
         scales = (

@@ -8,19 +8,8 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.algebra import square_of
-from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import (
-    argument,
-    as_op,
-    aten,
-    calls,
-    dtype,
-    operands,
-    outputs_of,
-    producer,
-    shape,
-    value,
-)
+from ntcompile.fx.nodes import argument, aten, calls, dtype, operands, shape, value
+from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import hint, known
@@ -54,7 +43,7 @@ def _has_zeros(node: Any, depth: int = 3) -> bool:
 
 
 def match(node: Node) -> Match | None:
-    call: Any = as_op(node, Gemm)
+    call = call_at(node)
     rows = hint(shape(call.x)[0]) or 0
     if call.prologue is not None or rows > MAX_ROWS or not _has_zeros(call.x):
         return None
@@ -68,11 +57,8 @@ def match(node: Node) -> Match | None:
         "nn.Linear's as (K, N), set `weight.data = weight.data.T.contiguous().T`",
     )
     require(rows <= MAX_SPARSE_ROWS, f"few inputs are zero in all of over {MAX_SPARSE_ROWS} rows")
-
-    def rewrite(edit: Editor) -> None:
-        edit.replace(outputs_of(node)[0], *edit.op(dataclasses.replace(call, skips_zeros=True)))
-
-    return Match(root=node, rewrite=rewrite)
+    skipping = dataclasses.replace(call, skips_zeros=True)
+    return Match(root=node, rewrite=lambda edit: edit.replace_call(node, skipping))
 
 
 RULES = [Rule("linear_skip_zeros", Stage.FUSION, (Gemm.overload,), match)]

@@ -13,10 +13,12 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fusions.kv_cache.slots import Indexing
+from ntcompile.fx.checks import require_no_gradients
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout, generic_shape, is_move, moved_from
-from ntcompile.fx.nodes import argument, as_op, aten, calls, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients
+from ntcompile.fx.nodes import argument, aten, calls, shape, value
+from ntcompile.fx.our_ops import call_at
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal, hint, known, unify
 from ntcompile.ops import Attention
@@ -42,7 +44,7 @@ class _Read:
         order = [*dims, *(dim for dim in range(value(self.pool).ndim) if dim not in dims)]
         pool = edit.permute(self.pool, order)
         sizes = [math.prod(self.indexing.sizes), *shape(pool)[len(dims) :]]
-        stack = edit.reshape(pool, edit.find_sizes(sizes))
+        stack = edit.reshape(pool, sizes)
         return dataclasses.replace(self.page, base=stack).view(edit, stacked=True)
 
 
@@ -103,7 +105,7 @@ def _read(gather: Node, moves: list[Node], batch: Any) -> _Read:
 
 
 def match(node: Node) -> Match | None:
-    call: Any = as_op(node, Attention)
+    call = call_at(node)
     found = _gather_and_moves(call.key), _gather_and_moves(call.value)
     if not (found[0] and found[1]):
         return None
@@ -116,14 +118,13 @@ def match(node: Node) -> Match | None:
     require(key.page.shape[1] == values.page.shape[1], "the two pools have different page sizes")
 
     def rewrite(edit: Editor) -> None:
-        table = edit.reshape(key.indexing.flat(edit, node), edit.find_sizes(key.sizes))
-        table = edit.call(aten.expand.default, table, edit.find_sizes([batch, key.sizes[1]]))
+        table = edit.reshape(key.indexing.flat(edit, node), key.sizes)
+        table = edit.expand(table, [batch, key.sizes[1]])
         mask = call.mask
         if mask is None and not known(keys == key.sizes[1] * key.page.shape[1]):
-            device = value(table).device
-            mask = edit.call(aten.full.default, [1], True, dtype=torch.bool, device=device)
+            mask = edit.full([1], True, torch.bool, beside=table)
         if mask is not None:
-            mask = edit.call(aten.expand.default, mask, edit.find_sizes([*shape(mask)[:-1], keys]))
+            mask = edit.expand(mask, [*shape(mask)[:-1], keys])
         pools = {"key": key.pages(edit), "value": values.pages(edit)}
         edit.update(node, **pools, page_table=table, mask=mask)
 

@@ -28,7 +28,7 @@ class PagedWrite(Write):
         return self.indexing.is_same_as(other.indexing)
 
     def positions(self, edit: Editor) -> Node:
-        sizes = edit.find_sizes([self.size_of(BATCH), self.size_of(SLOTS)])
+        sizes = self.size_of(BATCH), self.size_of(SLOTS)
         return edit.reshape(self.indexing.flat(edit, edit.place), sizes)
 
 

@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, same_values, view_chain
-from ntcompile.fx.nodes import argument, aten, calls, dtype, producer, shape, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.our_ops import producer
 from ntcompile.fx.search import first_input, users, walk_while
 from ntcompile.fx.sizes import equal, known, static
 from ntcompile.fx.views import is_reshape
@@ -88,7 +89,7 @@ def _unrotated(heads: Heads) -> tuple[Heads, Rope[Node]] | None:
 def _table(edit: Editor, table: Node, x: Heads) -> Node | None:
     """As [batch, 1, tokens, width], if it is the same for every head."""
     sizes = edit.find_sizes([*shape(x.node)[:-1], shape(table)[-1]])
-    arranged = x.arrange(edit, edit.call(aten.expand.default, table, sizes))
+    arranged = x.arrange(edit, edit.expand(table, sizes))
     is_shared = known(shape(arranged)[1] == 1) or known(value(arranged).stride(1) == 0)
     is_view = value(arranged).untyped_storage() is value(table).untyped_storage()
     return edit.call(aten.slice.Tensor, arranged, 1, 0, 1) if is_shared and is_view else None

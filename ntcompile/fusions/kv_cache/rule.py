@@ -23,10 +23,12 @@ from ntcompile.fusions.kv_cache.versions import (
     input_of,
     own_inputs,
 )
+from ntcompile.fx.checks import require_no_gradients
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import dims_in, view_chain
-from ntcompile.fx.nodes import as_op, aten, calls, is_size, outputs_of, shape
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_no_gradients
+from ntcompile.fx.nodes import aten, calls, is_size, shape
+from ntcompile.fx.our_ops import call_at, outputs_of
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, unify
 from ntcompile.ops import Attention, CachedAttention
@@ -85,7 +87,7 @@ def _final_states(
             else:
                 require(version.updates, "the cache is also read before the write")
                 require(is_size(user) and not finals, _ANOTHER_READER)
-    others = as_op(attention, Attention).arguments()  # type: ignore[union-attr]
+    others = call_at(attention).arguments()
     del others["key"], others["value"]
     require(not any(operand in states for operand in others.values()), _ANOTHER_READER)
     source = input_of(base)
@@ -108,7 +110,7 @@ def _view_arguments(edit: Editor, name: str, cache: Version, bases: list[Node]) 
 
 
 def match(node: Node) -> Match | None:
-    call: Any = as_op(node, Attention)
+    call = call_at(node)
     versions = Versions()
     key, values = versions.of(call.key), versions.of(call.value)
     if not (_is_written(key) or _is_written(values)):

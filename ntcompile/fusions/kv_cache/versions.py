@@ -15,7 +15,8 @@ from torch.fx import Graph, Node, map_arg
 from ntcompile._compat.fx import auto_functionalized_v2, faking
 from ntcompile.fx.geometry import Geometry
 from ntcompile.fx.memo import per_graph
-from ntcompile.fx.nodes import argument, aten, calls, is_tensor, our_op, value
+from ntcompile.fx.nodes import argument, aten, calls, is_tensor, value
+from ntcompile.fx.our_ops import our_op
 from ntcompile.fx.search import BUDGET, first_input
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_identity, is_view

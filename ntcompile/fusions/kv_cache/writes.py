@@ -59,7 +59,7 @@ class Write:
             sizes[-1] = result[-1] = shape(tokens)[-1]
         if not known(value(tokens).numel() == math.prod(sizes)):
             leading = [1] * (value(tokens).ndim - len(sizes))
-            tokens = edit.call(aten.expand.default, tokens, edit.find_sizes(leading + sizes))
+            tokens = edit.expand(tokens, leading + sizes)
         if not equal(shape(tokens), sizes):
             tokens = edit.call(aten.reshape.default, tokens, edit.find_sizes(sizes))
         order = sorted(range(len(self.roles)), key=lambda dim: self.roles[dim] or 0)
@@ -75,7 +75,7 @@ class Write:
             for dim, role in enumerate(self.roles):
                 if role != SLOTS and (role != BATCH or known(self.rows == 1)):
                     position = edit.call(aten.slice.Tensor, position, dim, 0, 1)
-        return edit.reshape(position, edit.find_sizes(sizes))
+        return edit.reshape(position, sizes)
 
 
 def _counts_up(index: Node, dim: int) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ntcompile.ops.attention.dropout import is_kept, threshold
 from ntcompile.ops.attention.masking import Masked
-from ntcompile.ops.base import LIBRARY, T, empty_in_order, operator, widen
+from ntcompile.ops.base import LIBRARY, empty_in_order, operator, widen
+from ntcompile.ops.parts import T
 
 MAX_HEAD_SIZE = 256
 
@@ -201,7 +202,7 @@ def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
 
 def _differentiate(ctx: Any, output_grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     call = ctx.call
-    shared = {field.name: getattr(call, field.name) for field in dataclasses.fields(Attending)}
+    shared = call.fields_of(Attending)
     shared.update(zip((*Sdpa.saved, "output", "statistics"), ctx.saved_tensors))
     backward = AttentionBackward(**shared, output_grad=output_grads[0], orders=call.grad_orders)
     # Only the reference can be differentiated in turn, should an enclosing graph ask for that.

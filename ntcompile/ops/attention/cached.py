@@ -1,14 +1,14 @@
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ntcompile.ops.attention.attention import Attention
-from ntcompile.ops.base import T, operator
+from ntcompile.ops.base import operator
 from ntcompile.ops.norm import normalise
+from ntcompile.ops.parts import T
 from ntcompile.ops.rope import rotate
 
 
@@ -45,8 +45,7 @@ class CachedAttention(Attention[T]):
 
     def attention(self, query: T) -> Attention[T]:
         """The attention that follows the writes."""
-        given: Any = {field.name: getattr(self, field.name) for field in fields(Attention)}
-        return Attention(**given | {"query": query})
+        return replace(Attention(**self.fields_of(Attention)), query=query)
 
     def _prepared(
         self: CachedAttention[Tensor], x: Tensor, weight: Tensor | None, eps: float | None

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ntcompile.ops.base import Op, T, operator, widen
+from ntcompile.ops.base import Op, operator, widen
+from ntcompile.ops.parts import T
 
 TILE = 64
 FULL, PARTIAL = 0, 1

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ntcompile.ops.activation import activate
 from ntcompile.ops.arithmetic import Tile, activated, clamped
-from ntcompile.ops.base import T, widen
-from ntcompile.ops.parts import Part
+from ntcompile.ops.base import widen
+from ntcompile.ops.parts import Part, T
 
 
 class Epilogue(Part[T]):

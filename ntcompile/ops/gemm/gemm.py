@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.ops.activation import GatedActivation
-from ntcompile.ops.base import T, operator, widen
+from ntcompile.ops.base import CompositeOp, operator, widen
 from ntcompile.ops.gemm.epilogues import (
     Activate,
     Add,
@@ -21,7 +21,7 @@ from ntcompile.ops.gemm.epilogues import (
 )
 from ntcompile.ops.gemm.prologues import Prologue
 from ntcompile.ops.gemm.weights import Weight
-from ntcompile.ops.parts import CompositeOp, Part, map_operands
+from ntcompile.ops.parts import Part, T, leaves_of, map_operands
 
 # What the kernel for few rows takes.
 MAX_ROWS = 32
@@ -43,9 +43,7 @@ class Projection(Part[T]):
     @property
     def inner(self) -> Projection[T] | None:
         """The projection that the epilogue reads, if any."""
-        found: list[Any] = []
-        map_operands(self.epilogue, found.append, Projection)
-        return next((operand for operand in found if isinstance(operand, Projection)), None)
+        return next(iter(leaves_of(self.epilogue, Projection)), None)
 
     def then(self, *epilogue: Epilogue[T]) -> Projection[T]:
         return Projection(self.weight, self.epilogue + epilogue)
@@ -110,9 +108,7 @@ class Gemm(CompositeOp[T]):
 
     @property
     def has_adapter(self) -> bool:
-        found: list[Any] = []
-        map_operands(self.projections, found.append, LowRank)
-        return any(isinstance(operand, LowRank) for operand in found)
+        return bool(leaves_of(self.projections, LowRank))
 
     @property
     def compute_dtype(self) -> torch.dtype:

@@ -17,9 +17,9 @@ from ntcompile.ops.arithmetic import (
     mean_and_factor,
     rounded,
 )
-from ntcompile.ops.base import Op, T
+from ntcompile.ops.base import Op
 from ntcompile.ops.norm import LayerNorm, RmsNorm, SandwichNorm
-from ntcompile.ops.parts import Part
+from ntcompile.ops.parts import Part, T
 
 
 class Prologue(Part[T]):

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.ops.arithmetic import Tile
-from ntcompile.ops.base import T
-from ntcompile.ops.parts import Part
+from ntcompile.ops.parts import Part, T
 
 
 class Weight(Part[T]):

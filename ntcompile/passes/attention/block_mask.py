@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.memo import per_graph
-from ntcompile.fx.nodes import aten, shape
+from ntcompile.fx.nodes import shape
+from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import known
-from ntcompile.ops import OPS, Attention, AttentionBackward, BlockMask
+from ntcompile.ops import Attention, AttentionBackward, BlockMask
 from ntcompile.ops.attention.masking import TILE, Masked
 
 
@@ -23,11 +23,11 @@ def _block_masks(_: Graph) -> dict[Any, Node]:
 
 
 def match(node: Node) -> Match | None:
-    call = OPS[node.target].from_arguments(node.args)
+    call = call_at(node)
     queries, keys = shape(call.query)[2], shape(call.key)[2]
     if call.mask is None or known(keys <= 2 * TILE):
         return None
-    masking: Any = {field.name: getattr(call, field.name) for field in dataclasses.fields(Masked)}
+    masking = call.fields_of(Masked)
 
     def rewrite(edit: Editor) -> None:
         edit, made = edit.at(node, shared=True), _block_masks(node.graph)
@@ -36,7 +36,7 @@ def match(node: Node) -> Match | None:
             identity = (*masking.values(), as_sympy(queries), as_sympy(keys), by_keys)
             if identity not in made:
                 sizes = edit.find_sizes([*[1, 1, 1, 1, *shape(call.mask)][-4:-2], queries, keys])
-                whole = edit.call(aten.expand.default, call.mask, sizes)
+                whole = edit.expand(call.mask, sizes)
                 (made[identity],) = edit.op(BlockMask(**masking | {"mask": whole}, by_keys=by_keys))
             return made[identity]
 

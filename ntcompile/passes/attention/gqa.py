@@ -7,11 +7,12 @@ from torch.fx import Node
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, dims_in, simplest
 from ntcompile.fx.nodes import aten, calls, dtype, shape, value
+from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.search import MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import is_cast, is_identity
-from ntcompile.ops import OPS, Attention, AttentionBackward
+from ntcompile.ops import Attention, AttentionBackward
 
 
 def _distinct_heads(edit: Editor, node: Node, steps: int = MAX_DEPTH) -> Node | None:
@@ -49,7 +50,7 @@ def _distinct_heads(edit: Editor, node: Node, steps: int = MAX_DEPTH) -> Node | 
 
 
 def match(node: Node) -> Match:
-    call = OPS[node.target].from_arguments(node.args)
+    call = call_at(node)
 
     def rewrite(edit: Editor) -> None:
         key, values = (_distinct_heads(edit, tensor) for tensor in (call.key, call.value))

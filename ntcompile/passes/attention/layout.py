@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, dims_in, is_dense
-from ntcompile.fx.nodes import as_op, aten, calls, outputs_of, value
+from ntcompile.fx.nodes import aten, calls, value
+from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.search import first_input, follow_single_user, past_aliases, users
 from ntcompile.fx.views import is_view
@@ -16,8 +17,8 @@ from ntcompile.ops import Attention, AttentionBackward
 
 
 def match(node: Node) -> Match | None:
-    call, outputs = as_op(node, Attention), outputs_of(node)
-    if call is None or 0 not in outputs:
+    call, outputs = call_at(node), outputs_of(node)
+    if 0 not in outputs:
         return None
     views = follow_single_user(outputs[0], is_view)
     copy, *others = users(views[-1]) or [node]

@@ -5,7 +5,6 @@ The parts of a mask that are a band are never built.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -16,12 +15,13 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import simplest
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import aten, calls, dtype, is_tensor, shape
+from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import skip_while
-from ntcompile.fx.selections import as_selection, bias_where
+from ntcompile.fx.selections import as_selection, bias_where, where_kept
 from ntcompile.fx.views import is_broadcast
-from ntcompile.ops import OPS, Attention, AttentionBackward
+from ntcompile.ops import Attention, AttentionBackward
 from ntcompile.ops.attention.masking import NEGLIGIBLE, Masked
 from ntcompile.passes.attention.bands import Band, narrow
 
@@ -55,7 +55,7 @@ def _read(call: Masked[Any]) -> tuple[tuple[Factor, ...], float | None] | None:
     if dtype(mask) == torch.bool:
         return tuple(_factors(mask)), call.fill
     selection = as_selection(mask)
-    if selection is None or not selection[2] < NEGLIGIBLE:
+    if selection is None or not selection.fill < NEGLIGIBLE:
         return None
     condition, keeps, fill = selection
     return tuple(_factors(condition, keeps)), None if fill == -math.inf else fill
@@ -85,14 +85,6 @@ def _split(
     return band, list(factors)
 
 
-def _conjunction(edit: Editor, factors: list[Factor]) -> Node | None:
-    visible = [
-        mask if keeps else edit.call(aten.logical_not.default, mask) for mask, keeps in factors
-    ]
-    both = functools.partial(edit.call, aten.bitwise_and.Tensor)
-    return functools.reduce(both, visible) if visible else None
-
-
 @per_graph
 def _maskings(_: Graph) -> dict[Any, Masked[Any]]:
     """Layers share a mask, and its proof is slow."""
@@ -100,7 +92,7 @@ def _maskings(_: Graph) -> dict[Any, Masked[Any]]:
 
 
 def match(node: Node) -> Match | None:
-    call = OPS[node.target].from_arguments(node.args)
+    call = call_at(node)
     if call.mask is None:
         return None
     queries, keys = shape(call.query)[2], shape(call.key)[2]
@@ -113,7 +105,7 @@ def match(node: Node) -> Match | None:
         if selection is None:
             return Masked(mask=bias, fill=call.fill, **band._asdict())
         proved, rest = _split(band, *selection, queries, keys)
-        mask, fill = _conjunction(edit, rest), selection[1] if rest else None
+        mask, fill = (where_kept(edit, rest), selection[1]) if rest else (None, None)
         if adds and mask is not None and fill is not None:
             # In place of an infinite score, a finite fill would hide eager's NaN.
             mask, fill = bias_where(edit, mask, fill, dtype(call.mask)), None

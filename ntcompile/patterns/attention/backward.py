@@ -12,7 +12,6 @@ All of that is checked, since a hook or a custom function can give a forward ano
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -36,12 +35,13 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.scalars import constant, divided
 from ntcompile.fx.search import first_input, skip_while
+from ntcompile.fx.selections import Selection
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import flat, is_transparent, uncast
 from ntcompile.ops import Attention, AttentionBackward
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.patterns.attention.dropout import Dropout
-from ntcompile.patterns.attention.scores import Scores, Selection, run_time_scaled, with_factors
+from ntcompile.patterns.attention.scores import Scores, run_time_scaled, with_factors
 
 
 class Softmax(NamedTuple):
@@ -226,10 +226,10 @@ def replace_gradients(
     edit = edit.at(min(gradients.products.values()))
     output, statistics = results
     call = AttentionBackward(
-        **{field.name: getattr(forward, field.name) for field in dataclasses.fields(Attending)},
+        **forward.fields_of(Attending),
         output=output,
         statistics=statistics,
-        output_grad=edit.reshape(gradients.output_grad, edit.find_sizes(shape(output))),
+        output_grad=edit.reshape(gradients.output_grad, shape(output)),
         masks_gradients=any(isinstance(mask, Selection) for mask in scores.masks),
     )
     new = edit.op(call)

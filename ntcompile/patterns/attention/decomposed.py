@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 
 from ntcompile.fx.algebra import close, scaled
+from ntcompile.fx.checks import require_private, require_same_precision, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, dims_in
 from ntcompile.fx.nodes import (
@@ -27,15 +28,7 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.rule import (
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_private,
-    require_same_precision,
-    require_supported,
-)
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import (
     descendants,
@@ -241,7 +234,7 @@ def match(weights: Node) -> Match | None:
         require(equal(shape(dropout.kept)[-2:], [queries, keys]), "its dropout is in another shape")
     # The backward wants the gradients of the operands as they are.
     (query_factor, query), (key_factor, key) = (_operand(n, bool(gradients)) for n in (left, right))
-    require_supported(map(value, (root, query, key, values)))
+    require_supported(root, query, key, values)
     origins = map(view_root, (query, key))
     require(all(holds(dtype(root), dtype(n)) for n in origins), "q and k are wider than v")
     require_head_sizes(head_size, shape(root)[-1])
@@ -252,18 +245,15 @@ def match(weights: Node) -> Match | None:
         require(fits, f"its scale is not a constant, and its values are {dtype(root)}")
     require_one_mask(scores.masks, value(root))
     if sinks is not None:
-        require_supported(map(value, (root, _sink_for_each_head(sinks, heads))))
+        require_supported(root, _sink_for_each_head(sinks, heads))
 
     def rewrite(edit: Editor) -> None:
-        def reshaped(node: Node, *wanted: Any) -> Node:
-            return edit.reshape(node, edit.find_sizes(wanted))
-
-        key_rows = edit.permute(reshaped(key, batch, kv_heads, head_size, keys), (0, 1, 3, 2))
-        query_rows = edit.cast(reshaped(query, batch, heads, queries, head_size), dtype(root))
+        key_rows = edit.permute(edit.reshape(key, [batch, kv_heads, head_size, keys]), (0, 1, 3, 2))
+        query_rows = edit.cast(edit.reshape(query, [batch, heads, queries, head_size]), dtype(root))
         call = Attention(
             query=with_factors(edit, query_rows, scores.factors),
             key=edit.cast(widened(key_rows), dtype(root)),
-            value=reshaped(values, batch, kv_heads, keys, shape(root)[-1]),
+            value=edit.reshape(values, [batch, kv_heads, keys, shape(root)[-1]]),
             # A 16-bit result hides the mask's rounding, and a sink would not shift with it.
             **build_mask(edit, scores, centres=dtype(root) == torch.float32 and sinks is None),
             **(_noise(edit, dropout, batch, heads) if dropout else {}),
@@ -278,7 +268,7 @@ def match(weights: Node) -> Match | None:
         if gradients:
             replace_gradients(edit, gradients, call, results, scores)
         if shuffle:
-            output = edit.permute(reshaped(output, *shuffle[0], shape(root)[-1]), shuffle[1])
+            output = edit.permute(edit.reshape(output, [*shuffle[0], shape(root)[-1]]), shuffle[1])
         edit.replace(root, output)
 
     inputs = [query, key, values, sinks, *(part[0] for part in (*scores.masks, *scores.factors))]
@@ -312,7 +302,7 @@ def _require_a_private_mask(found: Match, kept: Node) -> None:
 
 def _noise(edit: Editor, dropout: Dropout, batch: Any, heads: Any) -> dict[str, Any]:
     query_noise, key_noise = (
-        edit.reshape(words, edit.find_sizes([batch, heads, shape(words)[-1]]))
+        edit.reshape(words, [batch, heads, shape(words)[-1]])
         for words in draw_instead(edit, dropout.draws)
     )
     return {"dropout": dropout.rate, "query_noise": query_noise, "key_noise": key_noise}

@@ -9,10 +9,12 @@ from __future__ import annotations
 from torch.fx import Node
 
 from ntcompile._compat.fx import parameter_names
+from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import memory_order
-from ntcompile.fx.nodes import argument, aten, outputs_of, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
+from ntcompile.fx.nodes import argument, aten, shape, value
+from ntcompile.fx.our_ops import outputs_of
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import known
 from ntcompile.ops import Attention
@@ -39,7 +41,7 @@ def match(node: Node) -> Match | None:
     require(not given["dropout_p"], "it uses dropout")
     require(list(outputs) == [0], "the backward needs the statistics of PyTorch's own kernel")
     root = outputs[0]
-    require_supported(value(tensor) for tensor in (root, query, key, values, mask) if tensor)
+    require_supported(root, query, key, values, mask)
     require_heads(value(query), value(key), value(values), grouped=True)
     square = known(shape(query)[-2] == shape(key)[-2])
     require(square or not causal, "PyTorch's kernels align a causal rectangle in different ways")

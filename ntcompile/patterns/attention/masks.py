@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, dtype, shape, value
-from ntcompile.fx.rule import require, require_supported
-from ntcompile.fx.selections import as_selection, bias_where
+from ntcompile.fx.rule import require
+from ntcompile.fx.selections import Selection, as_selection, bias_where, where_kept
 from ntcompile.fx.sizes import equal, known
 from ntcompile.ops.attention.masking import NEGLIGIBLE
-from ntcompile.patterns.attention.scores import Bias, Scores, Selection
+from ntcompile.patterns.attention.scores import Bias, Scores
 
 # From here on, a bias swallows an ordinary score in float32, and must go on doing so.
 _SWALLOWS_SCORES = 2.0**29
@@ -29,7 +29,7 @@ def _only_selects(masks: Sequence[Bias | Selection]) -> bool:
 
 def require_one_mask(masks: Sequence[Bias | Selection], result: torch.Tensor) -> None:
     for mask in masks:
-        require_supported([result, value(mask[0])], floats=False)
+        require_supported(result, mask[0], floats=False)
         if isinstance(mask, Bias):
             require(dtype(mask.tensor) != torch.float64, "the kernels do not take torch.float64")
         elif not _only_selects(masks):
@@ -37,25 +37,16 @@ def require_one_mask(masks: Sequence[Bias | Selection], result: torch.Tensor) ->
             require(mask.fill < NEGLIGIBLE, "a finite fill is combined with another mask")
 
 
-def _visible(edit: Editor, selection: Selection) -> Node:
-    condition = selection.condition
-    return condition if selection.keeps else edit.call(aten.logical_not.default, condition)
-
-
 def _as_bias(edit: Editor, masks: Sequence[Bias | Selection], sum_dtype: torch.dtype) -> Node:
     first = masks[0]
     is_sole_bias = len(masks) == 1 and isinstance(first, Bias) and first.factor == 1
     if is_sole_bias and value(first[0]).is_floating_point():
         return first[0]
-
-    def number(filling: float) -> Node:
-        device = value(first[0]).device
-        return edit.call(aten.full.default, [], filling, dtype=sum_dtype, device=device)
-
-    total = number(0.0)
+    total = edit.full([], 0.0, sum_dtype, beside=first[0])
     for mask in masks:
         if isinstance(mask, Selection):
-            total = edit.call(aten.where.self, _visible(edit, mask), total, number(mask.fill))
+            kept, fill = where_kept(edit, [mask[:2]]), edit.full([], mask.fill, sum_dtype, first[0])
+            total = edit.call(aten.where.self, kept, total, fill)
         else:
             term = edit.call(aten.mul.Tensor, edit.cast(mask.tensor, sum_dtype), float(mask.factor))
             total = edit.call(aten.add.Tensor, total, term)
@@ -74,11 +65,13 @@ def _lowest_in_float32(edit: Editor, mask: Bias | Selection, has_floor: bool) ->
     """Adding float16's lowest value swallows a score there, but not in a float32 kernel."""
     if isinstance(mask, Bias) and mask.factor == 1 and dtype(mask.tensor) == torch.float16:
         selection = as_selection(mask.tensor)
-        if selection is not None and selection[2] == torch.finfo(torch.float16).min:
-            lowest = Selection(*selection[:2], torch.finfo(torch.float32).min)
+        if selection is not None and selection.fill == torch.finfo(torch.float16).min:
+            lowest = selection._replace(fill=torch.finfo(torch.float32).min)
             if has_floor:  # It lifts the fill again, which then swallows nothing.
                 return lowest
-            return Bias(bias_where(edit, _visible(edit, lowest), lowest.fill, torch.float32), 1)
+            return Bias(
+                bias_where(edit, where_kept(edit, [lowest[:2]]), lowest.fill, torch.float32), 1
+            )
     return mask
 
 
@@ -86,7 +79,7 @@ def _moved(edit: Editor, mask: Any, sizes: list[Any], wanted: list[Any]) -> Bias
     """A mask of scores in the shape `sizes`, for the same scores in the shape `wanted`."""
     if equal(sizes, wanted):
         return mask
-    whole = edit.call(aten.expand.default, mask[0], edit.find_sizes(sizes))
+    whole = edit.expand(mask[0], sizes)
     return type(mask)(edit.call(aten.reshape.default, whole, edit.find_sizes(wanted)), *mask[1:])
 
 
@@ -101,8 +94,7 @@ def build_mask(edit: Editor, scores: Scores, centres: bool) -> dict[str, Any]:
     ]
     fill, floor = None, -math.inf if scores.floor is None else scores.floor
     if _only_selects(masks):
-        both = functools.partial(edit.call, aten.bitwise_and.Tensor)
-        mask = functools.reduce(both, (_visible(edit, mask) for mask in masks))
+        mask = where_kept(edit, (mask[:2] for mask in masks))
         fill = None if max(masks[0].fill, floor) == -math.inf else max(masks[0].fill, floor)
     else:
         if centres and sum(isinstance(mask, Bias) for mask in masks) > 1:
@@ -120,7 +112,7 @@ def build_mask(edit: Editor, scores: Scores, centres: bool) -> dict[str, Any]:
         padded = [1] * (rank - value(mask).ndim) + shape(mask)
         if not all(known(size == 1) for size in padded[1:-2]):
             padded[1:-2] = sizes[1:-2]
-            mask = edit.call(aten.expand.default, mask, edit.find_sizes(padded))
+            mask = edit.expand(mask, padded)
         merged = [padded[0], math.prod(padded[1:-2]), *padded[-2:]]
         mask = edit.call(aten.reshape.default, mask, edit.find_sizes(merged))
     return {"mask": mask, "fill": fill}

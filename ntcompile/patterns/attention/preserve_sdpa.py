@@ -6,7 +6,6 @@ becomes a differentiable op in Dynamo's graph, and the plain op once autograd is
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -14,10 +13,12 @@ import torch
 from torch.fx import Node, map_arg
 
 from ntcompile._compat.fx import is_module_state
+from ntcompile.fx.checks import require_plain_autograd, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import is_dense, memory_order
-from ntcompile.fx.nodes import as_op, aten, is_tensor, outputs_of, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
+from ntcompile.fx.nodes import aten, is_tensor, value
+from ntcompile.fx.our_ops import call_at, outputs_of
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import upstream
 from ntcompile.fx.sizes import static, unify
 from ntcompile.ops import Attention, Sdpa
@@ -40,8 +41,8 @@ def was_declined(node: Node) -> bool:
 def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool) -> None:
     result, (query, key, values, *masks) = value(node), tensors.values()
     require_plain_autograd(node, tensors.values())
-    require_supported([result, query, key, values, *(m for m in masks if m.dtype != torch.bool)])
-    require_supported([result, *masks], floats=False)
+    require_supported(result, query, key, values, *(m for m in masks if m.dtype != torch.bool))
+    require_supported(result, *masks, floats=False)
     require_heads(query, key, values, grouped)
     if static(values.shape[-1]) is None:  # AOTAutograd then makes sizes that it cannot guard on.
         inputs = [value(n) for n in node.graph.find_nodes(op="placeholder") if is_tensor(n)]
@@ -139,18 +140,10 @@ def match(node: Node) -> Match:
 
 
 def match_preserved(node: Node) -> Match:
-    preserved: Any = as_op(node, Sdpa)
-    outputs = outputs_of(node)
-    fields: Any = {
-        field.name: getattr(preserved, field.name) for field in dataclasses.fields(Attention)
-    }
-
-    def rewrite(edit: Editor) -> None:
-        results = edit.op(Attention(**fields | {"keep_statistics": 1 in outputs}))
-        for index, old in outputs.items():
-            edit.replace(old, results[index])
-
-    return Match(root=node, rewrite=rewrite)
+    call = Attention(
+        **call_at(node).fields_of(Attention) | {"keep_statistics": 1 in outputs_of(node)}
+    )
+    return Match(root=node, rewrite=lambda edit: edit.replace_call(node, call))
 
 
 RULES = [Rule("attention", Stage.PRESERVE, _SDPA, match)]

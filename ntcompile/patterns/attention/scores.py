@@ -29,6 +29,7 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.scalars import as_stored, constant, scalar
 from ntcompile.fx.search import MAX_DEPTH, first_input, follow_single_user, skip_while, users
+from ntcompile.fx.selections import Selection
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import flat, is_conversion, is_transparent, uncast, widened
 from ntcompile.ops.attention.masking import NEGLIGIBLE
@@ -120,8 +121,8 @@ def with_factors(edit: Editor, query: Node, factors: Sequence[RunTimeFactor]) ->
         if factor.is_one_number:
             column = edit.reshape(tensor, [])
         else:
-            column = edit.call(aten.expand.default, tensor, edit.find_sizes([*sizes[:-1], 1]))
-            column = edit.reshape(column, edit.find_sizes([*shape(query)[:-1], 1]))
+            column = edit.expand(tensor, [*sizes[:-1], 1])
+            column = edit.reshape(column, [*shape(query)[:-1], 1])
         step = aten.div.Tensor if divides else aten.mul.Tensor
         scaled_query = edit.call(step, scaled_query, edit.cast(column, torch.float32))
     return edit.cast(scaled_query, dtype(query))
@@ -130,14 +131,6 @@ def with_factors(edit: Editor, query: Node, factors: Sequence[RunTimeFactor]) ->
 class Bias(NamedTuple):
     tensor: Node
     factor: Any
-
-
-class Selection(NamedTuple):
-    """Scores are kept where `condition` equals `keeps`, and are `fill` elsewhere."""
-
-    condition: Node
-    keeps: bool
-    fill: float
 
 
 @dataclasses.dataclass

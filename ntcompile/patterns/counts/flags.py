@@ -10,19 +10,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import (
-    FLOATS,
-    argument,
-    aten,
-    calls,
-    dtype,
-    is_tensor,
-    operands,
-    shape,
-    value,
-)
-from ntcompile.fx.rule import require, require_supported
+from ntcompile.fx.nodes import FLOATS, argument, aten, calls, dtype, is_tensor, operands, shape
+from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_stored, constant
 from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
 from ntcompile.fx.sizes import equal, known
@@ -89,14 +80,14 @@ class Flags:
             fits = known(last == 1) or equal(shape(self.compared)[-1:], width)
             is_row = fits and all(known(size == 1) for size in rows)
             require(is_row, "its threshold is not a number, or one for each column")
-            require_supported(map(value, (product, self.threshold)))
+            require_supported(product, self.threshold)
         else:
             require(constant(self.threshold) is not None, "its threshold changes from call to call")
         if self.weights is not None:
             require(equal(self.weighted_shape[-1:], width), "its mask is not one of the rows")
             stored = _stored(self.weights)
             require(dtype(stored) in _WEIGHT_DTYPES, f"its rows are weighted in {dtype(stored)}")
-            require_supported(map(value, (product, stored)), floats=False)
+            require_supported(product, stored, floats=False)
 
     def count(self, edit: Editor, product: Node, per: str) -> Count[Node]:
         rows, width = edit.find_sizes([math.prod(shape(product)[:-1]), shape(product)[-1]])
@@ -105,15 +96,15 @@ class Flags:
         if is_tensor(threshold):
             lone = not shape(threshold) and shape(self.compared)
             threshold = edit.cast(threshold, dtype(self.compared if lone else threshold))
-            threshold = edit.call(aten.expand.default, edit.reshape(threshold, [-1]), [width])
+            threshold = edit.expand(edit.reshape(threshold, [-1]), [width])
         else:
             threshold = float(as_stored(constant(threshold), dtype(self.compared)))
         if weights is not None:
             stored = edit.cast(_stored(weights), torch.bool if self.are_binary else torch.int64)
             stored = edit.call(aten.logical_not.default, stored) if self.masks_out else stored
-            weights = edit.reshape(stored, edit.find_sizes(shape(weights)))
+            weights = edit.reshape(stored, shape(weights))
             column = [*edit.find_sizes(self.weighted_shape[:-1]), 1]
-            weights = edit.reshape(edit.call(aten.expand.default, weights, column), [rows])
+            weights = edit.reshape(edit.expand(weights, column), [rows])
         is_absolute = calls(exact(self.compared), aten.abs)
         return Count(self.comparison, threshold, is_absolute, self.negated, per, weights)
 

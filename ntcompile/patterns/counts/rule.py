@@ -14,28 +14,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ntcompile.fx.checks import require_ready, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.matmuls import Matmul, as_matrix, as_rows
-from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import calls, dtype, outputs_of, producer, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require, require_supported
+from ntcompile.fx.nodes import calls, dtype, shape, value
+from ntcompile.fx.our_ops import outputs_of, producer
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import exact, nearby_sources, widened
 from ntcompile.ops import MatmulNnz
 from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply
-from ntcompile.patterns.counts.product import feeds_only, read_product
+from ntcompile.patterns.counts.matmul import feeds_only, read_product
 from ntcompile.patterns.counts.total import REDUCTIONS, Total
 
 _MAX_COUNTS = 8
-
-
-def _hoisted(needed: list[Any], place: Node) -> list[Node]:
-    if (late := late_inputs(needed, place)) is None:
-        raise Decline(
-            "its mask, its threshold or its gate is computed from the product, or long after"
-        )
-    return late
+_TOO_LATE = "its mask, its threshold or its gate is computed from the product, or long after"
 
 
 def _follows(node: Node, is_product: Callable[[Node], Any]) -> bool:
@@ -75,16 +69,15 @@ def match(reduction: Node) -> Match | None:
         is_row = all(known(size == 1) for size in shape(bias)[:-1])
         is_row = is_row and equal(shape(bias)[-1:], shape(b)[-1:])
         require(is_row, "what is added to the product is not one row")
-    require_supported(value(node) for node in (a, b, y, bias, factor) if node is not None)
+    require_supported(a, b, y, bias, factor)
     flags.require_fit(matmul)
     require(dtype(matmul) == dtype(a), "the product has another type than its operands")
     require(feeds_only(matmul, unsquared), "the product is also used before its activation")
     keep_unsquared = unsquared is not y and not feeds_only(unsquared, y)
-    late = _hoisted([factor, *flags.operands], unsquared)
+    late = require_ready([factor, *flags.operands], unsquared, _TOO_LATE)
 
     def rewrite(edit: Editor) -> None:
-        early = edit.at(unsquared)
-        early.hoist(late)
+        early = edit.at(unsquared, late=late)
         sizes = early.find_sizes([product.matmul.rows, shape(b)[-1]])
         added = (Add(early.reshape(widened(bias), sizes[1:])),) if bias else ()
         call = MatmulNnz(
@@ -114,11 +107,10 @@ def match_further(reduction: Node) -> Match | None:
     require(call, "the product's first count tests another step of it")
     node, per = first_input(y), total.counted_per(y)
     flags.require_fit(y)
-    late = _hoisted(flags.operands, node)
+    late = require_ready(flags.operands, node, _TOO_LATE)
 
     def rewrite(edit: Editor) -> None:
-        early = edit.at(node)
-        early.hoist(late)
+        early = edit.at(node, late=late)
         counts = tuple(dict.fromkeys([*call.counts, count := flags.count(early, y, per)]))
         require(len(counts) <= _MAX_COUNTS, f"the product has {_MAX_COUNTS} counts already")
         new = early.op(dataclasses.replace(call, counts=counts))

@@ -14,10 +14,12 @@ import torch
 from torch.fx import Node
 
 from ntcompile._compat.fx import switches_grad_mode
+from ntcompile.fx.checks import require_plain_autograd, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import is_dense
-from ntcompile.fx.nodes import as_op, aten, dtype, outputs_of, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage, require, require_plain_autograd, require_supported
+from ntcompile.fx.nodes import aten, dtype, shape, value
+from ntcompile.fx.our_ops import call_at, outputs_of
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.sizes import equal
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.ops.cross_entropy import TRAINABLE, taken_in_forward
@@ -51,7 +53,7 @@ def _operands(edit: Editor, found: Loss) -> list[Any]:
     x = edit.call(aten.movedim.int, x, logits.class_dim, -1)
     if found.rows is not None:
         x = edit.call(operator.getitem, x, found.rows)
-        x = edit.call(aten.expand.default, x, [*edit.find_sizes(shape(edit.place)), width])
+        x = edit.expand(x, [*edit.find_sizes(shape(edit.place)), width])
     bias = logits.bias and as_read(logits.bias, logits.bias_step or product)
     return [
         edit.call(aten.reshape.default, x, [-1, width]),
@@ -64,7 +66,7 @@ def _labels(edit: Editor, found: Loss, classes: Any) -> Node:
     """One for each loss."""
     labels = edit.call(aten.to.dtype, found.labels, torch.int64)
     if found.rows is not None:
-        labels = edit.call(aten.expand.default, labels, edit.find_sizes(shape(edit.place)))
+        labels = edit.expand(labels, shape(edit.place))
     labels = edit.call(aten.reshape.default, labels, [-1])
     return labels if found.wrap is None else found.wrap(edit, labels, classes)
 
@@ -101,8 +103,8 @@ def match(loss: Node) -> Match | None:
         require(equal(row, [classes, classes]), NOT_A_BIAS)
     tensors = [node for node in (logits.x, logits.weight, logits.bias) if node is not None]
     require_plain_autograd(loss, map(value, (*tensors, labels)))
-    require_supported(map(value, (loss, *logits.steps, *tensors)))
-    require_supported(map(value, (loss, labels)), floats=False)
+    require_supported(loss, *logits.steps, *tensors)
+    require_supported(loss, labels, floats=False)
     logits.require_private(loss)
     between = (node for node in loss.graph.nodes if product < node < loss)
     require(not any(map(switches_grad_mode, between)), "gradients are off for a part of it")
@@ -147,7 +149,7 @@ def match(loss: Node) -> Match | None:
 
 def match_traced(node: Node) -> Match:
     """Autograd is done with the op, so it keeps the gradients that the backward reads."""
-    call: Any = as_op(node, LinearCrossEntropy)
+    call = call_at(node)
     read = {index: old for index, old in sorted(outputs_of(node).items()) if index}
 
     def rewrite(edit: Editor) -> None:

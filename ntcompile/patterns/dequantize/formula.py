@@ -11,11 +11,12 @@ import torch
 from torch.fx import Node
 
 from ntcompile._compat.torch import outside_tracing
+from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import Layout, generic_shape, is_gather, is_move, moved_from, static_shape
 from ntcompile.fx.matmuls import since_last_matmul
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, value
-from ntcompile.fx.rule import require, require_supported
+from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import hint
@@ -176,5 +177,5 @@ def build_weight(edit: Editor, formula: Formula) -> Weight[Node]:
         weight = _rescaled(weight, step, edit)
     is_in_place = is_stored(skip_while(weight.operands[0], is_view))
     require(is_in_place, "the weight would have to be copied into order")
-    require_supported(map(value, weight.operands), floats=False)
+    require_supported(*weight.operands, floats=False)
     return weight

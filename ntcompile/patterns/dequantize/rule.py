@@ -13,19 +13,12 @@ import torch
 from torch.fx import Node
 
 from ntcompile._compat.torch import outside_tracing
+from ntcompile.fx.checks import require_no_gradients, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import gather_before, static_shape
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_no_gradients,
-    require_supported,
-)
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, static
 from ntcompile.ops import Dequantize
@@ -50,8 +43,8 @@ def _product(
         return None
     require_no_gradients(matmul)
     require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
-    require_supported(map(value, matmul.all_input_nodes), floats=False)
-    require_supported([value(matmul)])
+    require_supported(*matmul.all_input_nodes, floats=False)
+    require_supported(matmul)
 
     def rewrite(edit: Editor) -> None:
         x, weight = operands(edit)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from ntcompile.fx.checks import require_supported
 from ntcompile.fx.layouts import Layout, gather_before, generic_shape, moved_from
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
-from ntcompile.fx.rule import Decline, require, require_supported
+from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import flat
 from ntcompile.patterns.dequantize.formula import Formula, Step, operand_layout, read_formula
 from ntcompile.patterns.experts.offsets import require_offsets
@@ -116,7 +117,7 @@ class Reader:
         matmul, scale = self._split(scaled, aten.mul)
         if not is_routed_matmul(matmul) or is_grouped_matmul(matmul) != bool(self.sorting):
             raise Decline(f"an expert's product is followed by {name_of(matmul)}")
-        require_supported(map(value, (matmul, argument(matmul, 0))))
+        require_supported(matmul, argument(matmul, 0))
         require(count(matmul) == count(total), "an expert's product is broadcast")
         self.matmuls.append(matmul)
         rows, weight = (self._grouped if self.sorting else self._gathered)(matmul)

@@ -13,29 +13,13 @@ from typing import Any
 from torch.fx import Node
 
 from ntcompile.fx.algebra import square_of
+from ntcompile.fx.checks import require_no_gradients, require_private, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout
-from ntcompile.fx.nodes import (
-    FLOATS,
-    GROUPED_MM_FALLBACK,
-    aten,
-    calls,
-    dtype,
-    is_tensor,
-    producer,
-    value,
-)
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_no_gradients,
-    require_private,
-    require_supported,
-)
+from ntcompile.fx.nodes import FLOATS, GROUPED_MM_FALLBACK, aten, calls, dtype, is_tensor, value
+from ntcompile.fx.our_ops import producer
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.search import descendants, first_input, upstream
 from ntcompile.fx.views import flat, uncast, with_rounding
 from ntcompile.ops import Experts, GatedActivation
@@ -124,18 +108,14 @@ def _bounds(reader: Reader, down: Stacked) -> tuple[Any, str]:
 def _repeated_rows(edit: Editor, x: Node, copies: int, sizes: list[Any]) -> Node:
     if copies > 1:
         by_token = edit.reshape(x, [-1, 1, sizes[1]])
-        x = edit.call(aten.expand.default, by_token, [-1, copies, -1])
+        x = edit.expand(by_token, [-1, copies, -1])
     return edit.reshape(x, sizes)
-
-
-def _ones(edit: Editor, sizes: list[Any], like: Node) -> Node:
-    return edit.call(aten.full.default, sizes, 1.0, dtype=dtype(like), device=value(like).device)
 
 
 def _match(matmul: Node, summed: WeightedSum) -> Match:
     total = summed.total
     require_no_gradients(matmul)
-    require_supported([value(total)])
+    require_supported(total)
     tokens, top_k, width = summed.sizes
     require(max(top_k, width) < SYMBOLIC, "its count of experts for a token is dynamic")
     reader = Reader(tokens * top_k, summed.sorting)
@@ -154,16 +134,17 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
     ids, bounds = _bounds(reader, down)
     root = with_rounding(total)
     root = root if dtype(root) in FLOATS else total
-    require_supported(map(value, filter(None, (root, x, summed.shares, matmul))))
-    require_supported(map(value, (x, ids)), floats=False)
+    require_supported(root, x, summed.shares, matmul)
+    require_supported(x, ids, floats=False)
 
     def rewrite(edit: Editor) -> None:
         rows = edit.find_sizes([value(total).numel() // width])
         up, gate_parity = build(edit)
+        shares = summed.shares or edit.full(rows, 1.0, dtype(root), beside=root)
         call = Experts(
             x=_repeated_rows(edit, x, copies, [*rows, parts[0].shape[2]]),
             ids=edit.reshape(ids, [*rows, top_k]),
-            shares=edit.reshape(summed.shares or _ones(edit, rows, root), [*rows, top_k]),
+            shares=edit.reshape(shares, [*rows, top_k]),
             up=up,
             gate_parity=gate_parity,
             down=build_weight(edit, down.weight),
@@ -198,7 +179,7 @@ def _match_alone(matmul: Node) -> Match | None:
 def match(matmul: Node) -> Match | None:
     if not is_routed_matmul(matmul):
         return None
-    require_supported([value(matmul)])
+    require_supported(matmul)
     try:
         summed = sum_after(matmul)
         return _match(matmul, summed) if summed else _match_alone(matmul)

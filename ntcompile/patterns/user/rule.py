@@ -14,18 +14,11 @@ from torch.fx import Graph, Node
 
 from ntcompile._compat import inductor
 from ntcompile._compat.fx import FakeTensorMode, faking
+from ntcompile.fx.checks import require_private, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import erase_unused
 from ntcompile.fx.nodes import argument, dtype, is_pure, is_tensor, shape, value
-from ntcompile.fx.rule import (
-    Decline,
-    Match,
-    Rule,
-    Stage,
-    require,
-    require_private,
-    require_supported,
-)
+from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.scalars import scalar, stored_item
 from ntcompile.fx.search import follow_single_user, skip_while, walk_while
 from ntcompile.fx.sizes import known
@@ -123,7 +116,7 @@ class UserRule:
         return next((r for r in roots if overlay.bindings(_result(module.graph), r)), None)
 
     def _match(self, root: Node, inputs: Sequence[Node]) -> Match:
-        require_supported(map(value, (root, *inputs)), floats=False)
+        require_supported(root, *inputs, floats=False)
         for (first, one), (second, other) in itertools.permutations(
             zip(inputs, self.pattern.example_inputs), 2
         ):

@@ -13,7 +13,8 @@ from ntcompile._compat import inductor
 from ntcompile._compat.transformers import cache_argument
 from ntcompile.backend import compile_graph
 from ntcompile.dependencies import require_module
-from ntcompile.fx.nodes import is_tensor, our_op, value
+from ntcompile.fx.nodes import is_tensor, value
+from ntcompile.fx.our_ops import our_op
 from ntcompile.ops import Attention, BlockMask, CachedAttention, Experts, RoutedExperts
 from ntcompile.passes.coverage import runner_of
 from ntcompile.report import INDUCTOR, VIEW, Report

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, producer, shape, value
+from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, shape, value
+from ntcompile.fx.our_ops import producer
 from ntcompile.fx.rule import require
 from ntcompile.fx.search import first_input, readers, walk_while
 from ntcompile.fx.sizes import hint
@@ -23,14 +24,14 @@ def require_short(epilogue: tuple[Epilogue[Node], ...]) -> None:
     require(len(epilogue) <= MAX_EPILOGUE, f"a launch takes at most {MAX_EPILOGUE} such steps")
 
 
-class Product(NamedTuple):
+class GemmOutput(NamedTuple):
     """`chain` leads from a tensor to the first output of `call`, through reshapes and widenings."""
 
     call: Gemm[Node]
     chain: list[Node]
 
     @classmethod
-    def of(cls, tensor: Any) -> Product | None:
+    def of(cls, tensor: Any) -> GemmOutput | None:
         if not is_tensor(tensor):
             return None
         chain = list(walk_while(tensor, is_exact))

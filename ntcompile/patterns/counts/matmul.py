@@ -19,7 +19,7 @@ from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import is_cast, is_exact, is_reshape, widened
 
 
-class Product(NamedTuple):
+class Counted(NamedTuple):
     matmul: Matmul
     # The value before the square and the factor.
     unsquared: Node
@@ -80,17 +80,17 @@ def feeds_only(product: Node, result: Node) -> bool:
     return all(node <= result for node in search([product], later_steps, math.inf))
 
 
-def _ungated(y: Node) -> Product | None:
+def _ungated(y: Node) -> Counted | None:
     squared = square_of(y)
     relu = y if squared is None else _exact(squared)
     inner = _rectified(relu)
     if inner is None and squared is not None:
         return None
     affine = _affine(y if inner is None else _exact(inner))
-    return Product(affine, relu, inner is not None, squared is not None) if affine else None
+    return Counted(affine, relu, inner is not None, squared is not None) if affine else None
 
 
-def read_product(y: Node) -> Product | None:
+def read_product(y: Node) -> Counted | None:
     if product := _ungated(y):
         return product
     for gate, factor in itertools.permutations(operands(y) * calls(y, aten.mul), 2):
