@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ntcompile import Report
 from ntcompile.backend import compile_graph
+from ntcompile.ops import Normalize
 
 
 def without_codegen(module, *_, **__):
@@ -63,6 +64,12 @@ class Compiled:
         nodes = (node for graph in self.graphs for node in graph)
         targets = (n.args[0] if n.target is auto_functionalized_v2 else n.target for n in nodes)
         return Counter(str(getattr(target, "overloadpacket", target)) for target in targets)
+
+    @property
+    def norms(self):
+        """The calls of our norm."""
+        nodes = (node for graph in self.graphs for node in graph)
+        return [Normalize.from_arguments(n.args) for n in nodes if n.target is Normalize.overload]
 
     @property
     def reasons(self):

@@ -16,24 +16,21 @@ from ntcompile.ops import (
     Experts,
     GatedActivation,
     Gemm,
-    LayerNorm,
     LinearCrossEntropy,
     MatmulNnz,
-    RmsNorm,
+    Norm,
+    Normalize,
     RmsNormBackward,
-    RmsNormDynamicEps,
-    RmsNormWithRstd,
     Rope,
     Route,
     RoutedExperts,
     Sample,
-    SandwichNorm,
 )
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.ops.gemm.epilogues import Activate, Add, Clamp, LowRank, Multiply
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.integers import Integers, TilePacked
-from ntcompile.ops.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
+from ntcompile.ops.gemm.prologues import Prologue
 from ntcompile.ops.gemm.quantised import Float8
 from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.ops.gemm.weights import Dense, Rounded
@@ -88,13 +85,11 @@ LAYOUTS = {
 def rms_norm(
     dtype, shape=(3, 7, 96), layout=None, residual=False, weighted=True, offset=0.0, order=None
 ):
-    return RmsNorm(
+    weight = randn(shape[-1], dtype=dtype) if weighted else None
+    return Normalize(
         x=laid_out(layout, *shape, dtype=dtype),
         residual=randn(*shape, dtype=dtype) if residual else None,
-        weight=randn(shape[-1], dtype=dtype) if weighted else None,
-        eps=1e-3,
-        offset=offset,
-        dtype=dtype,
+        norm=Norm(weight=weight, eps=1e-3, offset=offset, dtype=dtype),
         order=order or list(range(len(shape))),
     )
 
@@ -133,27 +128,31 @@ def rms_norm_backward(
     **LAYOUTS,
 )
 def rms_norm_with_rstd(dtype, **changes):
-    return RmsNormWithRstd(**rms_norm(dtype, **changes).arguments())
+    return dataclasses.replace(rms_norm(dtype, **changes), keep_rstd=True)
+
+
+def with_norm(call, **changes):
+    return dataclasses.replace(call, norm=dataclasses.replace(call.norm, **changes))
 
 
 @cases(plain={})
 def rms_norm_dynamic_eps(dtype):
     eps = torch.tensor([0.3], device=DEVICE)
-    return RmsNormDynamicEps(**rms_norm(dtype).arguments(), dynamic_eps=eps)
+    return with_norm(rms_norm(dtype), dynamic_eps=eps)
 
 
 @cases(plain={}, residual={"residual": True}, bare={"weighted": False})
 def layer_norm(dtype, **options):
     call = rms_norm(dtype, **options)
     call.x += 3
-    bias = None if call.weight is None else randn(len(call.weight), dtype=dtype)
-    return LayerNorm(**call.arguments(), bias=bias)
+    bias = None if call.norm.weight is None else randn(len(call.norm.weight), dtype=dtype)
+    return with_norm(call, bias=bias, centred=True)
 
 
 @cases(plain={})
 def sandwich_norm(dtype):
-    first = {"first_weight": randn(96, dtype=dtype), "first_eps": 0.1, "first_offset": 1.0}
-    return SandwichNorm(**rms_norm(dtype, residual=True).arguments(), **first, first_dtype=dtype)
+    first = Norm(weight=randn(96, dtype=dtype), eps=0.1, offset=1.0, dtype=dtype)
+    return dataclasses.replace(rms_norm(dtype, residual=True), first=first)
 
 
 @cases(
@@ -247,18 +246,18 @@ _GEMMS = {
     "strided": {"layout": "every_second"},
     "transposed": {"layout": "transposed", "columns": (104, 24), "offset": 0.0},
     "rounded": {"stored": torch.float32},
-    "layer_norm": {"offset": 0.0, "norm": LayerNormed, "bias": True, "layout": "transposed"},
-    "sandwich": {"offset": 1.0, "norm": SandwichNormed, "columns": (96, 33)},
+    "layer_norm": {"offset": 0.0, "norm": "layer", "bias": True, "layout": "transposed"},
+    "sandwich": {"offset": 1.0, "norm": "sandwich", "columns": (96, 33)},
     "shared": {"offset": 1.0, "shared": True, "columns": (12, 33)},
     "adapted": {"rank": 12, "gate": (Activate("gelu"),)},
 }
 _CODED = {
     "int8": {"columns": (96, 33), "bias": True, "offset": 0.0},
     "fp8_blocks": {"residual": True},
-    "nibbles": {"gate": (Activate("silu"),), "offset": 1.0, "norm": LayerNormed},
+    "nibbles": {"gate": (Activate("silu"),), "offset": 1.0, "norm": "layer"},
     "halves": {"rank": 12},
     "words_across": {},
-    "tile_packed": {"columns": (104, 24), "offset": 0.0, "norm": SandwichNormed},
+    "tile_packed": {"columns": (104, 24), "offset": 0.0, "norm": "sandwich"},
     "tile_packed_wide": {"columns": (104,), "gate": (Activate("silu"),), "offset": 0.0},
     "nibbles_wide": {"columns": (70, 33), "bias": True},
     "words": {"residual": True},
@@ -266,7 +265,7 @@ _CODED = {
 # More tiles of outputs than any GPU holds programs for.
 _TALL = {
     "nibbles": {"columns": (5501,)},
-    "tile_packed_wide": {"columns": (5512, 24), "gate": (), "norm": SandwichNormed},
+    "tile_packed_wide": {"columns": (5512, 24), "gate": (), "norm": "sandwich"},
     "nibbles_wide": {"columns": (33, 5501), "offset": 0.0, "shared": True},
     "words": {"columns": (5501,)},
 }
@@ -319,7 +318,7 @@ def dequantize(dtype, kind):
 @cases(
     **{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 2, 5, 32, 70)},
     **{f"{n}_{r}": {**o, "rows": r, "codes": n} for n, o in _CODED.items() for r in (1, 2, 5)},
-    shared_layer_norm={"rows": 2, "offset": 0.0, "norm": LayerNormed, "shared": True},
+    shared_layer_norm={"rows": 2, "offset": 0.0, "norm": "layer", "shared": True},
     shared_int8={"rows": 1, "offset": 0.0, "shared": True, "codes": "int8"},
     shared_tile_packed={
         "rows": 1,
@@ -337,7 +336,7 @@ def dequantize(dtype, kind):
 )
 def gemm(
     dtype, rows, columns=(100,), bias=False, residual=False, layout=None, gate=(), offset=None,
-    stored=None, norm=RmsNormed, rank=0, codes=None, shared=False, width=None,
+    stored=None, norm="rms", rank=0, codes=None, shared=False, width=None,
 ):  # fmt: skip
     width = width or (1152 if codes else 1096)
 
@@ -358,16 +357,17 @@ def gemm(
         first = first.then(Multiply(projection(columns[0]).then(*gate)))
     if residual:
         first = first.then(Multiply(0.5), Add(randn(rows, columns[0], dtype=dtype)))
-    further = {
-        RmsNormed: {},
-        LayerNormed: {"bias": randn(width, dtype=dtype)},
-        SandwichNormed: {"residual": randn(rows, width, dtype=dtype), "first_eps": 0.1}
-        | {"first_weight": randn(width, dtype=dtype), "first_dtype": dtype},
-    }[norm]
-    norm = norm(weight=randn(width, dtype=dtype), eps=1e-3, offset=offset, dtype=dtype, **further)
+    row = randn(width, dtype=dtype)
+    own = Norm(weight=randn(width, dtype=dtype), eps=1e-3, offset=offset, dtype=dtype)
+    prologue = Prologue(norm=own, is_shared=shared)
+    if norm == "layer":
+        prologue = with_norm(prologue, bias=row, centred=True)
+    if norm == "sandwich":
+        before = Norm(weight=row, eps=0.1, dtype=dtype)
+        prologue = Prologue(norm=own, first=before, residual=randn(rows, width, dtype=dtype))
     return Gemm(
         x=laid_out(layout, rows, width, dtype=dtype),
-        prologue=None if offset is None else Shared(norm=norm) if shared else norm,
+        prologue=None if offset is None else prologue,
         projections=(first, *others),
         dtype=dtype,
         preload_weights=True,
@@ -604,7 +604,7 @@ def attention_backward(dtype, queries=130, **options):
     rotated={"table": 80},
     half_tables={"table": 40},
     interleaved={"table": 40, "interleaved": True},
-    normed={"table": 80, "normed": True, "norm_offset": 1.0},
+    normed={"table": 80, "normed": True, "offset": 1.0},
     from_the_end={"position": [[-3]]},
     partial={"table": 32, "rotated": 32},
     by_row={"position": [[200], [141]], "table": 80},
@@ -613,15 +613,15 @@ def attention_backward(dtype, queries=130, **options):
     several_by_row={"tokens": 2, "position": [[200, 7], [141, 142]]},
     chunk={"tokens": 66, "consecutive": True, "table": 8, "rotated": 16, "interleaved": True},
 )
-def cached_attention(dtype, tokens=1, table=None, normed=False, position=((200,),), **options):
+def cached_attention(
+    dtype, tokens=1, table=None, normed=False, offset=0.0, position=((200,),), **options
+):
     call = attention(dtype, queries=tokens, size=80, mask="bool")
     if table:
         options |= {name: randn(2, 1, tokens, table, dtype=dtype) for name in ("cos", "sin")}
     if normed:
-        options |= {
-            name: randn(80, dtype=dtype, scale=0.3) for name in ("query_weight", "key_weight")
-        }
-        options |= {"query_eps": 0.1, "key_eps": 1e-5}
+        for name, eps in (("query_norm", 0.1), ("key_norm", 1e-5)):
+            options[name] = Norm(weight=randn(80, dtype=dtype, scale=0.3), eps=eps, offset=offset)
     return CachedAttention(
         **call.arguments(),
         new_key=randn(2, 2, tokens, 80, dtype=dtype),

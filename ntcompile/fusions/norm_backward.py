@@ -39,7 +39,7 @@ from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal, hint
 from ntcompile.fx.training import may_be_overwritten
 from ntcompile.fx.views import is_conversion, uncast, widened
-from ntcompile.ops import RmsNorm, RmsNormBackward
+from ntcompile.ops import Normalize, RmsNormBackward
 from ntcompile.ops.norm import MAX_BACKWARD_ROW, MAX_OUTPUT_GRADS
 from ntcompile.patterns.norm import exponent, is_weight, split_eps
 
@@ -56,10 +56,10 @@ _ARITHMETIC = {
 class _Formulas:
     """Nodes as formulas of `X` and `V`. Any other tensor is a symbol."""
 
-    def __init__(self, norm: RmsNorm[Node]) -> None:
-        self.norm, self.column = norm, [*shape(norm.x)[:-1], 1]
+    def __init__(self, call: Normalize[Node]) -> None:
+        self.x, self.eps, self.column = call.x, call.norm.eps, [*shape(call.x)[:-1], 1]
         self.nodes: dict[Any, Node] = {}
-        self.known: dict[Node, Any] = {norm.x: X}
+        self.known: dict[Node, Any] = {call.x: X}
 
     def symbol(self, node: Node) -> Any:
         symbol = sympy.Symbol(f"_{widened(node).name}")
@@ -77,7 +77,7 @@ class _Formulas:
     def _expanded(self, node: Node, depth: int) -> Any:
         if calls(node, aten.neg):
             return -self.of(first_input(node), depth)
-        if equal(shape(node), self.column) and split_eps(node) == (self.norm.x, self.norm.eps):
+        if equal(shape(node), self.column) and split_eps(node) == (self.x, self.eps):
             return V
         if is_conversion(node) or calls(node, aten.expand):
             formula = self.of(first_input(node), depth)
@@ -106,7 +106,7 @@ def _is_one(ratio: Any) -> bool:
 
 def _x_grad(formulas: _Formulas, row_sum: Node) -> tuple[Node, Node, Node | None] | None:
     """The last node that is the first formula plus at most one tensor, its `s`, and that tensor."""
-    x, summand = formulas.norm.x, formulas.of(first_input(row_sum))
+    x, summand = formulas.x, formulas.of(first_input(row_sum))
     if len(others := summand.free_symbols & formulas.nodes.keys()) != 1:
         return None
     (scaled,) = others
@@ -150,10 +150,9 @@ def _summands(grad: Node, most: int) -> list[Node]:
 
 
 def match(node: Node) -> Match | None:
-    if not is_training(node.graph):
+    if not (is_training(node.graph) and (call := call_at(node)).is_plain):
         return None
-    norm = call_at(node)
-    x, formulas = norm.x, _Formulas(norm)
+    x, formulas = call.x, _Formulas(call)
     sums = [n for n in downstream(x, is_mul, 6) if calls(n, aten.sum)]
     sums = [total for total in sums if equal(shape(first_input(total)), shape(x))]
     *rows, last = range(value(x).ndim)
@@ -188,7 +187,7 @@ def match(node: Node) -> Match | None:
             weight=edit.reshape(weight, [edit.size(weight, -1)]),
             output_grads=grads,
             residual_grad=residual_grad,
-            eps=norm.eps,
+            eps=formulas.eps,
             dtype=dtype(x_grad),
             weight_dtype=dtype(weight_grad),
             order=memory_order(value(x_grad)),
@@ -203,4 +202,4 @@ def match(node: Node) -> Match | None:
     return Match(root=first, rewrite=rewrite)
 
 
-RULES = [Rule("rms_norm_backward", Stage.FUSION, (RmsNorm.overload,), match)]
+RULES = [Rule("rms_norm_backward", Stage.FUSION, (Normalize.overload,), match)]

@@ -90,6 +90,11 @@ def shifted(node: Any) -> tuple[Any, float]:
     return node, 0.0
 
 
+def either_order(node: Any, *operators: Any) -> Iterator[tuple[Any, ...]]:
+    """The two operands in both orders, if `node` calls one of `operators`."""
+    return itertools.permutations(operands(node) if calls(node, *operators) else [], 2)
+
+
 def square_of(node: Node) -> Node | None:
     """The x of `x ** 2` or of `x * x`."""
     if calls(node, aten.pow) and constant(argument(node, 1)) == 2:

@@ -14,7 +14,7 @@ from ntcompile.lowerings.arranging import as_rows, broadcast, looped, power_of_t
 from ntcompile.lowerings.pdl import pdl_wait
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import RmsNormBackward
-from ntcompile.ops.arithmetic import f32, inverse_rms
+from ntcompile.ops.arithmetic import f32
 from ntcompile.ops.norm import MAX_BACKWARD_ROW
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
@@ -50,7 +50,7 @@ def application(
             if more is not None:
                 upstream += f32(more[turn, 0])
         passed = 0.0 if residual_grad is None else f32(residual_grad[turn, 0])
-        factor = inverse_rms(values * values, width, eps)
+        factor = ntl.rsqrt(ntl.sum(values * values, 1) / width + eps)[:, None]
         scaled = upstream * weights
         mean = ntl.sum(scaled * values, 1)[:, None] * factor / width
         normed = values * factor

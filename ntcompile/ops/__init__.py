@@ -15,14 +15,7 @@ from ntcompile.ops.cross_entropy import LinearCrossEntropy
 from ntcompile.ops.experts import Experts, Route, RoutedExperts
 from ntcompile.ops.gemm.gemm import Dequantize, Gemm
 from ntcompile.ops.matmul_nnz import MatmulNnz
-from ntcompile.ops.norm import (
-    LayerNorm,
-    RmsNorm,
-    RmsNormBackward,
-    RmsNormDynamicEps,
-    RmsNormWithRstd,
-    SandwichNorm,
-)
+from ntcompile.ops.norm import Norm, Normalize, RmsNormBackward
 from ntcompile.ops.rope import Rope
 from ntcompile.ops.sampling import Sample
 from ntcompile.ops.user_kernel import UserKernel

@@ -42,34 +42,6 @@ def finite(row_max: Tile) -> Tile:
     return ntl.where(row_max == -INFINITY, 0.0, row_max)
 
 
-def apply_norm_weight(values: Tile, weight: Tile, offset: float) -> Tile:
-    """The scaling that ends an RMSNorm, if it has a weight."""
-    if weight is None:
-        return values
-    return values * (f32(weight) + offset if offset else f32(weight))
-
-
-def inverse_rms(squares: Tile, width: int, eps: Tile, one_row: bool = False) -> Tile:
-    """An RMSNorm's factor for each row of `squares`, or one number if all are `one_row`."""
-    factor = ntl.rsqrt(ntl.sum(squares, None if one_row else 1) / width + eps)
-    return factor if one_row else factor[:, None]
-
-
-def mean_and_factor(rough_mean: Tile, totals: Tile, width: int, eps: Tile) -> tuple[Tile, Tile]:
-    """A LayerNorm's, from the sums of `x - rough_mean` and of its squares, side by side.
-
-    The first corrects the rounding of the mean, which a small eps would magnify in a constant row.
-    """
-    error, square = ntl.split(totals / width)
-    variance = ntl.where(square < INFINITY, ntl.abs(square - error * error), square)
-    return rough_mean + error, ntl.rsqrt(variance + eps)
-
-
-def rms_norm(values: Tile, width: int, eps: Tile, weight: Tile, offset: float) -> Tile:
-    """The norm of whole rows. A kernel that sees a row in pieces calls the two parts itself."""
-    return apply_norm_weight(values * inverse_rms(values * values, width, eps), weight, offset)
-
-
 def activated(x: Tile, activation: str, slope: float) -> Tile:
     if activation == "relu":
         return ntl.maximum(x, 0.0, propagate_nan=ntl.PropagateNan.ALL)

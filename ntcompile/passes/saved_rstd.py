@@ -5,6 +5,8 @@ Made again there, it would cost the weight's gradient a second pass over the row
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
@@ -14,7 +16,7 @@ from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Match, Rule, Stage
 from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal
-from ntcompile.ops import RmsNorm, RmsNormWithRstd
+from ntcompile.ops import Normalize
 from ntcompile.patterns.norm import split_eps
 
 
@@ -33,11 +35,11 @@ def _root_of_mean_square(x: Node, eps: float) -> Node | None:
 
 
 def match(node: Node) -> Match | None:
-    norm, outputs = call_at(node), outputs_of(node)
-    x = norm.x if norm.residual is None else outputs.get(1)
-    if x is None or not is_training(node.graph):
+    call, outputs = call_at(node), outputs_of(node)
+    x = call.x if call.residual is None else outputs.get(1)
+    if x is None or not (call.is_plain and is_training(node.graph)):
         return None
-    if (root := _root_of_mean_square(x, norm.eps)) is None:
+    if (root := _root_of_mean_square(x, call.norm.eps)) is None:
         return None
     place = min(node, root)
     if (late := late_inputs(node.all_input_nodes, place)) is None:
@@ -45,7 +47,7 @@ def match(node: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(place, like=node, late=late)
-        *results, rstd = edit.op(RmsNormWithRstd(**norm.arguments()))
+        *results, rstd = edit.op(replace(call, keep_rstd=True))
         for index, output in outputs.items():
             edit.substitute(output, results[index])
         saved = rstd if calls(root, aten.rsqrt) else edit.call(aten.reciprocal.default, rstd)
@@ -54,4 +56,4 @@ def match(node: Node) -> Match | None:
     return Match(root=node, rewrite=rewrite)
 
 
-RULES = [Rule("saved_rstd", Stage.CLEAN_UP, (RmsNorm.overload,), match)]
+RULES = [Rule("saved_rstd", Stage.CLEAN_UP, (Normalize.overload,), match)]

@@ -194,10 +194,10 @@ def test_a_norm_after_a_product(rows):
 
     inputs = randn(rows, 32, **BF16), *weights((32,), (32, 32), (48, 32))
     compiled = check(block, *inputs, fused={"rms_norm": 2})
-    assert (
-        compiled.report.fusions["sandwich_norm"] == 1 and not compiled.calls["ntcompile.rms_norm"]
+    assert compiled.report.fusions["sandwich_norm"] == 1 and all(
+        call.first for call in compiled.norms
     )
-    assert compiled.calls["ntcompile.sandwich_norm"] == (rows == 40)
+    assert len(compiled.norms) == (rows == 40)
 
 
 SHARED_NORMS = {
@@ -215,9 +215,7 @@ SHARED_NORMS = {
 @pytest.mark.parametrize("name", SHARED_NORMS)
 def test_a_product_writes_a_norm_that_others_read(name, rows):
     inputs = randn(*rows, 32, **BF16), *weights((32,), (32, 32))
-    compiled = check(
-        SHARED_NORMS[name], *inputs, gone=["ntcompile.rms_norm", "ntcompile.layer_norm"]
-    )
+    compiled = check(SHARED_NORMS[name], *inputs, gone=["ntcompile.norm"])
     assert compiled.report.fusions["linear_norm"] == 1
 
 

@@ -80,9 +80,7 @@ def inputs(tokens=1, shapes=LAYOUTS["own"][0], batch=2, table=16):
 
 
 def assert_fused(function, *given, gone=LEFTOVERS, **options):
-    compiled = check(
-        function, *given, gone=[*gone, "ntcompile.rope", "ntcompile.rms_norm"], **options
-    )
+    compiled = check(function, *given, gone=[*gone, "ntcompile.rope", "ntcompile.norm"], **options)
     assert compiled.report.fusions == {"cache_write": 1}, compiled.reasons
 
 

@@ -131,7 +131,7 @@ def test_inductors_backward_gets_the_factor_from_the_forward(name, dynamic):
 
     options = {"ntops.disable": ["rms_norm_backward"]}
     compiled = check(model, *inputs(torch.bfloat16), options=options, dynamic=dynamic)
-    assert compiled.calls["ntcompile.rms_norm_with_rstd"] == 2
+    assert sum(call.keep_rstd for call in compiled.norms) == 2
     assert compiled.report.fusions["residual_norm"] == 1 and not compiled.calls["aten.mean"]
 
 

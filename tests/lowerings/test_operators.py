@@ -12,7 +12,8 @@ from ntcompile.ops import (
     GatedActivation,
     Gemm,
     MatmulNnz,
-    RmsNorm,
+    Norm,
+    Normalize,
     Rope,
     Sdpa,
     UserKernel,
@@ -75,7 +76,7 @@ def _rows_far_apart():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda x: RmsNorm(x=x, eps=1e-6, dtype=x.dtype, order=[0, 1]),
+        lambda x: Normalize(x=x, norm=Norm(eps=1e-6, dtype=x.dtype), order=[0, 1]),
         lambda x: GatedActivation(gate=x, up=x, dtype=x.dtype, order=[0, 1]),
         lambda x: Rope(inputs=[x], cos=x, sin=x, dtype=x.dtype, orders=[0, 1]),
         lambda x: MatmulNnz(a=x, b=x.T),
@@ -100,7 +101,7 @@ def test_mismatched_sizes_are_an_error():
 
 def test_a_call_keeps_no_tensor_until_the_next_collection():
     x = randn(4, 64)
-    alive, call = weakref.ref(x), RmsNorm(x=x, eps=1e-6, dtype=x.dtype, order=[0, 1])
+    alive, call = weakref.ref(x), Normalize(x=x, norm=Norm(eps=1e-6, dtype=x.dtype), order=[0, 1])
     run = Library("a test").load(call.map(placeholder))
     run([x])
     del x, call

@@ -31,7 +31,7 @@ def check_step(model, exact, ids):
     assert backend.report.fused["dequantize"] == 7 * layers, backend.reasons
     assert backend.calls["ntcompile.gemm"] == 4 * layers + 1, backend.reasons
     assert backend.calls["ntcompile.cached_attention"] == layers
-    assert not backend.calls["ntcompile.rms_norm"]
+    assert not backend.calls["ntcompile.norm"]
     assert not backend.calls["ntcompile.gated_activation"]
 
 

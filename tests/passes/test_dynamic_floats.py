@@ -124,7 +124,7 @@ def test_a_constant_is_forgotten_after_its_graph():
 
     backend = Compiled()
     torch.compile(Norm(), backend=backend, dynamic=True)(randn(4, 16))
-    assert backend.calls["ntcompile.rms_norm"] == 1 and TensorifyState.empty()
+    assert backend.calls["ntcompile.norm"] == 1 and TensorifyState.empty()
 
 
 def test_a_cached_graph_keeps_no_stale_float():

@@ -66,7 +66,7 @@ def test_a_rule_that_raises_loses_only_its_subgraphs(moment, monkeypatch):
         compiled = check(block, *inputs, fused={"silu_mul": 1}, declined="a bug in ntcompile")
     (warning,) = (w for w in caught if w.category is BugWarning)
     assert "bug in ntcompile: its rule `rms_norm`" in str(warning.message)
-    assert not compiled.calls["ntcompile.rms_norm"]
+    assert not compiled.calls["ntcompile.norm"]
 
 
 def test_a_fusion_is_counted_and_has_a_switch():

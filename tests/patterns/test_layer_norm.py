@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from compiled import Compiled, check, wide
 from numerics import DEVICE, randn
 
-from ntcompile.ops import LayerNorm
+from ntcompile.ops import Norm
 
 ONE = {"layer_norm": 1}
 
@@ -63,7 +63,7 @@ def test_a_constant_row_gives_zeros(function, rows, fusion):
 
 def test_the_reference_gives_a_constant_row_zeros():
     x = torch.full((2, 20_000), 0.1, device=DEVICE)
-    assert not LayerNorm(x=x, eps=1e-12, dtype=x.dtype, order=[0, 1]).reference()[0].any()
+    assert not Norm(eps=1e-12, centred=True).reference(x).any()
 
 
 def test_a_row_far_from_zero():

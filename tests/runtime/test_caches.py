@@ -9,7 +9,7 @@ from numerics import randn
 from processes import ROOT, finish, run, start
 
 import ntcompile.lowerings  # noqa: F401
-from ntcompile.ops import RmsNorm
+from ntcompile.ops import Norm, Normalize
 
 SCRIPT = """
 import json, sys, torch, ntcompile
@@ -63,21 +63,21 @@ def test_later_processes(tmp_path):
 
 def test_threads_build_kernels_at_once():
     calls = [
-        RmsNorm(x=randn(3, width), eps=1e-6, dtype=torch.float32, order=[0, 1])
+        Normalize(x=randn(3, width), norm=Norm(eps=1e-6, dtype=torch.float32), order=[0, 1])
         for width in (301, 301, 302, 303)
     ]
     with ThreadPoolExecutor(len(calls)) as pool:
-        results = list(pool.map(RmsNorm.run, calls))
+        results = list(pool.map(Normalize.run, calls))
     torch.testing.assert_close(results, [call.reference() for call in calls])
 
 
 DELETING = """
 import os, shutil, torch, ntcompile.lowerings
-from ntcompile.ops import RmsNorm
+from ntcompile.ops import Norm, Normalize
 from ntcompile.runtime import DeviceInfo, Plan, choose
 
 def norm(x):
-    return RmsNorm(x=x, eps=1e-6, dtype=x.dtype, order=[0, 1])
+    return Normalize(x=x, norm=Norm(eps=1e-6, dtype=x.dtype), order=[0, 1])
 
 # One generated kernel, which is compiled again for an input that is not aligned.
 data = torch.randn(65, device="cuda" if torch.cuda.is_available() else "cpu")

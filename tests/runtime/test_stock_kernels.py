@@ -12,7 +12,7 @@ from numerics import DTYPES, randn
 import ntcompile.lowerings  # noqa: F401
 from ntcompile._compat.ninetoothed import Generator
 from ntcompile._compat.triton import interpreting_stock_kernels
-from ntcompile.ops import RmsNorm
+from ntcompile.ops import Norm, Normalize
 
 
 def in_blocks(x, y, output, block=ninetoothed.block_size(upper_bound=64)):  # noqa: B008
@@ -67,7 +67,7 @@ def test_no_other_thread_could_see_us_generate(monkeypatch):
         triton.runtime.driver.active.get_current_device()
     before, during = library_state(), []
     monkeypatch.setattr(Generator, "_generate_autotune", lambda *_: during.append(library_state()))
-    RmsNorm(x=randn(2, 307), eps=1e-6, dtype=torch.float32, order=[0, 1]).run()
+    Normalize(x=randn(2, 307), norm=Norm(eps=1e-6, dtype=torch.float32), order=[0, 1]).run()
     with interpreting_stock_kernels():
         pass
     assert during == [before] and library_state() == before

@@ -11,7 +11,7 @@ from processes import run
 from spellings import ATTENTIONS, RMS_NORMS, SILU_GATES
 from torch._dynamo.utils import counters
 
-from ntcompile.ops import RmsNorm
+from ntcompile.ops import Normalize
 from ntcompile.runtime.kernel import Kernel
 
 FUSED = {"rms_norm": 1, "attention": 1, "silu_mul": 1}
@@ -150,7 +150,7 @@ def test_planned_calls_skip_the_dispatcher_but_not_a_lazy_negation(monkeypatch):
     compiled, z, w = torch.compile(norm, backend="ntops"), randn(4, 64) * (1 + 2j), randn(64)
     compiled(z.imag, w)
     with monkeypatch.context() as patch:
-        patch.setattr(RmsNorm, "overload", None)
+        patch.setattr(Normalize, "overload", None)
         torch.testing.assert_close(compiled(z.imag, w), norm(z.imag, w))
     torch.testing.assert_close(compiled(z.conj().imag, w), norm(-z.imag, w))
 

@@ -107,7 +107,7 @@ torch.compile(norm, backend="ntops", options={"ntops.dump": sys.argv[1]})(x)
     run("-c", script, tmp_path / "dump", TORCH_TRACE=tmp_path / "trace")
     dumped = {file.stem[:-9]: file.read_text() for file in (tmp_path / "dump").iterdir()}
     assert "rsqrt" in dumped["ntops_graph_before"]
-    assert "ntcompile.rms_norm" in dumped["ntops_graph_after"]
+    assert "ntcompile.norm" in dumped["ntops_graph_after"]
     assert "def ntops_rms_norm" in dumped["ntops_rms_norm"]
     trace = "".join(file.read_text() for file in (tmp_path / "trace").glob("*.log"))
     assert all(f'"name": "{name}"' in trace for name in dumped)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fusions.residual_norm import require_constant_eps
+from ntcompile.fusions.norms import require_constant_eps
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import calls, shape
@@ -16,14 +16,8 @@ from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
 from ntcompile.fx.search import readers, skip_while
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_reshape
-from ntcompile.ops import Gemm, LayerNorm, RmsNorm, RmsNormDynamicEps, SandwichNorm
-from ntcompile.ops.gemm.prologues import LayerNormed, RmsNormed, SandwichNormed, Shared
-
-_PROLOGUES: dict[Any, Any] = {
-    RmsNorm: RmsNormed,
-    LayerNorm: LayerNormed,
-    SandwichNorm: SandwichNormed,
-}
+from ntcompile.ops import Gemm, Normalize
+from ntcompile.ops.gemm.prologues import Prologue
 
 
 def _reads_only_as_x(call: Gemm[Any] | None, normed: Node) -> bool:
@@ -33,13 +27,7 @@ def _reads_only_as_x(call: Gemm[Any] | None, normed: Node) -> bool:
     return x is normed and normed not in others
 
 
-def _as_prologue(norm: Any) -> Any:
-    kind = _PROLOGUES[type(norm)]
-    names = (field.name for field in dataclasses.fields(kind))
-    return kind(**{name: getattr(norm, name) for name in names if hasattr(norm, name)})
-
-
-def _match_shared(node: Node, norm: Any, products: list[Node]) -> Match:
+def _match_shared(node: Node, norm: Normalize[Node], products: list[Node]) -> Match:
     """The first product that can take the norm's place computes it, also for the other readers."""
     require(norm.residual is None, "the norm is also used elsewhere")
     normed = outputs_of(node)[0]
@@ -53,12 +41,9 @@ def _match_shared(node: Node, norm: Any, products: list[Node]) -> Match:
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(node, like=product, late=late)
+        shared = Prologue(norm=norm.norm, is_shared=True)
         x = edit.reshape(norm.x, shape(call.x))
-        shared = Shared(norm=_as_prologue(norm))
-        *results, stored = edit.op(dataclasses.replace(call, x=x, prologue=shared))
-        for index, old in outputs_of(product).items():
-            edit.replace(old, results[index])
-        edit.replace(normed, stored)
+        edit.replace(normed, edit.replace_call(product, replace(call, x=x, prologue=shared))[-1])
 
     return Match(root=node, rewrite=rewrite)
 
@@ -69,7 +54,7 @@ def match(node: Node) -> Match | None:
     products = list(readers(outputs[0], is_reshape)) if 0 in outputs else []
     if not any(calls(product, Gemm.overload) for product in products):
         return None
-    require_constant_eps(node)
+    require_constant_eps(norm)
     gemms: list[Any] = [as_op(product, Gemm) for product in products]
     takers = [call for call in gemms if _reads_only_as_x(call, outputs[0])]
     whole_rows = all(known(shape(call.x)[1] == shape(norm.x)[-1]) for call in takers)
@@ -82,23 +67,18 @@ def match(node: Node) -> Match | None:
         require(later, "the sum before the norm is used before the product")
 
     def rewrite(edit: Editor) -> None:
-        prologue = _as_prologue(norm)
         for product, call in zip(products, gemms):
             here = edit.at(product)
-            sizes = here.find_sizes(shape(call.x))
-            x = here.reshape(norm.x, sizes)
-            if norm.residual is None:
+            x, residual = (n and here.reshape(n, shape(call.x)) for n in (norm.x, norm.residual))
+            prologue = Prologue(norm=norm.norm, first=norm.first, residual=residual)
+            if residual is None:
                 edit.update(product, x=x, prologue=prologue)
                 continue
-            prologue = dataclasses.replace(prologue, residual=here.reshape(norm.residual, sizes))
-            *results, total = here.op(dataclasses.replace(call, x=x, prologue=prologue))
-            for index, old in outputs_of(product).items():
-                here.replace(old, results[index])
+            *_, total = here.replace_call(product, replace(call, x=x, prologue=prologue))
             if 1 in outputs:
                 here.replace(outputs[1], total)
 
     return Match(root=node, rewrite=rewrite)
 
 
-_NORMS = (*_PROLOGUES, RmsNormDynamicEps)
-RULES = [Rule("linear_norm", Stage.FUSION, tuple(op.overload for op in _NORMS), match)]
+RULES = [Rule("linear_norm", Stage.FUSION, (Normalize.overload,), match)]

@@ -15,7 +15,7 @@ from ntcompile.fx.our_ops import producer
 from ntcompile.fx.search import first_input, users, walk_while
 from ntcompile.fx.sizes import equal, known, static
 from ntcompile.fx.views import is_reshape
-from ntcompile.ops import RmsNorm, Rope
+from ntcompile.ops import Normalize, Rope
 
 
 def _moves_rows(node: Node) -> bool:
@@ -134,15 +134,8 @@ def take_in(edit: Editor, query: Heads, key: Heads) -> dict[str, Any]:
         query, key, fields = rotation
     for name, operand, heads in (("query", "query", query), ("key", "new_key", key)):
         made = heads.before_views()
-        norm = made and producer(made.node, RmsNorm)
-        is_plain = made and norm and norm.residual is None and dtype(norm.x) == compute_dtype
-        if (
-            made
-            and norm
-            and is_plain
-            and fields.setdefault("norm_offset", norm.offset) == norm.offset
-        ):
-            fields |= {f"{name}_eps": norm.eps, f"{name}_weight": norm.weight}
-            heads = Heads(norm.x, made.arrange)
+        call = made and producer(made.node, Normalize)
+        if made and call and call.is_plain and not call.residual and dtype(call.x) == compute_dtype:
+            fields[f"{name}_norm"], heads = call.norm, Heads(call.x, made.arrange)
         fields[operand] = heads.arrange(edit, heads.node)
     return fields

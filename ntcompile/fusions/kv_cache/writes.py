@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +11,11 @@ import sympy
 import torch
 from torch.fx import Node
 
+from ntcompile.fx.algebra import either_order
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.indices import formula
-from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy, scalar, stored_number
 from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
@@ -92,9 +92,7 @@ def _simplified(write: Write) -> Write:
     assert write.position is not None
     position = skip_while(write.position, is_reshape)
     write.position = position
-    for steps, first in itertools.permutations(
-        operands(position) if calls(position, aten.add) else [], 2
-    ):
+    for steps, first in either_order(position, aten.add):
         if not (is_tensor(steps) and is_tensor(first)) or dtype(first) != dtype(position):
             continue
         is_one = known(value(first).numel() == 1) and value(first).device == value(position).device

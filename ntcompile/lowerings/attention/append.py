@@ -19,6 +19,7 @@ from ntcompile.lowerings.attention.new_token import (
     table_row,
     write,
 )
+from ntcompile.lowerings.binding import Binding
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import CachedAttention
 from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands
@@ -46,7 +47,7 @@ def arrangement(config: AppendConfig, tensors: Operands) -> Operands:
     for name, tensor in tensors.items():
         if name in tiles:
             arranged[name] = tiled(tensor, *tiles[name]).squeeze((2, 3))
-        elif name.endswith("weight"):
+        elif name.startswith("norm"):
             arranged[name] = broadcast(tiled(tensor, 1, config.key_size), arranged["new_key"].shape)
         else:
             arranged[name] = as_pointer(tensor)
@@ -54,9 +55,8 @@ def arrangement(config: AppendConfig, tensors: Operands) -> Operands:
 
 
 def application(
-    config, new_key, new_value, prepared, query, key, value, position,
-    query_weight, key_weight, cos, sin, query_eps, key_eps,
-) -> None:  # fmt: skip
+    config, new_key, new_value, prepared, query, key, value, position, cos, sin
+) -> None:
     pdl_launch_dependents(config)
     pdl_wait(config)
     batch = new_key.offsets(0)
@@ -66,12 +66,12 @@ def application(
     cosines = table_row(config, cos, batch, token)
     sines = table_row(config, sin, batch, token)
     heads = ntl.arange(0, config.kv_heads)[:, None]
-    keys = prepare(config, new_key, config.kv_heads, key_weight, key_eps, cosines, sines)
+    keys = prepare(config, new_key, config.kv_heads, config.key_norm, cosines, sines)
     values = new_value
     write(key, config.paged, batch, heads, slot, keys, config.key_size)
     write(value, config.paged, batch, heads, slot, values, config.value_size)
     if query is not None:
-        prepared = prepare(config, query, config.heads, query_weight, query_eps, cosines, sines)
+        prepared = prepare(config, query, config.heads, config.query_norm, cosines, sines)
     assert_inside(position, slot, slots)
 
 
@@ -90,10 +90,10 @@ KERNEL = Kernel(
 
 def append(gpu: DeviceInfo, call: CachedAttention[Tensor]) -> tuple[Launch, Tensor]:
     """The launch, and the queries to attend with."""
-    operands, fields = new_token_arguments(call)
+    operands, fields = new_token_arguments(binding := Binding(), call)
     batch, heads, tokens, size = call.query.shape
     query = call.query
-    if call.cos is not None or call.query_eps is not None:
+    if call.cos is not None or call.query_norm is not None:
         query = query.new_empty((batch, tokens, heads, size)).transpose(1, 2)
         operands |= {"query": call.query, "prepared": query}
     for name in operands.keys() & {"prepared", "query", "new_key", "new_value"}:
@@ -108,4 +108,4 @@ def append(gpu: DeviceInfo, call: CachedAttention[Tensor]) -> tuple[Launch, Tens
         num_warps=power_of_two(heads * size // _ELEMENTS_PER_WARP, most=16),
         pdl=gpu.has_pdl and batch * tokens <= gpu.num_sms,
     )
-    return KERNEL(config, **operands, key=call.key, value=call.value), query
+    return KERNEL(config, binding.tensors, **operands, key=call.key, value=call.value), query

@@ -59,23 +59,18 @@ def arrangement(config: DecodeConfig, tensors: Operands) -> Operands:
         "split_max": of_split("split_max"),
         "split_sum": of_split("split_sum"),
     }
-    common = {
-        "query": lambda: tiled(tensors["query"].flatten(2, 4), config.block_m, config.key_size),
-        "key": lambda: looped(tiled(tensors["key"], config.block_n, config.key_size), 2),
-        "value": lambda: looped(tiled(tensors["value"], config.block_n, config.value_size), 2),
-        "mask": lambda: looped(
-            tiled(tensors["mask"].flatten(2, 4), config.block_m, config.block_n), 3
-        ),
-        "new_key": lambda: tiled(tensors["new_key"], 1, config.key_size),
-        "new_value": lambda: tiled(tensors["new_value"], 1, config.value_size),
-        "query_weight": lambda: tiled(tensors["query_weight"], 1, config.key_size),
-        "key_weight": lambda: tiled(tensors["key_weight"], 1, config.key_size),
-    }
     grid = arranged["split_max"].shape
     for name in tensors.keys() - arranged.keys():
-        arranged[name] = (
-            broadcast(common[name](), grid) if name in common else as_pointer(tensors[name])
-        )
+        tensor, size = tensors[name], config.value_size if "value" in name else config.key_size
+        if name == "query":
+            tiles = tiled(tensor.flatten(2, 4), config.block_m, size)
+        elif name in ("key", "value"):
+            tiles = looped(tiled(tensor, config.block_n, size), 2)
+        elif name == "mask":
+            tiles = looped(tiled(tensor.flatten(2, 4), config.block_m, config.block_n), 3)
+        else:
+            tiles = tiled(tensor, 1, size) if name.startswith(("new_", "norm")) else None
+        arranged[name] = as_pointer(tensor) if tiles is None else broadcast(tiles, grid)
     return arranged
 
 
@@ -100,8 +95,8 @@ def _write(
 
 def application(
     config, split_max, split_sum, split_acc, query, key, value, mask, block_mask,
-    new_key, new_value, position, query_weight, key_weight, cos, sin,
-    query_eps, key_eps, scale, softcap, fill, lower, upper, key_pool, value_pool, page_table,
+    new_key, new_value, position, cos, sin,
+    scale, softcap, fill, lower, upper, key_pool, value_pool, page_table,
 ) -> None:  # fmt: skip
     batch = split_max.offsets(0)
     head = split_max.offsets(1)
@@ -133,8 +128,8 @@ def application(
         values = new_value
         cosines = table_row(config, cos, batch, 0)
         sines = table_row(config, sin, batch, 0)
-        keys = prepare(config, new_key, 1, key_weight, key_eps, cosines, sines)
-        prepared = prepare(config, queries, config.block_m, query_weight, query_eps, cosines, sines)
+        keys = prepare(config, new_key, 1, config.key_norm, cosines, sines)
+        prepared = prepare(config, queries, config.block_m, config.query_norm, cosines, sines)
         queries = rounded(prepared, key)
         # Each program of a head writes the same bits before it reads, so none waits for another.
         if page_table is None:

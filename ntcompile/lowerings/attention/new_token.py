@@ -9,15 +9,12 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.attention.paging import row_address
+from ntcompile.lowerings.binding import Binding
 from ntcompile.ops import Attention, CachedAttention
-from ntcompile.ops.arithmetic import Tile, f32, rms_norm
+from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.runtime import Config, Operands
 
-SHAPES = {
-    "position": "batch queries",
-    **dict.fromkeys(("query_weight", "key_weight"), "_ K"),
-    **dict.fromkeys(("cos", "sin"), "batch queries TABLE"),
-}
+SHAPES = {"position": "batch queries", **dict.fromkeys(("cos", "sin"), "batch queries TABLE")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,25 +24,24 @@ class NewTokenConfig(Config):
     rotated: int = 0
     table_size: int = 0
     interleaved: bool = False
-    norm_offset: float = 0.0
+    query_norm: Any = None
+    key_norm: Any = None
     consecutive: bool = False
 
 
-def new_token_arguments(call: Attention[Tensor]) -> tuple[Operands, dict[str, Any]]:
+def new_token_arguments(
+    binding: Binding, call: Attention[Tensor]
+) -> tuple[Operands, dict[str, Any]]:
     """The operands and the config fields of the step before the attention."""
     batch, _, tokens, head_size = call.query.shape
     fields: dict[str, Any] = {"head_size": head_size}
     if not isinstance(call, CachedAttention):
         return {}, fields
-    operands = {
-        name: getattr(call, name) for name in ("new_key", "new_value", "query_eps", "key_eps")
-    }
+    operands = {"new_key": call.new_key, "new_value": call.new_value}
     if call.position is not None:
         operands["position"] = call.position.expand(batch, tokens)
-    for name in ("query_weight", "key_weight"):
-        if (weight := getattr(call, name)) is not None:
-            operands[name] = weight[None]
-    fields |= {"norm_offset": call.norm_offset, "consecutive": call.consecutive and tokens > 1}
+    fields |= {"query_norm": binding.norm(call.query_norm), "key_norm": binding.norm(call.key_norm)}
+    fields["consecutive"] = call.consecutive and tokens > 1
     if call.cos is not None and call.sin is not None:
         for name, table in (("cos", call.cos), ("sin", call.sin)):
             operands[name] = table.expand(batch, 1, tokens, -1)[:, 0]
@@ -67,12 +63,10 @@ def table_row(config: Any, table: Tile, batch: Tile, token: Tile) -> Tile:
     return f32(ntl.load(row + entries * table.source.stride(2), mask=inside, other=0))[None, :]
 
 
-def prepare(
-    config: Any, heads: Tile, rows: int, weight: Tile, eps: Tile, cos: Tile, sin: Tile
-) -> Tile:
+def prepare(config: Any, heads: Tile, rows: int, norm: Any, cos: Tile, sin: Tile) -> Tile:
     values = f32(heads)
-    if eps is not None:
-        values = rms_norm(values, config.head_size, eps, weight, config.norm_offset)
+    if norm is not None:
+        values, _ = norm.apply(values, config.head_size)
     if cos is None:
         return values
     elements = ntl.arange(0, config.key_size)[None, :]

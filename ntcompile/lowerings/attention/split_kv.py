@@ -20,6 +20,7 @@ from ntcompile.lowerings.attention.decode import KERNEL, DecodeConfig
 from ntcompile.lowerings.attention.grid import attending_operands
 from ntcompile.lowerings.attention.merge import merge
 from ntcompile.lowerings.attention.new_token import new_token_arguments
+from ntcompile.lowerings.binding import Binding
 from ntcompile.ops import Attention
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, has_aligned_rows
@@ -34,7 +35,7 @@ def lower_few_queries(
     gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
 ) -> Candidates:
     batch, heads, queries, head_size = call.query.shape
-    operands, fields = new_token_arguments(call)
+    operands, fields = new_token_arguments(binding := Binding(), call)
     operands |= paging.operands(call)
     call = paging.by_row(call)
     _, kv_heads, keys, value_size = call.value.shape
@@ -65,7 +66,7 @@ def lower_few_queries(
     if "page_table" in operands and not has_room and num_stages == 3:
         config = _for_many_paged_rows(config, keys)
     for smaller in shrinking(config):
-        yield _split_and_merge(gpu, call, outputs, gpu.tuned(smaller), operands)
+        yield _split_and_merge(gpu, call, outputs, gpu.tuned(smaller), binding, operands)
 
 
 def _for_many_paged_rows(config: DecodeConfig, keys: int) -> DecodeConfig:
@@ -82,6 +83,7 @@ def _split_and_merge(
     call: Attention[Tensor],
     outputs: list[Tensor],
     config: DecodeConfig,
+    binding: Binding,
     operands: Operands,
 ) -> Steps:
     batch, heads, queries, _ = call.query.shape
@@ -104,6 +106,6 @@ def _split_and_merge(
         }
 
     return [
-        KERNEL(config, **parts(batch, kv_heads, rows), **operands),
+        KERNEL(config, binding.tensors, **parts(batch, kv_heads, rows), **operands),
         *merge(gpu, call, outputs, parts(batch, heads, queries)),
     ]

@@ -17,6 +17,7 @@ from ntcompile.lowerings.arranging import (
     power_of_two,
     tiled,
 )
+from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.experts import grouping
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
@@ -25,7 +26,6 @@ from ntcompile.lowerings.experts.stacks import (
     expert_of,
     finish,
 )
-from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot
 from ntcompile.lowerings.row_tiles import row_tile

@@ -13,6 +13,7 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, broadcast, looped, power_of_two, tiled
+from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.experts.router import SHAPES, Router
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
@@ -21,7 +22,6 @@ from ntcompile.lowerings.experts.stacks import (
     expert_of,
     finish,
 )
-from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.weight_tiles import partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Experts, Route

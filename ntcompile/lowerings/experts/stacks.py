@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, looped, tiled
-from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue
+from ntcompile.lowerings.binding import Binding, apply_epilogue
 from ntcompile.lowerings.gemm.weight_tiles import WeightConfig, bind_weight
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.gemm.gemm import Projection

@@ -8,7 +8,7 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.lowerings.binding import Binding
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.matmul_nnz import Count
 from ntcompile.runtime import Symbol

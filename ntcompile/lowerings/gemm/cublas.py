@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import power_of_two
+from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm import dequantize
-from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.output import (
     OutputConfig,
     arrange_output,

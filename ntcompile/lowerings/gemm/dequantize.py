@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, looped, power_of_two, tiled
-from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.lowerings.binding import Binding
 from ntcompile.lowerings.gemm.weight_tiles import WeightConfig, bind_weight
 from ntcompile.ops import Dequantize
 from ntcompile.ops.gemm.quantised import Quantised

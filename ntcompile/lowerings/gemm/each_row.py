@@ -6,7 +6,7 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.gemm.binding import apply_epilogue
+from ntcompile.lowerings.binding import apply_epilogue
 from ntcompile.lowerings.gemm.scaled_sums import is_unsound, row_sums, without_padding
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.streams import load_epilogue, real_outputs

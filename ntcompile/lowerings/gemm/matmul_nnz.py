@@ -10,8 +10,8 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
+from ntcompile.lowerings.binding import Binding
 from ntcompile.lowerings.gemm import cublas, persistent, tiled
-from ntcompile.lowerings.gemm.binding import Binding
 from ntcompile.lowerings.gemm.output import counting_fields
 from ntcompile.ops import MatmulNnz
 from ntcompile.runtime import Candidates, DeviceInfo, TorchCall, has_aligned_rows, lowers

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_pointer, broadcast, tiled
-from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
+from ntcompile.lowerings.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.counts import BoundCount, add_count, bind_count
 from ntcompile.ops import MatmulNnz
 from ntcompile.ops.arithmetic import Tile, f32, rounded

@@ -9,7 +9,7 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_pointer
-from ntcompile.lowerings.gemm.binding import apply_epilogue
+from ntcompile.lowerings.binding import apply_epilogue
 from ntcompile.lowerings.gemm.counts import add_count
 from ntcompile.lowerings.gemm.output import round_tile
 from ntcompile.lowerings.gemm.tiled import SHAPES, TiledConfig

@@ -10,7 +10,7 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.gemm.binding import apply_epilogue
+from ntcompile.lowerings.binding import apply_epilogue
 from ntcompile.lowerings.gemm.each_row import inputs_of, load_tiles, step_sums
 from ntcompile.lowerings.gemm.scaled_sums import is_unsound, without_padding
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig

@@ -10,7 +10,7 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.gemm.binding import apply_epilogue
+from ntcompile.lowerings.binding import apply_epilogue
 from ntcompile.lowerings.gemm.scaled_sums import (
     add_scaled_dot,
     is_dot_unsound,

@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, power_of_two, tiled
-from ntcompile.lowerings.gemm.binding import Binding, apply_epilogue, load_operands
+from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
 from ntcompile.lowerings.pdl import pdl_wait
 from ntcompile.ops import Gemm

@@ -11,7 +11,7 @@ import ninetoothed.language as ntl
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.gemm.binding import Binding, BoundEpilogue
+from ntcompile.lowerings.binding import Binding, BoundEpilogue
 from ntcompile.lowerings.gemm.skinny_tiles import SkinnyConfig
 from ntcompile.lowerings.gemm.weight_tiles import Matrix, bind_weight
 from ntcompile.ops import Gemm
@@ -91,7 +91,7 @@ class _Binder(Binding):
         )
         self.m = "_" if config.block_m == 1 else "m"
         self.xs = [self.operand(call.x[part], f"{self.m} K", "x") for part in self.parts]
-        prologue = call.prologue and call.prologue.writing_to(further)
+        prologue = call.prologue and replace(call.prologue, output=next(iter(further), None))
         self.prologues: list[Any] = [
             prologue and self._prologue(prologue, part) for part in self.parts
         ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 
 from ntcompile.lowerings.arranging import broadcast, looped, tiled
-from ntcompile.lowerings.gemm.binding import apply_epilogue, load_operands
+from ntcompile.lowerings.binding import apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output, store_tile
 from ntcompile.ops.arithmetic import dot
 from ntcompile.runtime import Kernel, Operands

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, evict_first
-from ntcompile.lowerings.gemm.binding import Binding
+from ntcompile.lowerings.binding import Binding
 from ntcompile.ops.arithmetic import Tile, dot, f32
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import Config, Operands, Symbol

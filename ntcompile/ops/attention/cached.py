@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ntcompile.ops.attention.attention import Attention
 from ntcompile.ops.base import operator
-from ntcompile.ops.norm import normalise
+from ntcompile.ops.norm import Norm
 from ntcompile.ops.parts import T
 from ntcompile.ops.rope import rotate
 
@@ -17,7 +17,7 @@ from ntcompile.ops.rope import rotate
 class CachedAttention(Attention[T]):
     """Write a new token for each query to the caches `key` and `value`, then attend to them.
 
-    `query` and `new_key` are first RMS-normalised, if they have an eps. If there are tables, the
+    `query` and `new_key` first go through their norms, if any. If there are tables, the
     first `rotated` elements of each head, or all, are then rotated. The tables broadcast to
     `[batch, 1, tokens, width or width / 2]`, and `position` to `[batch, tokens]`. If `consecutive`,
     each token's place among the new ones is added to its position. No position is the last slot.
@@ -31,11 +31,8 @@ class CachedAttention(Attention[T]):
     new_key: T
     new_value: T
     position: T | None
-    query_eps: float | None = None
-    query_weight: T | None = None
-    key_eps: float | None = None
-    key_weight: T | None = None
-    norm_offset: float = 0.0
+    query_norm: Norm[T] | None = None
+    key_norm: Norm[T] | None = None
     cos: T | None = None
     sin: T | None = None
     interleaved: bool = False
@@ -47,11 +44,8 @@ class CachedAttention(Attention[T]):
         """The attention that follows the writes."""
         return replace(Attention(**self.fields_of(Attention)), query=query)
 
-    def _prepared(
-        self: CachedAttention[Tensor], x: Tensor, weight: Tensor | None, eps: float | None
-    ) -> Tensor:
-        if eps is not None:
-            x = normalise(x, weight, eps, self.norm_offset)
+    def _prepared(self: CachedAttention[Tensor], x: Tensor, norm: Norm[Tensor] | None) -> Tensor:
+        x = x if norm is None else norm.reference(x)
         if self.cos is not None and self.sin is not None:
             width, pairs = self.rotated or x.shape[-1], (self.interleaved, self.interleaved)
             x = torch.cat([rotate(x[..., :width], self.cos, self.sin, *pairs), x[..., width:]], -1)
@@ -65,12 +59,12 @@ class CachedAttention(Attention[T]):
         slots = first + torch.arange(tokens, device=self.key.device) * self.consecutive
         if self.page_table is not None:
             rows, slots = slots // self.key.shape[2], slots % self.key.shape[2]
-        new_key = self._prepared(self.new_key, self.key_weight, self.key_eps)
+        new_key = self._prepared(self.new_key, self.key_norm)
         for cache, new in ((self.key, new_key), (self.value, self.new_value)):
             if self.rolls:
                 cache.copy_(cache.roll(-1, 2))
             cache[rows, :, slots] = new.transpose(1, 2)
-        return self.attention(self._prepared(self.query, self.query_weight, self.query_eps))
+        return self.attention(self._prepared(self.query, self.query_norm))
 
     def reference(self: CachedAttention[Tensor]) -> list[Tensor]:
         return self.write().reference()

@@ -6,7 +6,6 @@ which must draw the same mask, though an attention may be fused in only one of t
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from torch.fx import Node
 
 from ntcompile._compat import inductor
 from ntcompile._compat.fx import faking
-from ntcompile.fx.algebra import close, scaled
+from ntcompile.fx.algebra import close, either_order, scaled
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, value
 from ntcompile.fx.rule import Match, Rule, Stage
@@ -41,7 +40,7 @@ class Dropout(NamedTuple):
 
     def undone(self, grad: Any) -> Node | None:
         """The gradient of `result`, if `grad` is that of the weights."""
-        for inner, factors in itertools.permutations(operands(grad) * calls(grad, aten.mul), 2):
+        for inner, factors in either_order(grad, aten.mul):
             if not is_tensor(factors):
                 continue
             factor, flags = scaled(factors)

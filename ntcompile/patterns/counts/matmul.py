@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from ntcompile.fx.algebra import square_of
+from ntcompile.fx.algebra import either_order, square_of
 from ntcompile.fx.matmuls import Matmul
-from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, shape
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, shape
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, search, walk_while
@@ -60,7 +59,7 @@ def _affine(node: Node) -> Matmul | None:
     if matmul := Matmul.of(node):
         require(not matmul.is_scaled, "the product is scaled")
         return matmul
-    for product, bias in itertools.permutations(operands(node) * calls(node, aten.add), 2):
+    for product, bias in either_order(node, aten.add):
         if (matmul := Matmul.of(_rows(product))) and not matmul.bias and is_tensor(bias):
             added = "what is added to the product"
             require(dtype(node) == dtype(product), f"{added} has a wider type")
@@ -93,7 +92,7 @@ def _ungated(y: Node) -> Counted | None:
 def read_product(y: Node) -> Counted | None:
     if product := _ungated(y):
         return product
-    for gate, factor in itertools.permutations(operands(y) * calls(y, aten.mul), 2):
+    for gate, factor in either_order(y, aten.mul):
         is_whole = all(is_tensor(n) and equal(shape(n), shape(y)) for n in (gate, factor))
         if is_whole and (product := _ungated(_exact(gate))) and product.is_rectified:
             return product._replace(factor=factor)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from ntcompile.fx.algebra import either_order
 from ntcompile.fx.checks import require_supported
 from ntcompile.fx.layouts import Layout, gather_before, generic_shape, moved_from
-from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, operands, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import flat
 from ntcompile.patterns.dequantize.formula import Formula, Step, operand_layout, read_formula
@@ -66,7 +66,7 @@ class Reader:
 
     def _split(self, node: Node, operator: Any) -> tuple[Node, Node | None]:
         """The product and the operand, if `node` combines the two by `operator`."""
-        for data, operand in itertools.permutations(operands(node) * calls(node, operator), 2):
+        for data, operand in either_order(node, operator):
             if is_tensor(data) and is_tensor(operand) and _leads_to_a_product(data):
                 return flat(data), operand
         return node, None

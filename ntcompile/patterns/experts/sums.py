@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import NamedTuple
 
 from torch.fx import Node
 
+from ntcompile.fx.algebra import either_order
 from ntcompile.fx.layouts import generic_shape
 from ntcompile.fx.nodes import aten, calls, operands, reduced_dims, value
 from ntcompile.fx.rule import Decline, require
@@ -43,7 +43,7 @@ class WeightedSum(NamedTuple):
 
 def _factors(terms: Node, sizes: tuple[int, int, int]) -> tuple[Node, Node]:
     """The results and the shares that `terms` is the product of."""
-    for results, factor in itertools.permutations(operands(terms) * calls(terms, aten.mul), 2):
+    for results, factor in either_order(terms, aten.mul):
         shares = repeating(broadcast_sources(factor, terms), sizes, repeated=2)
         if shares is not None and count(results) == count(terms):
             return results, shares

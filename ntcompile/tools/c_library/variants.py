@@ -13,9 +13,10 @@ from ntcompile.errors import UsageError
 from ntcompile.lowerings import activation, norm, rope
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.attention import prefill
+from ntcompile.lowerings.binding import Binding
 from ntcompile.lowerings.gemm import tiled
-from ntcompile.lowerings.gemm.binding import Binding
 from ntcompile.lowerings.gemm.counts import BoundCount
+from ntcompile.ops import Norm
 from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
 from ntcompile.ops.gemm.epilogues import Activate, Add
 from ntcompile.ops.matmul_nnz import Count
@@ -89,7 +90,8 @@ class Variant:
 
 
 def _rms_norm(_: Variant) -> Any:
-    config = norm.RmsNormConfig(block_m=1, block_n=2048, one_chunk=False, offset=0.0)
+    operands: Any = {name: Symbol(name) for name in ("weight", "eps")}
+    config = norm.NormConfig(block_m=1, block_n=2048, one_chunk=False, norm=Norm(**operands))
     rows = ("rows", "width")
     return norm.KERNEL, config, {"output": rows, "x": rows, "weight": (1, "width"), "eps": ()}
 

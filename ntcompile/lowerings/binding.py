@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ntcompile.ops import Norm
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.gemm.epilogues import Epilogue, LowRank
 from ntcompile.ops.gemm.gemm import Projection
@@ -44,12 +45,19 @@ class Binding:
     """The operands that parts add to one launch."""
 
     def __init__(self) -> None:
-        self.tensors: dict[Symbol, Tensor] = {}
+        self.tensors: dict[Symbol, Any] = {}
 
-    def operand(self, tensor: Tensor, shape: str, role: str) -> Symbol:
+    def operand(self, tensor: Tensor | float, shape: str, role: str) -> Symbol:
         symbol = Symbol(f"{role}{len(self.tensors)}", shape)
         self.tensors[symbol] = tensor
         return symbol
+
+    def norm(self, norm: Norm[Tensor] | None) -> Any:
+        """Each operand becomes a row. One kernel serves every eps, and every dtype."""
+        if norm is None:
+            return None
+        bound = norm.map(lambda row: self.operand(row[None], "_ _", "norm"))
+        return replace(bound, eps=self.operand(norm.eps, "", "eps"), dtype=None)
 
     def epilogue(
         self,
