@@ -27,7 +27,7 @@ from ntcompile.ops import (
     Sample,
 )
 from ntcompile.ops.attention.attention import Attending
-from ntcompile.ops.gemm.epilogues import Activate, Add, Clamp, LowRank, Multiply
+from ntcompile.ops.gemm.epilogues import Activate, Add, Clamp, LowRank, Multiply, Square
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.integers import Integers, TilePacked
 from ntcompile.ops.gemm.prologues import Prologue
@@ -195,11 +195,11 @@ RELU = Activate("relu")
 @cases(
     plain={},
     relu={"bias": True, "relu": True, "counts": (Count(">"),)},
-    relu_squared={"bias": True, "relu": True, "squared": True, "keep_unsquared": True},
+    relu_squared={"bias": True, "relu": True, "squared": True, "keep_rounded": True},
     magnitude={"counts": (Count(">", 0.5, absolute=True), Count(negated=True, per="row"))},
     zeros_in_all={"relu": True, "counts": (Count(negated=True, per="all"),)},
     large_in_all={"sizes": (1300, 1416, 72), "counts": (Count("<=", per="all"),)},
-    gated={"relu": True, "squared": True, "keep_unsquared": True, "gated": True},
+    gated={"relu": True, "squared": True, "keep_rounded": True, "gated": True},
     large_gated={"sizes": (1300, 1416, 72), "relu": True, "gated": True},
     residual={"bias": True, "residual": True},
     large={"sizes": (1300, 1416, 72), "bias": True, "relu": True, "residual": True},
@@ -208,7 +208,7 @@ RELU = Activate("relu")
         "sizes": (1300, 1416, 72),
         "relu": True,
         "squared": True,
-        "keep_unsquared": True,
+        "keep_rounded": True,
     },
     one_row={"sizes": (1, 70, 33)},
     no_rows={"sizes": (0, 70, 33)},
@@ -222,18 +222,21 @@ def matmul_nnz(
     relu=False,
     residual=False,
     gated=False,
+    squared=False,
     **options,
 ):
-    m, n, k = sizes
+    (m, n, k), after_rounding = sizes, (Square(),) * squared
     if gated:
         mask, thresholds = randn(m) > 0, randn(n, dtype=dtype)
         counts = Count("<=", thresholds, row_weights=mask), Count(per="row", row_weights=mask * 3)
-        options |= {"counts": counts, "gating": (Multiply(randn(m, n, dtype=dtype)),)}
+        options["counts"] = counts
+        after_rounding += (Multiply(randn(m, n, dtype=dtype)),)
     shapes = [(n,)] * bias + [(m, n)] * residual
     return MatmulNnz(
         a=laid_out(layout if m < 1000 else None, m, k, dtype=dtype),
         b=laid_out(layout, k, n, dtype=dtype, scale=k**-0.5),
         epilogue=(*(Add(randn(*shape, dtype=dtype)) for shape in shapes), *[RELU] * relu),
+        after_rounding=after_rounding,
         **options,
     )
 

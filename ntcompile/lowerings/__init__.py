@@ -11,4 +11,4 @@ from ntcompile.lowerings import (
 )
 from ntcompile.lowerings.attention import backward, block_mask, forward
 from ntcompile.lowerings.experts import experts, router
-from ntcompile.lowerings.gemm import gemm, matmul_nnz
+from ntcompile.lowerings.gemm.policy import gemm, matmul_nnz

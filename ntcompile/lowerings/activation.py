@@ -60,4 +60,4 @@ def lower(gpu: DeviceInfo, call: GatedActivation[Tensor], outputs: list[Tensor])
         up_shift=call.up_shift,
     )
     limits = {"gate_max": call.gate_max, "up_min": call.up_min, "up_max": call.up_max}
-    yield [KERNEL(gpu.tuned(config), output=output, gate=gate, up=up, **limits)]
+    yield [KERNEL(gpu.tuned("gate", config), output=output, gate=gate, up=up, **limits)]

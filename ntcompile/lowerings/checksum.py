@@ -37,5 +37,5 @@ KERNEL = Kernel("checksum", arrangement, application, sums="spans", words="lengt
 
 @lowers(Checksum)
 def lower(gpu: DeviceInfo, call: Checksum[Tensor], outputs: list[Tensor]) -> Candidates:
-    config = ChecksumConfig(block=SPAN if gpu.interpreted else 8192, num_warps=8)
+    config = ChecksumConfig(block=gpu.coarsened(8192, SPAN), num_warps=8)
     yield [KERNEL(config, sums=outputs[0], words=call.words)]

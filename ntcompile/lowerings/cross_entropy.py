@@ -32,6 +32,7 @@ from ntcompile.runtime import (
 )
 
 _CHUNK_BYTES = 1 << 30
+# The interpreter's chunks, so that small tests have several.
 _INTERPRETER_ROWS = 32
 # Each chunk that cuBLAS adds to the weight's gradient rounds it. More than these add up in float32.
 _CHUNKS_IN_PLACE = 4
@@ -177,9 +178,9 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
     totals = {n: torch.empty_like(grads[n], dtype=torch.float32) for n in widened if n in grads}
     # Long rows take an SM each, so that L2 holds more of them until the second pass.
     widest = 16384 if classes > 1 << 16 else 8192
-    block_n = power_of_two(stride, most=256 if gpu.interpreted else widest)
+    block_n = power_of_two(stride, most=widest)
     config = CrossEntropyConfig(
-        block_m=_INTERPRETER_ROWS if gpu.interpreted else 1,
+        block_m=gpu.coarsened(1, _INTERPRETER_ROWS),
         block_n=block_n,
         num_warps=power_of_two(block_n // 512),
         registers=64,

@@ -6,7 +6,7 @@ import functools
 
 from torch import Tensor
 
-from ntcompile.lowerings.gemm.cublas import addmm
+from ntcompile.lowerings.gemm.kernels.cublas import addmm
 from ntcompile.runtime import Steps, TorchCall
 
 # Wide loads, and cuBLAS's fastest kernels, need aligned rows. A vocabulary of 50,257 has none.

@@ -104,4 +104,6 @@ def lower(gpu: DeviceInfo, call: Normalize[Tensor], outputs: list[Tensor]) -> Ca
         norm=binding.norm(call.norm),
         first=binding.norm(call.first),
     )
-    yield [KERNEL(gpu.tuned(config), binding.tensors, **dict(zip(_BY_ROW, by_row)), rstd=rstd)]
+    yield [
+        KERNEL(gpu.tuned("norm", config), binding.tensors, **dict(zip(_BY_ROW, by_row)), rstd=rstd)
+    ]

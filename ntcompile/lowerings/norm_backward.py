@@ -27,7 +27,7 @@ class NormBackwardConfig(Config):
     block_m: int
     block_n: int
     # The tiles that a program takes in turn.
-    rounds: int
+    steps: int
 
 
 def arrangement(config: NormBackwardConfig, tensors: Operands) -> Operands:
@@ -35,7 +35,7 @@ def arrangement(config: NormBackwardConfig, tensors: Operands) -> Operands:
     weight = tiled(tensors.pop("weight"), 1, config.block_n)
     for name, tensor in tensors.items():
         tiles = tiled(tensor.flatten(0, tensor.ndim - 1), config.block_m, config.block_n)
-        arranged[name] = tiled(tiles, config.rounds, 1)
+        arranged[name] = tiled(tiles, config.steps, 1)
     return arranged | {"weight": broadcast(weight, arranged["partials"].shape)}
 
 
@@ -44,7 +44,7 @@ def application(
 ) -> None:
     width, weights = x.source.shape[-1], f32(weight)
     acc = ntl.zeros((config.block_m, config.block_n), ntl.float32)
-    for turn in ntl.range(0, config.rounds, num_stages=config.num_stages):
+    for turn in ntl.range(0, config.steps, num_stages=config.num_stages):
         values, upstream = f32(x[turn, 0]), f32(grad[turn, 0])
         for more in (second_grad, third_grad):
             if more is not None:
@@ -55,7 +55,7 @@ def application(
         mean = ntl.sum(scaled * values, 1)[:, None] * factor / width
         normed = values * factor
         x_grad[turn, 0] = passed + factor * (scaled - normed * mean)
-        first = (ntl.program_id(0) * config.rounds + turn) * config.block_m
+        first = (ntl.program_id(0) * config.steps + turn) * config.block_m
         inside = ntl.arange(0, config.block_m)[:, None] < rows - first
         acc += ntl.where(inside, upstream * normed, 0.0)  # Without an eps, the padding is NaN.
     partials = ntl.sum(acc, 0)[None, :]
@@ -101,12 +101,12 @@ def lower(gpu: DeviceInfo, call: RmsNormBackward[Tensor], outputs: list[Tensor])
     rows, block_n = call.x.numel() // width, power_of_two(width)
     tile: Any = row_tile(gpu, rows, block_n) | {"block_n": block_n, "pdl": False}
     tiles = triton.cdiv(rows, tile["block_m"])
-    rounds = power_of_two(triton.cdiv(tiles, _PROGRAMS_PER_SM * gpu.num_sms))
-    partials = call.x.new_empty((triton.cdiv(tiles, rounds), width), dtype=torch.float32)
+    steps = power_of_two(triton.cdiv(tiles, _PROGRAMS_PER_SM * gpu.num_sms))
+    partials = call.x.new_empty((triton.cdiv(tiles, steps), width), dtype=torch.float32)
 
     by_row = as_rows([outputs[0], call.x, call.residual_grad, *call.output_grads], call.order)
     operands = dict(zip(_BY_ROW, by_row), weight=call.weight[None], eps=call.eps, rows=rows)
-    config = NormBackwardConfig(**tile, rounds=rounds)
+    config = NormBackwardConfig(**tile, steps=steps)
     total = SUM(ColumnSumConfig(pdl=gpu.has_pdl), total=outputs[1], partials=partials)
     for num_stages in (3, 1):
         yield [KERNEL(replace(config, num_stages=num_stages), partials=partials, **operands), total]

@@ -109,4 +109,4 @@ def lower(gpu: DeviceInfo, call: Rope[Tensor], outputs: list[Tensor]) -> Candida
         interleaved_out=call.interleaved_out,
         interleaved_tables=interleaved_tables,
     )
-    yield [KERNEL(gpu.tuned(config), **operands, q_rows=rows if len(outputs) > 1 else None)]
+    yield [KERNEL(gpu.tuned("rope", config), **operands, q_rows=rows if len(outputs) > 1 else None)]

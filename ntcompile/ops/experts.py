@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.ops.base import CompositeOp, operator, widen
-from ntcompile.ops.gemm.epilogues import Epilogue, reference_of
+from ntcompile.ops.gemm.epilogues import Add, Epilogue, reference_of
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.ops.parts import T, map_operands
@@ -43,6 +43,10 @@ class Experts(CompositeOp[T]):
     dtype: torch.dtype
     dot_dtype: torch.dtype
 
+    @property
+    def down_projection(self) -> Projection[T]:
+        return Projection(self.down, () if self.down_bias is None else (Add(self.down_bias),))
+
     def allocate(self: Experts[Tensor]) -> list[Tensor]:
         return [self.x.new_empty((self.x.shape[0], self.down.shape[1]), dtype=self.dtype)]
 
@@ -58,8 +62,7 @@ class Experts(CompositeOp[T]):
             gate = reference_of(up.inner.epilogue, both[..., self.gate_parity])
             steps = map_operands(up.epilogue, lambda v: gate if v is up.inner else v, Projection)
             hidden = reference_of(steps, both[..., 1 - self.gate_parity])
-        result = hidden @ self.down.map(own).reference().to(hidden.dtype).T
-        return result if self.down_bias is None else result + own(self.down_bias)
+        return self.down_projection.map(own).reference(hidden)
 
     def reference(self: Experts[Tensor]) -> list[Tensor]:
         """Every expert takes every token, so that nothing waits for the GPU."""

@@ -53,29 +53,27 @@ class Count(Part[T]):
 class MatmulNnz(CompositeOp[T]):
     """`y = epilogue(a @ b)`, and then each of its `counts`.
 
-    If it is `squared` or has a `gating`, that is rounded to the operands' dtype, and `y` is what
-    those two steps make of it in `dtype`. `keep_unsquared` adds the value before them as a last
-    output, for a backward pass.
+    With steps `after_rounding`, that is rounded to the operands' dtype, and `y` is what they make
+    of it in `dtype`. `keep_rounded` adds the value before them as a last output, for a backward.
     """
 
     a: T
     b: T
     epilogue: tuple[Epilogue[T], ...] = ()
     counts: tuple[Count[T], ...] = (Count(),)
-    squared: bool = False
-    gating: tuple[Epilogue[T], ...] = ()
-    keep_unsquared: bool = False
+    after_rounding: tuple[Epilogue[T], ...] = ()
+    keep_rounded: bool = False
     dtype: torch.dtype | None = None
 
     def allocate(self: MatmulNnz[Tensor]) -> list[Tensor]:
         y = self.a.new_empty((self.a.shape[0], self.b.shape[1]), dtype=self.dtype)
         lengths = {"row": y.shape[0], "column": y.shape[1], "all": 1}
         counts = (y.new_empty(lengths[count.per], dtype=torch.int64) for count in self.counts)
-        return [y, *counts, self.a.new_empty(y.shape)] if self.keep_unsquared else [y, *counts]
+        return [y, *counts, self.a.new_empty(y.shape)] if self.keep_rounded else [y, *counts]
 
     def reference(self: MatmulNnz[Tensor]) -> list[Tensor]:
-        unsquared = reference_of(self.epilogue, widen(self.a) @ widen(self.b)).to(self.a.dtype)
-        y = reference_of(self.gating, widen(unsquared).square() if self.squared else unsquared)
+        kept = reference_of(self.epilogue, widen(self.a) @ widen(self.b)).to(self.a.dtype)
+        y = reference_of(self.after_rounding, widen(kept))
         y = y.to(torch.promote_types(self.a.dtype, self.dtype or self.a.dtype))
         counts = (count.reference(y) for count in self.counts)
-        return [y, *counts, unsquared] if self.keep_unsquared else [y, *counts]
+        return [y, *counts, kept] if self.keep_rounded else [y, *counts]

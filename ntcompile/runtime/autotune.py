@@ -85,8 +85,9 @@ def _kind(plan: Plan) -> list[Any]:
 
 def _alternatives(plan: Plan) -> dict[tuple[str, str], tuple[int, ...]]:
     return {
-        (type(launch.config).__name__, field): values
+        (launch.config.launch, field): values
         for launch in plan.launches
+        if launch.config.launch
         for field, values in launch.config.alternatives().items()
     }
 
@@ -107,7 +108,7 @@ def _read(path: Path, default: Plan) -> Tuning | None:
 
 def _neighbours(plan: Plan, choices: dict[tuple[str, str], tuple[int, ...]]) -> Iterator[Tuning]:
     """The plan's tuning with one field changed, the nearest values first."""
-    configs = {type(launch.config).__name__: launch.config for launch in plan.launches}
+    configs = {launch.config.launch: launch.config for launch in plan.launches}
     changes = [
         (max(value + 1, current + 1) / min(value + 1, current + 1), config, field, value)
         for (config, field), values in choices.items()

@@ -13,6 +13,8 @@ class Config:
     registers: int | None = None
     # Launch while the previous kernel still runs. The application must call `pdl_wait`.
     pdl: bool = False
+    # The name under which its fields are tuned, if they are.
+    launch: str = dataclasses.field(default="", compare=False)
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         """The values worth measuring for each field that changes speed alone."""

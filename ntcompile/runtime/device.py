@@ -17,26 +17,26 @@ ConfigType = TypeVar("ConfigType", bound=Config)
 @dataclasses.dataclass(frozen=True)
 class DeviceInfo:
     name: str
-    # The compute capability, as in sm_90. Zero is the interpreter.
+    # The compute capability, as in sm_90.
     arch: int
     num_sms: int
     shared_memory: int
     tf32: bool = False
-    # Measured replacements for default config fields, by the config's class name.
+    # Measured replacements for default config fields, by the launch's name.
     tuning: Mapping[str, Mapping[str, int]] = dataclasses.field(default_factory=dict)
-
-    @property
-    def interpreted(self) -> bool:
-        return self.arch == 0
+    # The interpreter has no instructions of a GPU's own.
+    interpreted: bool = False
+    # Whether a program takes as long for a small tile as for a large one.
+    is_coarse: bool = False
 
     @property
     def has_fp8(self) -> bool:
-        return self.arch >= 89
+        return self.arch >= 89 and not self.interpreted
 
     @property
     def has_pdl(self) -> bool:
         """Programmatic dependent launch."""
-        return self.arch >= 90
+        return self.arch >= 90 and not self.interpreted
 
     @property
     def has_tma(self) -> bool:
@@ -55,12 +55,18 @@ class DeviceInfo:
     def has_tensor_memory(self) -> bool:
         return 100 <= self.arch < 120
 
-    def tuned(self, default: ConfigType) -> ConfigType:
-        changes: dict = dict(self.tuning.get(type(default).__name__, {}))
-        return dataclasses.replace(default, **changes)
+    def coarsened(self, block: int, larger: int) -> int:
+        """A tile's rows. A coarse device runs the same tiles, but several in one program."""
+        return max(block, larger) if self.is_coarse else block
+
+    def tuned(self, launch: str, default: ConfigType) -> ConfigType:
+        """`launch` is a name that no other launch of the same plan has."""
+        changes: Any = self.tuning.get(launch, {})
+        return dataclasses.replace(default, launch=launch, **changes)
 
 
-INTERPRETER = DeviceInfo("interpreter", arch=0, num_sms=2, shared_memory=1 << 30)
+# A small H100, so that tests without a GPU choose tiles as a real one does.
+INTERPRETER = DeviceInfo("interpreter", 90, 2, 232448, interpreted=True, is_coarse=True)
 
 
 def tf32_allowed() -> bool:

@@ -56,7 +56,7 @@ PORTABLE = {
     "route",
     "cross_entropy",
     "skip_zeros",
-    "add_spans",
+    "add_splits",
     "classify_block_mask",
     "list_block_mask",
     "attention",

@@ -15,7 +15,7 @@ from ntcompile.runtime import plans
 from ntcompile.runtime.device import device_info
 
 GPU = dataclasses.replace(device_info(torch.device(DEVICE)), num_sms=2)
-pytestmark = pytest.mark.skipif(not (GPU.has_wgmma or GPU.interpreted), reason="needs wgmma")
+pytestmark = pytest.mark.skipif(not GPU.has_wgmma, reason="needs wgmma")
 # In neither the first block of the later queries, nor a partial one.
 MIDDLE = 100
 

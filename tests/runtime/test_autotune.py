@@ -72,7 +72,7 @@ def test_the_cap_is_kept():
     assert len(timer.configs) == 3
 
 
-@pytest.mark.parametrize("damage", ['{"NormCo', "[]", '{"NormConfig": {"num_warps": 3}}', "\0"])
+@pytest.mark.parametrize("damage", ['{"nor', "[]", '{"norm": {"num_warps": 3}}', "\0"])
 def test_an_unreadable_entry_is_measured_again(damage, tmp_path):
     tuned_warps(Stopwatch())
     (entry,) = tmp_path.rglob("*.json")

@@ -58,14 +58,6 @@ class BackwardConfig(AttentionConfig):
         return {**matrices, "key_noise": (self.block_n,)}
 
 
-class QueryGradConfig(BackwardConfig):
-    pass
-
-
-class KeyGradConfig(BackwardConfig):
-    pass
-
-
 def _weights(scores: Tile, row_max: Tile, log_sum: Tile) -> Tile:
     return ntl.exp2((scores - row_max) * LOG2_E - log_sum)
 
@@ -214,8 +206,8 @@ KEY_KERNEL = Kernel(
 
 
 def _for_small_heads(
-    call: AttentionBackward[Tensor], queries: QueryGradConfig, keys: KeyGradConfig
-) -> tuple[QueryGradConfig, KeyGradConfig]:
+    call: AttentionBackward[Tensor], queries: BackwardConfig, keys: BackwardConfig
+) -> tuple[BackwardConfig, BackwardConfig]:
     """Their exponentials take as long as their matmuls. One more program on an SM overlaps them."""
     if call.dropout or call.mask is not None:
         queries = replace(queries, block_n=32, registers=128)
@@ -224,8 +216,8 @@ def _for_small_heads(
 
 
 def _for_wide_heads(
-    queries: QueryGradConfig, keys: KeyGradConfig
-) -> tuple[QueryGradConfig, KeyGradConfig]:
+    queries: BackwardConfig, keys: BackwardConfig
+) -> tuple[BackwardConfig, BackwardConfig]:
     """A warp group's matmul needs 64 rows. That is worth giving a program a whole SM."""
     rows = queries.largest_block
     queries = replace(queries, block_m=rows, block_n=32, num_warps=rows // 16)
@@ -267,7 +259,7 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         sinks = call.sinks[:, None].expand(call.query.shape[:3])
         for_queries |= {"sinks": by_group(call, sinks), "sink_grad": by_group(call, outputs[3])}
     for_keys = common | transposed | {"key_grad": key_grad, "value_grad": value_grad}
-    configs = QueryGradConfig(**fields), KeyGradConfig(**fields)
+    configs = (BackwardConfig(**fields),) * 2
     size = max(fields["key_size"], fields["value_size"])
     if gpu.has_async_mma and unscaled and size <= 64:
         configs = _for_small_heads(call, *configs)
@@ -275,6 +267,6 @@ def lower(gpu: DeviceInfo, call: AttentionBackward[Tensor], outputs: list[Tensor
         configs = _for_wide_heads(*configs)
     for query_config, key_config in zip(*map(shrinking, configs)):
         yield [
-            QUERY_KERNEL(gpu.tuned(query_config), **for_queries),
-            KEY_KERNEL(gpu.tuned(key_config), **for_keys),
+            QUERY_KERNEL(gpu.tuned("queries", query_config), **for_queries),
+            KEY_KERNEL(gpu.tuned("keys", key_config), **for_keys),
         ]

@@ -9,7 +9,6 @@ again with the online softmax.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import ninetoothed.language as ntl
 import torch
@@ -24,6 +23,7 @@ from ntcompile.lowerings.attention.grid import (
     load_block,
 )
 from ntcompile.lowerings.attention.merge import epilogue_operands
+from ntcompile.lowerings.attention.prefill import ForwardConfig
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, exponentials, start
 from ntcompile.lowerings.attention.sweep import as_partial, blocks_of_tile, sweep
 from ntcompile.ops import Attention
@@ -40,13 +40,8 @@ _BREAK_EVEN_KEYS = 2048
 _BLOCK_M = 128
 
 
-@dataclass(frozen=True, kw_only=True)
-class LongForwardConfig(prefill.ForwardConfig):
-    """A class of its own, since tuning goes by the config's name."""
-
-
 def _online_softmax(
-    config: LongForwardConfig, blocks: Tile, queries: Tile, rows: Tile, key: Tile, value: Tile,
+    config: ForwardConfig, blocks: Tile, queries: Tile, rows: Tile, key: Tile, value: Tile,
     keys: Tile, values: Tile, scale: Tile, softcap: Tile, lower: Tile, upper: Tile,
 ) -> tuple[Tile, Tile, Tile]:  # fmt: skip
     """Of the partial ones among `blocks`."""
@@ -107,7 +102,7 @@ def _can_run(gpu: DeviceInfo, call: Attention[Tensor]) -> bool:
     # The backward would see that a row's greatest weight is rounded, where online it is exactly 1.
     is_inference = not (call.keep_statistics or call.dropout)
     return (
-        (gpu.has_wgmma or gpu.interpreted)
+        gpu.has_wgmma
         and call.key.dtype == torch.bfloat16
         and is_inference
         and call.mask is None
@@ -131,7 +126,7 @@ def lower_long_sweeps(
     fields = attention_fields(gpu, call)
     size = max(fields["key_size"], fields["value_size"])
     # Up to heads of 128, two programs share an SM, and one's matmuls hide the other's softmax.
-    config = LongForwardConfig(
+    config = ForwardConfig(
         **fields,
         block_m=_BLOCK_M,
         block_n=32 if size == 128 else 64,
@@ -144,4 +139,4 @@ def lower_long_sweeps(
     )
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
     attending = {name: v for name, v in attending_operands(call).items() if v is not None}
-    yield [KERNEL(gpu.tuned(config), **results, **attending)]
+    yield [KERNEL(gpu.tuned("long_attention", config), **results, **attending)]

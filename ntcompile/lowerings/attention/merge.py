@@ -79,7 +79,7 @@ def merge(
     splits, value_size = (power_of_two(size) for size in parts["split_acc"].shape[3:])
     splits = max(splits, 4)
     config = MergeConfig(
-        block_m=64 if gpu.interpreted else max(512 // (splits * value_size), 1),
+        block_m=gpu.coarsened(max(512 // (splits * value_size), 1), 64),
         splits=splits,
         value_size=value_size,
         empty_is_nan=call.empty_is_nan,

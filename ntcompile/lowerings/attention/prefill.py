@@ -16,12 +16,7 @@ from ntcompile.lowerings.attention.config import (
     stays_unscaled,
 )
 from ntcompile.lowerings.attention.dropout import kept_in_block
-from ntcompile.lowerings.attention.grid import (
-    HEADS,
-    arrange,
-    attending_operands,
-    by_group,
-)
+from ntcompile.lowerings.attention.grid import HEADS, arrange, attending_operands, by_group
 from ntcompile.lowerings.attention.merge import epilogue_operands
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, start
 from ntcompile.lowerings.attention.sweep import blocks_of_tile, sweep
@@ -135,4 +130,4 @@ def lower_many_queries(
     results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
     operands = results | attending_operands(paging.by_row(call)) | paging.operands(call)
     for smaller in shrinking(config):
-        yield [KERNEL(gpu.tuned(smaller), **operands)]
+        yield [KERNEL(gpu.tuned("attention", smaller), **operands)]

@@ -66,7 +66,7 @@ def lower_few_queries(
     if "page_table" in operands and not has_room and num_stages == 3:
         config = _for_many_paged_rows(config, keys)
     for smaller in shrinking(config):
-        yield _split_and_merge(gpu, call, outputs, gpu.tuned(smaller), binding, operands)
+        yield _split_and_merge(gpu, call, outputs, gpu.tuned("decode", smaller), binding, operands)
 
 
 def _for_many_paged_rows(config: DecodeConfig, keys: int) -> DecodeConfig:

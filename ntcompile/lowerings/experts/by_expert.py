@@ -25,15 +25,13 @@ from ntcompile.lowerings.experts.stacks import (
     bind_stacks,
     expert_of,
     finish,
+    stack_fields,
 )
-from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
-from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot
+from ntcompile.lowerings.gemm.kernels.output import OutputConfig, arrange_output
+from ntcompile.lowerings.gemm.weight_tiles import add_dot, coarsened, for_dot
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Experts
 from ntcompile.ops.arithmetic import Tile, f32, rounded
-from ntcompile.ops.gemm.epilogues import Add
-from ntcompile.ops.gemm.gemm import Projection
-from ntcompile.ops.gemm.quantised import Quantised
 from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands, Steps
 
 # What stays in L2 while the weights stream through it.
@@ -77,7 +75,7 @@ def _addresses(matrix: Tile, rows: Tile, columns: Tile) -> Tile:
 
 def _multiply(config: GroupedConfig, expert: Tile, chosen: Tile, x: Tile, output: Tile) -> None:
     """The weights are the left operand, which wgmma wants to have at least 64 rows."""
-    rows = (ntl.maximum(chosen, 0) // config.sharers)[None, :]
+    rows = (ntl.maximum(chosen, 0) // config.ids_per_row)[None, :]
     acc = ntl.zeros((config.block_n, chosen.shape[0]), ntl.float32)
     inner_acc = acc
     for step in range(config.steps):
@@ -165,61 +163,48 @@ SUM = Kernel(
 
 
 def _product(
-    gpu: DeviceInfo,
-    projection: Projection[Tensor],
-    operands: Operands,
-    is_small: bool,
-    **given: Any,
+    gpu: DeviceInfo, call: Experts[Tensor], operands: Operands, is_up: bool, is_small: bool
 ) -> Launch:
+    projection = call.up if is_up else call.down_projection
     weight, block_m = projection.weight, operands["pairs"].shape[1]
-    _, n, width = weight.shape
+    num_experts, n, width = weight.shape
     streams = 2 if projection.inner and projection.inner.weight else 1
     block_n, block_k = (128 if block_m > MIN_DOT else 64), (64 if block_m > MIN_DOT else 128)
     if block_m >= 128:  # Both streams together are as wide as the registers allow.
         block_n = 256 // streams
     if is_small or operands["x"].itemsize > 2:
         block_n, block_k = 64 // streams, 32
-    elif gpu.interpreted:
-        block_n, block_k = power_of_two(n, MIN_DOT, 256), power_of_two(width, MIN_DOT, 256)
     stage_bytes = (streams * block_n + block_m) * block_k * operands["x"].itemsize
-    has_several_tiles = len(operands["output"]) > given["num_experts"] * block_m
+    has_several_tiles = len(operands["output"]) > num_experts * block_m
     is_x_cheap = operands["x"].nbytes <= _CACHED_BYTES or 4 * width <= n
     config = GroupedConfig(
         block_m=block_m,
         block_n=block_n,
-        block_k=max(block_k, weight.min_block_k if isinstance(weight, Quantised) else 0),
+        block_k=max(block_k, weight.min_block_k),
         num_warps=8 if streams * block_n * block_m > 128 * 128 else 4,
         num_stages=2 if is_small else min(max(gpu.shared_memory // stage_bytes, 2), 4),
-        width=width,
         shares_weights=has_several_tiles and is_x_cheap,
         short_m=block_m // 4 if block_m >= 4 * MIN_DOT and not is_small else 0,
-        **given,
+        **stack_fields(gpu, call, is_up),
     )
-    binding = Binding()
-    config = bind_stacks(binding, gpu.tuned(config), projection, operands["output"].shape[1])
+    config = gpu.tuned("up" if is_up else "down", coarsened(gpu, config, n))
+    config = bind_stacks(binding := Binding(), config, projection, operands["output"].shape[1])
     first_pairs = operands["pairs"][:, : config.short_m] if config.short_m else None
     return PRODUCT(config, binding.tensors, **operands, first_pairs=first_pairs)
 
 
-def steps(
-    gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool, **shared: Any
-) -> Steps:
+def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool) -> Steps:
     """`is_small` asks for tiles that fit any GPU."""
     (tokens, top_k), width = call.ids.shape, output.shape[1]
-    routing = {name: shared[name] for name in ("num_experts", "bounds")}
-    block_m = power_of_two(
-        tokens * top_k // shared["num_experts"], MIN_DOT, 64 if is_small else 128
-    )
+    routing: Any = {"num_experts": call.down.shape[0], "bounds": call.bounds}
+    block_m = power_of_two(tokens * top_k // call.down.shape[0], MIN_DOT, 64 if is_small else 128)
     group = grouping.launch(call.ids, **routing, block_m=block_m)
     tiles = {name: group.operands[name] for name in ("experts", "pairs")}
     hidden = output.new_empty((tokens * top_k, call.down.shape[2]), dtype=call.dot_dtype)
     results = hidden.new_empty((len(hidden), width))
 
-    gate = {"sharers": top_k, "gate_parity": call.gate_parity}
-    up = _product(gpu, call.up, tiles | {"x": call.x, "output": hidden}, is_small, **gate, **shared)
-    projection = Projection(call.down, () if call.down_bias is None else (Add(call.down_bias),))
-    operands = tiles | {"x": hidden, "output": results}
-    down = _product(gpu, projection, operands, is_small, sharers=1, **shared)
+    up = _product(gpu, call, tiles | {"x": call.x, "output": hidden}, True, is_small)
+    down = _product(gpu, call, tiles | {"x": hidden, "output": results}, False, is_small)
 
     binding, block_n = Binding(), power_of_two(width, least=16, most=512)
     tile: Any = row_tile(gpu, tokens, block_n) | {"block_n": block_n, "pdl": False}

@@ -21,18 +21,15 @@ from ntcompile.lowerings.experts.stacks import (
     bind_stacks,
     expert_of,
     finish,
+    stack_fields,
 )
-from ntcompile.lowerings.gemm.weight_tiles import partial_sums
+from ntcompile.lowerings.gemm.weight_tiles import coarsened, partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.tiles import columns_per_thread, look_up
 from ntcompile.ops import Experts, Route
-from ntcompile.ops.arithmetic import Tile, f32
-from ntcompile.ops.gemm.epilogues import Add
-from ntcompile.ops.gemm.gemm import Projection
-from ntcompile.ops.gemm.quantised import Quantised
-from ntcompile.ops.gemm.weights import Weight
+from ntcompile.ops.arithmetic import f32
 from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps
 
-_LOAD_BYTES = 16
 # Loads that a thread has in flight. No weight can be fetched before the router has run.
 _MAX_UNROLLED = 24
 
@@ -50,7 +47,7 @@ class UpConfig(StackConfig):
 
     @property
     def unroll(self) -> int:
-        loads = self.block_n * self.block_k // max(self.fold, 8) // (32 * self.num_warps)
+        loads = self.block_n * self.block_k // max(self.thread_columns, 8) // (32 * self.num_warps)
         return max(_MAX_UNROLLED // max(loads, 1) // (2 if self.inner_weight else 1), 1)
 
 
@@ -91,13 +88,8 @@ def arrange_up(config: UpConfig, tensors: Operands) -> Operands:
             width = config.router.width_of(name)
             by_token[name] = tiled(tensors[name], config.num_warps, width).squeeze(2)
     for name, tiles in by_token.items():
-        arranged[name] = tiles.expand((-1, config.sharers)).flatten()
+        arranged[name] = tiles.expand((-1, config.ids_per_row)).flatten()
     return _with_stacks(config, tensors, arranged)
-
-
-def _sums(config: StackConfig, weight: Any, index: Tile, step: Tile, x: Tile) -> Tile:
-    weights = f32(weight.decode(weight.load(index), step, config))
-    return weights * x if config.fold == 1 else partial_sums(config, weight, weights * x)
 
 
 def apply_up(config, output, x, ids, shares, logits) -> None:
@@ -109,15 +101,16 @@ def apply_up(config, output, x, ids, shares, logits) -> None:
         scores, ranks = config.router.rank(logits)
         if ntl.program_id(0) < output.source.shape[0]:  # The first tile's, for the next launch.
             config.router.store_choice(scores, ranks, shares, ids)
-        chosen = ntl.max(config.router.expert_in(ranks, ntl.program_id(0) % config.sharers))
+        chosen = ntl.max(config.router.expert_in(ranks, ntl.program_id(0) % config.ids_per_row))
     expert, _ = expert_of(config, chosen)
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     inner_acc = acc
     for step in ntl.range(0, config.steps, loop_unroll_factor=config.unroll):
         values = f32(x[step])
-        acc += _sums(config, config.weight, (expert, step), step, values)
-        if config.inner_weight is not None:
-            inner_acc += _sums(config, config.inner_weight, (expert, step), step, values)
+        weight, inner = config.weight, config.inner_weight
+        acc += partial_sums(config, weight, weight.load((expert, step)), step, values)
+        if inner is not None:
+            inner_acc += partial_sums(config, inner, inner.load((expert, step)), step, values)
     output = finish(config, expert, ntl.sum(acc, 1)[None, :], ntl.sum(inner_acc, 1)[None, :])
 
 
@@ -143,7 +136,8 @@ def apply_down(config, output, hidden, ids, shares) -> None:
         slot, step = index // config.steps, index % config.steps
         expert, exists = expert_of(config, ntl.sum(ids[slot]))
         share = f32(ntl.sum(shares[slot]))
-        sums = _sums(config, config.weight, (expert, step), step, f32(hidden[slot, step]))
+        values = f32(hidden[slot, step])
+        sums = partial_sums(config, config.weight, config.weight.load((expert, step)), step, values)
         acc += ntl.where(exists, sums, 0.0) * share
         if config.epilogue.loads:
             bias = finish(config, expert, 0.0, None)
@@ -173,66 +167,36 @@ DOWN = Kernel(
 )
 
 
-def _tiles(gpu: DeviceInfo, weight: Weight[Tensor], rows: int) -> dict[str, Any]:
-    """`rows` is how many a program should take, if each is stored in one piece."""
-    (_, n, width), stored = weight.shape, weight.operands[0]
-    per_load, least, num_warps = _LOAD_BYTES // stored.itemsize, 16, 4
-    if isinstance(weight, Quantised):
-        per_load, least = weight.columns_per_load, max(weight.min_block_k, weight.columns_per_load)
-    if gpu.interpreted:
-        block_n, block_k = power_of_two(n, 2, 256), 256
-    elif stored.stride(1) < stored.stride(2):  # Stored as (K, N), so a load runs along N.
-        per_load = width // stored.shape[2]
-        block_n, block_k = 64 // stored.itemsize, 128 * per_load
-    else:  # The widest run that wastes none of a warp's lanes.
-        runs = (32 * per_load * count for count in (4, 2, 1))
-        block_k = next((run for run in runs if width % run == 0), 32 * per_load)
-        block_n = rows if block_k > 32 * per_load else max(rows, 4)
-        num_warps = max(block_n, 4)
-    block_k = max(power_of_two(width, most=block_k), least)
-    repeats_x = not isinstance(weight, Quantised) and per_load > 1
-    tiles = {"block_n": block_n, "block_k": block_k, "fold": per_load, "repeats_x": repeats_x}
-    return tiles | {"width": width, "num_warps": num_warps}
-
-
-def _is_dense_across(weight: Weight[Tensor]) -> bool:
-    stored = weight.operands[0]
-    return not isinstance(weight, Quantised) and stored.stride(1) < stored.stride(2)
-
-
-def _up_tiles(gpu: DeviceInfo, call: Experts[Tensor]) -> dict[str, Any]:
-    is_paired = call.up.inner is not None and call.up.inner.weight is not None
-    tiles = _tiles(gpu, call.up.weight, 2 if is_paired else 4)
-    if _is_dense_across(call.up.weight) and not is_paired:  # Whole lines of L2.
-        return tiles | {"block_n": 2 * tiles["block_n"]}
-    if tiles["repeats_x"] and len(call.x) == 1 and tiles["width"] <= 2 * tiles["block_k"]:
-        return tiles | {"registers": 64}  # The assembler would take fewer, and load in turns.
-    return tiles
-
-
-def _down_tiles(gpu: DeviceInfo, call: Experts[Tensor]) -> dict[str, Any]:
-    tiles = _tiles(gpu, call.down, 8)
-    programs = len(call.x) * call.down.shape[1] // tiles["block_n"]
-    if _is_dense_across(call.down) and programs < 2 * gpu.num_sms:  # So each needs more loads.
-        return tiles | {"block_k": 2 * tiles["block_k"], "num_warps": 16}
-    return tiles | ({"registers": 128} if tiles["repeats_x"] else {})
+def _fields(gpu: DeviceInfo, call: Experts[Tensor], is_up: bool) -> dict[str, Any]:
+    weight, table = (call.up.weight, "EXPERTS_UP") if is_up else (call.down, "EXPERTS_DOWN")
+    (_, n, width), per_thread, rows = weight.shape, columns_per_thread(weight), len(call.x)
+    # The longest step that wastes none of a warp's lanes.
+    even_loads = next((loads for loads in (128, 64) if width % (loads * per_thread) == 0), 32)
+    facts = {"even_loads": even_loads, "steps": width / (even_loads * per_thread), "rows": rows}
+    gated = bool(call.up.inner and call.up.inner.weight)
+    tiles = look_up(gpu, table, weight, **facts, gated=gated, outputs=rows * n)
+    block_k = power_of_two(width, most=tiles.pop("block_k", even_loads * per_thread))
+    return {
+        **stack_fields(gpu, call, is_up),
+        **tiles,
+        "block_k": max(block_k, weight.min_block_k, weight.columns_per_load),
+        "thread_columns": per_thread,
+        "repeats_x": not (weight.is_quantised or weight.is_transposed),
+        "reads_once": rows == 1,
+        "pdl": gpu.has_pdl,
+    }
 
 
 def steps(
-    gpu: DeviceInfo,
-    call: Experts[Tensor],
-    output: Tensor,
-    route: Route[Tensor] | None = None,
-    **shared: Any,
+    gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, route: Route[Tensor] | None = None
 ) -> Steps:
     """With a `route`, the first launch fills the call's ids and shares."""
     tokens, top_k = call.ids.shape
-    shared |= {"pdl": gpu.has_pdl, "reads_once": tokens == 1}
     hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
 
-    tiles, binding = _up_tiles(gpu, call), Binding()
-    up = gpu.tuned(UpConfig(**tiles, **shared, sharers=top_k, gate_parity=call.gate_parity))
-    up = bind_stacks(binding, up, call.up, hidden.shape[2])
+    up = UpConfig(**_fields(gpu, call, is_up=True))
+    up = gpu.tuned("up", coarsened(gpu, up, call.up.weight.shape[1]))
+    up = bind_stacks(binding := Binding(), up, call.up, hidden.shape[2])
     choice, copies = {"ids": call.ids}, 1
     if route is not None:
         # Each warp makes the choice for itself, so that no step of it waits at a barrier.
@@ -241,10 +205,9 @@ def steps(
     choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
     first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, **choice)
 
-    tiles, binding = _down_tiles(gpu, call), Binding()
-    down = gpu.tuned(DownConfig(**tiles, **shared, sharers=1, top_k=top_k))
-    bias = () if call.down_bias is None else (Add(call.down_bias),)
-    down = bind_stacks(binding, down, Projection(call.down, bias), output.shape[1])
+    down = DownConfig(**_fields(gpu, call, is_up=False), top_k=top_k)
+    down = gpu.tuned("down", coarsened(gpu, down, output.shape[1]))
+    down = bind_stacks(binding := Binding(), down, call.down_projection, output.shape[1])
     down = replace(down, last=binding.epilogue(call.epilogue, output.shape[1], "tokens N"))
     operands = {"output": output, "hidden": hidden, "ids": call.ids, "shares": call.shares}
     return [first, DOWN(down, binding.tensors, **operands)]

@@ -3,25 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ntcompile.lowerings.experts import by_expert, by_token, router
 from ntcompile.ops import Experts, RoutedExperts
 from ntcompile.ops.experts import MAX_ROUTED_TOKENS
 from ntcompile.runtime import Candidates, DeviceInfo, Steps, lowers
-
-
-def _settings(gpu: DeviceInfo, call: Experts[Tensor]) -> dict[str, Any]:
-    return {
-        "num_experts": call.down.shape[0],
-        "bounds": call.bounds,
-        "dot_dtype": str(call.dot_dtype),
-        "tf32": gpu.tf32 and call.dot_dtype == torch.float32,
-        "has_fp8": gpu.has_fp8,
-    }
 
 
 def _has_few_pairs(call: Experts[Tensor]) -> bool:
@@ -31,9 +19,9 @@ def _has_few_pairs(call: Experts[Tensor]) -> bool:
 
 def _ways(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor) -> Iterator[Steps]:
     if _has_few_pairs(call):
-        yield by_token.steps(gpu, call, output, **_settings(gpu, call))
+        yield by_token.steps(gpu, call, output)
     for is_small in (False, True):
-        yield by_expert.steps(gpu, call, output, is_small, **_settings(gpu, call))
+        yield by_expert.steps(gpu, call, output, is_small)
 
 
 @lowers(Experts)
@@ -46,6 +34,6 @@ def lower_routed(gpu: DeviceInfo, call: RoutedExperts[Tensor], outputs: list[Ten
     choice = call.route.allocate()
     experts = call.given(*choice)
     if len(experts.x) <= MAX_ROUTED_TOKENS and _has_few_pairs(experts):
-        yield by_token.steps(gpu, experts, outputs[0], call.route, **_settings(gpu, experts))
+        yield by_token.steps(gpu, experts, outputs[0], call.route)
     for steps in _ways(gpu, experts, outputs[0]):
         yield [router.launch(gpu, call.route, *choice), *steps]

@@ -120,7 +120,7 @@ KERNEL = Kernel("route", arrangement, application, **SHAPES)
 def launch(gpu: DeviceInfo, call: Route[Tensor], shares: Tensor, ids: Tensor) -> Launch:
     config = RouteConfig(
         # One warp for a token, so that no step of the choice waits at a barrier.
-        block_m=64 if gpu.interpreted else 1,
+        block_m=gpu.coarsened(1, 64),
         num_warps=1,
         pdl=gpu.has_pdl,
         router=Router.of(call),

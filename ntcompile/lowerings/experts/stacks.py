@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, looped, tiled
 from ntcompile.lowerings.binding import Binding, apply_epilogue
-from ntcompile.lowerings.gemm.weight_tiles import WeightConfig, bind_weight
+from ntcompile.lowerings.gemm.weight_tiles import WeightConfig, bind_weights, weight_fields
+from ntcompile.ops import Experts
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.gemm.gemm import Projection
-from ntcompile.runtime import Operands
+from ntcompile.runtime import DeviceInfo, Operands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,7 @@ class StackConfig(WeightConfig):
     num_experts: int
     bounds: str
     # The ids that share a row of x.
-    sharers: int
+    ids_per_row: int = 1
     gate_parity: int | None = None
     # Whether no other program is likely to want a tile from L2.
     reads_once: bool = False
@@ -40,16 +41,19 @@ class StackConfig(WeightConfig):
 ConfigType = TypeVar("ConfigType", bound=StackConfig)
 
 
+def stack_fields(gpu: DeviceInfo, call: Experts[Tensor], is_up: bool) -> dict[str, Any]:
+    """The fields of a `StackConfig` that follow from the call, for its first matmul or its last."""
+    own = {"ids_per_row": call.ids.shape[1], "gate_parity": call.gate_parity} if is_up else {}
+    weight = weight_fields(gpu, call.up.weight if is_up else call.down, call.dot_dtype)
+    return {"num_experts": call.down.shape[0], "bounds": call.bounds, **weight, **own}
+
+
 def bind_stacks(
     binding: Binding, config: ConfigType, projection: Projection[Tensor], width: int
 ) -> ConfigType:
-    inner = projection.inner and projection.inner.weight
-    return replace(
-        config,
-        weight=bind_weight(binding, config, projection.weight),
-        inner_weight=inner and bind_weight(binding, config, inner),
-        epilogue=binding.epilogue(projection.epilogue, width, "EXPERTS OUTPUTS"),
-    )
+    weight, inner_weight = bind_weights(binding, config, projection)
+    epilogue = binding.epilogue(projection.epilogue, width, "EXPERTS OUTPUTS")
+    return replace(config, weight=weight, inner_weight=inner_weight, epilogue=epilogue)
 
 
 def arrange_stacks(config: StackConfig, tensors: Operands, width: int) -> dict[str, Arranged]:

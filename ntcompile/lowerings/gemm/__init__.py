@@ -1,1 +1,1 @@
-"""The matmul kernels."""
+"""Matmuls. `policy/` ranks the `kernels/` and sizes their tiles. Their parts are in `ops/gemm/`."""

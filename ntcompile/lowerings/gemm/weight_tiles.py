@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import ninetoothed.language as ntl
+import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import Arranged, evict_first
+from ntcompile.lowerings.arranging import Arranged, evict_first, power_of_two
 from ntcompile.lowerings.binding import Binding
 from ntcompile.ops.arithmetic import Tile, dot, f32
+from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.weights import Weight
-from ntcompile.runtime import Config, Operands, Symbol
+from ntcompile.runtime import Config, DeviceInfo, Operands, Symbol
+
+ConfigType = TypeVar("ConfigType", bound="WeightConfig")
+_COARSE_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightConfig(Config):
-    """A step's tile is `chunks` neighbouring runs of `block_k` columns, from `block_n` rows."""
+    """A program takes `block_n` rows of a weight, and goes along them in steps.
+
+    |<---------------- one step --------------->|
+    |<----- block_k ----->|<----- block_k ----->|    `chunks` of these
+    |<-->|                                           `thread_columns`, which one thread sums
+    """
 
     block_n: int
     block_k: int
@@ -29,13 +40,17 @@ class WeightConfig(Config):
     has_fp8: bool = False
     has_ptx: bool = False
     # For one row of x, the neighbouring columns that are summed at each step. One sums the chunks.
-    fold: int = 1
+    thread_columns: int = 1
     # Scales and offsets go on the sums of runs of codes, and not on each code.
     scales_sums: bool = False
 
     @property
     def num_sums(self) -> int:
-        return self.block_k if self.fold == 1 else self.chunks * self.block_k // self.fold
+        return (
+            self.block_k
+            if self.thread_columns == 1
+            else self.chunks * self.block_k // self.thread_columns
+        )
 
     @property
     def steps(self) -> int:
@@ -44,6 +59,11 @@ class WeightConfig(Config):
     @property
     def tile_shape(self) -> tuple[int, ...]:
         return self.block_n, self.block_k
+
+    @property
+    def has_chunks(self) -> bool:
+        """Whether a tile has a dimension for them."""
+        return len(self.tile_shape) == 3
 
     @property
     def tile_rows(self) -> int:
@@ -92,12 +112,15 @@ def bind_weight(binding: Binding, config: WeightConfig, weight: Weight[Tensor]) 
     return weight.bound(bind, config)
 
 
-def partial_sums(config: WeightConfig, weight: Weight[Matrix], products: Tile) -> Tile:
-    """Sum what each thread holds of a row, which needs no other thread."""
-    if config.fold == 1:
-        return ntl.sum(products, 1)
+def partial_sums(config: WeightConfig, weight: Any, tile: Tile, step: Tile, x: Tile) -> Tile:
+    """A tile's weights times one row, summed as far as that needs no other thread."""
+    products = f32(weight.decode(tile, step, config)) * x
+    if config.thread_columns == 1:
+        return ntl.sum(products, 1) if config.has_chunks else products
     in_order = weight.in_stored_order(products, config)
-    return ntl.sum(ntl.reshape(in_order, (config.block_n, config.num_sums, config.fold)), 2)
+    return ntl.sum(
+        ntl.reshape(in_order, (config.block_n, config.num_sums, config.thread_columns)), 2
+    )
 
 
 def for_dot(config: WeightConfig, tile: Tile) -> Tile:
@@ -115,3 +138,30 @@ def add_dot(
     if config.dot_dtype == "torch.float32" and not config.tf32:
         return acc - dot(-weights, x, None, False)
     return dot(weights, x, acc, config.tf32)
+
+
+def bind_weights(
+    binding: Binding, config: WeightConfig, projection: Projection[Tensor]
+) -> tuple[Any, Any]:
+    """Its weight, and that of any inner projection."""
+    weight, inner = bind_weight(binding, config, projection.weight), projection.inner
+    return weight, inner and inner.weight and bind_weight(binding, config, inner.weight)
+
+
+def weight_fields(
+    gpu: DeviceInfo, weight: Weight[Tensor], dot_dtype: torch.dtype
+) -> dict[str, Any]:
+    """The fields of a `WeightConfig` other than its tiles."""
+    return {
+        "width": weight.shape[-1],
+        "dot_dtype": str(dot_dtype),
+        "tf32": gpu.tf32 and dot_dtype == torch.float32,
+        "has_fp8": gpu.has_fp8,
+        "has_ptx": not gpu.interpreted,
+    }
+
+
+def coarsened(gpu: DeviceInfo, config: ConfigType, rows: int) -> ConfigType:
+    """`config`, with as many of a weight's `rows` in a tile as suits the device."""
+    most = _COARSE_ELEMENTS // (config.chunks * config.block_k)
+    return replace(config, block_n=gpu.coarsened(config.block_n, power_of_two(rows, most=most)))

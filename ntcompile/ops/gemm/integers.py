@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ntcompile.ops.arithmetic import INFINITY, Tile
-from ntcompile.ops.gemm.quantised import LOAD_BYTES, Bind, Quantised, as_words, by_load, in_runs
+from ntcompile.ops.gemm.quantised import Bind, Quantised, as_words, by_load, in_groups
+from ntcompile.ops.gemm.weights import LOAD_BYTES
 
 # A GPU converts integers to floats too slowly to keep up with its memory. Under this exponent, a
 # byte that is moved to bit 15 of a float32 reads as 256 + byte.
@@ -43,13 +44,13 @@ def _unscale(size: Tile) -> Tile:
 
 @dataclass(frozen=True)
 class Integers(Quantised):
-    """Each word holds a code of `bits` at each of `shifts`, for columns that are `span` apart."""
+    """Each word holds a code of `bits` at each of `shifts`, for columns `column_stride` apart."""
 
     words: Any
     bits: int = 8
     signed: bool = False
     shifts: tuple[int, ...] = (0,)
-    span: int = 1
+    column_stride: int = 1
 
     @property
     def count(self) -> int:
@@ -61,15 +62,15 @@ class Integers(Quantised):
 
     @property
     def columns_per_load(self) -> int:
-        return LOAD_BYTES // self.words.itemsize * (self.count if self.span == 1 else 1)
+        return LOAD_BYTES // self.words.itemsize * (self.count if self.column_stride == 1 else 1)
 
     @property
-    def reach_of_load(self) -> int | None:
-        return self.columns_per_load if self.span == 1 else None
+    def load_extent(self) -> int | None:
+        return self.columns_per_load if self.column_stride == 1 else None
 
     @property
     def has_nibble_pairs(self) -> bool:
-        is_in_order = self.shifts in ((0, 4), (4, 0), _RISING) and self.span == 1
+        is_in_order = self.shifts in ((0, 4), (4, 0), _RISING) and self.column_stride == 1
         is_full = self.count == 2 * self.words.itemsize
         return is_in_order and is_full and self.words.stride(-1) == 1
 
@@ -93,23 +94,25 @@ class Integers(Quantised):
         return sum((shift // 4) << (3 * index) for index, shift in enumerate(self.shifts))
 
     def reference(self) -> Tensor:
-        blocks = self.words.int().unflatten(-1, (-1, self.span))
+        blocks = self.words.int().unflatten(-1, (-1, self.column_stride))
         fields = [(blocks >> shift) & (2**self.bits - 1) for shift in self.shifts]
         codes = torch.stack(fields, -2).flatten(-3)
         return ((codes ^ self.sign_bit) - self.sign_bit).float()
 
-    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Quantised:
+    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> Quantised:
         if in_bytes:
             pairs = bind(self.words.view(torch.uint8), columns=2)
             return replace(self, words=pairs, shifts=self.shifts[:2])
-        if self.span > 1:  # Its codes need not share a tile, so a word is loaded once for each.
-            blocks = self.words.unflatten(-1, (-1, 1, self.span))
-            repeated = blocks.expand(*blocks.shape[:-2], self.count, self.span)
+        if (
+            self.column_stride > 1
+        ):  # Its codes need not share a tile, so a word is loaded once for each.
+            blocks = self.words.unflatten(-1, (-1, 1, self.column_stride))
+            repeated = blocks.expand(*blocks.shape[:-2], self.count, self.column_stride)
             return replace(self, words=bind(repeated, column_dims=3, is_streamed=False))
         if (words := as_words(self.words)) is None:
             return replace(self, words=bind(self.words, columns=self.count))
         shifts = tuple(byte + shift for byte in (0, 8, 16, 24) for shift in self.shifts)
-        return replace(self, words=words, shifts=shifts).bound_in_runs(bind, run, in_bytes)
+        return replace(self, words=words, shifts=shifts).bound_in_groups(bind, group, in_bytes)
 
     def load(self, step: Tile) -> Tile:
         return self.words[step]
@@ -153,13 +156,15 @@ class Integers(Quantised):
         upper, lower = self._less(values, 16, a, b), self._less(values, 256, a, b)
         return ntl.where(is_upper[None, None, :], upper, lower)
 
-    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
+    def affine(self, tile: Tile, step: Tile, config: Any, group: int, a: Tile, b: Tile) -> Tile:
         words = ntl.cast(tile, ntl.int32)
-        if self.span > 1:
-            values = self._biased(words >> self._shift_of(config.columns(step) // self.span), 0)
-            return self._less(in_runs(config, values, run), 256, a, b)
-        values = in_runs(config, self._fields(words, False), run)
-        return self._unbiased(values, self._shift_of(ntl.arange(0, run)) % 8 > 0, a, b)
+        if self.column_stride > 1:
+            values = self._biased(
+                words >> self._shift_of(config.columns(step) // self.column_stride), 0
+            )
+            return self._less(in_groups(config, values, group), 256, a, b)
+        values = in_groups(config, self._fields(words, False), group)
+        return self._unbiased(values, self._shift_of(ntl.arange(0, group)) % 8 > 0, a, b)
 
     def _row_in_stored_order(self, x: Tile, config: Any) -> Tile:
         return x
@@ -168,7 +173,7 @@ class Integers(Quantised):
         inputs = by_load(config, self._row_in_stored_order(x, config), 1)
         unsigned = ntl.cast(tile, ntl.int32) ^ self.sign_bits
         values = by_load(config, self._fields(unsigned, True), config.block_n)
-        shifts = self._shift_of(ntl.arange(0, config.fold))[None, None, :]
+        shifts = self._shift_of(ntl.arange(0, config.thread_columns))[None, None, :]
         places = ntl.where(shifts < _SUBNORMAL_BITS, shifts, shifts - 8)
         powers = ntl.cast((127 + _X_POWER - places) << _EXPONENT_PLACE, ntl.float32, bitcast=True)
         totals, sizes = ntl.sum(inputs, 2), ntl.sum(ntl.abs(inputs), 2)
@@ -215,7 +220,7 @@ class TilePacked(Integers):
         return 32 * self.depth
 
     @property
-    def reach_of_load(self) -> int:
+    def load_extent(self) -> int:
         return self.min_block_k
 
     @property
@@ -231,7 +236,7 @@ class TilePacked(Integers):
         by_column = nibbles.unflatten(-1, (2, 4)).movedim((-4, -2), (-2, -1))
         return by_column.reshape(self.shape).float()
 
-    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> TilePacked:
+    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> TilePacked:
         words = bind(self._by_row().flatten(-2), row_dims=2, column_dims=2, columns=8)
         return replace(self, words=words)
 
@@ -243,9 +248,11 @@ class TilePacked(Integers):
         by_column = ntl.reshape(values, (size // self.min_block_k, self.depth, 4, 4, 2))
         return ntl.permute(by_column, (0, 3, 1, 4, 2))
 
-    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
-        values = in_runs(config, self._by_column(self._fields(tile, False), config.tile_size), run)
-        return self._unbiased(values, ntl.arange(0, run) // 8 % 2 > 0, a, b)
+    def affine(self, tile: Tile, step: Tile, config: Any, group: int, a: Tile, b: Tile) -> Tile:
+        values = in_groups(
+            config, self._by_column(self._fields(tile, False), config.tile_size), group
+        )
+        return self._unbiased(values, ntl.arange(0, group) // 8 % 2 > 0, a, b)
 
     def in_stored_order(self, values: Tile, config: Any) -> Tile:
         return self._as_stored(values, config.tile_size)

@@ -1,4 +1,10 @@
-"""What every quantised weight has in common, and the codes of fp8."""
+"""What every quantised weight has in common, and the codes of fp8.
+
+A weight is `a * code + b`, with one `a` and one `b` for each group of neighbouring columns. A
+kernel may decode each weight, or scale the sums: `a * sum(code * x) + b * sum(x)`. That is the same
+only for finite values, and only as accurate while the two terms do not cancel. They do where an
+outlier of x meets weights of zero. In either case a program computes its result again by decoding.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +17,17 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.ops.arithmetic import Tile, f32
+from ntcompile.ops.arithmetic import INFINITY, Tile, dot, f32
 from ntcompile.ops.gemm.weights import Weight
 
 Bind = Callable[..., Any]
 
-LOAD_BYTES = 16
 # A scale of this many bits, times a code with its bias, is exact in float32.
 SHORT_BITS = 15
+# The columns of one step that scales sums on the tensor cores.
+DOT_COLUMNS = 128
+# Terms this many times larger than their sum round, in float32, by less than a 16-bit result does.
+_FLOAT16_ROOM, _BFLOAT16_ROOM = 2.0**8, 2.0**11
 # A word's four e4m3 codes as float32. Triton's own cast would first take the word apart.
 _WIDEN_FP8 = (
     "{ .reg .b16 low, high, a, b, c, d; .reg .b32 ab, cd; mov.b32 {low, high}, $4; "
@@ -29,20 +38,13 @@ _WIDEN_FP8 = (
 
 
 class Quantised(Weight[Any]):
-    """Codes, and what is done to them. That folds into `a * code + b` for each run of columns."""
+    """Codes, and what is done to them."""
+
+    is_quantised = True
 
     @property
-    def min_block_k(self) -> int:
-        return 16
-
-    @property
-    def columns_per_load(self) -> int:
-        """The columns in what one thread loads at once."""
-        return LOAD_BYTES
-
-    @property
-    def reach_of_load(self) -> int | None:
-        """The run of columns that those lie in, or None if they are not alone in their words."""
+    def load_extent(self) -> int | None:
+        """The stretch of columns that one load lies in, or None if others share its words."""
         return self.columns_per_load
 
     @property
@@ -52,7 +54,7 @@ class Quantised(Weight[Any]):
 
     @property
     def group(self) -> int:
-        """Runs of this many columns share their scales and zero points. Zero is a whole row."""
+        """Groups of this many columns share their scales and zero points. Zero is a whole row."""
         return 0
 
     @property
@@ -80,13 +82,13 @@ class Quantised(Weight[Any]):
         return 0
 
     @property
-    def can_fold(self) -> bool:
-        """Not if an offset follows a scale that `fold` would round, and so no longer cancels it."""
+    def has_one_scale(self) -> bool:
+        """Whether its steps make one `a` and one `b`. Not if an offset would miss a rounded `a`."""
         return True
 
     @property
     def shortens_scales(self) -> bool:
-        return self.is_biased and self.scale_bits > SHORT_BITS and self.can_fold
+        return self.is_biased and self.scale_bits > SHORT_BITS and self.has_one_scale
 
     @property
     def innermost(self) -> Quantised:
@@ -96,17 +98,19 @@ class Quantised(Weight[Any]):
     def bound(self, bind: Bind, config: Any) -> Weight[Any]:
         if config.block_k < self.min_block_k:
             raise ValueError(f"a tile of {config.block_k} columns is too narrow for this weight")
-        run = math.gcd(self.group, config.block_k)
-        return self.bound_in_runs(bind, run, in_bytes=config.scales_sums and config.fold == 1)
+        group = math.gcd(self.group, config.block_k)
+        return self.bound_in_groups(
+            bind, group, in_bytes=config.scales_sums and config.thread_columns == 1
+        )
 
-    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Quantised:
+    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> Quantised:
         """With `in_bytes`, each byte goes straight to the thread that the tensor cores want."""
         raise NotImplementedError
 
-    def fold(self, tile: Tile, config: Any, ndim: int) -> tuple[Tile, ...]:
+    def scale_and_offset(self, tile: Tile, config: Any, ndim: int) -> tuple[Tile, ...]:
         """Kernel: the innermost codes' tile, and the `a` and the `b` that make weights of it.
 
-        Those two are numbers, or (rows, runs) with `ndim` dimensions. A long scale is rounded, so
+        Those two are numbers, or (rows, groups) with `ndim` dimensions. A long scale is rounded, so
         that a weight of zero is exactly zero, and an outlier of x that meets it adds nothing.
         """
         return self.split(tile, config, ndim, 1.0, -0.0, self.shortens_scales)
@@ -114,27 +118,77 @@ class Quantised(Weight[Any]):
     def split(
         self, tile: Tile, config: Any, ndim: int, a: Tile, b: Tile, shortens: bool
     ) -> tuple[Tile, ...]:
-        """Kernel: `fold` for `a * weights + b`."""
+        """Kernel: `scale_and_offset` for `a * weights + b`."""
         return tile, a, b
 
-    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
-        """Kernel: `a * codes + b`, shaped by `in_runs`. Each run has one `a` and one `b`."""
+    def affine(self, tile: Tile, step: Tile, config: Any, group: int, a: Tile, b: Tile) -> Tile:
+        """Kernel: `a * codes + b`, shaped by `in_groups`. Each group has one `a` and one `b`."""
         raise NotImplementedError
 
-    def unfolded(self, tile: Tile, step: Tile, config: Any, run: int) -> Tile:
-        """Kernel: the weights by their formula's own steps, shaped by `in_runs`."""
-        return self.affine(tile, step, config, run, 1.0, -0.0)
+    def by_formula(self, tile: Tile, step: Tile, config: Any, group: int) -> Tile:
+        """Kernel: the weights by their formula's own steps, shaped by `in_groups`."""
+        return self.affine(tile, step, config, group, 1.0, -0.0)
 
     def decode(self, tile: Tile, step: Tile, config: Any) -> Tile:
-        weights = self._in_runs(tile, step, config, self.group or config.block_k)
+        weights = self._in_groups(tile, step, config, self.group or config.block_k)
         return ntl.reshape(weights, config.tile_shape)
 
-    def _in_runs(self, tile: Tile, step: Tile, config: Any, run: int) -> Tile:
-        # In float32, folding would round where the formula is exact.
-        if config.dot_dtype == "torch.float32" or not self.can_fold:
-            return self.unfolded(tile, step, config, run)
-        codes, a, b = self.fold(tile, config, 3)
-        return self.innermost.affine(codes, step, config, run, a, b)
+    def _in_groups(self, tile: Tile, step: Tile, config: Any, group: int) -> Tile:
+        # In float32, one scale and one offset would round where the formula is exact.
+        if config.dot_dtype == "torch.float32" or not self.has_one_scale:
+            return self.by_formula(tile, step, config, group)
+        codes, a, b = self.scale_and_offset(tile, config, 3)
+        return self.innermost.affine(codes, step, config, group, a, b)
+
+    def scales_sums(self, on_tensor_cores: bool) -> bool:
+        """Each load or each step must have one scale, and its codes must run along K."""
+        codes = self.innermost
+        if self.operands[0].stride(-1) != 1:
+            return False
+        if not on_tensor_cores:
+            return codes.load_extent is not None and self.group % codes.load_extent == 0
+        fits = self.group % DOT_COLUMNS == 0 and self.min_block_k <= DOT_COLUMNS
+        return fits and codes.has_nibble_pairs
+
+    def row_sums(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile]:
+        """Kernel: each thread's sum of the weights times one row, and a margin for each.
+
+        Margins add up, and their total is negative if too much has cancelled.
+        """
+        codes, a, b = self.scale_and_offset(tile, config, 3)
+        if self.group:
+            a, b = _for_each_load(config, a, self.group), _for_each_load(config, b, self.group)
+        products, totals, sizes = self.innermost.sums_by_load(codes, config, x)
+        sums = products * a + totals * b if self.has_offset else products * a
+        if not self.may_cancel:
+            return sums, ntl.abs(sums)
+        offset = ntl.abs(f32(b)) if self.has_offset else -0.0
+        if self.innermost.sign_bit:
+            offset += ntl.abs(f32(a)) * self.innermost.sign_bit
+        return sums, ntl.abs(sums) - sizes * (1 / _room(config)) * offset
+
+    def row_margins(self, sums: Tile, margins: Tile) -> Tile:
+        """Kernel: where nothing can cancel, the steps' own are left unused, and so cost nothing."""
+        return margins if self.may_cancel else ntl.abs(sums)
+
+    def add_scaled_dot(
+        self, tile: Tile, config: Any, x: Tile, acc: Tile, terms: Tile
+    ) -> tuple[Tile, Tile]:
+        """Kernel: `acc + weights @ x`, and the greatest terms so far that may have cancelled."""
+        codes, a, b = self.scale_and_offset(tile, config, 2)
+        scaled = acc + dot(self.innermost.as_halves(codes, config), x, None, False) * a
+        if not self.has_offset:
+            return scaled, terms
+        # A matmul with ones leaves the sums of x where `acc` needs them.
+        totals = dot(ntl.full(config.tile_shape, 1.0, x.dtype), x, None, False)
+        return scaled + totals * b, ntl.maximum(terms, _greatest_term(config, totals, b))
+
+    def is_dot_unsound(self, config: Any, sums: Tile, terms: Tile) -> Tile:
+        """Kernel: whether several rows' sums are not finite, or have lost too much."""
+        greatest = ntl.max(ntl.where(ntl.abs(sums) < INFINITY, ntl.abs(sums), INFINITY))
+        if not self.has_offset:
+            return greatest == INFINITY
+        return (greatest == INFINITY) | (ntl.max(terms) > greatest * _room(config))
 
     def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
         """Kernel: over the columns of each load, the sums of `codes * x`, of `x` and of `|x|`."""
@@ -145,12 +199,43 @@ class Quantised(Weight[Any]):
         raise NotImplementedError
 
 
-def in_runs(config: Any, tile: Tile, run: int) -> Tile:
-    return ntl.reshape(tile, (config.tile_rows, config.block_k // run, run))
+def _room(config: Any) -> float:
+    return _FLOAT16_ROOM if config.dot_dtype == "torch.float16" else _BFLOAT16_ROOM
+
+
+def _for_each_load(config: Any, by_group: Tile, group: int) -> Tile:
+    """Reshaping the sums into groups instead would make Triton sum x across threads."""
+    ones = ntl.full(
+        (config.tile_rows, config.block_k // group, group // config.thread_columns),
+        1.0,
+        ntl.float32,
+    )
+    return ntl.reshape(by_group * ones, (config.block_n, config.num_sums))
+
+
+def _upper_rows(config: Any, tile: Tile, columns: int) -> Tile:
+    """A thread holds rows `r` and `r + 8` of a product, so taking the first costs nothing."""
+    by_pair = ntl.reshape(tile, (config.tile_rows // 16, 2, 8, columns))
+    upper, _ = ntl.split(ntl.permute(by_pair, (0, 2, 3, 1)))
+    return upper
+
+
+def _greatest_term(config: Any, totals: Tile, b: Tile) -> Tile:
+    """About the greatest `totals * b` that each thread holds. The rows of `totals` are equal."""
+    rows = _upper_rows(config, ntl.abs(totals), config.chunks * config.block_m)
+    by_thread = ntl.reshape(
+        rows, (config.tile_rows // 16, 8, config.chunks * config.block_m // 8, 4, 2)
+    )
+    offsets = ntl.abs(b * ntl.full((config.tile_rows, 1), 1.0, ntl.float32))
+    return ntl.max(ntl.max(by_thread, 4), 2) * _upper_rows(config, offsets, 1)
+
+
+def in_groups(config: Any, tile: Tile, group: int) -> Tile:
+    return ntl.reshape(tile, (config.tile_rows, config.block_k // group, group))
 
 
 def by_load(config: Any, tile: Tile, rows: int) -> Tile:
-    return ntl.reshape(tile, (rows, config.num_sums, config.fold))
+    return ntl.reshape(tile, (rows, config.num_sums, config.thread_columns))
 
 
 def as_words(codes: Tensor) -> Tensor | None:
@@ -170,7 +255,7 @@ class Float8(Quantised):
     def reference(self) -> Tensor:
         return self.codes.float()
 
-    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Float8:
+    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> Float8:
         words = as_words(self.codes)
         return self.map(bind) if words is None else Float8(bind(words, columns=4), True)
 
@@ -193,8 +278,8 @@ class Float8(Quantised):
         bits = ntl.where(byte & 0x7F == 0x7F, 0x7E00, (byte & 0x7F) << 7 | (byte & 0x80) << 8)
         return f32(ntl.cast(ntl.cast(bits, ntl.uint16), ntl.float16, bitcast=True)) * 256.0
 
-    def affine(self, tile: Tile, step: Tile, config: Any, run: int, a: Tile, b: Tile) -> Tile:
-        return in_runs(config, self._values(tile, config), run) * a + b
+    def affine(self, tile: Tile, step: Tile, config: Any, group: int, a: Tile, b: Tile) -> Tile:
+        return in_groups(config, self._values(tile, config), group) * a + b
 
     def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
         inputs = by_load(config, x, 1)

@@ -91,18 +91,18 @@ class Rescaled(Quantised):
         return self.codes.scale_bits + self.is_scale * own
 
     @property
-    def can_fold(self) -> bool:
-        return self.codes.can_fold and (self.is_scale or self.codes.scale_bits <= SHORT_BITS)
+    def has_one_scale(self) -> bool:
+        return self.codes.has_one_scale and (self.is_scale or self.codes.scale_bits <= SHORT_BITS)
 
     @property
     def innermost(self) -> Quantised:
         return self.codes.innermost
 
-    def _repeated(self, run: int) -> Tensor:
-        """A view with dimensions that multiply to at least (N, K / run)."""
+    def _repeated(self, group: int) -> Tensor:
+        """A view with dimensions that multiply to at least (N, K / group)."""
         *stack, n, k = self.shape
         rows, columns = self.operand.shape[-2:]
-        repeats = triton.cdiv(self.block_k or k, run)
+        repeats = triton.cdiv(self.block_k or k, group)
         return self.operand[..., None, :, None].expand(
             *stack, rows, self.block_n or n, columns, repeats
         )
@@ -114,13 +114,13 @@ class Rescaled(Quantised):
             operand = widen(self._repeated(1).flatten(-2).flatten(-3, -2)[..., :n, :k])
         return _apply(self.operation, self.codes.reference(), operand)
 
-    def bound_in_runs(self, bind: Bind, run: int, in_bytes: bool) -> Rescaled:
-        codes, operand = self.codes.bound_in_runs(bind, run, in_bytes), self.operand
+    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> Rescaled:
+        codes, operand = self.codes.bound_in_groups(bind, group, in_bytes), self.operand
         is_short = self.operation == "mul" and not self.is_number and operand.itemsize <= 2
         if not self.is_number:
-            layout = {"row_dims": 2, "column_dims": 2, "columns": run, "is_streamed": False}
-            operand = bind(self._repeated(run), **layout, padding=int(self.operation == "div"))
-        bound = replace(self, codes=codes, operand=operand, block_k=run)
+            layout = {"row_dims": 2, "column_dims": 2, "columns": group, "is_streamed": False}
+            operand = bind(self._repeated(group), **layout, padding=int(self.operation == "div"))
+        bound = replace(self, codes=codes, operand=operand, block_k=group)
         return replace(bound, varies=self.block_k > 0, is_short=is_short)
 
     def load(self, step: Tile) -> Tile:
@@ -164,9 +164,9 @@ class Rescaled(Quantised):
             b = _apply(self.operation, b, a * operand)
         return self.codes.split(codes, config, ndim, a, b, shortens)
 
-    def unfolded(self, tile: Tile, step: Tile, config: Any, run: int) -> Tile:
+    def by_formula(self, tile: Tile, step: Tile, config: Any, group: int) -> Tile:
         operand, codes = self._operand_of(tile, config, 3)
-        return _apply(self.operation, self.codes.unfolded(codes, step, config, run), operand)
+        return _apply(self.operation, self.codes.by_formula(codes, step, config, group), operand)
 
     def in_stored_order(self, values: Tile, config: Any) -> Tile:
         return self.codes.in_stored_order(values, config)

@@ -13,12 +13,16 @@ from torch import Tensor
 from ntcompile.ops.arithmetic import Tile
 from ntcompile.ops.parts import Part, T
 
+LOAD_BYTES = 16
+
 
 class Weight(Part[T]):
     """A way to store an (N, K) matrix, or a stack of them. The first operand is the largest.
 
     A row of an operand serves one row of the matrix, a block of them, or all.
     """
+
+    is_quantised = False
 
     @property
     def shape(self: Any) -> tuple[int, ...]:
@@ -28,6 +32,25 @@ class Weight(Part[T]):
     def row_block(self) -> int:
         """The matrix can be cut between blocks of this many rows."""
         return 1
+
+    @property
+    def min_block_k(self) -> int:
+        return 16
+
+    @property
+    def columns_per_load(self: Any) -> int:
+        """The columns in what one thread loads at once, along a row."""
+        return LOAD_BYTES // self.operands[0].itemsize
+
+    @property
+    def is_transposed(self: Any) -> bool:
+        """Whether it is stored as (K, N), so that a load runs along N."""
+        rows, columns = self.operands[0].stride()[len(self.shape) - 2 :][:2]
+        return rows < columns
+
+    def scales_sums(self, on_tensor_cores: bool) -> bool:
+        """Whether it has the methods of `Quantised` that scale sums, for one row or for several."""
+        return False
 
     def reference(self) -> Tensor:
         raise NotImplementedError

@@ -24,7 +24,7 @@ from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import exact, nearby_sources, widened
 from ntcompile.ops import MatmulNnz
-from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply
+from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square
 from ntcompile.patterns.counts.matmul import feeds_only, read_product
 from ntcompile.patterns.counts.total import REDUCTIONS, Total
 
@@ -73,21 +73,23 @@ def match(reduction: Node) -> Match | None:
     flags.require_fit(matmul)
     require(dtype(matmul) == dtype(a), "the product has another type than its operands")
     require(feeds_only(matmul, unsquared), "the product is also used before its activation")
-    keep_unsquared = unsquared is not y and not feeds_only(unsquared, y)
+    keep_rounded = unsquared is not y and not feeds_only(unsquared, y)
     late = require_ready([factor, *flags.operands], unsquared, _TOO_LATE)
 
     def rewrite(edit: Editor) -> None:
         early = edit.at(unsquared, late=late)
         sizes = early.find_sizes([product.matmul.rows, shape(b)[-1]])
         added = (Add(early.reshape(widened(bias), sizes[1:])),) if bias else ()
+        squared = (Square(),) if product.is_squared else ()
         call = MatmulNnz(
             a=as_rows(early, a),
             b=as_matrix(early, b),
             epilogue=(*added, Activate("relu")) if product.is_rectified else added,
             counts=(flags.count(early, matmul, per),),
-            squared=product.is_squared,
-            gating=(Multiply(early.reshape(widened(factor), sizes)),) if factor else (),
-            keep_unsquared=keep_unsquared,
+            after_rounding=(*squared, Multiply(early.reshape(widened(factor), sizes)))
+            if factor
+            else squared,
+            keep_rounded=keep_rounded,
             dtype=dtype(y) if unsquared is not y else None,
         )
         result, counts, *kept = early.op(call)

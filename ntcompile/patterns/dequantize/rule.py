@@ -18,21 +18,21 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import gather_before, static_shape
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Rule, Stage, require
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, static
 from ntcompile.ops import Dequantize
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.gemm import MAX_ROWS
 from ntcompile.ops.gemm.integers import Integers, TilePacked
-from ntcompile.ops.gemm.quantised import Quantised
 from ntcompile.ops.gemm.scales import Rescaled
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.patterns.dequantize.formula import build_weight, is_made_of_codes, read_formula
 
 
 def _product(
     matmul: Node,
-    operands: Callable[[Editor], tuple[Node, Quantised]],
+    operands: Callable[[Editor], tuple[Node, Weight[Node]]],
     few_rows_only: bool = True,
     is_transposed: bool = False,
 ) -> Match | None:
@@ -63,13 +63,12 @@ def _is_quantised(matrix: Node) -> bool:
     return value(matrix).is_floating_point() and is_made_of_codes(matrix) and not is_an_experts
 
 
-def _weight(edit: Editor, matrix: Node, order: tuple[int, int]) -> Quantised:
+def _weight(edit: Editor, matrix: Node, order: tuple[int, int]) -> Weight[Node]:
     sizes = static_shape(matrix)[-2:]
     weight = build_weight(
         edit, read_formula(matrix).map(lambda m: m.reshaped(sizes).permuted(order))
     )
-    if not isinstance(weight, Quantised):
-        raise Decline("its codes are not the weight's")
+    require(weight.is_quantised, "its codes are not the weight's")
     return weight
 
 
@@ -81,7 +80,7 @@ def _match_on_the_left(matmul: Node) -> Match | None:
     if not _is_quantised(matrix):
         return None
 
-    def operands(edit: Editor) -> tuple[Node, Quantised]:
+    def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
         return edit.permute(as_matrix(edit, columns), (1, 0)), _weight(edit, matrix, (0, 1))
 
     return _product(matmul, operands, is_transposed=True)
@@ -98,7 +97,7 @@ def match_formula(matmul: Node) -> Match | None:
 
 
 def match_int8(matmul: Node) -> Match | None:
-    def operands(edit: Editor) -> tuple[Node, Quantised]:
+    def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
         codes, scales = argument(matmul, 1), argument(matmul, 2)
         scales = edit.reshape(scales, [static_shape(codes)[0], 1])
         return first_input(matmul), Rescaled(Integers(codes, signed=True), "mul", scales, 1, 0)
@@ -127,7 +126,7 @@ def _unpadded(x: Node, multiple: int) -> Node:
 
 
 def match_int4(matmul: Node) -> Match | None:
-    def operands(edit: Editor) -> tuple[Node, Quantised]:
+    def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
         x, words, group, pairs = (argument(matmul, index) for index in range(4))
         _, tiles, lanes, depth = static_shape(words)
         is_known = lanes == 32 and _packs_as_we_read(value(words).device, depth)

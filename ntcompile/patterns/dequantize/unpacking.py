@@ -233,15 +233,15 @@ def as_weight(codes: Codes, edit: Editor) -> Quantised:
     along_k = "its codes are packed along the outputs, and not along the sum"
     require(not any(d.stride for digits in codes.fields.dims[:-1] for d in digits), along_k)
     codes.words.whole_digits(-1)
-    words, count, span = codes.words.without_repeats(-1)
+    words, count, column_stride = codes.words.without_repeats(-1)
     fields = codes.fields.indices(-1) + codes.fields.offset
     require(count in (1, 2, 4, 8), _UNLIKE)
-    by_word = fields.view(-1, count, span)
+    by_word = fields.view(-1, count, column_stride)
     require((by_word == by_word[:1, :, :1]).all(), _UNLIKE)
     samples = _samples(dtype(words.base))
     shifts, kinds = zip(*(_field(samples, codes.table[:, i]) for i in by_word[0, :, 0]))
     require(len(set(kinds)) == 1, "the codes of one word differ in their sign or their offset")
     bits, signed, bias = kinds[0]
     require(count * bits <= 8 * samples.itemsize, _UNLIKE)
-    weight = Integers(words.view(edit), bits, signed, shifts, span)
+    weight = Integers(words.view(edit), bits, signed, shifts, column_stride)
     return Rescaled(weight, "add", bias) if bias else weight

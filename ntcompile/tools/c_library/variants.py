@@ -14,11 +14,11 @@ from ntcompile.lowerings import activation, norm, rope
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.attention import prefill
 from ntcompile.lowerings.binding import Binding
-from ntcompile.lowerings.gemm import tiled
-from ntcompile.lowerings.gemm.counts import BoundCount
+from ntcompile.lowerings.gemm.kernels import tiled
+from ntcompile.lowerings.gemm.kernels.output import BoundCount
 from ntcompile.ops import Norm
 from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
-from ntcompile.ops.gemm.epilogues import Activate, Add
+from ntcompile.ops.gemm.epilogues import Activate, Add, Square
 from ntcompile.ops.matmul_nnz import Count
 from ntcompile.runtime import Config, Kernel, Symbol
 
@@ -105,7 +105,9 @@ def _silu_mul(_: Variant) -> Any:
 
 def _rope(variant: Variant) -> Any:
     pairs = variant.head_size // 2
-    in_halves = dict.fromkeys(("interleaved_in", "interleaved_out", "interleaved_tables"), False)
+    in_halves: Any = dict.fromkeys(
+        ("interleaved_in", "interleaved_out", "interleaved_tables"), False
+    )
     config = rope.RopeConfig(block_m=16, pairs=power_of_two(pairs), **in_halves)
     operands = ("q_output", "q_x", "q_cos", "q_sin")
     return rope.KERNEL, config, dict.fromkeys(operands, ("tokens", "heads", 2, pairs))
@@ -141,7 +143,9 @@ def _matmul_nnz(variant: Variant) -> Any:
         block_k=MIN_DOT if variant.itemsize == 4 else 64,
         blocked=variant.itemsize == 4,
         epilogue=binding.epilogue((*biased, Activate("relu")) if variant.activation else biased, 0),
-        squared=_ACTIVATIONS[variant.activation] == "relu_squared",
+        after_rounding=binding.epilogue(
+            (Square(),) * (_ACTIVATIONS[variant.activation] == "relu_squared"), 0
+        ),
         counts=(BoundCount(Count(), Symbol("counts", "n")),),
         tf32=False,
         num_warps=8 if variant.tile == 128 else 4,

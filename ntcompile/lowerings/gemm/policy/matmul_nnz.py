@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.binding import Binding
-from ntcompile.lowerings.gemm import cublas, persistent, tiled
-from ntcompile.lowerings.gemm.output import counting_fields
+from ntcompile.lowerings.gemm.kernels import cublas, persistent, tiled
+from ntcompile.lowerings.gemm.kernels.output import counting_fields
 from ntcompile.ops import MatmulNnz
 from ntcompile.runtime import Candidates, DeviceInfo, TorchCall, has_aligned_rows, lowers
 
@@ -26,7 +26,7 @@ _BUSY = 0.85
 def _tile(gpu: DeviceInfo, m: int, n: int) -> tuple[int, int]:
     """The largest tile that keeps most SMs busy."""
     block_m, block_n = (power_of_two(size, least=2 * MIN_DOT, most=128) for size in (m, n))
-    while not gpu.interpreted and max(block_m, block_n) > 32:
+    while max(block_m, block_n) > 32:
         # Below 64 x 128 a tile is hardly faster, so that one may leave more SMs idle.
         enough = 0.4 if (block_m, block_n) == (64, 128) else 0.75
         if triton.cdiv(m, block_m) * triton.cdiv(n, block_n) >= enough * gpu.num_sms:
@@ -41,7 +41,7 @@ def _tile(gpu: DeviceInfo, m: int, n: int) -> tuple[int, int]:
 def _tiled_config(gpu: DeviceInfo, call: MatmulNnz[Tensor], **fields: Any) -> tiled.TiledConfig:
     (m, k), itemsize = call.a.shape, call.a.itemsize
     block_m, block_n = _tile(gpu, m, call.b.shape[1])
-    blocked = itemsize == 4 and not (gpu.tf32 or gpu.interpreted)
+    blocked = itemsize == 4 and not gpu.tf32
     block_k, num_stages = 128 // itemsize, 3
     if itemsize == 2 and gpu.has_async_mma and block_m * block_n < 128 * 128:
         # With one program on an SM, only its own loads can hide their latency.
@@ -74,7 +74,7 @@ def _persistent_configs(
     config = persistent.PersistentConfig(
         **vars(tiles), programs=gpu.num_sms, b_transposed=b_transposed
     )
-    if _TALL_COST * _waves(gpu, y, 256) <= _waves(gpu, y, 128) and not call.keep_unsquared:
+    if _TALL_COST * _waves(gpu, y, 256) <= _waves(gpu, y, 128) and not call.keep_rounded:
         yield replace(config, block_m=256, num_stages=3)
     yield from (replace(config, num_stages=num_stages) for num_stages in (4, 2))
 
@@ -102,13 +102,14 @@ def lower(gpu: DeviceInfo, call: MatmulNnz[Tensor], outputs: list[Tensor]) -> Ca
         yield [*clear, *cublas.counted_steps(call, outputs, reason)]
 
     tiles = _tiled_config(gpu, call, **counting_fields(binding, call, outputs))
-    unsquared = outputs[-1] if call.keep_unsquared else None
-    operands = {"y": y, "unsquared": unsquared, "a": call.a, "b": call.b}
-    for config in map(gpu.tuned, _persistent_configs(gpu, call, y, tiles)):
+    kept = outputs[-1] if call.keep_rounded else None
+    operands = {"y": y, "kept": kept, "a": call.a, "b": call.b}
+    for config in _persistent_configs(gpu, call, y, tiles):
+        config = gpu.tuned("persistent", config)
         config = replace(config, ragged=len(y) % config.block_m != 0)
         yield [*clear, persistent.KERNEL(config, binding.tensors, **operands)]
     for num_stages in (tiles.num_stages, 2):
-        plain = gpu.tuned(replace(tiles, num_stages=num_stages))
+        plain = gpu.tuned("tiled", replace(tiles, num_stages=num_stages))
         yield [*clear, tiled.KERNEL(plain, binding.tensors, **operands)]
     if not reason:
         yield [*clear, *cublas.counted_steps(call, outputs, "our kernel does not fit this GPU")]

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_pointer
 from ntcompile.lowerings.binding import apply_epilogue
-from ntcompile.lowerings.gemm.counts import add_count
-from ntcompile.lowerings.gemm.output import round_tile
-from ntcompile.lowerings.gemm.tiled import SHAPES, TiledConfig
+from ntcompile.lowerings.gemm.kernels.output import add_count, round_tile
+from ntcompile.lowerings.gemm.kernels.tiled import SHAPES, TiledConfig
 from ntcompile.ops.arithmetic import Tile, dot, f32
 from ntcompile.runtime import DeviceInfo, Kernel, Operands, has_aligned_rows
 
@@ -32,8 +31,13 @@ class PersistentConfig(TiledConfig):
 def reaches(gpu: DeviceInfo, *matrices: Tensor) -> bool:
     """Whether the kernel can address each of these row-major matrices."""
     # Triton fails to compile this kernel's reduction of an accumulator in tensor memory.
-    return ((gpu.has_tma and not gpu.has_tensor_memory) or gpu.interpreted) and all(
-        has_aligned_rows(matrix) and matrix.stride(0) >= matrix.shape[1] > 0 for matrix in matrices
+    return (
+        gpu.has_tma
+        and not gpu.has_tensor_memory
+        and all(
+            has_aligned_rows(matrix) and matrix.stride(0) >= matrix.shape[1] > 0
+            for matrix in matrices
+        )
     )
 
 
@@ -73,15 +77,15 @@ def _load_transposed(load: Any, rows: Tile, columns: Tile, y: Tile) -> None:
         load.variable = f32(ntl.load(pointers, mask=inside, other=0))[:, None]
 
 
-def application(config, y, unsquared, a, b) -> None:
+def application(config, y, kept, a, b) -> None:
     a_tiles = _descriptor(a, 1, config.block_m, config.block_k)
     if config.b_transposed:
         b_tiles = _descriptor(b, 0, config.block_n, config.block_k)
     else:
         b_tiles = _descriptor(b, 1, config.block_k, config.block_n)
     y_tiles = _descriptor(y, 1, config.block_m, config.block_n)
-    if unsquared is not None:
-        unsquared_tiles = _descriptor(unsquared, 1, config.block_m, config.block_n)
+    if kept is not None:
+        kept_tiles = _descriptor(kept, 1, config.block_m, config.block_n)
 
     down = ntl.cdiv(y.source.shape[0], config.block_m)
     across = ntl.cdiv(y.source.shape[1], config.block_n)
@@ -99,13 +103,13 @@ def application(config, y, unsquared, a, b) -> None:
 
         columns = column + ntl.arange(0, config.block_n)
         rows = row + ntl.arange(0, config.block_m)
-        for epilogue in (config.epilogue, config.gating):
+        for epilogue in (config.epilogue, config.after_rounding):
             for load in epilogue.loads:
                 _load_transposed(load, rows, columns, y)
         before, stored = round_tile(config, apply_epilogue(config.epilogue, acc), a, y)
         y_tiles.store([row, column], stored.T)
-        if unsquared is not None:
-            unsquared_tiles.store([row, column], before.T)
+        if kept is not None:
+            kept_tiles.store([row, column], before.T)
         for count in config.counts:
             add_count(count, stored, y, rows, columns, row_axis=1, ragged=config.ragged)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.gemm import cublas, skinny, skip_zeros
-from ntcompile.lowerings.gemm.skinny_tiles import MAX_SEPARATE_ROWS, choose_config
+from ntcompile.lowerings.gemm.kernels import cublas, few_rows, skip_zeros
+from ntcompile.lowerings.gemm.policy.few_rows import MAX_SEPARATE_ROWS, choose_config
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.gemm import MAX_ROWS, MAX_SPARSE_ROWS
 from ntcompile.ops.gemm.weights import Dense
@@ -60,14 +60,14 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a product of many rows whose sizes are odd", None)
     if call.skips_zeros and m <= MAX_SPARSE_ROWS:
-        if not gpu.interpreted and call.weights[0].operands[0].nbytes < _SPARSE_WEIGHT_BYTES:
+        if call.weights[0].operands[0].nbytes < _SPARSE_WEIGHT_BYTES:
             yield Library("a weight this small is read whole as fast", None)
         yield skip_zeros.steps(gpu, call, outputs[0])
     if reason is not None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, reason)
     if m <= MAX_SEPARATE_ROWS:
-        yield [skinny.launch(choose_config(gpu, call), call, outputs)]
+        yield [few_rows.launch(choose_config(gpu, call), call, outputs)]
     elif m <= MAX_ROWS:  # A prologue in every program would cost more than its share of the weight.
-        yield [*first, skinny.launch(choose_config(gpu, rest), rest, outputs)]
+        yield [*first, few_rows.launch(choose_config(gpu, rest), rest, outputs)]
     if reason is None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, "our kernel does not fit this GPU")

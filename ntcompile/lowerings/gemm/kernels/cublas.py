@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
-from ntcompile.lowerings.gemm import dequantize
-from ntcompile.lowerings.gemm.output import (
+from ntcompile.lowerings.gemm.kernels import dequantize
+from ntcompile.lowerings.gemm.kernels.output import (
     OutputConfig,
     arrange_output,
     counting_fields,
@@ -30,23 +30,18 @@ from ntcompile.runtime import DeviceInfo, Kernel, Steps, TorchCall
 Epilogues = tuple[Epilogue[Tensor], ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class EpilogueConfig(OutputConfig):
-    pass
-
-
-def application(config, y, unsquared, product, inner_product) -> None:
+def application(config, y, kept, product, inner_product) -> None:
     load_operands(config.epilogue)
     inner = None if inner_product is None else f32(inner_product)
     values = apply_epilogue(config.epilogue, f32(product), inner)
-    store_tile(config, values, product, y, unsquared)
+    store_tile(config, values, product, y, kept)
 
 
 KERNEL = Kernel(
     "gemm_epilogue",
     arrange_output,
     application,
-    **dict.fromkeys(("y", "unsquared", "product", "inner_product"), "m n"),
+    **dict.fromkeys(("y", "kept", "product", "inner_product"), "m n"),
 )
 
 
@@ -105,7 +100,7 @@ def _finish_projection(
         return steps
     binding, block_n = Binding(), power_of_two(y.shape[1], least=16, most=512)
     tile: Any = row_tile(gpu, len(y), block_n) | {"pdl": False}
-    config = EpilogueConfig(
+    config = OutputConfig(
         **tile,
         block_n=block_n,
         epilogue=binding.epilogue(epilogue, y.shape[1]),
@@ -141,6 +136,6 @@ def counted_steps(call: MatmulNnz[Tensor], outputs: list[Tensor], reason: str) -
     product = y if y.dtype == call.a.dtype else call.a.new_empty(y.shape)
     step, epilogue = _multiply(product, call.a, call.b, call.epilogue, reason)
     fields = counting_fields(binding, replace(call, epilogue=epilogue), outputs)
-    config = EpilogueConfig(block_m=32, block_n=128, **fields)
-    unsquared = outputs[-1] if call.keep_unsquared else None
-    return [step, KERNEL(config, binding.tensors, y=y, unsquared=unsquared, product=product)]
+    config = OutputConfig(block_m=32, block_n=128, **fields)
+    kept = outputs[-1] if call.keep_rounded else None
+    return [step, KERNEL(config, binding.tensors, y=y, kept=kept, product=product)]

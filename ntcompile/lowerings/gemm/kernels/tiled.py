@@ -8,11 +8,11 @@ import ninetoothed.language as ntl
 
 from ntcompile.lowerings.arranging import broadcast, looped, tiled
 from ntcompile.lowerings.binding import apply_epilogue, load_operands
-from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output, store_tile
+from ntcompile.lowerings.gemm.kernels.output import OutputConfig, arrange_output, store_tile
 from ntcompile.ops.arithmetic import dot
 from ntcompile.runtime import Kernel, Operands
 
-SHAPES = {"y": "m n", "unsquared": "m n", "a": "m k", "b": "k n"}
+SHAPES = {"y": "m n", "kept": "m n", "a": "m k", "b": "k n"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ def arrangement(config: TiledConfig, tensors: Operands) -> Operands:
     return arranged | {"a": broadcast(a, grid), "b": broadcast(b, grid)}
 
 
-def application(config, y, unsquared, a, b) -> None:
+def application(config, y, kept, a, b) -> None:
     acc = ntl.zeros((config.block_m, config.block_n), ntl.float32)
     for step in range(a.shape[0]):
         if config.blocked:  # Subtracting, because Triton folds an addition back into the dot.
@@ -44,7 +44,7 @@ def application(config, y, unsquared, a, b) -> None:
         else:
             acc = dot(a[step], b[step], acc, config.tf32)
     load_operands(config.epilogue)
-    store_tile(config, apply_epilogue(config.epilogue, acc), a, y, unsquared)
+    store_tile(config, apply_epilogue(config.epilogue, acc), a, y, kept)
 
 
 KERNEL = Kernel("matmul_nnz", arrangement, application, **SHAPES)

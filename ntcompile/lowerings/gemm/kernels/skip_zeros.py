@@ -1,7 +1,7 @@
 """A product of few rows that reads only the rows of a (K, N) weight whose inputs are not zero.
 
-A program lists the nonzero inputs of its span of K, and gathers their rows. A second kernel adds
-the spans' sums, with no atomics, so that runs give the same bits.
+A program lists the nonzero inputs of its split of K, and gathers their rows. A second kernel adds
+the splits' sums, with no atomics, so that runs give the same bits.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, as_pointer, broadcast, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
-from ntcompile.lowerings.gemm.output import OutputConfig, arrange_output
+from ntcompile.lowerings.gemm.kernels.output import OutputConfig, arrange_output
 from ntcompile.lowerings.pdl import pdl_wait
 from ntcompile.ops import Gemm
 from ntcompile.ops.arithmetic import Tile, dot, f32, rounded
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 
-_MAX_SPANS = 64
-_MIN_SPAN = 256
+_MAX_SPLITS = 64
+_MIN_SPLIT = 256
 # What one warp reads with one load.
 _WARP_BYTES = 512
 
@@ -32,7 +32,7 @@ class SkipConfig(Config):
     block_m: int
     block_n: int
     block_k: int
-    span: int
+    split_size: int
     tf32: bool
     # Whether the second kernel starts early, which it may even where this one does not.
     launches_sum: bool
@@ -43,7 +43,7 @@ class SkipConfig(Config):
 
 def arrangement(config: SkipConfig, tensors: Operands) -> Operands:
     sums = tiled(tensors["sums"], config.block_m, config.block_n).squeeze(1)
-    x = tiled(tensors["x"], config.block_m, config.span).squeeze(0).unsqueeze(1)
+    x = tiled(tensors["x"], config.block_m, config.split_size).squeeze(0).unsqueeze(1)
     pointers = {name: as_pointer(tensors[name]) for name in ("weight", "lists")}
     return {"sums": sums, "x": broadcast(x, sums.shape), **pointers}
 
@@ -69,10 +69,12 @@ def application(config, sums, x, weight, lists) -> None:
     pdl_wait(config)
     is_used = ntl.max(ntl.cast(f32(x) != 0, ntl.int32), 0)
     count = ntl.sum(is_used, 0)
-    first = sums.offsets(0) * config.span
+    first = sums.offsets(0) * config.split_size
     listed = lists.source.data_ptr() + first
-    # Each program of a span writes the same list before it reads it, so none waits for another.
-    ntl.store(listed + ntl.cumsum(is_used, 0) - 1, first + ntl.arange(0, config.span), is_used > 0)
+    # Each program of a split writes the same list before it reads it, so none waits for another.
+    ntl.store(
+        listed + ntl.cumsum(is_used, 0) - 1, first + ntl.arange(0, config.split_size), is_used > 0
+    )
     ntl.debug_barrier()
     if config.launches_sum:
         ntl.extra.cuda.gdc_launch_dependents()
@@ -92,17 +94,17 @@ def application(config, sums, x, weight, lists) -> None:
 
 
 KERNEL = Kernel(
-    "skip_zeros", arrangement, application, sums="spans m n", x="m k", weight="k n", lists="slots"
+    "skip_zeros", arrangement, application, sums="splits m n", x="m k", weight="k n", lists="slots"
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class AddSpansConfig(OutputConfig):
-    spans: int
+class AddSplitsConfig(OutputConfig):
+    splits: int
 
 
-def add_arrangement(config: AddSpansConfig, tensors: Operands) -> Operands:
-    sums = tiled(tensors.pop("sums"), config.spans, config.block_m, config.block_n).squeeze(0)
+def add_arrangement(config: AddSplitsConfig, tensors: Operands) -> Operands:
+    sums = tiled(tensors.pop("sums"), config.splits, config.block_m, config.block_n).squeeze(0)
     return arrange_output(config, tensors) | {"sums": sums}
 
 
@@ -112,22 +114,22 @@ def add_application(config, y, sums) -> None:
     y = apply_epilogue(config.epilogue, ntl.sum(sums, 0))
 
 
-ADD_KERNEL = Kernel("add_spans", add_arrangement, add_application, y="m n", sums="spans m n")
+ADD_KERNEL = Kernel("add_splits", add_arrangement, add_application, y="m n", sums="splits m n")
 
 
 def steps(gpu: DeviceInfo, call: Gemm[Tensor], y: Tensor) -> Steps:
     """`call` has one dense projection and no prologue."""
     (m, k), n, (projection,) = call.x.shape, y.shape[1], call.projections
     weight = projection.weight.operands[0].T
-    span = power_of_two(triton.cdiv(k, _MAX_SPANS), least=_MIN_SPAN)
-    sums = y.new_empty((triton.cdiv(k, span), m, n), dtype=torch.float32)
-    lists = y.new_empty(len(sums) * span, dtype=torch.int32)
+    split_size = power_of_two(triton.cdiv(k, _MAX_SPLITS), least=_MIN_SPLIT)
+    sums = y.new_empty((triton.cdiv(k, split_size), m, n), dtype=torch.float32)
+    lists = y.new_empty(len(sums) * split_size, dtype=torch.int32)
     block_n = power_of_two(n, MIN_DOT, most=_WARP_BYTES // weight.itemsize)
     config = SkipConfig(
         block_m=1 if m == 1 else MIN_DOT,
         block_n=block_n,
         block_k=MIN_DOT,
-        span=span,
+        split_size=split_size,
         # For one row each thread keeps to its own columns, so no step waits at a barrier.
         num_warps=1 if m == 1 else 4,
         pdl=gpu.has_pdl and call.preload_weights,
@@ -135,14 +137,14 @@ def steps(gpu: DeviceInfo, call: Gemm[Tensor], y: Tensor) -> Steps:
         tf32=gpu.tf32 and weight.dtype == torch.float32,
     )
     binding = Binding()
-    adding = AddSpansConfig(
+    adding = AddSplitsConfig(
         block_m=1,
-        block_n=256 if gpu.interpreted else 32,
-        spans=power_of_two(len(sums)),
+        block_n=gpu.coarsened(32, 256),
+        splits=power_of_two(len(sums)),
         pdl=gpu.has_pdl,
         epilogue=binding.epilogue(projection.epilogue, n),
     )
     return [
-        KERNEL(gpu.tuned(config), sums=sums, x=call.x, weight=weight, lists=lists),
+        KERNEL(gpu.tuned("skip_zeros", config), sums=sums, x=call.x, weight=weight, lists=lists),
         ADD_KERNEL(adding, binding.tensors, y=y, sums=sums),
     ]

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, looped, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding
-from ntcompile.lowerings.gemm.weight_tiles import WeightConfig, bind_weight
+from ntcompile.lowerings.gemm.weight_tiles import (
+    WeightConfig,
+    bind_weight,
+    coarsened,
+    weight_fields,
+)
 from ntcompile.ops import Dequantize
-from ntcompile.ops.gemm.quantised import Quantised
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Launch, Operands, lowers
 
@@ -40,19 +44,11 @@ KERNEL = Kernel("dequantize", arrangement, application, matrix="N K")
 
 
 def launch(gpu: DeviceInfo, weight: Weight[Tensor], matrix: Tensor) -> Launch:
-    n, width = matrix.shape
-    least = weight.min_block_k if isinstance(weight, Quantised) else 16
-    stored = weight.operands[0]
-    # A weight that is stored as (K, N) is read along N.
-    block_n, block_k = (32, 256) if stored.stride(0) < stored.stride(1) else (4, 1024)
-    config = DequantizeConfig(
-        block_n=power_of_two(n, most=2048) if gpu.interpreted else block_n,
-        block_k=power_of_two(width, least, block_k),
-        width=width,
-        dot_dtype=str(matrix.dtype),
-        has_fp8=gpu.has_fp8,
-    )
-    binding = Binding()
+    (n, width), binding = matrix.shape, Binding()
+    block_n, block_k = (32, 256) if weight.is_transposed else (4, 1024)
+    block_k = power_of_two(width, weight.min_block_k, block_k)
+    fields = weight_fields(gpu, weight, matrix.dtype)
+    config = coarsened(gpu, DequantizeConfig(block_n=block_n, block_k=block_k, **fields), n)
     config = replace(config, weight=bind_weight(binding, config, weight))
     return KERNEL(config, binding.tensors, matrix=matrix)
 

@@ -1,0 +1,145 @@
+"""The config of the kernel for few rows: its tiles, and the call's parts bound to its operands."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import ninetoothed.language as ntl
+import triton
+from torch import Tensor
+
+from ntcompile.lowerings.binding import Binding, BoundEpilogue
+from ntcompile.lowerings.gemm.weight_tiles import Matrix, WeightConfig, bind_weights
+from ntcompile.ops import Gemm
+from ntcompile.ops.arithmetic import Tile
+from ntcompile.ops.gemm.prologues import Prologue
+from ntcompile.ops.gemm.weights import Weight
+from ntcompile.runtime import Symbol
+
+_VARIABLES = ("acc", "inner_acc", "margins", "inner_margins", "terms", "statistics")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewRowsConfig(WeightConfig):
+    block_m: int
+    unroll: int = 1
+    # The tiles of outputs that a program takes in turn. With several, each is one step.
+    rounds: int = 1
+    # Past the last column a norm may give any value, and so may a code of zero.
+    masks_x: bool = False
+    # The call's parts, bound to the launch's operands.
+    slices: Any = None
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether each chunk is a product of its own on the tensor cores."""
+        return self.chunks > 1 and not self.scales_sums
+
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        if self.block_m == 1:
+            return self.block_n, self.chunks, self.block_k
+        if self.is_batched:
+            return self.chunks, self.block_n, self.block_k
+        return self.tile_rows, self.block_k
+
+    def columns_by_chunk(self, step: Tile) -> Tile:
+        starts = (step * self.chunks + ntl.arange(0, self.chunks)) * self.block_k
+        return starts[:, None] + ntl.arange(0, self.block_k)[None, :]
+
+    def columns(self, step: Tile) -> Tile:
+        columns = self.columns_by_chunk(step)
+        if self.block_m == 1:
+            return columns[None, :, :]
+        return columns if self.chunks == 1 else columns[:, None, :]
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        if self.scales_sums and self.block_m > 1:
+            return {"block_n": (16, 32, 64), "num_stages": (2, 3, 4, 5, 6)}
+        if self.rounds > 1:
+            return {"block_n": (2, 4, 8)}
+        if self.block_m == 1:
+            tiles = {"block_n": (1, 2, 4, 8, 16, 32), "block_k": (256, 512, 1024, 2048)}
+            return {**tiles, "chunks": (1, 2, 4, 8), "num_warps": (2, 4, 8)}
+        tiles = {"block_n": (16, 32, 64, 128), "block_k": (32, 64, 128, 256)}
+        return {**tiles, "num_stages": (2, 3, 4, 5, 6)}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One row of x, or all of them for the tensor cores, on their way through one projection."""
+
+    x: Symbol
+    prologue: Prologue[Symbol] | None
+    epilogue: BoundEpilogue
+    output: Symbol
+    acc: Symbol
+    inner_acc: Symbol
+    margins: Symbol
+    inner_margins: Symbol
+    terms: Symbol
+    statistics: Symbol
+
+
+@dataclass(frozen=True)
+class ProjectionSlice:
+    """A projection, and the programs from `start` to `end` that compute it."""
+
+    start: int
+    end: int
+    # The outputs of its last program, if that is not full.
+    remainder: int
+    weight: Weight[Matrix]
+    inner_weight: Weight[Matrix] | None
+    rows: tuple[Rows, ...]
+    following: ProjectionSlice | None
+
+    def __iter__(self) -> Iterator[ProjectionSlice]:
+        return itertools.chain([self], self.following or ())
+
+    @property
+    def has_operands(self) -> bool:
+        return bool(self.rows[0].epilogue.loads)
+
+
+def bind_slices(
+    binding: Binding, config: FewRowsConfig, call: Gemm[Tensor], outputs: list[Tensor]
+) -> ProjectionSlice:
+    """The first operand is x, which every program reads, and so sets the grid."""
+    is_by_row = config.block_m == 1
+    parts = [slice(i, i + 1) for i in range(len(call.x))] if is_by_row else [slice(None)]
+    height, further = "_" if is_by_row else "m", outputs[len(call.projections) :]
+    prologue = call.prologue and replace(call.prologue, output=next(iter(further), None))
+
+    def bind_row(part: slice, operand: Tensor) -> Symbol:
+        return binding.operand(operand[None] if operand.ndim == 1 else operand[part], "_ K", "norm")
+
+    xs = [binding.operand(call.x[part], f"{height} K", "x") for part in parts]
+    prologues: list[Any] = [prologue and prologue.map(partial(bind_row, part)) for part in parts]
+
+    def bind_from(index: int, start: int) -> ProjectionSlice:
+        projection, output, rows = call.projections[index], outputs[index], []
+        width = output.shape[1]
+        for part, x, bound in zip(parts, xs, prologues):
+            epilogue = binding.epilogue(
+                projection.epilogue, width, f"{height} N{index}", True, part
+            )
+            stored = binding.operand(output[part].T, f"N{index} {height}", "output")
+            variables = (Symbol(f"{stored.name}_{name}") for name in _VARIABLES)
+            rows.append(Rows(x, bound, epilogue, stored, *variables))
+        per_program = config.block_n * config.rounds
+        end = start + triton.cdiv(width, per_program)
+        return ProjectionSlice(
+            start,
+            end,
+            width % per_program if config.scales_sums else 0,
+            *bind_weights(binding, config, projection),
+            tuple(rows),
+            bind_from(index + 1, end) if index + 1 < len(call.projections) else None,
+        )
+
+    return bind_from(0, 0)

@@ -1,0 +1,1 @@
+"""Which matmul kernel runs a call, and with which tiles."""

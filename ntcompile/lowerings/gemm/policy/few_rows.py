@@ -1,0 +1,122 @@
+"""The config of the matmul for few rows: a row of a table, fitted to the call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.language import TRITON_MAX_TENSOR_NUMEL
+
+from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
+from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
+from ntcompile.lowerings.gemm.weight_tiles import coarsened, weight_fields
+from ntcompile.lowerings.tiles import columns_per_thread, look_up
+from ntcompile.ops import Gemm
+from ntcompile.ops.gemm.quantised import DOT_COLUMNS
+from ntcompile.runtime import DeviceInfo
+
+# Up to this many rows each multiply the weights element by element, with their prologue inside.
+MAX_SEPARATE_ROWS = 2
+# The bytes of weights that one SM can hold in registers while it waits for its input.
+_RESIDENT_BYTES = 150 << 10
+# The registers of an SM, and those that a thread needs for x and for two rounds' codes.
+_SM_REGISTERS, _ROUND_REGISTERS = 1 << 16, 128
+
+
+def _facts(gpu: DeviceInfo, call: Gemm[Tensor]) -> dict[str, Any]:
+    gated = len(call.weights) > len(call.projections)
+    size = sum(weight.operands[0].nbytes for weight in call.weights)
+    return {
+        "rows": len(call.x),
+        "outputs": sum(weight.shape[0] for weight in call.weights),
+        "gated": gated,
+        "normed": call.prologue is not None,
+        "busy": len(call.x) > 1 or (gated and call.has_adapter),
+        "resident": size <= _RESIDENT_BYTES * gpu.num_sms,
+        "float32": call.compute_dtype == torch.float32,
+    }
+
+
+def _scales_sums(call: Gemm[Tensor], on_tensor_cores: bool) -> bool:
+    can = all(weight.scales_sums(on_tensor_cores) for weight in call.weights)
+    return can and call.compute_dtype != torch.float32
+
+
+def _with_rounds(gpu: DeviceInfo, call: Gemm[Tensor], weight: Any, gated: bool) -> dict[str, Any]:
+    """Each thread loads one piece of a row, and there are as many programs as the GPU holds."""
+    width, per_load = call.x.shape[1], weight.columns_per_load
+    block_k = power_of_two(width)
+    block_n = 2 if gated and weight.group % 128 else 4  # Scales take registers too.
+    if gpu.is_coarse:
+        block_n = TRITON_MAX_TENSOR_NUMEL // block_k
+    num_warps = block_k // (32 * per_load)
+    # Wider codes are bound by memory as it is.
+    if per_load <= 16 or call.has_adapter or not 1 <= num_warps <= 8 or 4 * width < 3 * block_k:
+        return {}
+    tiles = sum(triton.cdiv(part.weight.shape[0], block_n) for part in call.projections)
+    per_sm = 1 if gpu.is_coarse else _SM_REGISTERS // (_ROUND_REGISTERS * 32 * num_warps)
+    if (rounds := triton.cdiv(tiles, per_sm * gpu.num_sms)) < 2:
+        return {}
+    shape = {"block_n": block_n, "block_k": block_k, "rounds": rounds}
+    return shape | {"num_warps": num_warps, "registers": _ROUND_REGISTERS}
+
+
+def _elementwise(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any]) -> dict[str, Any]:
+    width = call.x.shape[1]
+    weight = max(call.weights, key=lambda weight: (weight.is_quantised, weight.min_block_k))
+    if not weight.is_quantised:
+        tiles = look_up(
+            gpu, "DENSE_TRANSPOSED" if weight.is_transposed else "DENSE", weight, **facts
+        )
+        chunks = power_of_two(triton.cdiv(width, tiles["block_k"]), most=tiles.get("chunks", 1))
+        return tiles | {"chunks": chunks}
+    is_alike = len({weight.columns_per_load for weight in call.weights}) == 1
+    # Two rows share their decoding.
+    scales_sums = len(call.x) == 1 and is_alike and _scales_sums(call, on_tensor_cores=False)
+    tiles = look_up(gpu, "SCALED_SUMS" if scales_sums else "DECODED", weight, **facts)
+    if scales_sums:  # About four programs for each SM, at least.
+        tiles["block_n"] = power_of_two(
+            facts["outputs"] // (4 * gpu.num_sms) + 1, 2, tiles["block_n"]
+        )
+    per_thread = columns_per_thread(weight)
+    tiles["block_k"] = power_of_two(width, max(weight.min_block_k, per_thread), tiles["block_k"])
+    if scales_sums:
+        tiles |= _with_rounds(gpu, call, weight, facts["gated"])
+    return tiles | {
+        "thread_columns": per_thread,
+        "masks_x": facts["normed"],
+        "scales_sums": scales_sums,
+    }
+
+
+def _on_tensor_cores(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any]) -> dict[str, Any]:
+    weight = max(call.weights, key=lambda weight: weight.is_quantised)
+    if gpu.has_wgmma and _scales_sums(call, on_tensor_cores=True):
+        tiles = look_up(gpu, "SCALED_DOT", weight, **facts)
+        return tiles | {"block_k": DOT_COLUMNS, "scales_sums": True}
+    table = "DECODED_DOT" if weight.is_quantised else "DENSE_DOT"
+    tiles = look_up(gpu, table, weight, **facts, transposed=call.weights[0].is_transposed)
+    if weight.is_quantised and facts["float32"]:  # The error of a step's sum grows with its length.
+        tiles["block_k"] = 32
+    tiles["block_k"] = max(tiles["block_k"], *(weight.min_block_k for weight in call.weights))
+    itemsize = 1 if weight.is_quantised else weight.operands[0].itemsize
+    column_bytes = tiles["block_n"] * (1 + facts["gated"]) * itemsize
+    column_bytes += power_of_two(len(call.x), MIN_DOT) * call.x.itemsize
+    fitting = gpu.shared_memory // (column_bytes * tiles["chunks"] * tiles["block_k"])
+    return tiles | {"num_stages": max(min(tiles["num_stages"], fitting), 1)}
+
+
+def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> FewRowsConfig:
+    facts, is_by_row = _facts(gpu, call), len(call.x) <= MAX_SEPARATE_ROWS
+    tiles = (_elementwise if is_by_row else _on_tensor_cores)(gpu, call, facts)
+    # Programs that start early land unevenly on the SMs, which a long matmul cannot afford.
+    starts_early = bool(tiles.pop("pdl", is_by_row or facts["resident"]))
+    config = FewRowsConfig(
+        block_m=1 if is_by_row else power_of_two(len(call.x), least=8),
+        pdl=gpu.has_pdl and call.preload_weights and starts_early,
+        **tiles,
+        **weight_fields(gpu, call.weights[0], call.compute_dtype),
+    )
+    return gpu.tuned("gemm", coarsened(gpu, config, facts["outputs"]))
