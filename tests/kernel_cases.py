@@ -426,9 +426,9 @@ _EXPERTS = {
 )
 def experts(
     dtype, tokens, gated=True, gate_parity=None, layout=None, bias=False, residual=False,
-    bounds="clamp", codes=None, spread=1,
+    bounds="clamp", codes=None, spread=1, sizes=(264, 40),
 ):  # fmt: skip
-    count, top_k, width, inner = (6, 3, 192, 96) if codes else (6, 3, 264, 40)
+    count, top_k, width, inner = (6, 3, 192, 96) if codes else (6, 3, *sizes)
 
     def weight(n, k):
         if codes:

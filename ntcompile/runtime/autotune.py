@@ -53,7 +53,7 @@ def tuned(
     if tuning is None:
         if timer is None and torch.cuda.is_current_stream_capturing():
             return default
-        measure = functools.partial(_measure, load, timer or _gpu_timer(call))
+        measure = functools.partial(_measure, load, timer or gpu_timer(call))
         tuning = _search(default, retuned, max_configs, measure)
         write_atomically(path, json.dumps(tuning))
     best = retuned(tuning)  # Calls of one kind differ in alignment, and so in what fits.
@@ -152,7 +152,7 @@ def _scratch_copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _gpu_timer(call: Op[Tensor]) -> Timer:
+def gpu_timer(call: Op[Tensor]) -> Timer:
     # Every run allocates its own outputs, so only what the op writes in place needs a copy.
     copies = {name: _scratch_copy(getattr(call, name)) for name in call.mutates}
     inputs = dataclasses.replace(call, **copies).operands

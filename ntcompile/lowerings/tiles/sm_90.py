@@ -1,4 +1,7 @@
-"""The tiles for an H100. `gemm/policy/few_rows.py` and `experts/by_token.py` give the facts."""
+"""The tiles for the H100.
+
+`look_up` and its callers say what each fact in a condition means.
+"""
 
 # One or two rows of x. Where a program is `busy`, wider tiles share out what it does once.
 # With at most one output for each SM, as in an adapter, only latency counts, so they are narrow.
