@@ -33,7 +33,7 @@ from ntcompile.fx.nodes import (
     value,
 )
 from ntcompile.fx.our_ops import call_at
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.scalars import as_sympy, divided, scalar
 from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal, hint
@@ -149,6 +149,7 @@ def _summands(grad: Node, most: int) -> list[Node]:
     return [*(_summands(first, most - 1) if len(first.users) == 1 else [first]), last]
 
 
+@rule("rms_norm_backward", Stage.FUSION, Normalize)
 def match(node: Node) -> Match | None:
     if not (is_training(node.graph) and (call := call_at(node)).is_plain):
         return None
@@ -200,6 +201,3 @@ def match(node: Node) -> Match | None:
         Match(root=x_grad, inputs=inputs, gradients=[weight_grad], rewrite=rewrite)
     )
     return Match(root=first, rewrite=rewrite)
-
-
-RULES = [Rule("rms_norm_backward", Stage.FUSION, (Normalize.overload,), match)]

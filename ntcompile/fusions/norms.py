@@ -12,7 +12,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_strides
 from ntcompile.fx.nodes import aten, calls, is_tensor, operands, shape, value
 from ntcompile.fx.our_ops import call_at, outputs_of, producer
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import users
 from ntcompile.fx.sizes import equal, known
 from ntcompile.ops import Normalize
@@ -24,6 +24,7 @@ def require_constant_eps(call: Normalize[Node]) -> None:
     require(call.norm.dynamic_eps is None, "the norm's eps is no constant")
 
 
+@rule("centred_norm", Stage.FUSION, Normalize)
 def match_centring(node: Node) -> Match | None:
     """rms_norm(x - mean(x))  ->  layer_norm(x)"""
     call = call_at(node)
@@ -64,6 +65,7 @@ def _with_sum(node: Node, call: Normalize[Node]) -> Match | None:
     return Match(root=node, rewrite=rewrite)
 
 
+@rule("residual_norm", Stage.FUSION, Normalize)
 def match_residual(node: Node) -> Match | None:
     """total = x + residual; norm(total)  ->  one launch that gives both"""
     call = call_at(node)
@@ -74,6 +76,7 @@ def match_residual(node: Node) -> Match | None:
     return _with_sum(node, replace(call, x=parts[0], residual=parts[1]))
 
 
+@rule("sandwich_norm", Stage.FUSION, Normalize)
 def match_sandwich(node: Node) -> Match | None:
     """total = rms_norm(x) + residual; rms_norm(total)  ->  one launch that gives both"""
     call = call_at(node)
@@ -89,8 +92,3 @@ def match_sandwich(node: Node) -> Match | None:
     same_block = branch.meta.get("ac_graph_id") == total.meta.get("ac_graph_id")
     require(same_block, "the first norm is in another checkpointed block")
     return _with_sum(node, replace(call, x=first.x, residual=residual, first=first.norm))
-
-
-CENTRING = Rule("centred_norm", Stage.FUSION, (Normalize.overload,), match_centring)
-SANDWICH = Rule("sandwich_norm", Stage.FUSION, (Normalize.overload,), match_sandwich)
-RESIDUAL = Rule("residual_norm", Stage.FUSION, (Normalize.overload,), match_residual)

@@ -13,7 +13,7 @@ from ntcompile.fx.geometry import Geometry, same_values
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import aten, calls, calls_of, shape, value
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal
 from ntcompile.ops import Rope
@@ -34,6 +34,7 @@ def _previous(graph: Graph) -> dict[Node, Node]:
     return dict(zip(rotations[1:], rotations))
 
 
+@rule("rope_qk", Stage.FUSION, Rope)
 def match(node: Node) -> Match | None:
     earlier = _previous(node.graph).get(node)
     if earlier is None or is_erased(earlier):
@@ -57,6 +58,3 @@ def match(node: Node) -> Match | None:
             edit.replace(outputs_of(old)[0], new)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("rope_qk", Stage.FUSION, (Rope.overload,), match)]

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ntcompile.fx.nodes import dtype, is_pure, is_tensor, shape, value
 from ntcompile.fx.search import skip_while, walk_while
-from ntcompile.fx.sizes import equal, hint, known
+from ntcompile.fx.sizes import equal, hint, known, spanning_dims
 from ntcompile.fx.views import is_reshape, is_view, widened
 from ntcompile.ops.base import strides_in_order
 
@@ -106,8 +106,7 @@ def dims_in(view: Geometry, whole: Geometry) -> list[int] | None:
     """
 
     def spanning(geometry: Geometry) -> dict[int, tuple[Any, Any]]:
-        dims = enumerate(zip(geometry.shape, geometry.strides))
-        return {dim: pair for dim, pair in dims if not known(pair[0] == 1)}
+        return {d: (geometry.shape[d], geometry.strides[d]) for d in spanning_dims(geometry.shape)}
 
     unused, dims = spanning(whole), []
     for pair in spanning(view).values():

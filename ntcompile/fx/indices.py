@@ -20,6 +20,7 @@ from ntcompile.fx.nodes import (
     operands,
     prims,
     shape,
+    slice_of,
     value,
 )
 from ntcompile.fx.scalars import as_sympy, scalar
@@ -134,18 +135,17 @@ class _Evaluator:
         return None
 
     def before_slicing(self, node: Node, position: list[Any]) -> list[Any]:
-        dim = argument(node, 1, "dim", 0) % value(first_input(node)).ndim
+        dim, start, step = slice_of(node)
+        dim %= value(first_input(node)).ndim
         size = shape(first_input(node))[dim]
-        start = argument(node, 2, "start") or 0
-        start = value(start) if isinstance(start, Node) else start
         if known(start < 0) and known(start + size >= 0):
             start = start + size
         elif not known(start >= 0):
             raise _NotAFormula
         if calls(node, aten.select):
             return [*position[:dim], as_sympy(start), *position[dim:]]
-        step = self.at(argument(node, 4, "step", 1), [])
-        return [*position[:dim], as_sympy(start) + step * position[dim], *position[dim + 1 :]]
+        place = as_sympy(start) + as_sympy(step) * position[dim]
+        return [*position[:dim], place, *position[dim + 1 :]]
 
     def joined(self, parts: list[Node], dim: int, position: list[Any]) -> Any:
         """A concatenation is a formula if its last part's formula also gives the others."""

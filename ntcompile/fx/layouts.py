@@ -22,7 +22,7 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.matmuls import since_last_matmul
-from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, slice_of, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import first_input
@@ -58,7 +58,7 @@ def _merged(digits: Iterable[Digit]) -> Digits:
 
 
 def _number(size: Any) -> int:
-    number = static(value(size) if isinstance(size, Node) else size)
+    number = static(size)
     require(number is not None, "the weight's sizes are dynamic")
     return number or 0
 
@@ -263,8 +263,8 @@ def moved_from(node: Node) -> Node:
 def _part_taken(node: Node) -> tuple[int, int, int]:
     """The dimension, the start and the step of a slice, a selection or a part of a split."""
     if not calls(node, operator.getitem):
-        start, step = argument(node, 2, "start") or 0, argument(node, 4, "step", 1)
-        return argument(node, 1, "dim", 0), _number(start), _number(step)
+        dim, start, step = slice_of(node)
+        return dim, _number(start), _number(step)
     split, index = first_input(node), argument(node, 1)
     if calls(split, aten.unbind):
         return argument(split, 1, "dim", 0), index, 1

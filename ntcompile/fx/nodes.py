@@ -76,6 +76,31 @@ def operands(node: Node) -> list[Any]:
     return list(node.args) if plain else []
 
 
+def item_of(node: Any, index: int | None, *operators: Any) -> Node | None:
+    """The call of `operators` that `node` is this result of, or with no `index` any result of."""
+    is_item = calls(node, operator.getitem) and index in (None, node.args[1])
+    return node.args[0] if is_item and calls(node.args[0], *operators) else None
+
+
+def slice_of(node: Node) -> tuple[Any, ...]:
+    """The dimension, the start and the step of a slice or a selection, or of a scatter to one."""
+    first = 2 if calls(node, aten.slice_scatter) else 1
+    dim, start = argument(node, first, "dim", 0), argument(node, first + 1, "start") or 0
+    numbers = dim, start, argument(node, first + 3, "step", 1)
+    return tuple(value(number) if isinstance(number, Node) else number for number in numbers)
+
+
+def is_integer(number: Any) -> bool:
+    """Whether an argument is a Python integer, or a size."""
+    return (
+        isinstance(value(number), torch.SymInt) if isinstance(number, Node) else type(number) is int
+    )
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "overloadpacket", node.target))
+
+
 def reduced_dims(node: Node) -> list[int]:
     """The dimensions that a reduction runs over, in order. A number has none."""
     dims, rank = argument(node, 1, "dim"), value(argument(node, 0)).ndim

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.fx import Node
 
 from ntcompile._compat.fx import auto_functionalized_v2
-from ntcompile.fx.nodes import argument, calls
+from ntcompile.fx.nodes import argument, calls, item_of
 from ntcompile.ops import OPS, Op
 
 OpType = TypeVar("OpType", bound=Op[Any])
@@ -33,10 +33,9 @@ def as_op(node: Any, op: type[OpType]) -> OpType | None:
     return op.from_arguments(node.args) if calls(node, op.overload) else None
 
 
-def producer(node: Node, op: type[OpType]) -> OpType | None:
+def producer(node: Any, op: type[OpType]) -> OpType | None:
     """The call of `op` whose first output `node` is."""
-    is_first = calls(node, operator.getitem) and node.args[1] == 0
-    return as_op(node.args[0], op) if is_first else None
+    return as_op(item_of(node, 0, op.overload), op)
 
 
 def outputs_of(node: Node) -> dict[int, Node]:

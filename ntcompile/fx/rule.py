@@ -17,6 +17,7 @@ from ntcompile.fx.geometry import same_values
 from ntcompile.fx.nodes import value
 from ntcompile.fx.search import upstream
 from ntcompile.fx.views import view_root
+from ntcompile.ops import OPS
 
 
 class Decline(Exception):
@@ -98,3 +99,9 @@ class Rule:
     def is_reported(self) -> bool:
         """Whether it has a count in `explain`."""
         return self.fuses and self.stage not in (Stage.PREPARE, Stage.CLEAN_UP)
+
+
+def rule(name: str, stage: Stage, *anchors: Any, fuses: bool = True) -> Callable[[Any], Rule]:
+    """Make a `Rule` of its `match`. An anchor may be the class of one of our ops."""
+    targets = tuple(a.overload if a in OPS.values() else a for a in anchors)
+    return lambda match: Rule(name, stage, targets, match, fuses)

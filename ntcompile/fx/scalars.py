@@ -88,7 +88,7 @@ def scalar(node: Any, depth: int = MAX_DEPTH) -> Any:
     if value(node).ndim and not calls(node, aten.expand):
         return None
     if node.op == "get_attr":
-        return stored_number(node)
+        return as_sympy(stored_item(node))
     if is_cast(node) or is_identity(node) or calls(node, aten.expand):
         return as_stored(scalar(first_input(node), depth - 1), dtype(node))
     return _computed(node, depth - 2) if value(node).is_floating_point() else None
@@ -98,10 +98,6 @@ def stored_item(constant: Node) -> Any:
     """The one element of a tensor that the graph holds."""
     with outside_tracing():
         return operator.attrgetter(str(constant.target))(constant.graph.owning_module).item()
-
-
-def stored_number(constant: Node) -> Any:
-    return as_sympy(stored_item(constant))
 
 
 def _computed(node: Node, depth: int) -> Any:

@@ -19,9 +19,9 @@ from ntcompile._compat.fx import (
     range_of,
     shape_env_of,
 )
-from ntcompile._compat.torch import size_hint as hint
+from ntcompile._compat.torch import size_hint
 
-__all__ = ["assume_even_if_halved", "equal", "hint", "known", "may_guard_on", "static", "unify"]
+hint = size_hint
 
 
 def known(condition: Any) -> bool:
@@ -63,6 +63,11 @@ def assume_even_if_halved(sizes: Iterable[Any]) -> None:
 
 def equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(known(a == b) for a, b in zip(left, right))
+
+
+def spanning_dims(sizes: Sequence[Any]) -> list[int]:
+    """Those whose size may be more than one."""
+    return [dim for dim, size in enumerate(sizes) if not known(size == 1)]
 
 
 def _breaks_a_mark(size: Any, other: Any) -> bool:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ntcompile.fx.nodes import FLOATS, argument, aten, calls, dtype, is_tensor, prims, shape, value
+from ntcompile.fx.nodes import (
+    FLOATS,
+    argument,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    item_of,
+    prims,
+    shape,
+    value,
+)
 from ntcompile.fx.search import first_input, follow_single_user, search, skip_while
 from ntcompile.fx.sizes import equal, known
 
@@ -133,11 +143,9 @@ def with_rounding(node: Node) -> Node:
 
 
 def is_view(node: Any) -> bool:
-    if calls(node, operator.getitem):
-        return calls(first_input(node), *_SPLITS)
     if calls(node, aten.reshape):  # It copies when it must.
         return value(node).untyped_storage() is value(first_input(node)).untyped_storage()
-    return calls(node, *_VIEWS, *_SPLITS)
+    return calls(node, *_VIEWS, *_SPLITS) or item_of(node, None, *_SPLITS) is not None
 
 
 def view_root(node: Node) -> Node:

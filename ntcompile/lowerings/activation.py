@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_rows, power_of_two, tiled
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import GatedActivation
 from ntcompile.ops.arithmetic import activated, clamped, f32
@@ -32,8 +32,7 @@ def arrangement(config: GatedActivationConfig, tensors: Operands) -> Operands:
 
 
 def application(config, output, gate, up, gate_max, up_min, up_max) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     gates = clamped(f32(gate), None, gate_max)
     ups = clamped(f32(up), up_min, up_max)
     if config.up_shift:

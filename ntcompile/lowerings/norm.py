@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_rows, broadcast, looped, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Normalize
 from ntcompile.ops.arithmetic import Tile, f32, rounded
@@ -56,8 +56,7 @@ def _summed(values: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool)
 
 
 def application(config, output, total, rstd, x, residual) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     width = x.source.shape[-1]
     if config.one_chunk:
         values = f32(x[0])

@@ -37,3 +37,9 @@ def prefetch_rows(starts: Tile, wanted: Tile, size: int) -> None:
 def pdl_wait(config: Config) -> None:
     if config.pdl:
         ntl.extra.cuda.gdc_wait()
+
+
+def pdl_begin(config: Config) -> None:
+    """For a kernel that has nothing to do before the wait."""
+    pdl_launch_dependents(config)
+    pdl_wait(config)

@@ -7,7 +7,7 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, after, as_rows, looped, power_of_two
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Rope
 from ntcompile.ops.arithmetic import Tile, f32
@@ -66,8 +66,7 @@ def _rotate(config: RopeConfig, output: Tile, x: Tile, cos: Tile, sin: Tile) -> 
 
 
 def application(config, q_output, q_x, q_cos, q_sin, k_output, k_x, k_cos, k_sin, q_rows) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     if k_x is None or ntl.program_id(0) < ntl.cdiv(q_rows, config.block_m):
         _rotate(config, q_output, q_x, q_cos, q_sin)
     else:

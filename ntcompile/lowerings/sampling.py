@@ -17,9 +17,9 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_pointer, power_of_two, tiled
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin, pdl_wait
 from ntcompile.ops import Sample
-from ntcompile.ops.arithmetic import INFINITY, Tile, f32, finite
+from ntcompile.ops.arithmetic import INFINITY, Tile, f32, finite, in_order_of
 from ntcompile.ops.sampling import ENDS, NO_ROW, SEEN
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
@@ -75,8 +75,7 @@ def summary_arrangement(config: SampleConfig, tensors: Operands) -> Operands:
 def summary_application(
     config, maxes, masses, logits, rows, last, marks, min_lengths, penalties, temperatures
 ) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     _row, temperature, rules = _read_settings(
         maxes.offsets(0), rows, last, min_lengths, penalties, temperatures
     )
@@ -106,12 +105,6 @@ def _reaching(
         yield tiles, listed, tokens, _scores(logits, marks, rules, tokens, listed[:, None])
 
 
-def _ranks(scores: Tile) -> Tile:
-    """Integers in the order of `scores`."""
-    bits = ntl.cast(scores, ntl.int32, bitcast=True)
-    return ntl.where(bits < 0, -(bits & _GREATEST_RANK), bits)
-
-
 def _around(ranks: Tile, pivot: Tile) -> tuple[Tile, Tile, Tile]:
     """How many of `ranks` reach `pivot`, the least of those, and the greatest of the others."""
     reaches = ranks >= pivot
@@ -123,8 +116,8 @@ def _around(ranks: Tile, pivot: Tile) -> tuple[Tile, Tile, Tile]:
 def _kth_score(
     config: SampleConfig, logits: Tile, marks: Tile, rules: Tile, lists: Tile, maxes: Tile, k: Tile
 ) -> Tile:
-    tile_ranks = _ranks(maxes)
-    low = _ranks(ntl.full((), -INFINITY, ntl.float32))
+    tile_ranks = in_order_of(maxes)
+    low = in_order_of(ntl.full((), -INFINITY, ntl.float32))
     high = ntl.max(tile_ranks)
     while low < high:
         pivot = ntl.maximum((low >> 1) + (high >> 1), low + 1)
@@ -134,7 +127,7 @@ def _kth_score(
             for _tiles, _listed, _tokens, scores in _reaching(
                 config, logits, marks, rules, lists, tile_ranks >= pivot
             ):
-                more, least, greatest = _around(_ranks(scores), pivot)
+                more, least, greatest = _around(in_order_of(scores), pivot)
                 count += more
                 above = ntl.minimum(above, least)
                 below = ntl.maximum(below, greatest)

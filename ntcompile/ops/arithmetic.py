@@ -25,6 +25,19 @@ def rounded(value: Tile, operand: Tile) -> Tile:
     return ntl.cast(value, operand.source.dtype)
 
 
+def cast_to(value: Tile, dtype: str) -> Tile:
+    """`dtype` is the name of one of torch's floats."""
+    if dtype == "torch.float32":
+        return f32(value)
+    return ntl.cast(value, ntl.bfloat16 if dtype == "torch.bfloat16" else ntl.float16)
+
+
+def in_order_of(values: Tile) -> Tile:
+    """Integers in the order of these floats."""
+    bits = ntl.cast(values, ntl.int32, bitcast=True)
+    return ntl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
 def _to_tf32(value: Tile) -> Tile:
     """Tensor cores truncate to TF32, which doubles the error that rounding gives."""
     bits = ntl.cast(value, ntl.int32, bitcast=True) + 0x1000

@@ -16,27 +16,22 @@ from ntcompile.fx.nodes import (
     calls,
     calls_of,
     dtype,
+    is_integer,
     is_training,
     operands,
     shape,
     value,
 )
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.sizes import known
 from ntcompile.ops.devices import runs_on
-
-
-def _is_count(step: Any) -> bool:
-    return (
-        isinstance(value(step), torch.SymInt) if isinstance(step, Node) else isinstance(step, int)
-    )
 
 
 def _increment(store: Node) -> tuple[torch.device, Any] | None:
     """The device and the step, if `store` adds a number to a counter that is a graph input."""
     counter, total = argument(store, 0), argument(store, 1)
     pair = operands(total) if calls(total, aten.add.Tensor) else []
-    if not (pair and pair[0] is counter and _is_count(pair[1]) and len(total.users) == 1):
+    if not (pair and pair[0] is counter and is_integer(pair[1]) and len(total.users) == 1):
         return None
     is_counter = dtype(counter) == torch.int64 and known(value(counter).numel() == 1)
     return (value(counter).device, pair[1]) if is_counter and counter.op == "placeholder" else None
@@ -50,6 +45,7 @@ def _stores_by_increment(graph: Graph) -> dict[Any, list[Node]]:
     return stores
 
 
+@rule("counters", Stage.CLEAN_UP, aten.copy_.default)
 def match_counters(first: Node) -> Match | None:
     """Each layer's `length += 1`  ->  one `_foreach_add`"""
     if not (increment := _increment(first)) or is_training(first.graph):
@@ -68,15 +64,10 @@ def match_counters(first: Node) -> Match | None:
     return Match(root=first, rewrite=rewrite)
 
 
+@rule("outer_product", Stage.CLEAN_UP, aten.bmm.default)
 def match_outer_product(bmm: Node) -> Match | None:
     """A matmul of depth one, as in RoPE's angles  ->  a multiplication that Inductor can fuse"""
     is_outer = known(shape(argument(bmm, 0))[2] == 1)
     if not (is_outer and runs_on(value(bmm).device)) or is_training(bmm.graph):
         return None
     return Match(root=bmm, rewrite=lambda e: e.replace(bmm, e.call(aten.mul.Tensor, *bmm.args)))
-
-
-RULES = [
-    Rule("counters", Stage.CLEAN_UP, (aten.copy_.default,), match_counters),
-    Rule("outer_product", Stage.CLEAN_UP, (aten.bmm.default,), match_outer_product),
-]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import OperatorBase, auto_functionalized_v2
 from ntcompile._compat.inductor import is_fallback
-from ntcompile.fx.nodes import aten, calls, is_backward, is_tensor, value
+from ntcompile.fx.nodes import aten, calls, is_backward, is_tensor, item_of, value
 from ntcompile.fx.our_ops import called
 from ntcompile.fx.views import is_view
 from ntcompile.ops import OPS
@@ -33,8 +32,7 @@ def _runner(node: Node, target: Any, force: bool) -> str:
 
 def _stores_in_place(node: Node) -> bool:
     """A `copy_` that only records what one of our kernels has already written."""
-    written = node.args[1] if calls(node, aten.copy_) else None
-    return calls(written, operator.getitem) and calls(written.args[0], auto_functionalized_v2)  # type: ignore[union-attr]
+    return calls(node, aten.copy_) and bool(item_of(node.args[1], None, auto_functionalized_v2))
 
 
 def runner_of(node: Node, force: bool) -> str | None:

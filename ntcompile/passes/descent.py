@@ -12,10 +12,11 @@ from ntcompile._compat import inductor
 from ntcompile._compat.fx import faking
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.sizes import known
 
 
+@rule("descent", Stage.CLEAN_UP, aten.mm.default, aten.bmm.default)
 def match(matmul: Node) -> Match | None:
     if not any(known(size == 1) for size in shape(matmul)[-2:]):
         return None
@@ -29,7 +30,3 @@ def match(matmul: Node) -> Match | None:
         edit.replace(matmul, edit.inline(traced, matmul.args))
 
     return Match(root=matmul, rewrite=rewrite)
-
-
-DECOMPOSE_MATMUL = Rule("descent", Stage.CLEAN_UP, (aten.mm.default, aten.bmm.default), match)
-RULES = [DECOMPOSE_MATMUL]

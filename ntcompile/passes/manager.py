@@ -24,13 +24,12 @@ from ntcompile.fx.rule import Decline, Match, Rule, Stage
 from ntcompile.fx.scalars import assuming
 from ntcompile.fx.training import saved_by_eager
 from ntcompile.ops.devices import INTERPRETED
-from ntcompile.passes import checkpointing, dynamic_floats, ranking
+from ntcompile.passes import checkpointing, descent, dynamic_floats, ranking
 from ntcompile.passes.attention import inductor_rewrite
 from ntcompile.passes.coverage import count_operators
-from ntcompile.passes.descent import DECOMPOSE_MATMUL
 from ntcompile.passes.options import Options
 from ntcompile.passes.registry import RULES
-from ntcompile.patterns.attention.preserve_sdpa import RESTORE
+from ntcompile.patterns.attention.preserve_sdpa import restore
 from ntcompile.report import Declined, Report
 from ntcompile.runtime.cache import fingerprint
 from ntcompile.runtime.trace import log_artifact
@@ -57,7 +56,7 @@ class Passes(CustomGraphPass):
         self.settings = dynamic_floats.find_settings(self.floats)
         # A user's pattern comes before ours, which might take a part of it.
         rules = [*(user.rule for user in options.patterns), *RULES]
-        self.rules = [rule for rule in rules if options.descent or rule is not DECOMPOSE_MATMUL]
+        self.rules = [rule for rule in rules if options.descent or rule is not descent.match]
         self.cacheable = report is None and options.dump is None
         self.report = report or Report()
         self.faulty: set[str] = set()
@@ -103,8 +102,8 @@ class Passes(CustomGraphPass):
         give_assertions_a_value(graph)  # Last, or they would count as operators.
 
     def _recognise(self, graph: Graph) -> None:
-        for node in calls_of(graph, *RESTORE.anchors):
-            self._apply(RESTORE, node)
+        for node in calls_of(graph, *restore.anchors):
+            self._apply(restore, node)
         settings = dynamic_floats.Settings(graph, self.settings)
         self._run(Stage.PATTERN, graph, settings)
         if settings.inputs:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ntcompile.fusions import norm_backward, norms, rope_qk
 from ntcompile.fusions.experts import choice, router
 from ntcompile.fusions.gemm import (
@@ -17,38 +15,36 @@ from ntcompile.fusions.gemm import (
     scaled,
     skip_zeros,
 )
-from ntcompile.fusions.kv_cache import paged_reads
-from ntcompile.fusions.kv_cache import rule as kv_cache
+from ntcompile.fusions.kv_cache import cache_write, paged_reads
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up, descent, saved_rstd, saved_tensors
 from ntcompile.passes.attention import block_mask, gqa, layout, masks
 from ntcompile.patterns import activation, norm, rope
 from ntcompile.patterns.attention import decomposed, dropout, library, preserve_sdpa
 from ntcompile.patterns.counts import rule as counts
+from ntcompile.patterns.cross_entropy import losses
 from ntcompile.patterns.cross_entropy import rule as cross_entropy
 from ntcompile.patterns.dequantize import rule as dequantize
 from ntcompile.patterns.experts import rule as experts
 
-# A module stands for its `RULES`.
-_IN_ORDER: tuple[Any, ...] = (
+# A module stands for the rules that it defines, from the top down.
+_IN_ORDER = (
     # The larger patterns come first, so that a smaller one takes no node out of them.
-    *(cross_entropy, preserve_sdpa, library, decomposed, dropout, counts, dequantize),
-    *(norm, rope, activation),
+    *(cross_entropy, losses, preserve_sdpa.match, library, decomposed, dropout, counts, dequantize),
+    *(norm.match_layer_norm, norm.match_rms_norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
     saved_rstd,  # `saved_tensors` guards the op that it makes too.
     *(gqa, masks, layout, saved_tensors, block_mask),
     norm_backward,  # It starts from a norm that has taken in no sum.
     # A decode step's fusions come before those that would take its norms and rotations.
-    *(norms.CENTRING, paged_reads, kv_cache, matmul, scaled, lora, epilogue, gated, group),
-    *(norms.SANDWICH, prologue, residual, skip_zeros),
-    *(router, choice),
-    *(rope_qk, norms.RESIDUAL),
+    *(norms.match_centring, paged_reads, cache_write, matmul, scaled, lora, epilogue, gated, group),
+    # A sum that the experts take in is no near miss for the matmul that made its other term.
+    *(norms.match_sandwich, prologue, residual.match_experts, residual.match_matmul, skip_zeros),
+    *(router, choice, rope_qk, norms.match_residual),
     *(clean_up, descent),
 )
-RULES: list[Rule] = sorted(
-    (rule for entry in _IN_ORDER for rule in getattr(entry, "RULES", [entry])),
-    key=lambda rule: rule.stage,
-)
+_LISTED = (item for entry in _IN_ORDER for item in (entry, *vars(entry).values()))
+RULES = sorted((item for item in _LISTED if isinstance(item, Rule)), key=lambda rule: rule.stage)
 
 # The names that `ntops.disable` takes.
 SWITCHES = tuple(dict.fromkeys(rule.name for rule in RULES))

@@ -13,7 +13,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import aten, calls, dtype, is_training, shape
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal
 from ntcompile.ops import Normalize
@@ -34,6 +34,7 @@ def _root_of_mean_square(x: Node, eps: float) -> Node | None:
     return None
 
 
+@rule("saved_rstd", Stage.CLEAN_UP, Normalize)
 def match(node: Node) -> Match | None:
     call, outputs = call_at(node), outputs_of(node)
     x = call.x if call.residual is None else outputs.get(1)
@@ -54,6 +55,3 @@ def match(node: Node) -> Match | None:
         edit.replace(root, edit.cast(saved, dtype(root)))
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("saved_rstd", Stage.CLEAN_UP, (Normalize.overload,), match)]

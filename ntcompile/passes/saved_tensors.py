@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, calls_of, is_backward, is_tensor
 from ntcompile.fx.our_ops import call_at
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.search import skip_while
 from ntcompile.fx.training import (
     SAVING,
@@ -53,6 +53,7 @@ def _saved_copy(edit: Editor, tensor: Node) -> Node:
     return copy
 
 
+@rule("saved_tensors", Stage.PREPARE, AttentionBackward)
 def match_attention(backward: Node) -> Match | None:
     if (forward := forward_of(backward)) is None:
         return None
@@ -86,6 +87,7 @@ def _loss_operands(node: Node) -> list[Any]:
     return [skip_while(getattr(call, name), is_identity) for name in call.saved]
 
 
+@rule("saved_tensors", Stage.PREPARE, LinearCrossEntropy)
 def match_loss(backward: Node) -> Match | None:
     """A backward that makes the logits again reads operands that eager's does not."""
     if not is_backward(backward):
@@ -109,6 +111,7 @@ def match_loss(backward: Node) -> Match | None:
     return Match(root=backward, rewrite=rewrite)
 
 
+@rule("saved_tensors", Stage.CLEAN_UP, *OPS)
 def match_recomputed(forward: Node) -> Match | None:
     """Run again for one result, an op also reads what its others need, such as a threshold."""
     if not (is_recomputed(forward) and forward in needed_in_backward(forward.graph)):
@@ -119,10 +122,3 @@ def match_recomputed(forward: Node) -> Match | None:
         edit.redirect(forward, {operand: _saved_copy(edit, operand) for operand in at_risk})
 
     return Match(root=forward, rewrite=rewrite) if at_risk else None
-
-
-RULES = [
-    Rule("saved_tensors", Stage.PREPARE, (AttentionBackward.overload,), match_attention),
-    Rule("saved_tensors", Stage.PREPARE, (LinearCrossEntropy.overload,), match_loss),
-    Rule("saved_tensors", Stage.CLEAN_UP, tuple(OPS), match_recomputed),
-]

@@ -15,7 +15,7 @@ from ntcompile.fx.algebra import close, factorisations, is_mul, is_polynomial, p
 from ntcompile.fx.checks import require_same_precision, require_supported
 from ntcompile.fx.geometry import memory_order
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, first_match, require
+from ntcompile.fx.rule import Decline, Match, Stage, first_match, require, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, follow_single_user, users
 from ntcompile.fx.sizes import equal
@@ -101,7 +101,7 @@ def _readings(chain: list[Node], special: Node) -> Iterator[Any]:
                     yield root, gate, rest.above[:index] + rest.above[index + 1 :], fields
 
 
-def match(special: Node) -> Match | None:
+def _match_gate(special: Node) -> Match | None:
     if (curve := _curve(special)) is None:
         return None
     chain = follow_single_user(curve, is_mul)
@@ -144,7 +144,5 @@ def _feeds_a_product(activation: Node) -> bool:
     return len(following) > 1 and any(calls(user, aten.mul) for user in following)
 
 
-RULES = [
-    Rule("silu_mul", Stage.PATTERN, (aten.sigmoid, aten.exp), match),
-    Rule("gelu_mul", Stage.PATTERN, (aten.erf, aten.tanh), match),
-]
+match_silu = rule("silu_mul", Stage.PATTERN, aten.sigmoid, aten.exp)(_match_gate)
+match_gelu = rule("gelu_mul", Stage.PATTERN, aten.erf, aten.tanh)(_match_gate)

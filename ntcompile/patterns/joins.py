@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.geometry import is_dense, memory_order
-from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, slice_of, value
 from ntcompile.fx.search import first_input, walk_while
 from ntcompile.fx.sizes import assume_even_if_halved, equal, known
 from ntcompile.fx.views import is_reshape
@@ -58,10 +58,8 @@ def _assignment(scatter: Node) -> tuple[Node, list[Any]] | None:
     part, width = argument(copy, 1), shape(scatter)[-1]
     fills_half = equal(shape(part), shape(copy)) and known(2 * shape(part)[-1] == width)
     alike = dtype(part) == dtype(copy) and value(part).device == value(copy).device
-    if not (fills_half and alike and _is_last(scatter, argument(scatter, 2, "dim", 0))):
-        return None
-    numbers = argument(scatter, 3, "start") or 0, argument(scatter, 5, "step", 1)
-    return part, [value(number) if isinstance(number, Node) else number for number in numbers]
+    dim, *start_and_step = slice_of(scatter)
+    return (part, start_and_step) if fills_half and alike and _is_last(scatter, dim) else None
 
 
 def _assigned(last: Node) -> Join | None:

@@ -47,10 +47,10 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, first_match, require
+from ntcompile.fx.rule import Decline, Match, Stage, first_match, require, rule
 from ntcompile.fx.scalars import SETTING, as_sympy, constant
 from ntcompile.fx.search import first_input, follow_single_user, users
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, known, spanning_dims
 from ntcompile.fx.views import (
     flat,
     is_conversion,
@@ -160,7 +160,7 @@ def _on_device_of(edit: Editor, x: Node, number: Node) -> Node:
 def is_weight(node: Node, x: Node) -> bool:
     *leading, width = shape(node) or [None]
     spans = width is not None and known(width == shape(x)[-1])
-    return spans and len(leading) < value(x).ndim and all(known(size == 1) for size in leading)
+    return spans and len(leading) < value(x).ndim and not spanning_dims(leading)
 
 
 def _with_bias(scaled: Node, x: Node) -> tuple[Node, Node | None]:
@@ -267,6 +267,7 @@ def _is_root(node: Node) -> bool:
     return exponent(node) in (0.5, -0.5) and isinstance(first_input(node), Node)
 
 
+@rule("rms_norm", Stage.PATTERN, aten.rsqrt, aten.sqrt, aten.pow)
 def match_rms_norm(root: Node) -> Match | None:
     if not _is_root(root):
         return None
@@ -276,6 +277,7 @@ def match_rms_norm(root: Node) -> Match | None:
     return _Statistic(*split, centred=False).match(root)
 
 
+@rule("layer_norm", Stage.PATTERN, aten.rsqrt, aten.sqrt, aten.pow)
 def match_layer_norm(root: Node) -> Match | None:
     if not _is_root(root):
         return None
@@ -292,9 +294,3 @@ def match_layer_norm(root: Node) -> Match | None:
     found = _Statistic(x, eps, centred=True).match(root)
     # Without a bias, a mean square is an RMSNorm, whose centring a fusion takes in.
     return found if found.inputs[2] or calls(_reduction(variance)[0], *_VARIANCES) else None
-
-
-RULES = [
-    Rule("layer_norm", Stage.PATTERN, (aten.rsqrt, aten.sqrt, aten.pow), match_layer_norm),
-    Rule("rms_norm", Stage.PATTERN, (aten.rsqrt, aten.sqrt, aten.pow), match_rms_norm),
-]

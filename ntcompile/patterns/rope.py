@@ -21,7 +21,7 @@ from ntcompile.fx.checks import require_same_precision, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, memory_order, same_values, view_chain
 from ntcompile.fx.nodes import argument, aten, calls, dtype, operands, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, users, walk_while
 from ntcompile.fx.sizes import assume_even_if_halved, equal, hint, known
 from ntcompile.fx.views import is_exact, is_transparent, is_widening, uncast, widened, with_rounding
@@ -210,11 +210,13 @@ def _match_joined(join: Join) -> Match | None:
     )
 
 
+@rule("rope", Stage.PATTERN, aten.cat, aten.slice_scatter)
 def match_join(node: Node) -> Match | None:
     join = as_join(node)
     return join and (_match_joined(join) or _match_swapped(join))
 
 
+@rule("rope", Stage.PATTERN, aten.view_as_real)
 def match_complex(real: Node) -> Match | None:
     product = skip_while(first_input(real), is_widening)
     if not calls(product, aten.mul):
@@ -234,9 +236,3 @@ def match_complex(real: Node) -> Match | None:
         pairs = _Pairs(widened(x), sizes[-1], interleaved=True)
         return _match(_flattened(real, sizes), pairs, [table])
     return None
-
-
-RULES = [
-    Rule("rope", Stage.PATTERN, (aten.cat, aten.slice_scatter), match_join),
-    Rule("rope", Stage.PATTERN, (aten.view_as_real,), match_complex),
-]

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ntcompile.fx.nodes import shape
 from ntcompile.fx.our_ops import as_op, call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import readers
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import exact, is_reshape
@@ -17,6 +17,7 @@ from ntcompile.ops import Experts, Route, RoutedExperts
 from ntcompile.ops.experts import MAX_ROUTED_TOKENS
 
 
+@rule("experts_choice", Stage.FUSION, Route)
 def match(node: Node) -> Match | None:
     route = call_at(node)
     shares, ids = map(outputs_of(node).get, (0, 1))
@@ -34,6 +35,3 @@ def match(node: Node) -> Match | None:
     require(is_private, "the routing weights are also used elsewhere")
     routed = RoutedExperts(route=route, experts=unrouted)
     return Match(root=reader, rewrite=lambda edit: edit.replace_call(reader, routed))
-
-
-RULES = [Rule("experts_choice", Stage.FUSION, (Route.overload,), match)]

@@ -6,7 +6,6 @@ the one that they have.
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from torch.fx import Node
@@ -20,13 +19,14 @@ from ntcompile.fx.nodes import (
     aten,
     calls,
     dtype,
+    item_of,
     operands,
     reduced_dims,
     shape,
     value,
 )
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, users
 from ntcompile.fx.sizes import static
 from ntcompile.fx.views import (
@@ -84,14 +84,14 @@ def _after(chosen: Node) -> tuple[Node, str | None]:
     return chosen, None
 
 
+@rule("experts_router", Stage.FUSION, Experts)
 def match(node: Node) -> Match | None:
     experts = call_at(node)
     ids = skip_while(experts.ids, is_reshape)
-    is_chosen = calls(ids, operator.getitem) and calls(first_input(ids), aten.topk)
-    if calls(ids, operator.getitem) and calls(first_input(ids), Route.overload):
+    if item_of(ids, None, Route.overload):
         return None
-    require(is_chosen and argument(ids, 1) == 1, "the experts' ids do not come straight from topk")
-    topk = first_input(ids)
+    if (topk := item_of(ids, 1, aten.topk)) is None:
+        raise Decline("the experts' ids do not come straight from topk")
     scores, top_k = first_input(topk), argument(topk, 1)
     is_by_row = argument(topk, 2, "dim", -1) in (-1, value(scores).ndim - 1)
     require(is_by_row and argument(topk, 3, "largest", True), "it takes no row's largest scores")
@@ -122,6 +122,3 @@ def match(node: Node) -> Match | None:
                 edit.replace(old, new)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("experts_router", Stage.FUSION, (Experts.overload,), match)]

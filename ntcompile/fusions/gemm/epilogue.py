@@ -13,13 +13,15 @@ from ntcompile.fx.algebra import square_of
 from ntcompile.fx.checks import require_same_precision, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, shape, value
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import is_conversion, is_reshape, is_widening
 from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square
 from ntcompile.patterns.activation import SPECIAL_FUNCTIONS, lone_activation
+
+_ANCHORS = (*SPECIAL_FUNCTIONS, aten.relu, aten.pow, aten.mul, aten.div, aten.add, aten.sub)
 
 
 def _activation(root: Node, x: Node, part: Any) -> Match | None:
@@ -103,6 +105,7 @@ def _affine(node: Node) -> Match | None:
     return Match(root=node, rewrite=rewrite)
 
 
+@rule("linear_epilogue", Stage.FUSION, *_ANCHORS)
 def match(node: Node) -> Match | None:
     if found := lone_activation(node):
         return _activation(*found)
@@ -115,7 +118,3 @@ def match(node: Node) -> Match | None:
         product = GemmOutput.of(base)
         return _activation(node, base, Square()) if product and product.feeds_only([node]) else None
     return _affine(node) if calls(node, aten.mul, aten.div, aten.add) else None
-
-
-_ANCHORS = (*SPECIAL_FUNCTIONS, aten.relu, aten.pow, aten.mul, aten.div, aten.add, aten.sub)
-RULES = [Rule("linear_epilogue", Stage.FUSION, _ANCHORS, match)]

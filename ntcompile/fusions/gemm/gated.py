@@ -12,7 +12,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, same_rows, same_strides
 from ntcompile.fx.nodes import aten, shape, value
 from ntcompile.fx.our_ops import call_at, producer
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import readers, skip_while
 from ntcompile.fx.sizes import equal, known, static
 from ntcompile.fx.views import is_reshape, is_view, keeps_columns
@@ -75,6 +75,7 @@ def _columns(tensor: Node) -> _Columns | None:
     return _Columns(geometry.base, slice(start, last + 1, step)) if fits else None
 
 
+@rule("linear_gate", Stage.FUSION, GatedActivation)
 def match(node: Node) -> Match | None:
     op = call_at(node)
     halves = [half for tensor in (op.gate, op.up) if (half := _columns(tensor))]
@@ -94,6 +95,3 @@ def match(node: Node) -> Match | None:
         edit.replace_call(node, call)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("linear_gate", Stage.FUSION, (GatedActivation.overload,), match)]

@@ -15,7 +15,7 @@ from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import calls_of, value
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Decline, Match, Rule, Stage
+from ntcompile.fx.rule import Decline, Match, Stage, rule
 from ntcompile.fx.search import BUDGET, first_input, skip_while
 from ntcompile.fx.views import is_reshape
 from ntcompile.ops import Gemm
@@ -34,6 +34,7 @@ def _launches(graph: Graph) -> dict[Node, list[Node]]:
     return {node: by_input[skip_while(call_at(node).x, is_reshape)] for node in gemms}
 
 
+@rule("linear_group", Stage.FUSION, Gemm)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     launches = _launches(node.graph)[node]
@@ -72,6 +73,3 @@ def match(node: Node) -> Match | None:
             edit.replace(old_output, new_output)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("linear_group", Stage.FUSION, (Gemm.overload,), match)]

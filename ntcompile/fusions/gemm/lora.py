@@ -11,7 +11,7 @@ from ntcompile.fusions.gemm.outputs import GemmOutput
 from ntcompile.fx.algebra import scaled
 from ntcompile.fx.checks import require_private, require_same_precision, require_supported
 from ntcompile.fx.nodes import aten, calls, is_tensor, operands, shape
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, first_match, require
+from ntcompile.fx.rule import Decline, Match, Stage, first_match, require, rule
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import flat, nearby_sources
 from ntcompile.ops import Gemm
@@ -72,6 +72,7 @@ def _take_in(total: Node, result: Node, other: Node) -> Match:
     return found
 
 
+@rule("linear_lora", Stage.FUSION, aten.add.Tensor, aten.sub.Tensor)
 def match(total: Node) -> Match | None:
     def match_pair(pair: tuple[Node, Node]) -> Match | None:
         try:
@@ -84,6 +85,3 @@ def match(total: Node) -> Match | None:
     return first_match(
         match_pair, itertools.permutations(filter(is_tensor, total.all_input_nodes), 2)
     )
-
-
-RULES = [Rule("linear_lora", Stage.FUSION, (aten.add.Tensor, aten.sub.Tensor), match)]

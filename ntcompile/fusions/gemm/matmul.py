@@ -14,7 +14,7 @@ from ntcompile.fx.geometry import same_strides
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
 from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, shape, value
 from ntcompile.fx.our_ops import producer
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input, skip_while, walk_while
 from ntcompile.fx.sizes import hint, known, static
 from ntcompile.fx.views import is_cast, is_reshape, is_view
@@ -72,6 +72,7 @@ def _require_a_stored_weight(chain: list[Node]) -> None:
         require(same_strides(shape(cast), *strides), "the cast also moves the weight's elements")
 
 
+@rule("linear", Stage.FUSION, *MATMULS)
 def match(matmul: Node) -> Match | None:
     if (product := Matmul.of(matmul)) is None:
         return None
@@ -102,6 +103,3 @@ def match(matmul: Node) -> Match | None:
         edit.replace(matmul, *edit.op(call))
 
     return Match(root=matmul, rewrite=rewrite)
-
-
-RULES = [Rule("linear", Stage.FUSION, MATMULS, match)]

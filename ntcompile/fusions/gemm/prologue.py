@@ -12,7 +12,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import calls, shape
 from ntcompile.fx.our_ops import as_op, call_at, outputs_of
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.search import readers, skip_while
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_reshape
@@ -48,6 +48,7 @@ def _match_shared(node: Node, norm: Normalize[Node], products: list[Node]) -> Ma
     return Match(root=node, rewrite=rewrite)
 
 
+@rule("linear_norm", Stage.FUSION, Normalize)
 def match(node: Node) -> Match | None:
     norm = call_at(node)
     outputs = outputs_of(node)
@@ -79,6 +80,3 @@ def match(node: Node) -> Match | None:
                 here.replace(outputs[1], total)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("linear_norm", Stage.FUSION, (Normalize.overload,), match)]

@@ -13,7 +13,7 @@ from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, shape
 from ntcompile.fx.our_ops import call_at, producer
-from ntcompile.fx.rule import Match, Rule, Stage, first_match, require
+from ntcompile.fx.rule import Match, Stage, first_match, require, rule
 from ntcompile.fx.search import first_input, users, walk_while
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import exact, is_exact, widened
@@ -35,6 +35,7 @@ def _with_residual(total: Node, output: Node, other: Node, extend: Callable[...,
     return Match(root=total, rewrite=rewrite)
 
 
+@rule("linear_residual", Stage.FUSION, aten.add.Tensor)
 def match_matmul(total: Node) -> Match | None:
     def match_pair(pair: tuple[Node, Node]) -> Match | None:
         product, second = map(GemmOutput.of, pair)
@@ -48,6 +49,7 @@ def match_matmul(total: Node) -> Match | None:
     return first_match(match_pair, _orders(total))
 
 
+@rule("experts_residual", Stage.FUSION, aten.add.Tensor)
 def match_experts(total: Node) -> Match | None:
     pairs = (pair for pair in _orders(total) if producer(exact(pair[0]), Experts))
     if (pair := next(pairs, None)) is None:
@@ -66,10 +68,3 @@ def match_experts(total: Node) -> Match | None:
         edit.replace(total, *edit.op(replace(call, epilogue=epilogue, dtype=dtype(total))))
 
     return _with_residual(total, exact(result), other, extend)
-
-
-RULES = [
-    # A sum that the experts take in is no near miss for the matmul that made its other term.
-    Rule("experts_residual", Stage.FUSION, (aten.add.Tensor,), match_experts),
-    Rule("linear_residual", Stage.FUSION, (aten.add.Tensor,), match_matmul),
-]

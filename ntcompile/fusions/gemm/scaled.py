@@ -16,7 +16,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.layouts import static_shape
 from ntcompile.fx.nodes import argument, aten, dtype, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import BUDGET, MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, hint, known
 from ntcompile.fx.views import is_cast
@@ -39,6 +39,7 @@ def _widened_once(edit: Editor, x: Node) -> Node:
     return edit.cast(x, torch.bfloat16)
 
 
+@rule("linear", Stage.FUSION, aten._scaled_mm.default)
 def match(matmul: Node) -> Match | None:
     x, transposed, row_scale, column_scale = (argument(matmul, index) for index in range(4))
     rows, columns = shape(matmul)
@@ -68,6 +69,3 @@ def match(matmul: Node) -> Match | None:
         edit.replace(matmul, *edit.op(call))
 
     return Match(root=matmul, rewrite=rewrite)
-
-
-RULES = [Rule("linear", Stage.FUSION, (aten._scaled_mm.default,), match)]

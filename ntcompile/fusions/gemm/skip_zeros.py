@@ -10,7 +10,7 @@ from torch.fx import Node
 from ntcompile.fx.algebra import square_of
 from ntcompile.fx.nodes import argument, aten, calls, dtype, operands, shape, value
 from ntcompile.fx.our_ops import call_at, producer
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import hint, known
 from ntcompile.fx.views import flat
@@ -42,6 +42,7 @@ def _has_zeros(node: Any, depth: int = 3) -> bool:
     return is_clamp or calls(node, aten.relu)
 
 
+@rule("linear_skip_zeros", Stage.FUSION, Gemm)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     rows = hint(shape(call.x)[0]) or 0
@@ -59,6 +60,3 @@ def match(node: Node) -> Match | None:
     require(rows <= MAX_SPARSE_ROWS, f"few inputs are zero in all of over {MAX_SPARSE_ROWS} rows")
     skipping = dataclasses.replace(call, skips_zeros=True)
     return Match(root=node, rewrite=lambda edit: edit.replace_call(node, skipping))
-
-
-RULES = [Rule("linear_skip_zeros", Stage.FUSION, (Gemm.overload,), match)]

@@ -18,7 +18,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout, generic_shape, is_move, moved_from
 from ntcompile.fx.nodes import argument, aten, calls, shape, value
 from ntcompile.fx.our_ops import call_at
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal, hint, known, unify
 from ntcompile.ops import Attention
@@ -104,6 +104,7 @@ def _read(gather: Node, moves: list[Node], batch: Any) -> _Read:
     )
 
 
+@rule("paged_attention", Stage.FUSION, Attention)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     found = _gather_and_moves(call.key), _gather_and_moves(call.value)
@@ -129,6 +130,3 @@ def match(node: Node) -> Match | None:
         edit.update(node, **pools, page_table=table, mask=mask)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("paged_attention", Stage.FUSION, (Attention.overload,), match)]

@@ -5,7 +5,6 @@ A write to a view is traced as an update of a copy of the view, which is then sc
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from torch.fx import Graph, Node, map_arg
 from ntcompile._compat.fx import auto_functionalized_v2, faking
 from ntcompile.fx.geometry import Geometry
 from ntcompile.fx.memo import per_graph
-from ntcompile.fx.nodes import argument, aten, calls, is_tensor, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, item_of, shape, value
 from ntcompile.fx.our_ops import our_op
 from ntcompile.fx.search import BUDGET, first_input
-from ntcompile.fx.sizes import known
+from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import is_identity, is_view
 from ntcompile.ops import CachedAttention
 
@@ -77,8 +76,8 @@ def own_inputs(graph: Graph) -> set[Node]:
 
 
 def _is_base(node: Node) -> bool:
-    if calls(node, operator.getitem) and calls(first_input(node), auto_functionalized_v2):
-        return our_op(first_input(node)) is CachedAttention and argument(node, 1) > 0
+    if write := item_of(node, None, auto_functionalized_v2):
+        return our_op(write) is CachedAttention and argument(node, 1) > 0
     return node.op == "placeholder" and is_tensor(node)
 
 
@@ -142,9 +141,7 @@ class Versions:
 
 
 def _same_sizes(node: Node, other: Node) -> bool:
-    left, right = value(node), value(other)
-    alike = left.ndim == right.ndim and left.dtype == right.dtype
-    return alike and all(known(a == b) for a, b in zip(left.shape, right.shape))
+    return dtype(node) == dtype(other) and equal(shape(node), shape(other))
 
 
 def are_disjoint(first: Geometry, second: Geometry) -> bool:

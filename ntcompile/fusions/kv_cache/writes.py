@@ -17,9 +17,9 @@ from ntcompile.fx.geometry import same_values
 from ntcompile.fx.indices import formula
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, shape, value
 from ntcompile.fx.rule import require
-from ntcompile.fx.scalars import as_sympy, scalar, stored_number
+from ntcompile.fx.scalars import as_sympy, scalar, stored_item
 from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
-from ntcompile.fx.sizes import equal, known, unify
+from ntcompile.fx.sizes import equal, known, spanning_dims, unify
 from ntcompile.fx.views import is_reshape
 
 BATCH, HEADS, SLOTS, SIZE = range(4)
@@ -118,8 +118,7 @@ def _indexed(node: Node, roles: list[int | None]) -> Write:
         "an index is no integer",
     )
     if not by_row:
-        spanning = [size for size in shape(position) if not known(size == 1)]
-        require(len(spanning) <= 1, "its positions are a matrix")
+        require(len(spanning_dims(shape(position))) <= 1, "its positions are a matrix")
         wanted = [*sizes[:slots], *shape(position), *sizes[slots + 1 :]]
         middle = [None if known(size == 1) else SLOTS for size in shape(position)]
         return Write(tokens, wanted, [*roles[:slots], *middle, *roles[slots + 1 :]], position)
@@ -178,7 +177,7 @@ def _shifts_by_one(node: Node, slots: int) -> bool:
 def _is_last_slot(position: Node) -> bool:
     position = skip_while(position, is_reshape)
     if position.op == "get_attr" and known(value(position).numel() == 1):
-        return stored_number(position) == -1
+        return stored_item(position) == -1
     return scalar(position) == -1
 
 

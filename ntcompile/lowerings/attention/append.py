@@ -20,7 +20,7 @@ from ntcompile.lowerings.attention.new_token import (
     write,
 )
 from ntcompile.lowerings.binding import Binding
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import CachedAttention
 from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands
 
@@ -57,8 +57,7 @@ def arrangement(config: AppendConfig, tensors: Operands) -> Operands:
 def application(
     config, new_key, new_value, prepared, query, key, value, position, cos, sin
 ) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     batch = new_key.offsets(0)
     token = new_key.offsets(1)
     slots = capacity(key, config.paged)

@@ -7,6 +7,7 @@ Neither needs atomics, so the gradients are the same from run to run.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import ninetoothed.language as ntl
 from torch import Tensor
@@ -21,7 +22,8 @@ from ntcompile.lowerings.attention.config import (
 from ntcompile.lowerings.attention.dropout import dropped, kept_in_block
 from ntcompile.lowerings.attention.grid import (
     HEADS,
-    arrange,
+    SHAPES,
+    arrangement,
     attending_operands,
     by_group,
     per_batch,
@@ -30,32 +32,15 @@ from ntcompile.lowerings.attention.sweep import blocks_of_tile, sweep
 from ntcompile.ops import AttentionBackward
 from ntcompile.ops.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, rounded
 from ntcompile.ops.attention.masking import TILE
-from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands, lowers
-
-_BY_QUERY = ("maxes", "log_sums", "shifts", "deltas", "sinks", "sink_grad", "query_noise")
+from ntcompile.runtime import Candidates, DeviceInfo, Kernel, lowers
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardConfig(AttentionConfig):
-    largest_block: int
     masks_gradients: bool
     # Take each row's sums again, from the very weights and gradients that they are used with. Where
     # one weight is near one their roundings then cancel as in eager, which shows in full float32.
     refines_delta: bool
-
-    def alternatives(self) -> dict[str, tuple[int, ...]]:
-        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_block)
-        return {"block_m": tiles, "block_n": tiles, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)}
-
-    def query_tiles(self, *names: str) -> dict[str, tuple[int, ...]]:
-        sizes = {"query": self.key_size, "query_grad": self.key_size}
-        matrices = {name: (self.block_m, sizes.get(name, self.value_size)) for name in names}
-        return {**matrices, **dict.fromkeys(_BY_QUERY, (self.block_m,))}
-
-    def key_tiles(self, *names: str) -> dict[str, tuple[int, ...]]:
-        sizes = {"key": self.key_size, "key_grad": self.key_size}
-        matrices = {name: (self.block_n, sizes.get(name, self.value_size)) for name in names}
-        return {**matrices, "key_noise": (self.block_n,)}
 
 
 def _weights(scores: Tile, row_max: Tile, log_sum: Tile) -> Tile:
@@ -78,12 +63,6 @@ def _score_grad(
     if unmasked is not None and config.masks_gradients:
         grad = ntl.where(scores == -INFINITY, 0.0, grad)
     return grad
-
-
-def query_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
-    owned = config.query_tiles("query_grad", "query", "output", "output_grad")
-    swept = config.key_tiles("key", "value")
-    return arrange(tensors, owned, swept, (config.block_m, config.block_n), last_first=True)
 
 
 def query_application(
@@ -143,12 +122,6 @@ def query_application(
     query_grad = acc * scale
 
 
-def key_arrangement(config: BackwardConfig, tensors: Operands) -> Operands:
-    owned = config.key_tiles("key_grad", "value_grad", "key", "value")
-    swept = config.query_tiles("query", "output_grad")
-    return arrange(tensors, owned, swept, (config.block_n, config.block_m), last_first=False)
-
-
 def key_application(
     config, key_grad, value_grad, query, key, value, mask, block_mask, output_grad,
     maxes, log_sums, shifts, deltas, scale, softcap, fill, lower, upper,
@@ -184,24 +157,12 @@ def key_application(
     value_grad = value_acc
 
 
-_SHAPES = {
-    **dict.fromkeys(("query", "query_grad"), f"{HEADS} queries K"),
-    **dict.fromkeys(("key", "key_grad"), f"{HEADS} keys K"),
-    **dict.fromkeys(("value", "value_grad"), f"{HEADS} keys V"),
-    **dict.fromkeys(("output", "output_grad"), f"{HEADS} queries V"),
-    **dict.fromkeys(_BY_QUERY, f"{HEADS} queries"),
-    "key_noise": f"{HEADS} keys",
-    "block_mask": "batch lines _ entries",
-}
-QUERY_KERNEL = Kernel(
-    "attention_query_grad",
-    query_arrangement,
-    query_application,
-    **_SHAPES,
-    mask=f"{HEADS} queries keys",
-)
+QUERY_KERNEL = Kernel("attention_query_grad", arrangement, query_application, **SHAPES)
 KEY_KERNEL = Kernel(
-    "attention_key_grad", key_arrangement, key_application, **_SHAPES, mask=f"{HEADS} keys queries"
+    "attention_key_grad",
+    partial(arrangement, by_keys=True),
+    key_application,
+    **SHAPES | {"mask": f"{HEADS} keys queries"},
 )
 
 

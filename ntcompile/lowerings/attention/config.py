@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
+from ntcompile.lowerings.sampling import TILE
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.runtime import Config, DeviceInfo
 
@@ -28,6 +29,11 @@ class AttentionConfig(Config):
     tf32: bool
     # With nothing added to them, scores stay unscaled, and the exponential applies the scale.
     unscaled: bool = False
+    largest_block: int = TILE
+
+    def alternatives(self) -> dict[str, tuple[int, ...]]:
+        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_block)
+        return {"block_m": tiles, "block_n": tiles, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)}
 
 
 def attention_fields(gpu: DeviceInfo, call: Any) -> dict[str, Any]:

@@ -6,13 +6,13 @@ along `group`, so grouped heads are read where they lie.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import Arranged, as_pointer, broadcast, looped, tiled
+from ntcompile.lowerings.arranging import as_pointer, broadcast, looped, tiled
+from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.dropout import dropout_constants
 from ntcompile.lowerings.attention.masking import masking_operands
 from ntcompile.lowerings.attention.paging import load_pages
@@ -21,6 +21,18 @@ from ntcompile.ops.attention.attention import Attending
 from ntcompile.runtime import Operands
 
 HEADS = "batch kv_heads GROUP"
+_BY_QUERY = ("maxes", "log_sums", "shifts", "deltas", "sinks", "sink_grad", "query_noise")
+# They say each operand's tile too.
+SHAPES = {
+    **dict.fromkeys(("query", "query_grad"), f"{HEADS} queries K"),
+    **dict.fromkeys(("key", "key_grad"), f"{HEADS} keys K"),
+    **dict.fromkeys(("value", "value_grad"), f"{HEADS} keys V"),
+    **dict.fromkeys(("output", "output_grad"), f"{HEADS} queries V"),
+    **dict.fromkeys(_BY_QUERY, f"{HEADS} queries"),
+    "key_noise": f"{HEADS} keys",
+    "mask": f"{HEADS} queries keys",
+    "block_mask": "batch lines _ entries",
+}
 
 
 def by_group(call: Attending[Tensor], tensor: Tensor | None) -> Any:
@@ -53,33 +65,26 @@ def per_batch(call: Attending[Tensor], block_mask: Tensor | None) -> Tensor | No
     return None if block_mask is None else block_mask.expand(call.query.shape[0], -1, -1, -1)
 
 
-def arrange(
-    tensors: Operands,
-    owned: Mapping[str, tuple[int, ...]],
-    swept: Mapping[str, tuple[int, ...]],
-    mask_tile: tuple[int, int],
-    last_first: bool,
-) -> Operands:
-    """One program for each tile of the `owned` tensors. It loops over the `swept` ones."""
-
-    def positions(name: str, tile: tuple[int, ...]) -> Arranged:
-        tiles = tiled(tensors[name], *tile)
-        return tiles.squeeze(4) if len(tile) == 2 else tiles
-
-    arranged = {name: positions(name, tile) for name, tile in owned.items() if name in tensors}
-    grid = next(iter(arranged.values())).shape
-    for name, tile in swept.items():
-        if name in tensors:
-            arranged[name] = broadcast(looped(positions(name, tile), 3), grid)
-    if "mask" in tensors:
-        arranged["mask"] = looped(tiled(tensors["mask"], *mask_tile), 4).squeeze(4)
+def arrangement(config: AttentionConfig, tensors: Operands, by_keys: bool = False) -> Operands:
+    """A program for each tile of queries, which loops over the keys. Or the reverse."""
+    sizes = {"queries": config.block_m, "keys": config.block_n}
+    sizes |= {"K": config.key_size, "V": config.value_size}
+    owned, swept = ("keys", "queries") if by_keys else ("queries", "keys")
+    arranged: Operands = {}
+    for name, tensor in tensors.items():
+        if not SHAPES.get(name, "").startswith(HEADS):
+            continue
+        dims = [owned, swept] if name == "mask" else SHAPES[name].split()[3:]
+        tiles = tiled(tensor, *(sizes[dim] for dim in dims))
+        if len(dims) == 2:
+            tiles = (looped(tiles, 4) if name == "mask" else tiles).squeeze(4)
+        if dims[0] == swept:  # The first operand is owned, and has set the grid.
+            tiles = broadcast(looped(tiles, 3), next(iter(arranged.values())).shape)
+        arranged[name] = tiles
 
     # Under a causal mask the tiles differ in cost. The long ones of all heads start first.
-    def scheduled(tiles: Arranged) -> Arranged:
-        tiles = tiles[..., ::-1] if last_first else tiles
-        return tiles.permute((3, 0, 1, 2))
-
-    arranged = {name: scheduled(tiles) for name, tiles in arranged.items()}
+    for name, tiles in arranged.items():
+        arranged[name] = (tiles if by_keys else tiles[..., ::-1]).permute((3, 0, 1, 2))
     return arranged | {name: as_pointer(t) for name, t in tensors.items() if name not in arranged}
 
 

@@ -14,16 +14,9 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.attention import prefill
 from ntcompile.lowerings.attention.config import attention_fields, stays_unscaled
-from ntcompile.lowerings.attention.grid import (
-    attending_operands,
-    by_group,
-    head_descriptor,
-    load_block,
-)
-from ntcompile.lowerings.attention.merge import epilogue_operands
-from ntcompile.lowerings.attention.prefill import ForwardConfig
+from ntcompile.lowerings.attention.grid import SHAPES, arrangement, head_descriptor, load_block
+from ntcompile.lowerings.attention.prefill import ForwardConfig, grouped_operands
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, exponentials, start
 from ntcompile.lowerings.attention.sweep import as_partial, blocks_of_tile, sweep
 from ntcompile.ops import Attention
@@ -95,7 +88,7 @@ def application(config, output, query, key, value, sinks, scale, softcap, lower,
     epilogue(config, row_max, row_sum, acc, sinks, output, None, None)
 
 
-KERNEL = Kernel("long_attention", prefill.arrangement, application, **prefill.KERNEL.shapes)
+KERNEL = Kernel("long_attention", arrangement, application, **SHAPES)
 
 
 def _can_run(gpu: DeviceInfo, call: Attention[Tensor]) -> bool:
@@ -137,6 +130,4 @@ def lower_long_sweeps(
         empty_is_nan=call.empty_is_nan,
         largest_block=_BLOCK_M,
     )
-    results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
-    attending = {name: v for name, v in attending_operands(call).items() if v is not None}
-    yield [KERNEL(gpu.tuned("long_attention", config), **results, **attending)]
+    yield [KERNEL(gpu.tuned("long_attention", config), **grouped_operands(call, outputs))]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import power_of_two, tiled
 from ntcompile.lowerings.attention.softmax import epilogue
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import Attention
 from ntcompile.ops.arithmetic import INFINITY, finite
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
@@ -38,8 +38,7 @@ def arrangement(config: MergeConfig, tensors: Operands) -> Operands:
 
 
 def application(config, output, maxes, log_sums, split_acc, split_max, split_sum, sinks) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     exists = ntl.arange(0, config.splits)[None, :] < split_max.source.shape[3]
     split_maxes = ntl.where(exists, split_max, -INFINITY)
     sums = split_sum

@@ -16,7 +16,7 @@ from ntcompile.lowerings.attention.config import (
     stays_unscaled,
 )
 from ntcompile.lowerings.attention.dropout import kept_in_block
-from ntcompile.lowerings.attention.grid import HEADS, arrange, attending_operands, by_group
+from ntcompile.lowerings.attention.grid import SHAPES, arrangement, attending_operands, by_group
 from ntcompile.lowerings.attention.merge import epilogue_operands
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, start
 from ntcompile.lowerings.attention.sweep import blocks_of_tile, sweep
@@ -30,25 +30,6 @@ _LONG_SWEEP = 4096
 @dataclass(frozen=True, kw_only=True)
 class ForwardConfig(AttentionConfig):
     empty_is_nan: bool
-    largest_block: int
-
-    def alternatives(self) -> dict[str, tuple[int, ...]]:
-        tiles = tuple(tile for tile in (32, 64, 128) if tile <= self.largest_block)
-        return {"block_m": tiles, "block_n": tiles, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)}
-
-
-def arrangement(config: ForwardConfig, tensors: Operands) -> Operands:
-    owned = {
-        "output": (config.block_m, config.value_size),
-        "query": (config.block_m, config.key_size),
-        **dict.fromkeys(("maxes", "log_sums", "sinks", "query_noise"), (config.block_m,)),
-    }
-    swept: dict[str, tuple[int, ...]] = {
-        "key": (config.block_n, config.key_size),
-        "value": (config.block_n, config.value_size),
-    }
-    swept |= {"key_noise": (config.block_n,)}
-    return arrange(tensors, owned, swept, (config.block_m, config.block_n), last_first=True)
 
 
 def application(
@@ -80,20 +61,14 @@ def application(
     epilogue(config, row_max, row_sum, acc, sinks, output, maxes, log_sums)
 
 
-KERNEL = Kernel(
-    "attention",
-    arrangement,
-    application,
-    output=f"{HEADS} queries V",
-    **dict.fromkeys(("maxes", "log_sums", "sinks", "query_noise"), f"{HEADS} queries"),
-    key_noise=f"{HEADS} keys",
-    query=f"{HEADS} queries K",
-    key=f"{HEADS} keys K",
-    value=f"{HEADS} keys V",
-    mask=f"{HEADS} queries keys",
-    block_mask="batch lines _ entries",
-    **paging.SHAPES,
-)
+KERNEL = Kernel("attention", arrangement, application, **SHAPES, **paging.SHAPES)
+
+
+def grouped_operands(call: Attention[Tensor], outputs: list[Tensor]) -> Operands:
+    """All those of a kernel for many queries."""
+    results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
+    given = results | attending_operands(paging.by_row(call)) | paging.operands(call)
+    return {name: operand for name, operand in given.items() if operand is not None}
 
 
 def _for_long_sweeps(
@@ -127,7 +102,5 @@ def lower_many_queries(
     )
     if gpu.has_async_mma and call.mask is None and call.lower is None and call.key.itemsize == 2:
         config = _for_long_sweeps(gpu, call, config)
-    results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
-    operands = results | attending_operands(paging.by_row(call)) | paging.operands(call)
     for smaller in shrinking(config):
-        yield [KERNEL(gpu.tuned("attention", smaller), **operands)]
+        yield [KERNEL(gpu.tuned("attention", smaller), **grouped_operands(call, outputs))]

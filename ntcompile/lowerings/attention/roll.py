@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_pointer, power_of_two
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import CachedAttention
 from ntcompile.ops.arithmetic import Tile
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Launch, Operands
@@ -52,8 +52,7 @@ def _roll(config: RollConfig, cache: Tile) -> None:
 
 
 def application(config, key, value) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     _roll(config, key)
     _roll(config, value)
 

@@ -27,11 +27,10 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
     stack_fields,
 )
-from ntcompile.lowerings.gemm.kernels.output import OutputConfig, arrange_output
-from ntcompile.lowerings.gemm.weight_tiles import add_dot, coarsened, for_dot
-from ntcompile.lowerings.row_tiles import row_tile
+from ntcompile.lowerings.gemm.kernels.output import OutputConfig, arrange_output, output_tile
+from ntcompile.lowerings.gemm.weight_tiles import add_dot, coarsened
 from ntcompile.ops import Experts
-from ntcompile.ops.arithmetic import Tile, f32, rounded
+from ntcompile.ops.arithmetic import Tile, cast_to, f32, rounded
 from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands, Steps
 
 # What stays in L2 while the weights stream through it.
@@ -84,7 +83,7 @@ def _multiply(config: GroupedConfig, expert: Tile, chosen: Tile, x: Tile, output
             values = ntl.load(_addresses(x, rows, along_k), along_k < config.width, 0.0)
         else:
             values = ntl.load(_addresses(x, rows, along_k))
-        values = for_dot(config, values)
+        values = cast_to(values, config.dot_dtype)
         acc = add_dot(config, config.weight, config.weight.load((expert, step)), step, values, acc)
         if config.inner_weight is not None:
             inner = config.inner_weight
@@ -206,8 +205,7 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
     up = _product(gpu, call, tiles | {"x": call.x, "output": hidden}, True, is_small)
     down = _product(gpu, call, tiles | {"x": hidden, "output": results}, False, is_small)
 
-    binding, block_n = Binding(), power_of_two(width, least=16, most=512)
-    tile: Any = row_tile(gpu, tokens, block_n) | {"block_n": block_n, "pdl": False}
+    binding, tile = Binding(), output_tile(gpu, output)
     epilogue = binding.epilogue(call.epilogue, width)
     combine = SUM(
         CombineConfig(**tile, **routing, top_k=top_k, epilogue=epilogue),

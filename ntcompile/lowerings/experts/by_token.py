@@ -24,7 +24,7 @@ from ntcompile.lowerings.experts.stacks import (
     stack_fields,
 )
 from ntcompile.lowerings.gemm.weight_tiles import coarsened, partial_sums
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.tiles import columns_per_thread, look_up
 from ntcompile.ops import Experts, Route
 from ntcompile.ops.arithmetic import f32
@@ -93,8 +93,7 @@ def arrange_up(config: UpConfig, tensors: Operands) -> Operands:
 
 
 def apply_up(config, output, x, ids, shares, logits) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     if config.router is None:
         chosen = ntl.sum(ids)
     else:
@@ -127,8 +126,7 @@ def arrange_down(config: DownConfig, tensors: Operands) -> Operands:
 
 
 def apply_down(config, output, hidden, ids, shares) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     biases = ntl.zeros((1, config.block_n), ntl.float32)
     # One loop with no barrier in it, so that the experts' loads overlap.

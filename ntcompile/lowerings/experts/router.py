@@ -8,9 +8,9 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import power_of_two, tiled
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import Route
-from ntcompile.ops.arithmetic import INFINITY, Tile, f32
+from ntcompile.ops.arithmetic import INFINITY, Tile, cast_to, f32, in_order_of
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Launch, Operands, lowers
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
@@ -55,12 +55,8 @@ class Router:
             scores = _softmax(scores, exists)
         elif self.before == "sigmoid":
             scores = 1 / (1 + ntl.exp(-scores))
-        keys = scores
-        if self.score_dtype != "torch.float32":
-            narrow = ntl.bfloat16 if self.score_dtype == "torch.bfloat16" else ntl.float16
-            keys = f32(ntl.cast(scores, narrow))
-        bits = ntl.cast(keys, ntl.int32, bitcast=True)
-        ranks = ntl.where(keys != keys, _HIGHEST, ntl.where(bits < 0, -(bits & _HIGHEST), bits))
+        keys = f32(cast_to(scores, self.score_dtype))
+        ranks = ntl.where(keys != keys, _HIGHEST, in_order_of(keys))
         return scores, ntl.where(exists, ranks, _LOWEST)
 
     def best(self, ranks: Tile) -> Tile:
@@ -107,8 +103,7 @@ def arrangement(config: RouteConfig, tensors: Operands) -> Operands:
 
 
 def application(config, shares, ids, logits) -> None:
-    pdl_launch_dependents(config)
-    pdl_wait(config)
+    pdl_begin(config)
     scores, ranks = config.router.rank(logits)
     config.router.store_choice(scores, ranks, shares, ids)
 

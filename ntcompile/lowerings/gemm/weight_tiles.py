@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, evict_first, power_of_two
 from ntcompile.lowerings.binding import Binding
-from ntcompile.ops.arithmetic import Tile, dot, f32
+from ntcompile.ops.arithmetic import Tile, cast_to, dot, f32
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import Config, DeviceInfo, Operands, Symbol
@@ -123,16 +123,10 @@ def partial_sums(config: WeightConfig, weight: Any, tile: Tile, step: Tile, x: T
     )
 
 
-def for_dot(config: WeightConfig, tile: Tile) -> Tile:
-    if config.dot_dtype == "torch.float32":
-        return f32(tile)
-    return ntl.cast(tile, ntl.bfloat16 if config.dot_dtype == "torch.bfloat16" else ntl.float16)
-
-
 def add_dot(
     config: WeightConfig, weight: Weight[Matrix], tile: Tile, step: Tile, x: Tile, acc: Tile
 ) -> Tile:
-    weights = for_dot(config, weight.decode(tile, step, config))
+    weights = cast_to(weight.decode(tile, step, config), config.dot_dtype)
     # One long float32 chain has several times the error of cuBLAS, and Triton would fold a sum
     # back into the dot.
     if config.dot_dtype == "torch.float32" and not config.tf32:

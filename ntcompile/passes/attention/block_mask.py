@@ -10,7 +10,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import shape
 from ntcompile.fx.our_ops import call_at
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import known
 from ntcompile.ops import Attention, AttentionBackward, BlockMask
@@ -22,6 +22,7 @@ def _block_masks(_: Graph) -> dict[Any, Node]:
     return {}
 
 
+@rule("block_mask", Stage.PREPARE, Attention, AttentionBackward)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     queries, keys = shape(call.query)[2], shape(call.key)[2]
@@ -46,6 +47,3 @@ def match(node: Node) -> Match | None:
         edit.update(node, **changes)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("block_mask", Stage.PREPARE, (Attention.overload, AttentionBackward.overload), match)]

@@ -8,7 +8,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, dims_in, simplest
 from ntcompile.fx.nodes import aten, calls, dtype, shape, value
 from ntcompile.fx.our_ops import call_at
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.search import MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import is_cast, is_identity
@@ -49,6 +49,7 @@ def _distinct_heads(edit: Editor, node: Node, steps: int = MAX_DEPTH) -> Node | 
     return None
 
 
+@rule("gqa", Stage.PREPARE, Attention, AttentionBackward)
 def match(node: Node) -> Match:
     call = call_at(node)
 
@@ -58,6 +59,3 @@ def match(node: Node) -> Match:
             edit.update(node, key=key, value=values)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("gqa", Stage.PREPARE, (Attention.overload, AttentionBackward.overload), match)]

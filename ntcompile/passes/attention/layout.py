@@ -10,12 +10,13 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, dims_in, is_dense
 from ntcompile.fx.nodes import aten, calls, value
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.search import first_input, follow_single_user, past_aliases, users
 from ntcompile.fx.views import is_view
 from ntcompile.ops import Attention, AttentionBackward
 
 
+@rule("attention_layout", Stage.PREPARE, Attention)
 def match(node: Node) -> Match | None:
     call, outputs = call_at(node), outputs_of(node)
     if 0 not in outputs:
@@ -41,6 +42,3 @@ def match(node: Node) -> Match | None:
             edit.substitute(output, reordered[index])
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("attention_layout", Stage.PREPARE, (Attention.overload,), match)]

@@ -16,7 +16,7 @@ from ntcompile.fx.geometry import simplest
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import aten, calls, dtype, is_tensor, shape
 from ntcompile.fx.our_ops import call_at
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import skip_while
 from ntcompile.fx.selections import as_selection, bias_where, where_kept
@@ -91,6 +91,7 @@ def _maskings(_: Graph) -> dict[Any, Masked[Any]]:
     return {}
 
 
+@rule("masks", Stage.PREPARE, Attention, AttentionBackward)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     if call.mask is None:
@@ -118,6 +119,3 @@ def match(node: Node) -> Match | None:
         edit.update(node, **maskings[identity].arguments())
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("masks", Stage.PREPARE, (Attention.overload, AttentionBackward.overload), match)]

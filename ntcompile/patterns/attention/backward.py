@@ -31,12 +31,13 @@ from ntcompile.fx.nodes import (
     prims,
     reduced_dims,
     shape,
+    slice_of,
     value,
 )
 from ntcompile.fx.scalars import constant, divided
 from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.selections import Selection
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import flat, is_transparent, uncast
 from ntcompile.ops import Attention, AttentionBackward
 from ntcompile.ops.attention.attention import Attending
@@ -141,12 +142,9 @@ def _takes_columns(node: Any, operator: Any, start: Any, count: Any) -> bool:
     """Whether a slice, or a scatter of one, is of `count` columns from `start`."""
     if not calls(node, operator):
         return False
-    place = 1 if operator is aten.slice else 2
-    part, first = (node if place == 1 else argument(node, 1)), argument(node, place + 1, "start")
-    first = value(first) if isinstance(first, Node) else first or 0
-    is_last = argument(node, place, "dim", 0) in (-1, value(node).ndim - 1)
-    is_plain = is_last and argument(node, place + 3, "step", 1) == 1
-    return is_plain and known(first == start) and known(shape(part)[-1] == count)
+    part, (dim, first, step) = node if operator is aten.slice else argument(node, 1), slice_of(node)
+    is_last = dim in (-1, value(node).ndim - 1)
+    return is_last and equal([first, step, shape(part)[-1]], [start, 1, count])
 
 
 def _logit_grad(score_grad: Any, scores: Scores, softmax: Softmax) -> Any:
@@ -170,16 +168,11 @@ def _output_grad(logit_grad: Any, softmax: Softmax, values: Any) -> Node | None:
     negated, total, terms = (argument(centred, index) for index in range(3))
     if not (calls(negated, aten.neg) and calls(total, aten.sum) and calls(terms, aten.mul)):
         return None
-    dims = [dim % value(weights).ndim for dim in argument(total, 1, "dim") or []]
-    by_rows = dims == [value(weights).ndim - 1] and argument(total, 2, "keepdim", False)
+    by_rows = reduced_dims(total) == [value(weights).ndim - 1] and argument(total, 2, "keepdim")
     weight_grad, factor = operands(terms)
-    if not (
-        by_rows
-        and first_input(total) is terms
-        and all(map(is_weights, (first_input(negated), factor)))
-    ):
-        return None
-    if not equal(shape(weight_grad), shape(weights)):
+    has_weights = all(map(is_weights, (first_input(negated), factor)))
+    is_centred = by_rows and first_input(total) is terms and has_weights
+    if not (is_centred and equal(shape(weight_grad), shape(weights))):
         return None
     if softmax.has_sinks:
         padded = uncast(weight_grad)

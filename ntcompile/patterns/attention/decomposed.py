@@ -18,7 +18,6 @@ from ntcompile.fx.checks import require_private, require_same_precision, require
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, dims_in
 from ntcompile.fx.nodes import (
-    argument,
     aten,
     calls,
     dtype,
@@ -26,9 +25,10 @@ from ntcompile.fx.nodes import (
     is_size,
     is_tensor,
     shape,
+    slice_of,
     value,
 )
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import (
     descendants,
@@ -38,7 +38,7 @@ from ntcompile.fx.search import (
     skip_while,
     users,
 )
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, known, spanning_dims
 from ntcompile.fx.views import (
     exact,
     flat,
@@ -93,9 +93,8 @@ def _last_use(weights: Node, keys: Any, has_sinks: bool) -> Node:
     """The weights, after the casts and the views that lead to their product with the values."""
 
     def drops_sinks(node: Node) -> bool:
-        if not calls(node, aten.slice) or not equal(shape(node), [*shape(weights)[:-1], keys]):
-            return False
-        return argument(node, 2, "start") in (0, None) and argument(node, 4, "step", 1) == 1
+        is_first_part = calls(node, aten.slice) and equal(slice_of(node)[1:], [0, 1])
+        return is_first_part and equal(shape(node), [*shape(weights)[:-1], keys])
 
     def passes_on(node: Node) -> bool:
         return (
@@ -145,8 +144,8 @@ def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
     in_order = skip_while(
         shuffled, lambda node: calls(node, aten.permute, aten.unsqueeze, aten.squeeze)
     )
-    sizes = [size for size in shape(in_order) if not known(size == 1)]
-    spanning = [dim for dim, size in enumerate(shape(in_order)) if not known(size == 1)]
+    spanning = spanning_dims(shape(in_order))
+    sizes = [shape(in_order)[dim] for dim in spanning]
     dims = dims_in(Geometry.of(shuffled), Geometry.of(in_order)) or []
     order = [spanning.index(dim) for dim in dims]
     unmoved = list(itertools.takewhile(lambda dim: order[dim] == dim, range(len(order))))
@@ -195,6 +194,7 @@ def _sink_for_each_head(sinks: Node, heads: Any) -> Node:
     return sinks
 
 
+@rule("attention", Stage.PATTERN, aten.div)
 def match(weights: Node) -> Match | None:
     if not (softmax := softmax_input(weights)) or not shape(weights) or was_declined(weights):
         return None
@@ -314,6 +314,7 @@ def _select_heads(edit: Editor, sinks: Node) -> Node:
     return sinks
 
 
+@rule("attention", Stage.PATTERN, aten.sum)
 def decline_other_softmaxes(total: Node) -> None:
     """Exponentials of scores that are summed, and that reach a second product in another way."""
     if not calls(powers := uncast(first_input(total)), aten.exp):
@@ -326,9 +327,3 @@ def decline_other_softmaxes(total: Node) -> None:
         for nodes in (nearby_sources(logits), following)
     )
     require(is_read or not is_between, "its weights are not `exp(x) / exp(x).sum()`")
-
-
-RULES = [
-    Rule("attention", Stage.PATTERN, (aten.div,), match),
-    Rule("attention", Stage.PATTERN, (aten.sum,), decline_other_softmaxes),
-]

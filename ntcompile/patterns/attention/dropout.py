@@ -17,7 +17,7 @@ from ntcompile._compat.fx import faking
 from ntcompile.fx.algebra import close, either_order, scaled
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import argument, aten, calls, is_tensor, operands, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage
+from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while, users
 from ntcompile.fx.sizes import equal
@@ -98,6 +98,7 @@ def _hashes(query_words: torch.Tensor, key_words: torch.Tensor) -> torch.Tensor:
     return mixed_again(words.long()).int()
 
 
+@rule("attention", Stage.PATTERN, aten.gt, fuses=False)
 def match_unfused(kept: Node) -> Match | None:
     """The dropout of a softmax that no attention took in  ->  the mask that one would draw"""
     rate = _rate_of(kept)
@@ -114,6 +115,3 @@ def match_unfused(kept: Node) -> Match | None:
         edit.replace(kept, edit.call(aten.ge.Scalar, edit.inline(hashing, words), threshold(rate)))
 
     return Match(root=kept, rewrite=rewrite)
-
-
-RULES = [Rule("attention", Stage.PATTERN, (aten.gt,), match_unfused, fuses=False)]

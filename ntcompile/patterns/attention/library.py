@@ -14,7 +14,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import memory_order
 from ntcompile.fx.nodes import argument, aten, shape, value
 from ntcompile.fx.our_ops import outputs_of
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.sizes import known
 from ntcompile.ops import Attention
@@ -30,6 +30,7 @@ SDPA_KERNELS = (
 _FAST_PATHS = (aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd)
 
 
+@rule("attention", Stage.PATTERN, *SDPA_KERNELS)
 def match(node: Node) -> Match | None:
     if was_declined(node):
         return None
@@ -65,11 +66,6 @@ def match(node: Node) -> Match | None:
     return Match(root=root, inputs=[query, key, values, mask], rewrite=rewrite)
 
 
-def _decline_fast_path(_: Node) -> None:
+@rule("attention", Stage.PATTERN, *_FAST_PATHS)
+def decline_fast_path(_: Node) -> None:
     raise Decline("a fast path hides it; call torch.backends.mha.set_fastpath_enabled(False)")
-
-
-RULES = [
-    Rule("attention", Stage.PATTERN, SDPA_KERNELS, match),
-    Rule("attention", Stage.PATTERN, _FAST_PATHS, _decline_fast_path),
-]

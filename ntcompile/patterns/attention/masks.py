@@ -14,7 +14,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, dtype, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.selections import Selection, as_selection, bias_where, where_kept
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, spanning_dims
 from ntcompile.ops.attention.masking import NEGLIGIBLE
 from ntcompile.patterns.attention.scores import Bias, Scores
 
@@ -110,7 +110,7 @@ def build_mask(edit: Editor, scores: Scores, centres: bool) -> dict[str, Any]:
     rank = len(sizes)
     if rank > 4:  # Several dimensions of heads become one.
         padded = [1] * (rank - value(mask).ndim) + shape(mask)
-        if not all(known(size == 1) for size in padded[1:-2]):
+        if spanning_dims(padded[1:-2]):
             padded[1:-2] = sizes[1:-2]
             mask = edit.expand(mask, padded)
         merged = [padded[0], math.prod(padded[1:-2]), *padded[-2:]]

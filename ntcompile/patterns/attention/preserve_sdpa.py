@@ -18,7 +18,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import is_dense, memory_order
 from ntcompile.fx.nodes import aten, is_tensor, value
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import upstream
 from ntcompile.fx.sizes import static, unify
 from ntcompile.ops import Attention, Sdpa
@@ -78,6 +78,7 @@ def _noise(edit: Editor, rate: float, query: Node, key: Node) -> dict[str, Any]:
     return {"dropout": rate, "query_noise": query_noise, "key_noise": key_noise}
 
 
+@rule("attention", Stage.PRESERVE, *_SDPA)
 def match(node: Node) -> Match:
     given: dict[str, Any] = dict(zip(_PARAMETERS, node.args)) | dict(node.kwargs)
     examples: Any = map_arg(given, value)
@@ -139,12 +140,9 @@ def match(node: Node) -> Match:
     return Match(root=node, rewrite=rewrite)
 
 
-def match_preserved(node: Node) -> Match:
+@rule("attention", Stage.PATTERN, Sdpa)
+def restore(node: Node) -> Match:
     call = Attention(
         **call_at(node).fields_of(Attention) | {"keep_statistics": 1 in outputs_of(node)}
     )
     return Match(root=node, rewrite=lambda edit: edit.replace_call(node, call))
-
-
-RULES = [Rule("attention", Stage.PRESERVE, _SDPA, match)]
-RESTORE = Rule("attention", Stage.PATTERN, (Sdpa.overload,), match_preserved)

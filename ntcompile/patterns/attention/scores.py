@@ -30,7 +30,7 @@ from ntcompile.fx.nodes import (
 from ntcompile.fx.scalars import as_stored, constant, scalar
 from ntcompile.fx.search import MAX_DEPTH, first_input, follow_single_user, skip_while, users
 from ntcompile.fx.selections import Selection
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, known, spanning_dims
 from ntcompile.fx.views import flat, is_conversion, is_transparent, uncast, widened
 from ntcompile.ops.attention.masking import NEGLIGIBLE
 
@@ -108,7 +108,7 @@ def run_time_scaled(node: Node) -> Iterator[tuple[Node, RunTimeFactor]]:
     pair = operands(node) if calls(node, aten.mul, aten.div) else []
     for inner, factor in itertools.permutations(pair, 2):
         divides = calls(node, aten.div)
-        is_by_head = is_tensor(factor) and all(known(size == 1) for size in shape(factor)[-2:])
+        is_by_head = is_tensor(factor) and not spanning_dims(shape(factor)[-2:])
         if is_by_head and scalar(factor) is None and (not divides or inner is pair[0]):
             yield inner, RunTimeFactor(factor, divides, shape(node))
 

@@ -16,7 +16,7 @@ from ntcompile.fx.nodes import FLOATS, argument, aten, calls, dtype, is_tensor, 
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_stored, constant
 from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, known, spanning_dims
 from ntcompile.fx.views import exact, is_cast, is_reshape
 from ntcompile.ops.matmul_nnz import Count
 
@@ -78,7 +78,7 @@ class Flags:
         if is_tensor(self.threshold):
             *rows, last = shape(self.threshold) or [1]
             fits = known(last == 1) or equal(shape(self.compared)[-1:], width)
-            is_row = fits and all(known(size == 1) for size in rows)
+            is_row = fits and not spanning_dims(rows)
             require(is_row, "its threshold is not a number, or one for each column")
             require_supported(product, self.threshold)
         else:
@@ -129,7 +129,7 @@ def _comparison(test: Node, steps: int) -> Flags | None:
 
 
 def _weighted(node: Node, inner: Node, weights: Node, steps: int) -> Flags | None:
-    is_by_row = all(known(size == 1) for size in shape(weights)[-1:])
+    is_by_row = not spanning_dims(shape(weights)[-1:])
     is_whole = equal(shape(inner), shape(node))
     if is_by_row and is_whole and (flags := read_flags(inner, steps)) and not flags.weights:
         return dataclasses.replace(flags, weights=weights, weighted_shape=shape(node))

@@ -7,7 +7,6 @@ total, a share or an `any` of that.
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +16,11 @@ from torch.fx import Node
 from ntcompile.fx.checks import require_ready, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.matmuls import Matmul, as_matrix, as_rows
-from ntcompile.fx.nodes import calls, dtype, shape, value
+from ntcompile.fx.nodes import dtype, item_of, shape, value
 from ntcompile.fx.our_ops import outputs_of, producer
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, spanning_dims
 from ntcompile.fx.views import exact, nearby_sources, widened
 from ntcompile.ops import MatmulNnz
 from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square
@@ -37,7 +36,7 @@ def _follows(node: Node, is_product: Callable[[Node], Any]) -> bool:
 
 
 def _is_counted(node: Node) -> bool:
-    return calls(node, operator.getitem) and calls(first_input(node), MatmulNnz.overload)
+    return item_of(node, None, MatmulNnz.overload) is not None
 
 
 def _require_no_other_test(reduction: Node) -> None:
@@ -52,6 +51,7 @@ def _require_no_other_test(reduction: Node) -> None:
     require(not is_near, "its test is more than one comparison and a mask of the rows")
 
 
+@rule("matmul_nnz", Stage.PATTERN, *REDUCTIONS)
 def match(reduction: Node) -> Match | None:
     if (total := Total.of(reduction)) is None:
         _require_no_other_test(reduction)
@@ -66,7 +66,7 @@ def match(reduction: Node) -> Match | None:
     require(equal(shape(y)[-1:], shape(b)[-1:]), "it counts in another shape than the product's")
     per = total.counted_per(matmul)
     if bias is not None:
-        is_row = all(known(size == 1) for size in shape(bias)[:-1])
+        is_row = not spanning_dims(shape(bias)[:-1])
         is_row = is_row and equal(shape(bias)[-1:], shape(b)[-1:])
         require(is_row, "what is added to the product is not one row")
     require_supported(a, b, y, bias, factor)
@@ -100,6 +100,7 @@ def match(reduction: Node) -> Match | None:
     return Match(root=total.node, inputs=[a, b, bias, factor, *flags.operands], rewrite=rewrite)
 
 
+@rule("further_count", Stage.FUSION, *REDUCTIONS)
 def match_further(reduction: Node) -> Match | None:
     """Another count of a product that is counted already."""
     if (total := Total.of(reduction)) is None or not _follows(total.flags.tested, _is_counted):
@@ -124,9 +125,3 @@ def match_further(reduction: Node) -> Match | None:
             edit.substitute(old, new[index if index <= len(call.counts) else -1])
 
     return Match(root=total.node, rewrite=rewrite)
-
-
-RULES = [
-    Rule("matmul_nnz", Stage.PATTERN, REDUCTIONS, match),
-    Rule("further_count", Stage.FUSION, REDUCTIONS, match_further),
-]

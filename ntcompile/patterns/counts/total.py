@@ -13,7 +13,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import aten, calls, dtype, reduced_dims, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.search import first_input, follow_single_user, users
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, known, spanning_dims
 from ntcompile.patterns.counts.flags import Flags, read_flags, read_truth
 
 REDUCTIONS = (aten.sum, aten.mean, aten.any)
@@ -75,8 +75,7 @@ class Total(NamedTuple):
 
     @property
     def _kept(self) -> list[int]:
-        spanning = (dim for dim, size in enumerate(self.sizes) if not known(size == 1))
-        return [dim for dim in spanning if dim not in self.dims]
+        return [dim for dim in spanning_dims(self.sizes) if dim not in self.dims]
 
     def counted_per(self, product: Node) -> str:
         if not (kept := self._kept):

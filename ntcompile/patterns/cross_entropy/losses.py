@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.nodes import argument, aten, dtype, is_tensor, shape, value
-from ntcompile.fx.rule import Decline, require
+from ntcompile.fx.rule import Decline, Stage, require, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import downstream
 from ntcompile.fx.sizes import known, unify
@@ -132,6 +132,7 @@ def read_loss(node: Node) -> Loss | None:
     return (_gathered if spells(node, *_PICKS) else _called)(node, logits)
 
 
+@rule("linear_cross_entropy", Stage.PRESERVE, *NORMALISERS)
 def decline_other_spellings(normaliser: Node) -> None:
     """Log-probabilities of a product that are picked or summed, and that `read_loss` never sees."""
     if read_logits(input_of(normaliser)) is None:

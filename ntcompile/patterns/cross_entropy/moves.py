@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, dtype, is_tensor, shape, value
+from ntcompile.fx.nodes import argument, aten, dtype, is_integer, is_tensor, shape, value
 from ntcompile.fx.sizes import known
 from ntcompile.patterns.cross_entropy.spellings import (
     NARROW,
@@ -71,7 +71,9 @@ def _transpose(node: Node, class_dim: int) -> Move | None:
 
 def _index(node: Node, index: Any, class_dim: int) -> Move | None:
     parts = list(index) if isinstance(index, tuple) else [index]
-    if not all(part in (..., None) or isinstance(part, slice) or _is_int(part) for part in parts):
+    if not all(
+        part in (..., None) or isinstance(part, slice) or is_integer(part) for part in parts
+    ):
         return None
     spanned = value(input_of(node)).ndim - sum(part not in (..., None) for part in parts)
     gap = parts.index(...) if ... in parts else len(parts)
@@ -79,12 +81,8 @@ def _index(node: Node, index: Any, class_dim: int) -> Move | None:
     place = [place for place, part in enumerate(parts) if part is not None][class_dim]
     if parts[place] != slice(None):
         return None
-    kept = sum(not _is_int(part) for part in parts[:place])
+    kept = sum(not is_integer(part) for part in parts[:place])
     return Move(kept, lambda edit, x: edit.call(operator.getitem, x, index))
-
-
-def _is_int(part: Any) -> bool:
-    return isinstance(value(part), torch.SymInt) if isinstance(part, Node) else type(part) is int
 
 
 def _narrow(node: Node, class_dim: int) -> Move | None:

@@ -19,20 +19,12 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import is_dense
 from ntcompile.fx.nodes import aten, dtype, shape, value
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.sizes import equal
 from ntcompile.ops import LinearCrossEntropy
 from ntcompile.ops.cross_entropy import TRAINABLE, taken_in_forward
 from ntcompile.patterns.cross_entropy.logits import NOT_A_BIAS
-from ntcompile.patterns.cross_entropy.losses import (
-    LOSSES,
-    NORMALISERS,
-    Loss,
-    decline_other_spellings,
-    read_loss,
-)
-
-_NAME = "linear_cross_entropy"
+from ntcompile.patterns.cross_entropy.losses import LOSSES, Loss, read_loss
 
 
 def _operands(edit: Editor, found: Loss) -> list[Any]:
@@ -90,6 +82,7 @@ def _mean(edit: Editor, total: Node, is_counted: Node) -> Node:
     return edit.call(aten.where.ScalarOther, edit.call(aten.gt.Scalar, count, 0), mean, math.nan)
 
 
+@rule("linear_cross_entropy", Stage.PRESERVE, *LOSSES)
 def match(loss: Node) -> Match | None:
     if (found := read_loss(loss)) is None:
         return None
@@ -147,6 +140,7 @@ def match(loss: Node) -> Match | None:
     return Match(root=loss, rewrite=rewrite)
 
 
+@rule("linear_cross_entropy", Stage.PATTERN, LinearCrossEntropy)
 def match_traced(node: Node) -> Match:
     """Autograd is done with the op, so it keeps the gradients that the backward reads."""
     call = call_at(node)
@@ -160,10 +154,3 @@ def match_traced(node: Node) -> Match:
             edit.replace(old, new[index])
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [
-    Rule(_NAME, Stage.PRESERVE, LOSSES, match),
-    Rule(_NAME, Stage.PRESERVE, NORMALISERS, decline_other_spellings),
-    Rule(_NAME, Stage.PATTERN, (LinearCrossEntropy.overload,), match_traced),
-]

@@ -18,7 +18,7 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import gather_before, static_shape
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
 from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, static
 from ntcompile.ops import Dequantize
@@ -86,6 +86,7 @@ def _match_on_the_left(matmul: Node) -> Match | None:
     return _product(matmul, operands, is_transposed=True)
 
 
+@rule("dequantize", Stage.PATTERN, *MATMULS)
 def match_formula(matmul: Node) -> Match | None:
     if (product := Matmul.of(matmul)) is None:
         return None
@@ -96,6 +97,7 @@ def match_formula(matmul: Node) -> Match | None:
     )
 
 
+@rule("dequantize", Stage.PATTERN, aten._weight_int8pack_mm.default)
 def match_int8(matmul: Node) -> Match | None:
     def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
         codes, scales = argument(matmul, 1), argument(matmul, 2)
@@ -125,6 +127,7 @@ def _unpadded(x: Node, multiple: int) -> Node:
     return x
 
 
+@rule("dequantize", Stage.PATTERN, aten._weight_int4pack_mm.default)
 def match_int4(matmul: Node) -> Match | None:
     def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
         x, words, group, pairs = (argument(matmul, index) for index in range(4))
@@ -144,10 +147,3 @@ def match_int4(matmul: Node) -> Match | None:
 
     # PyTorch's kernel reads the weight again for every few rows. Writing it out once is faster.
     return _product(matmul, operands, few_rows_only=False)
-
-
-RULES = [
-    Rule("dequantize", Stage.PATTERN, MATMULS, match_formula),
-    Rule("dequantize", Stage.PATTERN, (aten._weight_int8pack_mm.default,), match_int8),
-    Rule("dequantize", Stage.PATTERN, (aten._weight_int4pack_mm.default,), match_int4),
-]

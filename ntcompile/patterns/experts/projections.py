@@ -10,7 +10,7 @@ from torch.fx import Node
 from ntcompile.fx.algebra import either_order
 from ntcompile.fx.checks import require_supported
 from ntcompile.fx.layouts import Layout, gather_before, generic_shape, moved_from
-from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, name_of, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import flat
 from ntcompile.patterns.dequantize.formula import Formula, Step, operand_layout, read_formula
@@ -140,10 +140,6 @@ class Reader:
         found = repeating(sources(rows), (self.pairs // top_k, copies, width), repeated=1)
         require(found, "a token's experts have different inputs")
         return found  # type: ignore[return-value]
-
-
-def name_of(node: Node) -> str:
-    return str(getattr(node.target, "overloadpacket", node.target))
 
 
 def _leads_to_a_product(node: Node) -> bool:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from ntcompile.fx.layouts import generic_shape
-from ntcompile.fx.nodes import GROUPED_MM_FALLBACK, argument, aten, calls, dtype, shape, value
+from ntcompile.fx.nodes import (
+    GROUPED_MM_FALLBACK,
+    argument,
+    aten,
+    calls,
+    dtype,
+    item_of,
+    shape,
+    value,
+)
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while
@@ -37,10 +45,8 @@ def unclamped(ids: Node, num_experts: int) -> tuple[Node, str]:
     return (inside, "clamp") if inside and dtype(inside) == dtype(ids) else (ids, "wrap")
 
 
-def _item(node: Any, index: int, *producers: Any) -> Node | None:
-    node = skip_while(node, is_reshape)
-    is_item = calls(node, operator.getitem) and argument(node, 1) == index
-    return first_input(node) if is_item and calls(first_input(node), *producers) else None
+def _item(node: Any, index: int, producer: Any) -> Node | None:
+    return item_of(skip_while(node, is_reshape), index, producer)
 
 
 class Sorting(NamedTuple):

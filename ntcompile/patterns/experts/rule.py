@@ -17,9 +17,18 @@ from ntcompile.fx.checks import require_no_gradients, require_private, require_s
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.layouts import SYMBOLIC, Digit, Layout
-from ntcompile.fx.nodes import FLOATS, GROUPED_MM_FALLBACK, aten, calls, dtype, is_tensor, value
+from ntcompile.fx.nodes import (
+    FLOATS,
+    GROUPED_MM_FALLBACK,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    name_of,
+    value,
+)
 from ntcompile.fx.our_ops import producer
-from ntcompile.fx.rule import Decline, Match, Rule, Stage, require
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.search import descendants, first_input, upstream
 from ntcompile.fx.views import flat, uncast, with_rounding
 from ntcompile.ops import Experts, GatedActivation
@@ -28,7 +37,7 @@ from ntcompile.ops.gemm.gemm import Projection, gated
 from ntcompile.patterns.activation import lone_activation
 from ntcompile.patterns.dequantize.formula import build_weight, is_as_fine
 from ntcompile.patterns.experts.operands import count, sources
-from ntcompile.patterns.experts.projections import Reader, Stacked, is_routed_matmul, name_of
+from ntcompile.patterns.experts.projections import Reader, Stacked, is_routed_matmul
 from ntcompile.patterns.experts.routing import unclamped
 from ntcompile.patterns.experts.sums import WeightedSum, sum_after, without_a_sum
 
@@ -176,6 +185,7 @@ def _match_alone(matmul: Node) -> Match | None:
         return None
 
 
+@rule("experts", Stage.PATTERN, aten.bmm.default, aten._grouped_mm.default, GROUPED_MM_FALLBACK)
 def match(matmul: Node) -> Match | None:
     if not is_routed_matmul(matmul):
         return None
@@ -187,13 +197,3 @@ def match(matmul: Node) -> Match | None:
         if (alone := _match_alone(matmul)) is None:
             raise
         return dataclasses.replace(alone, left_out=f"{decline}, so only their matmuls are fused")
-
-
-RULES = [
-    Rule(
-        "experts",
-        Stage.PATTERN,
-        (aten.bmm.default, aten._grouped_mm.default, GROUPED_MM_FALLBACK),
-        match,
-    )
-]

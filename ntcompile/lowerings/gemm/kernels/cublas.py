@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.gemm.kernels import dequantize
 from ntcompile.lowerings.gemm.kernels.output import (
     OutputConfig,
     arrange_output,
     counting_fields,
+    output_tile,
     store_tile,
 )
-from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Gemm, MatmulNnz
 from ntcompile.ops.arithmetic import f32
 from ntcompile.ops.gemm.epilogues import Add, Epilogue, LowRank
@@ -98,13 +97,8 @@ def _finish_projection(
         epilogue = map_operands(epilogue, lambda v: rest if v is inner else v, Projection)
     if not epilogue and product is y:
         return steps
-    binding, block_n = Binding(), power_of_two(y.shape[1], least=16, most=512)
-    tile: Any = row_tile(gpu, len(y), block_n) | {"pdl": False}
-    config = OutputConfig(
-        **tile,
-        block_n=block_n,
-        epilogue=binding.epilogue(epilogue, y.shape[1]),
-    )
+    binding = Binding()
+    config = OutputConfig(**output_tile(gpu, y), epilogue=binding.epilogue(epilogue, y.shape[1]))
     operands = {"y": y, "product": product, "inner_product": inner_product}
     return [*steps, KERNEL(config, binding.tensors, **operands)]
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from ntcompile.lowerings.arranging import MIN_DOT, Arranged, after, looped, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding, apply_epilogue
 from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig, ProjectionSlice, bind_slices
-from ntcompile.lowerings.gemm.weight_tiles import add_dot, for_dot, partial_sums
+from ntcompile.lowerings.gemm.weight_tiles import add_dot, partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops import Gemm
-from ntcompile.ops.arithmetic import INFINITY, Tile, dot, f32
+from ntcompile.ops.arithmetic import INFINITY, Tile, cast_to, dot, f32
 from ntcompile.runtime import Kernel, Launch, Operands
 
 
@@ -318,7 +318,7 @@ def _dots(config: FewRowsConfig, projection: Any, rows: Any, scaled: bool) -> tu
     inner_ahead = 0 if inner is None else inner.load_ahead(0)
     for step in range(config.steps):
         following = ntl.minimum(step + 1, config.steps - 1)
-        x = for_dot(config, rows.x[step])
+        x = cast_to(rows.x[step], config.dot_dtype)
         x = ntl.trans(x, 0, 2, 1) if config.is_batched else ntl.trans(x)
         tile = weight.load_rest(step, ahead)
         ahead = weight.load_ahead(following)

@@ -8,12 +8,13 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import as_pointer, broadcast, tiled
+from ntcompile.lowerings.arranging import as_pointer, broadcast, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
+from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import MatmulNnz
 from ntcompile.ops.arithmetic import Tile, f32, rounded
 from ntcompile.ops.matmul_nnz import Count
-from ntcompile.runtime import Config, Operands, Symbol
+from ntcompile.runtime import Config, DeviceInfo, Operands, Symbol
 
 
 @dataclass(frozen=True)
@@ -143,3 +144,9 @@ def _sum_in_bytes(flags: Tile) -> Tile:
     fields = ntl.reshape(flags, (flags.shape[0], flags.shape[1] // 16, 2, 4, 2)) << shifts[None]
     words = ntl.sum(ntl.sum(ntl.sum(fields, 4), 2), 0)
     return ntl.reshape(words[:, None, :, None] >> shifts & 255, (flags.shape[1],))
+
+
+def output_tile(gpu: DeviceInfo, y: Tensor) -> dict[str, Any]:
+    """The config fields of a kernel that only finishes the results of others."""
+    block_n = power_of_two(y.shape[1], least=16, most=512)
+    return row_tile(gpu, len(y), block_n) | {"block_n": block_n, "pdl": False}

@@ -28,9 +28,9 @@ from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import dims_in, view_chain
 from ntcompile.fx.nodes import aten, calls, is_size, shape
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Rule, Stage, require
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
-from ntcompile.fx.sizes import known, unify
+from ntcompile.fx.sizes import known, spanning_dims, unify
 from ntcompile.ops import Attention, CachedAttention
 
 _UPDATES = (aten.index_put, aten.scatter)
@@ -46,7 +46,7 @@ def _roles(cache: Version, updated: Version) -> list[int | None] | None:
     dims = dims_in(cache.geometry, updated.geometry)
     if dims is None or known(cache.region.shape[2] == 1):
         return None
-    spanning = [dim for dim in range(4) if not known(cache.region.shape[dim] == 1)]
+    spanning = spanning_dims(cache.region.shape)
     return [dict(zip(dims, spanning)).get(dim) for dim in range(updated.region.ndim)]
 
 
@@ -109,6 +109,7 @@ def _view_arguments(edit: Editor, name: str, cache: Version, bases: list[Node]) 
     }
 
 
+@rule("cache_write", Stage.FUSION, Attention)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     versions = Versions()
@@ -167,6 +168,3 @@ def match(node: Node) -> Match | None:
                 edit.substitute(final, state)
 
     return Match(root=node, rewrite=rewrite)
-
-
-RULES = [Rule("cache_write", Stage.FUSION, (Attention.overload,), match)]
