@@ -28,7 +28,7 @@ class _PagedLayer(StaticLayer):
         for pool, new in zip(self.pools, (keys, values)):
             # Under autocast the two may differ in type, and a dynamic cache then widens the values.
             pool[self.access.writes] = new.transpose(1, 2).to(pool.dtype)
-        return tuple(pool[self.access.reads].transpose(1, 2) for pool in self.pools)
+        return tuple(pool[self.access.reads].transpose(1, 2).contiguous() for pool in self.pools)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,15 +10,15 @@ import dataclasses
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
-from transformers.cache_utils import StaticLayer
+from transformers import DynamicCache
 
 from ntcompile._compat import transformers as compat
-from ntcompile._compat.modules import WatchedTensor
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation.adapters.caches import require_plain_cache, window_of
+from ntcompile.generation.adapters.far_query import FarQuery, errors_of, is_same
 from ntcompile.generation.adapters.interface import CausalLM
 from ntcompile.generation.adapters.prompts import request_for
 from ntcompile.generation.adapters.state import Watch
@@ -58,36 +58,14 @@ def step_inputs(
     return inputs
 
 
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    """For each row of logits."""
-    return (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(
-        1e-30
-    )
-
-
-class _TwoKeys(StaticLayer):
-    """A long cache, of which the model gets two neighbouring keys: `first` and the next."""
-
-    def __init__(
-        self, states: list[Tensor], first: int, window: int | None, length: Tensor
-    ) -> None:
-        self.states, self.first, self.cumulative_length = states, first, length
-        self.is_sliding, self.is_initialized = window is not None, True
-
-    def update(self, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        return tuple(self.states)
-
-    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
-        return 2, self.first
-
-
 class _Probe:
     def __init__(self, model: Any, device: torch.device) -> None:
         self.model, self.device = model, device
-        self.random = torch.Generator().manual_seed(0)
         require_support(compat.position_limit(model) > _LENGTH, "the model has too few positions")
         highest = min(compat.num_embeddings(model), 1000)
-        self.ids = self._draw(torch.randint, highest, (len(_PADDING), _LENGTH))
+        self.ids = torch.from_numpy(
+            np.random.default_rng(0).integers(highest, size=(len(_PADDING), _LENGTH))
+        ).to(device)
         padding = torch.tensor(_PADDING, device=device)[:, None]
         self.positions = (torch.arange(_LENGTH, device=device) - padding).clamp(min=0)
         self.mask = (torch.arange(_LENGTH, device=device) >= padding).long()
@@ -100,11 +78,6 @@ class _Probe:
         )
         require_support(self.expected.isfinite().all(), "the model's logits are not finite")
         self.interface = self._interface_of(cache)
-        # Runs of the same shapes differ by no more than this.
-        self.rounding = max(torch.finfo(self.expected.dtype).eps, 1e-5)
-
-    def _draw(self, function: Any, *arguments: Any) -> Tensor:
-        return function(*arguments, generator=self.random, device="cpu").to(self.device)
 
     def _their_step(self, ids: Tensor, end: int, count: int, cache: Any) -> Tensor:
         parts = (tensor[:, :end] for tensor in (ids, self.mask, self.positions))
@@ -138,15 +111,12 @@ class _Probe:
             layer_types=tuple(types.items()),
         )
 
-    def _is_same(self, found: Tensor, expected: Tensor) -> bool:
-        return bool(_errors(found, expected).median() <= self.rounding)
-
     def require_independent_tokens(self) -> None:
         """A token's logits must depend on the earlier ones of its own text, and on nothing else."""
         watch = Watch(self.model)
         whole = self._in_one_pass(self.ids)
         # Steps of other shapes round differently, and quantised activations amplify that.
-        noise = float(_errors(whole[:, _PROMPT - 1 :], self.expected).median())
+        noise = float(errors_of(whole[:, _PROMPT - 1 :], self.expected).median())
         self.tolerance = max(torch.finfo(self.expected.dtype).eps ** 0.5, 4 * noise)
 
         first = torch.cat([self.ids[0, :_CHUNK], self.ids[0, _CHUNK:].roll(1)])
@@ -154,61 +124,10 @@ class _Probe:
         pairs.append((self._in_one_pass(self.ids[1].expand_as(self.ids))[1], whole[1]))
         is_pure = not watch.has_changed()
         require_support(is_pure, "the model's forward changes the model")
-        if not all(self._is_same(*pair) for pair in pairs):
-            is_repeatable = self._is_same(self._in_one_pass(self.ids), whole)
+        if not all(is_same(*pair) for pair in pairs):
+            is_repeatable = is_same(self._in_one_pass(self.ids), whole)
             require_support(is_repeatable, "the model draws random numbers; try `model.eval()`")
             raise Unsupported("a token's logits depend on later tokens, or on the other rows")
-
-    def _far_logits(self, states: Any, length: Tensor, visible: list[Tensor] | None) -> Tensor:
-        """Of a query that gets the text's first two keys, or the two at its window's edge."""
-        spec, config = self.interface.cache, self.model.config.get_text_config(decoder=True)
-        index = max(getattr(config, "max_position_embeddings", None) or 0, 2) - 1
-        index = max(index, *(window or 0 for window in spec.windows))
-        windows = (layer.window for layer in spec.layers)
-        cache = Cache(
-            layers=[_TwoKeys(s, index - (w or index), w, length) for s, w in zip(states, windows)]
-        )
-        cache.get_query_offset = lambda *_, **__: index
-        mask = (
-            self.mask[:1, :1].expand(1, index + 1)
-            if visible is None
-            else self.interface.masks(visible)
-        )
-        return self.interface.logits(
-            self.model, self.ids[:1, :1], self.positions[:1, :1], mask, cache
-        )
-
-    def _two_keys(self) -> list[list[Tensor]]:
-        return [
-            [
-                self._draw(torch.randn, 1, n, 2, size).to(dtype) / 4
-                for n, size, dtype in (layer.key, layer.value)
-            ]
-            for layer in self.interface.cache.layers
-        ]
-
-    def _zero(self) -> Tensor:
-        return torch.zeros((), dtype=torch.int64, device=self.device)
-
-    def takes_our_masks(self) -> bool:
-        """Whether its own masks are ours also far into a text, and it never asks for the length."""
-        states, length = self._two_keys(), self._zero().as_subclass(WatchedTensor)
-        visible = [[[[window is None, True]]] for window in self.interface.cache.windows]
-        ours = self._far_logits(
-            states, length, [torch.tensor(v, device=self.device) for v in visible]
-        )
-        return not length.is_read and self._is_same(
-            ours, self._far_logits(states, self._zero(), None)
-        )
-
-    def applies_its_windows(self) -> bool:
-        """If not, only transformers' cache does, by dropping keys between two steps."""
-        states, others = self._two_keys(), self._two_keys()
-        for layer, pair, other in zip(self.interface.cache.layers, states, others):
-            for tensor, changed in zip(pair, other):
-                kept = slice(0 if layer.window is None else 1, None)
-                changed[:, :, kept] = tensor[:, :, kept]
-        return self._is_same(*(self._far_logits(s, self._zero(), None) for s in (states, others)))
 
     def agrees(self, interface: CausalLM) -> bool:
         """Whether the engine gives the expected logits. One text of each pair will do.
@@ -229,7 +148,7 @@ class _Probe:
             found.append(torch.stack([request.logits for request in requests]))  # type: ignore[misc]
             for request, token in zip(requests, self.ids[:, index : index + 1].flatten().tolist()):
                 engine.revise(request, len(request.tokens) - 1, [token], len(request.tokens) + 1)
-        errors = _errors(torch.stack(found, 1), self.expected).unflatten(0, (-1, 2))
+        errors = errors_of(torch.stack(found, 1), self.expected).unflatten(0, (-1, 2))
         return bool(errors.amin(1).max() <= self.tolerance)
 
 
@@ -250,12 +169,13 @@ def probe(model: Any, device: torch.device) -> CausalLM:
     with torch.random.fork_rng(devices, enabled=any(m.training for m in model.modules())):
         trial = _Probe(model, device)
         trial.require_independent_tokens()
-    packed = dataclasses.replace(trial.interface, is_packed=True)
-    if _holds(trial.takes_our_masks) and _holds(trial.agrees, packed):
+    far = FarQuery(model, trial.interface, device)
+    packed = dataclasses.replace(far.interface, is_packed=True)
+    if _holds(far.takes_our_masks) and _holds(trial.agrees, packed):
         return packed
 
     spec, limit = packed.cache, packed.max_length
-    if (windows := list(filter(None, spec.windows))) and not _holds(trial.applies_its_windows):
+    if (windows := list(filter(None, spec.windows))) and not _holds(far.applies_its_windows):
         limit = min(limit, *windows)
         require_support(limit > _LENGTH, "its cache has a sliding window, and its mask has none")
     unwindowed = CacheSpec(tuple(dataclasses.replace(kv, window=None) for kv in spec.layers))
