@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,9 +17,12 @@ require_module("triton")
 require_module("ninetoothed")
 
 from ntcompile._compat import dynamo, inductor
+from ntcompile.layers.expansion import NotExpandable
+from ntcompile.layers.shortening import shorten
 from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
 from ntcompile.options import parse
 from ntcompile.passes.manager import Passes
+from ntcompile.passes.registry import REPEATED_LAYERS
 from ntcompile.report import Report
 from ntcompile.runtime import extern  # noqa: F401  (It registers the ops.)
 
@@ -50,10 +54,26 @@ def compile_graph(
             return inductor.compile_fx(module, inputs, inner_compile, patches)
     theirs = patches.get(_HOOK, getattr(inductor.config, _HOOK)) or []
     theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
-    patches[_HOOK] = passes = Passes(module, ours, theirs, report)
+    # Whoever looks at the graph, or at what was done to it, gets every layer.
+    is_watched = bool(report or theirs or ours.dump or ours.verify)
+    if not is_watched and REPEATED_LAYERS not in ours.disable and (short := shorten(module)):
+        with contextlib.suppress(NotExpandable):
+            passes = Passes(short.module, ours, [], None, short.expansion)
+            return _compile(short.module, inputs, passes, patches, short.checked(inner_compile))
+    return _compile(module, inputs, Passes(module, ours, theirs, report), patches, inner_compile)
+
+
+def _compile(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    passes: Passes,
+    patches: dict[str, Any],
+    inner_compile: Callable[..., Any],
+) -> Any:
+    patches = patches | {_HOOK: passes}
     with inductor.config.patch(patches):
         passes.preserve(module)
-    if ours.descent:  # passes/descent.py says why.
+    if passes.options.descent:  # passes/descent.py says why.
         patches["coordinate_descent_tuning"] = False
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
     if INTERPRETED:

@@ -23,7 +23,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, is_concrete_int
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import checkpoint
@@ -50,6 +50,21 @@ class FloatInput(NamedTuple):
 def graph_modules(module: GraphModule) -> list[GraphModule]:
     """Dynamo's graph and its subgraphs, such as a checkpointed block."""
     return [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+
+
+def copy_input(placeholder: Node, graph: Graph) -> Node:
+    """Dynamo keeps an input's source in an attribute, which `node_copy` leaves out."""
+    copy = graph.node_copy(placeholder)
+    vars(copy).update({k: v for k, v in vars(placeholder).items() if k not in vars(copy)})
+    return copy
+
+
+def with_graph(module: GraphModule, graph: Graph) -> GraphModule:
+    """Another of Dynamo's graphs for the same inputs, with all that Dynamo notes on its module."""
+    other = GraphModule(module, graph)
+    vars(other).update({k: v for k, v in vars(module).items() if k not in vars(other)})
+    other.meta.update(module.meta)
+    return other
 
 
 def float_input(placeholder: Node) -> FloatInput | None:

@@ -11,8 +11,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 
 # How AOTAutograd describes the inputs and the outputs of its graphs.
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
-from torch._guards import detect_fake_mode
+from torch._functorch._aot_autograd.descriptors import (
+    InputMutationAOTOutput,
+    PlainAOTInput,
+    SubclassGetAttrAOTInput,
+)
+from torch._guards import TracingContext, detect_fake_mode
 
 # The functional form of an op that writes in place.
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
@@ -159,3 +163,19 @@ def has_declared_range(size: torch.SymInt) -> bool:
 
 def range_of(size: torch.SymInt) -> Any:
     return size.node.shape_env.bound_sympy(size.node.expr)
+
+
+def input_place(placeholder: Node) -> int | None:
+    """The input of Dynamo's graph that this one of AOTAutograd's is, or is a part of."""
+    origin = placeholder.meta.get("desc")
+    while isinstance(origin, SubclassGetAttrAOTInput):
+        origin = origin.base
+    return origin.idx if isinstance(origin, PlainAOTInput) else None
+
+
+def returns_only_new_tensors(graph: torch.fx.Graph) -> bool:
+    """Whether the outputs of AOTAutograd's graph are those of Dynamo's, with no view to remake."""
+    facts: Any = TracingContext.get().fw_metadata
+    kinds = [output.output_type.name for output in facts.output_info]
+    has_no_more = len(graph.output_node().args[0]) == len(kinds)  # type: ignore[arg-type]
+    return has_no_more and set(kinds) <= {"non_alias", "unsafe_view_alias"}

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node, map_arg
 from ntcompile._compat.fx import faking, is_erased
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import erase
-from ntcompile.fx.nodes import aten, calls, calls_of, dtype, is_tensor, prims, shape, value
+from ntcompile.fx.nodes import ORIGIN, aten, calls, calls_of, dtype, is_tensor, prims, shape, value
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import (
@@ -66,9 +66,10 @@ class Editor:
     def __init__(self, place: Node, like: Node | None = None, shared: bool = False) -> None:
         self.place = place
         self.inherited = {k: v for k, v in (like or place).meta.items() if k in _INHERITED}
-        if shared:  # What several layers use belongs to no one checkpointed block.
+        if shared:  # What several layers use belongs to none, nor to a checkpointed block.
             self.inherited.pop("recompute", None)
             self.inherited.pop("ac_graph_id", None)
+            self.inherited["custom"] = {**self.inherited.get("custom", {}), ORIGIN: None}
         self._pending = _Pending()
 
     def at(self, place: Node, like: Node | None = None, shared: bool = False) -> Editor:

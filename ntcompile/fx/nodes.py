@@ -21,6 +21,8 @@ prims: Any = torch.ops.prims
 OpType = TypeVar("OpType", bound=Op[Any])
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# In a node's `custom` metadata, which tracing passes on: the layer that it came from.
+ORIGIN = "ntcompile_origin"
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = str(Path(torch.__file__).parent) + "/"

@@ -20,13 +20,14 @@ from ntcompile.fx.motion import erase_unused
 from ntcompile.fx.nodes import calls_of, is_backward, our_op, source_line
 from ntcompile.fx.rule import Decline, Match, Rule, Stage, require_room_for_a_kernel
 from ntcompile.fx.scalars import assuming
+from ntcompile.layers.expansion import Expansion, NotExpandable
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.options import Options
 from ntcompile.passes import checkpointing, dynamic_floats, ranking, saved_tensors
 from ntcompile.passes.attention import inductor_rewrite
 from ntcompile.passes.coverage import count_operators
 from ntcompile.passes.descent import DECOMPOSE_MATMUL
-from ntcompile.passes.registry import RULES
+from ntcompile.passes.registry import REPEATED_LAYERS, RULES
 from ntcompile.patterns.attention.preserve_sdpa import RESTORE
 from ntcompile.report import Declined, Report
 from ntcompile.runtime.cache import fingerprint
@@ -47,8 +48,9 @@ class Passes(CustomGraphPass):
         options: Options,
         user_passes: list[Any],
         report: Report | None,
+        expansion: Expansion | None = None,
     ) -> None:
-        self.options = options
+        self.options, self.expansion = options, expansion
         self.user_passes = user_passes
         self.floats = dynamic_floats.find_floats(module)
         self.settings = dynamic_floats.find_settings(self.floats)
@@ -64,7 +66,9 @@ class Passes(CustomGraphPass):
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.user_passes]
         if not self.cacheable or None in theirs:
             return None
-        return repr((fingerprint(), self.options, list(self.settings), INTERPRETED, theirs))
+        return repr(
+            (fingerprint(), self.options, list(self.settings), INTERPRETED, theirs, self.expansion)
+        )
 
     def preserve(self, module: GraphModule) -> None:
         """The first stage, also in subgraphs such as a checkpointed block."""
@@ -86,8 +90,10 @@ class Passes(CustomGraphPass):
             erase_unused(graph)
             saved_tensors.saved_by_eager(graph)  # Asked now, while the backward is still eager's.
             self._recognise(graph)
-            for stage in (Stage.PREPARE, Stage.FUSION, Stage.CLEAN_UP):
+            for stage in (Stage.PREPARE, Stage.FUSION):
                 self._run(stage, graph)
+            self._expand(graph)
+            self._run(Stage.CLEAN_UP, graph)
         with self._contained("refresh_views"):
             refresh_views(graph)
         with self._contained("inductor_rewrite"):
@@ -98,6 +104,12 @@ class Passes(CustomGraphPass):
         if not self.cacheable:
             self.report._operators.update(count_operators(graph, self.options.force))
         give_assertions_a_value(graph)  # Last, or they would count as operators.
+
+    def _expand(self, graph: Graph) -> None:
+        if self.expansion is not None:
+            with self._contained(REPEATED_LAYERS), contextlib.suppress(NotExpandable):
+                self.expansion(graph)
+            self.expansion.require_done()
 
     def _recognise(self, graph: Graph) -> None:
         for node in calls_of(graph, *RESTORE.anchors):

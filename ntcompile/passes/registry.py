@@ -49,4 +49,5 @@ RULES: list[Rule] = sorted(
 )
 
 # The names that `ntops.disable` takes.
-SWITCHES = tuple(dict.fromkeys(rule.name for rule in RULES))
+REPEATED_LAYERS = "repeated_layers"
+SWITCHES = (*dict.fromkeys(rule.name for rule in RULES), REPEATED_LAYERS)

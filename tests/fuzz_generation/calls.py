@@ -55,7 +55,7 @@ class Call:
 
 def random_tokens(draw, *shape):
     flat = [draw.randrange(3, VOCABULARY) for _ in range(int(np.prod(shape)))]
-    return torch.tensor(flat, device=DEVICE).view(shape)
+    return torch.tensor(flat, dtype=torch.int64, device=DEVICE).view(shape)
 
 
 def plain_call(draw, prefix):
