@@ -17,7 +17,7 @@ from ntcompile._compat.fx import faking, is_erased
 from ntcompile.fx.geometry import memory_order, same_strides, simplest
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.motion import erase
-from ntcompile.fx.nodes import aten, calls, calls_of, dtype, is_tensor, prims, shape, value
+from ntcompile.fx.nodes import ORIGIN, aten, calls, calls_of, dtype, is_tensor, prims, shape, value
 from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import BUDGET, first_input, skip_while, upstream, walk_while
@@ -61,9 +61,10 @@ class Editor:
     def __init__(self, place: Node, like: Node | None = None, shared: bool = False) -> None:
         self.place = place
         self.inherited = {k: v for k, v in (like or place).meta.items() if k in _INHERITED}
-        if shared:  # What several layers use belongs to no one checkpointed block.
+        if shared:  # What several layers use belongs to none, nor to a checkpointed block.
             self.inherited.pop("recompute", None)
             self.inherited.pop("ac_graph_id", None)
+            self.inherited["custom"] = {**self.inherited.get("custom", {}), ORIGIN: None}
         self._pending = _Pending()
 
     def at(

@@ -47,4 +47,5 @@ _LISTED = (item for entry in _IN_ORDER for item in (entry, *vars(entry).values()
 RULES = sorted((item for item in _LISTED if isinstance(item, Rule)), key=lambda rule: rule.stage)
 
 # The names that `ntops.disable` takes.
-SWITCHES = tuple(dict.fromkeys(rule.name for rule in RULES))
+REPEATED_LAYERS = "repeated_layers"
+SWITCHES = (*dict.fromkeys(rule.name for rule in RULES), REPEATED_LAYERS)
