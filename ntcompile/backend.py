@@ -24,6 +24,7 @@ from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
 from ntcompile.options import parse
 from ntcompile.passes.manager import Passes
 from ntcompile.passes.registry import REPEATED_LAYERS
+from ntcompile.repairs import torch_bugs
 from ntcompile.report import Report
 
 _HOOK = "joint_custom_pre_pass"
@@ -50,7 +51,7 @@ def compile_graph(
 ) -> Any:
     ours, patches = parse(mode, options)
     if not _has_a_usable_device(module, inputs) and report is None:
-        with dynamo.caching_only_if_sound(module):
+        with torch_bugs.caching_only_if_sound(module):
             return inductor.compile_fx(module, inputs, inner_compile, patches)
     theirs = patches.get(_HOOK, getattr(inductor.config, _HOOK)) or []
     theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
@@ -77,11 +78,11 @@ def _compile(
         patches["coordinate_descent_tuning"] = False
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
     if INTERPRETED:
-        inner_compile = inductor.keeping_write_order(inner_compile)
+        inner_compile = torch_bugs.keeping_write_order(inner_compile)
     with (
         dynamo.forgetting_constants(),
-        dynamo.caching_only_if_sound(module),
-        inductor.saving_no_tuples(),
+        torch_bugs.caching_only_if_sound(module),
+        torch_bugs.saving_no_tuples(),
     ):
         return inductor.compile_fx(module, inputs, inner_compile, patches)
 

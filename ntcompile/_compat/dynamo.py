@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +18,6 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.source import DictGetItemSource, GetItemSource, LocalSource
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import Graph, GraphModule, Node
@@ -80,37 +77,9 @@ def float_input(placeholder: Node) -> FloatInput | None:
     return FloatInput(str(number.node._expr), repr(source), number.node.hint, is_argument)
 
 
-def caching_only_if_sound(module: GraphModule) -> contextlib.AbstractContextManager[Any]:
-    """AOTAutograd's cache loses the guard on a float that it specialises, as in `x ** power`."""
-    if any(map(float_input, module.graph.find_nodes(op="placeholder"))):
-        return functorch_config.patch(
-            enable_autograd_cache=False, enable_remote_autograd_cache=False
-        )
-    return contextlib.nullcontext()
-
-
 def skips_every_frame() -> bool:
     """Newer versions then raise under `fullgraph=True`."""
     return config.disable or _get_current_dispatch_mode() is not None
-
-
-@functools.cache
-def allow_compiling_in_any_thread() -> None:
-    """Without a GPU, torch 2.11 crashes once the first thread that ever traced has ended.
-
-    That thread registered a stand-in for CUDA's device guard, which lives in its own storage.
-    """
-    if torch.cuda.is_available() or threading.current_thread() is threading.main_thread():
-        return
-    is_registered = threading.Event()
-
-    def register_for_good() -> None:
-        torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
-        is_registered.set()
-        threading.Event().wait()
-
-    threading.Thread(target=register_for_good, daemon=True).start()
-    is_registered.wait()
 
 
 def recompile_limit() -> int:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch import config as functorch_config
 
 # How AOTAutograd describes the inputs and the outputs of its graphs.
 from torch._functorch._aot_autograd.descriptors import (
@@ -97,13 +96,6 @@ def switches_grad_mode(node: Node) -> bool:
     modes = torch.autograd.grad_mode
     switches = torch._C._set_grad_enabled, modes._enter_inference_mode, modes._exit_inference_mode
     return node.target in switches
-
-
-def give_assertions_a_value(graph: torch.fx.Graph) -> None:
-    """Under a memory budget, older partitioners raise on a node that has none."""
-    if functorch_config.activation_memory_budget < 1:
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
-            node.meta.setdefault("val", ())
 
 
 def _marks(size: torch.SymInt) -> list[Any]:

@@ -2,61 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._functorch import config as functorch_config
-from torch._functorch import partitioners
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.dependencies import WeakDep
 from torch._inductor.pattern_matcher import Match, PatternMatcherPass
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-
-from ntcompile._compat.overrides import patched
 
 
 def config_patches(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a mode and options stand for, checked as Inductor's backend checks them."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
-
-
-def keeping_write_order(inner_compile: Callable[..., Any]) -> Callable[..., Any]:
-    """When torch 2.11's C++ backend fuses a write, it forgets the reads that must come first."""
-    from torch._inductor.scheduler import SchedulerNode
-
-    recompute = SchedulerNode.recompute_size_and_body
-
-    def remembering(node: Any, *args: Any, **kwargs: Any) -> None:
-        readers = [dep for dep in node.read_writes.reads if isinstance(dep, WeakDep)]
-        recompute(node, *args, **kwargs)
-        for dep in readers:
-            node.add_fake_dep(dep)
-
-    return patched(SchedulerNode, recompute_size_and_body=remembering)(inner_compile)
-
-
-def saving_no_tuples() -> contextlib.AbstractContextManager[None]:
-    """Under a memory budget, torch 2.11 saves a call that has several results whole, and raises."""
-    if functorch_config.activation_memory_budget == 1:
-        return contextlib.nullcontext()
-    choose = partitioners.choose_saved_values_set
-
-    def results(node: Node) -> list[Node]:
-        return list(node.users) if isinstance(node.meta.get("val"), (tuple, list)) else [node]
-
-    def choose_results(*args: Any, **kwargs: Any) -> list[Node]:
-        chosen = choose(*args, **kwargs)
-        return list(dict.fromkeys(result for node in chosen for result in results(node)))
-
-    return patched(partitioners, choose_saved_values_set=choose_results)
 
 
 def reset_cuda_graphs() -> None:

@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 from ntcompile._compat import dynamo, inductor
 from ntcompile._compat.fx import called_namespace
 from ntcompile.errors import Unsupported
+from ntcompile.repairs import torch_bugs
 
 _LOG = logging.getLogger("ntcompile")
 # PyTorch's own operators do not wait for the host, but for those that read a value back.
@@ -101,7 +102,7 @@ class CompiledStep:
 
     def bind(self, *arguments: Any) -> Bound | Tensor:
         """Under a stance that bypasses the backend, the step runs, and this is its result."""
-        dynamo.allow_compiling_in_any_thread()
+        torch_bugs.allow_compiling_in_any_thread()
         try:
             result = self._traced(*arguments)
         except dynamo.RecompileLimitHit:  # Those were for models that may be long gone.

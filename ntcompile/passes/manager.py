@@ -11,7 +11,6 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from ntcompile._compat.dynamo import graph_modules
-from ntcompile._compat.fx import give_assertions_a_value
 from ntcompile._compat.inductor import CustomGraphPass
 from ntcompile.errors import BugWarning
 from ntcompile.fx.checks import require_room_for_a_kernel
@@ -26,11 +25,11 @@ from ntcompile.fx.training import saved_by_eager
 from ntcompile.layers.expansion import Expansion, NotExpandable
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.passes import checkpointing, descent, dynamic_floats, ranking
-from ntcompile.passes.attention import inductor_rewrite
 from ntcompile.passes.coverage import count_operators
 from ntcompile.passes.options import Options
 from ntcompile.passes.registry import REPEATED_LAYERS, RULES
 from ntcompile.patterns.attention.preserve_sdpa import restore
+from ntcompile.repairs import attention_rewrite, torch_bugs
 from ntcompile.report import Declined, Report
 from ntcompile.runtime.cache import fingerprint
 from ntcompile.runtime.trace import log_artifact
@@ -99,13 +98,13 @@ class Passes(CustomGraphPass):
         with self._contained("refresh_views"):
             refresh_views(graph)
         with self._contained("inductor_rewrite"):
-            inductor_rewrite.allow_only_where_right(graph)
+            attention_rewrite.allow_only_where_right(graph)
         self._give_run_options(graph)
         graph.lint()
         self._log("ntops_graph_after", graph)
         if not self.cacheable:
             self.report._operators.update(count_operators(graph, self.options.force))
-        give_assertions_a_value(graph)  # Last, or they would count as operators.
+        torch_bugs.give_assertions_a_value(graph)  # Last, or they would count as operators.
 
     def _expand(self, graph: Graph) -> None:
         if self.expansion is not None:

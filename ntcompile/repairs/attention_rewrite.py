@@ -31,6 +31,7 @@ from ntcompile.fx.scalars import as_stored, constant
 from ntcompile.fx.search import first_input, skip_while, upstream
 from ntcompile.fx.sizes import hint, static
 from ntcompile.fx.views import holds, is_view, keeps_columns
+from ntcompile.repairs import repair
 
 
 def _is_default_scale(divisor: Node | float, head_size: Any) -> bool:
@@ -99,6 +100,7 @@ def _softmaxes(graph: Graph) -> list[Node]:
     return [node for node in calls_of(graph, aten.div.Tensor) if calls(first_input(node), aten.exp)]
 
 
+@repair(fixed_by=None)
 def allow_only_where_right(graph: Graph) -> None:
     if not (
         inductor.config.pattern_matcher and any(calls_of(graph, aten.bmm)) and _softmaxes(graph)

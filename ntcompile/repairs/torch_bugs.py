@@ -1,0 +1,90 @@
+"""The small repairs. Each names the private parts of torch that it needs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._functorch import partitioners
+from torch._inductor.dependencies import WeakDep
+from torch.fx import GraphModule, Node
+
+from ntcompile._compat.dynamo import float_input
+from ntcompile._compat.overrides import patched
+from ntcompile.repairs import repair
+
+
+@repair(fixed_by=None)
+def caching_only_if_sound(module: GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd's cache loses the guard on a float that it specialises, as in `x ** power`."""
+    if any(map(float_input, module.graph.find_nodes(op="placeholder"))):
+        return functorch_config.patch(
+            enable_autograd_cache=False, enable_remote_autograd_cache=False
+        )
+    return contextlib.nullcontext()
+
+
+@repair(fixed_by="2.14")
+@functools.cache
+def allow_compiling_in_any_thread() -> None:
+    """Without a GPU, torch 2.11 crashes once the first thread that ever traced has ended.
+
+    That thread registered a stand-in for CUDA's device guard, which lives in its own storage.
+    """
+    if torch.cuda.is_available() or threading.current_thread() is threading.main_thread():
+        return
+    is_registered = threading.Event()
+
+    def register_for_good() -> None:
+        torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+        is_registered.set()
+        threading.Event().wait()
+
+    threading.Thread(target=register_for_good, daemon=True).start()
+    is_registered.wait()
+
+
+@repair(fixed_by="2.14")
+def keeping_write_order(inner_compile: Callable[..., Any]) -> Callable[..., Any]:
+    """When torch 2.11's C++ backend fuses a write, it forgets the reads that must come first."""
+    from torch._inductor.scheduler import SchedulerNode
+
+    recompute = SchedulerNode.recompute_size_and_body
+
+    def remembering(node: Any, *args: Any, **kwargs: Any) -> None:
+        readers = [dep for dep in node.read_writes.reads if isinstance(dep, WeakDep)]
+        recompute(node, *args, **kwargs)
+        for dep in readers:
+            node.add_fake_dep(dep)
+
+    return patched(SchedulerNode, recompute_size_and_body=remembering)(inner_compile)
+
+
+@repair(fixed_by="2.14")
+def saving_no_tuples() -> contextlib.AbstractContextManager[None]:
+    """Under a memory budget, torch 2.11 saves a call that has several results whole, and raises."""
+    if functorch_config.activation_memory_budget == 1:
+        return contextlib.nullcontext()
+    choose = partitioners.choose_saved_values_set
+
+    def results(node: Node) -> list[Node]:
+        return list(node.users) if isinstance(node.meta.get("val"), (tuple, list)) else [node]
+
+    def choose_results(*args: Any, **kwargs: Any) -> list[Node]:
+        chosen = choose(*args, **kwargs)
+        return list(dict.fromkeys(result for node in chosen for result in results(node)))
+
+    return patched(partitioners, choose_saved_values_set=choose_results)
+
+
+@repair(fixed_by="2.14")
+def give_assertions_a_value(graph: torch.fx.Graph) -> None:
+    """Under a memory budget, older partitioners raise on a node that has none."""
+    if functorch_config.activation_memory_budget < 1:
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
+            node.meta.setdefault("val", ())
