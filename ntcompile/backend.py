@@ -17,6 +17,7 @@ require_module("triton")
 require_module("ninetoothed")
 
 from ntcompile._compat import dynamo, inductor
+from ntcompile.heap import seldom_collected
 from ntcompile.layers.expansion import NotExpandable
 from ntcompile.layers.shortening import shorten
 from ntcompile.lowerings import extern  # noqa: F401  (It registers the ops.)
@@ -24,6 +25,7 @@ from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
 from ntcompile.options import parse
 from ntcompile.passes.manager import Passes
 from ntcompile.passes.registry import REPEATED_LAYERS
+from ntcompile.progress import showing
 from ntcompile.repairs import torch_bugs
 from ntcompile.report import Report
 
@@ -38,7 +40,8 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    return compile_graph(module, inputs, mode, options)
+    with showing("compiling a graph"), seldom_collected():
+        return compile_graph(module, inputs, mode, options)
 
 
 def compile_graph(

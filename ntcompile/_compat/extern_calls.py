@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch._inductor import ir, lowering
 from torch._inductor.compile_fx import get_static_input_idxs
 from torch._inductor.graph import SubgraphLowering
@@ -14,10 +15,16 @@ from torch.utils._pytree import tree_map_only
 
 # Given a call's arguments and a set that the calls of one launch order share, its final arguments.
 Reviser = Callable[[Sequence[Any], set[Hashable]], Sequence[Any]]
+# Given a call's final arguments and keywords, and a dict that the calls of one graph share.
+Observer = Callable[[Sequence[Any], dict[str, Any], dict[Any, Any]], None]
 
 
 def call_externally(
-    overload: Any, name: str, function: Callable[..., Any], revise: Reviser | None = None
+    overload: Any,
+    name: str,
+    function: Callable[..., Any],
+    observe: Observer,
+    revise: Reviser | None = None,
 ) -> None:
     """Have Inductor's Python code call `function` for `overload`, without the dispatcher."""
 
@@ -27,7 +34,7 @@ def call_externally(
         )
 
     setattr(extern_kernels, name, function)
-    _CALLS[overload] = name, revise
+    _CALLS[overload] = name, observe, revise
     lowering.make_fallback(overload)
     lowering.lowerings[overload] = lower
 
@@ -46,7 +53,19 @@ def is_never_written(operand: Any) -> bool:
     return index in get_static_input_idxs(0) and index not in (graph.inputs_to_check or ())
 
 
-_CALLS: dict[Any, tuple[str, Reviser | None]] = {}
+def layout_of(operand: Any) -> tuple[Any, ...]:
+    """An emitted operand's sizes, strides, offset and dtype."""
+    layout = operand.get_layout()
+    return tuple(layout.size), tuple(layout.stride), layout.offset, operand.get_dtype()
+
+
+def size_hints() -> dict[str, list[int]]:
+    """The value of each of the graph's symbols in its example inputs."""
+    inputs = (size for size in V.graph.example_inputs or () if isinstance(size, torch.SymInt))
+    return {str(size.node.expr): [size.node.hint] for size in inputs if size.node.hint is not None}
+
+
+_CALLS: dict[Any, tuple[str, Observer, Reviser | None]] = {}
 
 
 def _launch_order(wrapper: Any) -> set[Hashable]:
@@ -67,11 +86,13 @@ class _Call(ir.FallbackKernel):
     __repr__ = __str__
 
     def codegen(self, wrapper: Any) -> None:
-        name, revise = _CALLS[self.op_overload]
+        name, observe, revise = _CALLS[self.op_overload]
         if not V.graph.cpp_wrapper:
             self.python_kernel_name = f"extern_kernels.{name}"
         if revise is not None:
             self._revise_constants(revise, wrapper)
+        arguments, keywords = self.unflatten_args(self.inputs, self.constant_args)
+        observe(arguments, keywords, vars(wrapper).setdefault("ntcompile_observed", {}))
         outputs: Any = self.outputs
         # The C++ wrapper mistakes a list of one tensor for a tensor, and skips a None.
         if V.graph.cpp_wrapper and len(outputs) == 1 and outputs[0].indices:

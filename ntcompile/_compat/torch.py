@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 # The folder of Inductor's caches, with its default, has no public name.
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.runtime.cache_dir_utils import cache_dir, triton_cache_dir
 
 # The only way to write to TORCH_TRACE.
 from torch._logging import trace_structured
@@ -22,6 +23,12 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 # Many tensors in one launch.
 zero_all = torch._foreach_zero_
+
+
+def settle_triton_cache() -> None:
+    """Inductor moves Triton's cache like this, but only once it has a kernel of its own."""
+    device = current_device() if torch.cuda.is_initialized() else 0
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device))
 
 
 def is_profiling() -> bool:

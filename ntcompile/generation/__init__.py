@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ntcompile.dependencies import require_module
+from ntcompile.heap import seldom_collected
 
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -16,7 +17,8 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     warning that says why.
     """
     require_module("transformers", extra="models")
-    from ntcompile.generation import api
+    with seldom_collected():
+        from ntcompile.generation import api
 
     return api.generate(model, args, kwargs)
 
@@ -36,6 +38,7 @@ def generate_batch(
     or else to most of the free memory.
     """
     require_module("transformers", extra="models")
-    from ntcompile.generation import batch_api
+    with seldom_collected():
+        from ntcompile.generation import batch_api
 
     return batch_api.generate_batch(model, prompts, generation_config, max_cached_tokens, settings)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from ntcompile.lowerings.arranging import power_of_two
 
 
@@ -20,3 +22,21 @@ def token_bucket(tokens: int) -> int:
 def key_bucket(keys: int) -> int:
     """Hidden keys cost little: attention skips their tiles."""
     return power_of_two(keys, least=256) if keys <= 4096 else _multiple(keys, 4096)
+
+
+def _buckets(bucket: Callable[[int], int], counts: Iterable[int]) -> list[int]:
+    return sorted(set(map(bucket, counts)))
+
+
+_ROWS = _buckets(row_bucket, range(2, 513))
+_USUAL = {
+    "rows": _ROWS,
+    "outputs": _ROWS,
+    "queries": _buckets(token_bucket, range(16, 4097, 16)),
+    "keys": _buckets(key_bucket, range(256, 8193, 256)),
+}
+
+
+def usual_sizes(expression: str) -> list[int] | None:
+    """The buckets of the field of `Prefill` or `Decode` that `expression` takes a size of."""
+    return next((sizes for name, sizes in _USUAL.items() if f"].{name}" in expression), None)

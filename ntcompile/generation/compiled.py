@@ -6,8 +6,10 @@ them over. So the caller decides when the graph runs, and can record it.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,10 +19,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ntcompile._compat import dynamo, inductor
+from ntcompile._compat import artifacts, dynamo, guards, inductor
 from ntcompile._compat.fx import called_namespace
 from ntcompile.errors import Unsupported
+from ntcompile.generation.bound import Bound, Graph, Size
+from ntcompile.generation.buckets import usual_sizes
+from ntcompile.generation.saved import SavedGraphs
+from ntcompile.heap import seldom_collected
+from ntcompile.progress import showing
 from ntcompile.repairs import torch_bugs
+from ntcompile.runtime import ahead
 
 _LOG = logging.getLogger("ntcompile")
 # PyTorch's own operators do not wait for the host, but for those that read a value back.
@@ -36,45 +44,12 @@ class Backend:
     # Options may hold lists and functions, so they are compared by this.
     key: Hashable = ()
 
+    def compile(self, module: GraphModule, inputs: list[Any]) -> Any:
+        from ntcompile.backend import backend as ntops  # Not sooner: a restart needs no rules.
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Graph:
-    run: Callable[..., Sequence[Tensor]]
-    # Why a CUDA graph cannot hold it, if so.
-    obstacle: str | None
-
-
-def _plain_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if type(value) in (Tensor, torch.nn.Parameter):
-            yield value
-        elif hasattr(value, "__tensor_flatten__"):
-            yield from _plain_tensors(
-                [getattr(value, name) for name in value.__tensor_flatten__()[0]]
-            )
-        elif isinstance(value, Tensor):
-            yield value
-
-
-@dataclasses.dataclass(frozen=True)
-class Bound:
-    graph: Graph
-    arguments: Sequence[Any]
-
-    def __call__(self) -> Tensor:
-        return self.graph.run(*self.arguments)[0]
-
-    @property
-    def tensors(self) -> Iterator[Tensor]:
-        return _plain_tensors(self.arguments)
-
-    def addresses(self, device: torch.device) -> Hashable:
-        """What a CUDA graph holds of the arguments: addresses, and the values of the host's."""
-        on_host = device.type != "cpu"
-        return tuple(
-            tuple(tensor.flatten().tolist()) if on_host and tensor.is_cpu else tensor.data_ptr()
-            for tensor in self.tensors
-        )
+        if self.name == "ntops":
+            return ntops(module, inputs, options=self.options)
+        return inductor.compile_fx(module, inputs, config_patches=self.options)
 
 
 def _obstacle(module: GraphModule, backend: Backend) -> str | None:
@@ -89,56 +64,93 @@ def _obstacle(module: GraphModule, backend: Backend) -> str | None:
 
 
 class CompiledStep:
-    """`function`, whose graphs count towards no other's recompile limit."""
+    """`function`, whose graphs count towards no other's recompile limit.
 
-    def __init__(self, function: Callable[..., Tensor], backend: Backend, description: str) -> None:
+    Processes that give the same `key` find each other's graphs.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        backend: Backend,
+        description: str,
+        key: Hashable,
+        device: torch.device,
+    ) -> None:
         self.function, self.backend, self.description = function, backend, description
+        self._parameters = list(inspect.signature(function).parameters)
+        self._saved = SavedGraphs(
+            (description, key, backend.name), backend.options, device, function.__globals__
+        )
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        function = dynamo.with_its_own_cache(self.function)
-        backend = functools.partial(_compile, function.__name__, self.backend, self.description)
-        self._traced = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+        self._copy = dynamo.with_its_own_cache(self.function)
+        self._traced: Callable[..., Any] | None = None
 
     def bind(self, *arguments: Any) -> Bound | Tensor:
         """Under a stance that bypasses the backend, the step runs, and this is its result."""
-        torch_bugs.allow_compiling_in_any_thread()
+        call = dict(zip(self._parameters, arguments, strict=True))
+        if (bound := self._saved.bind(call)) is not None:
+            return bound
+        with showing(f"tracing {self.description}"), seldom_collected():
+            if (result := self._trace(arguments)) is not None:
+                return result
+        bound = vars(_handed_over).pop("bound")
+        if (reader := vars(_handed_over).pop("reader", None)) is not None:
+            with self._saving():
+                self._saved.save(bound, reader, call)
+        return bound
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """The request needs none of this, so nothing here may fail it."""
         try:
-            result = self._traced(*arguments)
+            yield
+        except Exception as error:
+            reason = error if isinstance(error, guards.NotPortable) else repr(error)
+            _LOG.warning("A restart will trace %s again, because %s.", self.description, reason)
+
+    def _trace(self, arguments: Sequence[Any]) -> Tensor | None:
+        torch_bugs.allow_compiling_in_any_thread()
+        vars(_handed_over).clear()
+        if self._traced is None:
+            backend = functools.partial(self._compile, self._copy.__name__)
+            self._traced = torch.compile(self._copy, backend=backend, fullgraph=True, dynamic=False)
+        try:
+            return self._traced(*arguments)
         except dynamo.RecompileLimitHit:  # Those were for models that may be long gone.
             self._start_afresh()
-            return self.bind(*arguments)
+            return self._trace(arguments)
         except dynamo.CompileError as error:
-            if isinstance(
-                cause := getattr(error, "inner_exception", error), torch.OutOfMemoryError
-            ):
+            cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
             first_line = str(cause).strip().partition("\n")[0]
             raise Unsupported(f"the model does not compile as one graph: {first_line}") from error
-        return vars(_handed_over).pop("bound") if result is None else result
 
+    def _compile(self, name: str, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        # A stance may leave the step to eager, and offer the functions that it calls instead.
+        if (code := dynamo.traced_code()) is None or code.co_name != name:
+            return module.forward
+        if len(module.graph.output_node().all_input_nodes) != 1:
+            raise RuntimeError("its forward keeps tensors for itself")
+        _LOG.warning("ntcompile is compiling %s. Later calls reuse it.", self.description)
+        obstacle, sources = _obstacle(module, self.backend), guards.argument_sources(module)
+        sizes = {
+            symbol: Size(place, usual_sizes(sources[place].name) or [hint])
+            for symbol, place, hint in guards.dynamic_sizes(module)
+        }
+        with ahead.collecting() as calls, artifacts.bundling():
+            compiled = self.backend.compile(module, inputs)
+        graph = Graph(compiled, obstacle, list(calls.values()), sizes)
+        graph.build_kernels_later()
+        with self._saving():
+            if artifacts.can_serialise(compiled):
+                _handed_over.reader = guards.write_reader(sources, self.function.__globals__)
 
-def _compile(
-    name: str, backend: Backend, description: str, module: GraphModule, inputs: list[Any]
-) -> Callable[..., Any]:
-    from ntcompile.backend import backend as ntops
+        def hand_over(*arguments: Any) -> tuple[None]:
+            _handed_over.bound = Bound(graph, arguments)
+            return (None,)
 
-    # A stance may leave the step to eager, and offer the functions that it calls instead.
-    if (code := dynamo.traced_code()) is None or code.co_name != name:
-        return module.forward
-    if len(module.graph.output_node().all_input_nodes) != 1:
-        raise RuntimeError("its forward keeps tensors for itself")
-    _LOG.warning("ntcompile is compiling %s. Later calls reuse it.", description)
-    obstacle = _obstacle(module, backend)
-    compiled: Any
-    if backend.name == "ntops":
-        compiled = ntops(module, inputs, options=backend.options)
-    else:
-        compiled = inductor.compile_fx(module, inputs, config_patches=backend.options)
-    graph = Graph(compiled, obstacle)
-
-    def hand_over(*arguments: Any) -> tuple[None]:
-        _handed_over.bound = Bound(graph, arguments)
-        return (None,)
-
-    return hand_over
+        return hand_over

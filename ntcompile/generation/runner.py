@@ -16,10 +16,11 @@ from torch import Tensor
 from ntcompile._compat.dynamo import maybe_mark_dynamic
 from ntcompile.errors import Unsupported
 from ntcompile.generation.batch import Batch, Decode, Prefill, pack
+from ntcompile.generation.bound import Bound, Graph
 from ntcompile.generation.buckets import key_bucket, row_bucket, token_bucket
 from ntcompile.generation.cache.pools import Pools
 from ntcompile.generation.cache.spec import PAGE_SIZE, CacheSpec
-from ntcompile.generation.compiled import Backend, Bound, CompiledStep, Graph
+from ntcompile.generation.compiled import Backend, CompiledStep
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
 from ntcompile.generation.request import Request
 from ntcompile.generation.scheduler import Step
@@ -40,6 +41,8 @@ class Interface(Hashable, Protocol):
     @property
     def vocabulary(self) -> int: ...
     @property
+    def logits_dtype(self) -> torch.dtype: ...
+    @property
     def max_length(self) -> int: ...
     @property
     def is_packed(self) -> bool:
@@ -54,9 +57,11 @@ def _step(model: Any, interface: Interface, pools: Any, inputs: Decode | Prefill
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(kind: str, model_type: type, interface: Interface, backend: Backend) -> CompiledStep:
+def _compiled(
+    kind: str, model_type: type, interface: Interface, backend: Backend, device: torch.device
+) -> CompiledStep:
     """Models of one kind share it. Dynamo's guards tell whether they share its graphs too."""
-    return CompiledStep(_step, backend, f"{kind} of {model_type.__name__}")
+    return CompiledStep(_step, backend, f"{kind} of {model_type.__name__}", interface, device)
 
 
 def _first(buffer: Tensor, size: int) -> Tensor:
@@ -115,6 +120,7 @@ class Runner:
         self.forget_model()
         if self.is_eager or (state, kind) in self._checked:
             return False
+        self.tables.build_kernels(self.interface.logits_dtype)
         if not isinstance(prefill := self._bind(self._padding(PREFILL)), Bound):
             return False
         self._bind(self._padding(kind))
@@ -255,7 +261,7 @@ class Runner:
         arguments = model, self.interface, self.pools.layers, call.tensors()[0]
         if self.is_eager:
             return _step(*arguments)
-        step = _compiled(call.kind, model.__class__, self.interface, self.backend)
+        step = _compiled(call.kind, model.__class__, self.interface, self.backend, self.device)
         bound = step.bind(*arguments)
         if isinstance(bound, Bound):
             self._bound[call.kind] = bound, (bound.graph, bound.addresses(self.device))
@@ -282,7 +288,9 @@ class Runner:
 
         def launch() -> None:
             logits = bound() if isinstance(bound, Bound) else bound
-            self.tables.sample(logits, rows)
+            sampling = self.tables.sampling(logits, rows)
+            # The probe's few steps are not worth a kernel.
+            sampling.reference() if self.backend is None else sampling.run_on(self.device)
             if kept is not None:
                 kept[: len(logits)] = logits
 

@@ -14,7 +14,10 @@ from ntcompile.generation.cache.spec import EMPTY_SLOT, PAGE_SIZE, SPARE_SLOT
 from ntcompile.generation.request import Request
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.ops import Sample
+from ntcompile.ops.devices import runs_on
 from ntcompile.ops.sampling import ENDS, NO_ROW, SEEN
+from ntcompile.runtime import ahead
+from ntcompile.runtime.device import device_info
 
 # The columns of `Tables.state`. From `RECENT` on they hold the last tokens, in a ring.
 LAST, POSITION_SHIFT, MIN_LENGTH, TOP_K, SEED, RECENT = range(6)
@@ -123,9 +126,17 @@ class Tables:
             listed = upload(np.array(entries, np.int64).reshape(-1, 3), self.device)
             self.marks[listed[:, 0], listed[:, 1]] = listed[:, 2].to(torch.uint8)
 
-    def sample(self, logits: Tensor, rows: Tensor) -> None:
+    def build_kernels(self, dtype: torch.dtype) -> None:
+        """The sampler's, in other processes. They tell one row from a few and from many."""
+        for count in (1, 2, 16) if self.device.type == "cuda" and runs_on(self.device) else ():
+            logits = torch.empty(count, self.marks.shape[1], dtype=dtype, device="meta")
+            call = self.sampling(logits, logits.new_empty(count, dtype=torch.int32))
+            template = ahead.Template(call.map(ahead.Layout.of), device_info(self.device))
+            ahead.build_later([template], {})
+
+    def sampling(self, logits: Tensor, rows: Tensor) -> Sample[Tensor]:
         penalties, temperatures, top_ps, min_ps = self.numbers.T
-        Sample(
+        return Sample(
             logits=logits.float() if logits.dtype == torch.float64 else logits,
             rows=rows,
             last=self.state[:, LAST],
@@ -138,4 +149,4 @@ class Tables:
             temperatures=temperatures,
             top_ps=top_ps,
             min_ps=min_ps,
-        ).run_on(self.device)
+        )

@@ -9,12 +9,14 @@ Only the final launch order shows this, since Inductor removes, moves and adds c
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ntcompile._compat.extern_calls import call_externally, is_never_written
-from ntcompile.ops import OPS, Gemm
-from ntcompile.runtime import IMPLEMENTATIONS
+from ntcompile._compat.extern_calls import call_externally, is_never_written, layout_of, size_hints
+from ntcompile.ops import OPS, Gemm, Op
+from ntcompile.runtime import IMPLEMENTATIONS, LOWERINGS, ahead
+from ntcompile.runtime.device import device_info
 
 
 def may_preload(call: Gemm[Any], launched: set[Hashable]) -> bool:
@@ -29,6 +31,22 @@ def _decide_preload(arguments: Sequence[Any], launched: set[Hashable]) -> Sequen
     return list(call.arguments().values())
 
 
+def _announce(
+    op: type[Op[Any]], arguments: Sequence[Any], options: dict[str, Any], earlier: dict[Any, Any]
+) -> None:
+    """So that its kernels are built while Inductor goes on."""
+    call = op.from_arguments(arguments)
+    if op in LOWERINGS and (device := call.operands[0].get_device()).type == "cuda":
+        call = call.map(lambda operand: ahead.Layout(*layout_of(operand)))
+        template = ahead.Template(call, device_info(device), options.get("force", False))
+        ahead.expect(template, earlier, size_hints())
+
+
 for _overload, _op in OPS.items():
-    _revise = _decide_preload if _op is Gemm else None
-    call_externally(_overload, f"ntcompile_{_op.name}", IMPLEMENTATIONS[_op].direct, _revise)
+    call_externally(
+        _overload,
+        f"ntcompile_{_op.name}",
+        IMPLEMENTATIONS[_op].direct,
+        observe=functools.partial(_announce, _op),
+        revise=_decide_preload if _op is Gemm else None,
+    )

@@ -87,7 +87,6 @@ def bind(launch: Launch, variant: Variant) -> tuple[dict[str, Argument], int]:
             available |= _tensor_arguments(name, value)
         else:
             available[name] = Argument(value, "fp32" if isinstance(value, float) else "i32")
-    code = variant.function.__code__
-    arguments = {name: available[name] for name in code.co_varnames[: code.co_argcount]}
+    arguments = {name: available[name] for name in variant.parameters}
     programs = eval(variant.grid, {name: argument.value for name, argument in arguments.items()})
     return arguments, programs

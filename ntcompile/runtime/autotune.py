@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import json
 import logging
 import math
 import statistics
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ import triton
 from torch import Tensor
 
 from ntcompile.ops import Op
-from ntcompile.runtime.cache import cache_path, fingerprint, write_atomically
+from ntcompile.runtime import cache
 from ntcompile.runtime.candidates import plans
 from ntcompile.runtime.plan import Plan, Run
 
@@ -47,15 +45,13 @@ def tuned(
         gpu = dataclasses.replace(default.gpu, tuning=tuning)
         return next(itertools.islice(plans(gpu, call), default.rank, None), default)
 
-    key = repr((fingerprint(), default.gpu, _kind(default), max_configs))
-    path = cache_path("tuning", key, ".json")
-    tuning = _read(path, default)
-    if tuning is None:
+    path = cache.cache_path("tuning", (default.gpu, _kind(default), max_configs))
+    if (tuning := cache.load(path)) is None:
         if timer is None and torch.cuda.is_current_stream_capturing():
             return default
         measure = functools.partial(_measure, load, timer or gpu_timer(call))
         tuning = _search(default, retuned, max_configs, measure)
-        write_atomically(path, json.dumps(tuning))
+        cache.store(path, tuning)
     best = retuned(tuning)  # Calls of one kind differ in alignment, and so in what fits.
     return default if _try_loading(load, best) is None else best
 
@@ -90,20 +86,6 @@ def _alternatives(plan: Plan) -> dict[tuple[str, str], tuple[int, ...]]:
         if launch.config.launch
         for field, values in launch.config.alternatives().items()
     }
-
-
-def _read(path: Path, default: Plan) -> Tuning | None:
-    alternatives = _alternatives(default)
-    try:
-        tuning = json.loads(path.read_bytes())
-        valid = all(
-            isinstance(value, int) and value in alternatives[config, field]
-            for config, fields in tuning.items()
-            for field, value in fields.items()
-        )
-    except (OSError, ValueError, KeyError, AttributeError):
-        return None
-    return tuning if valid else None
 
 
 def _neighbours(plan: Plan, choices: dict[tuple[str, str], tuple[int, ...]]) -> Iterator[Tuning]:

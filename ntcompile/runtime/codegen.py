@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import threading
 from collections.abc import Callable, Sequence
@@ -21,12 +22,18 @@ def define(name: str, source: str, filename: str, namespace: dict[str, Any]) -> 
     return namespace[name]
 
 
-def generate(name: str, application: Callable[..., None], arranged: Sequence[Any]) -> Any:
-    """The Python function that Triton compiles or interprets."""
+def generate(name: str, application: Callable[..., None], arranged: Sequence[Any]) -> str:
+    """The source of a module that defines the Triton function `name`."""
     with _LOCK:
-        source = make_source(lambda: tuple(arranged), application, (), kernel_name=name)
-        path = cache_path("kernels", source, ".py")
-        # The file is for profilers and debuggers, which follow a binary's line numbers.
+        return make_source(lambda: tuple(arranged), application, (), kernel_name=name)
+
+
+def load_function(name: str, source: str) -> Any:
+    """The Python function that Triton compiles or interprets."""
+    path = cache_path("kernels", source, ".py")
+    # The file is for profilers and debuggers, which follow a binary's line numbers.
+    with contextlib.suppress(OSError):
         if not path.is_file() or path.read_bytes() != source.encode():
-            write_atomically(path, source)
+            write_atomically(path, source.encode())
+    with _LOCK:
         return define(name, source, str(path), {"__name__": __name__}).fn

@@ -7,7 +7,9 @@ from typing import Any
 
 from triton import OutOfResources, TritonError
 
-from ntcompile._compat.triton import compile_function
+from ntcompile._compat import triton as compat
+from ntcompile.progress import showing
+from ntcompile.runtime import cache
 from ntcompile.runtime.arguments import Argument
 from ntcompile.runtime.config import Config
 from ntcompile.runtime.device import DeviceInfo
@@ -25,7 +27,7 @@ def compile_for(
         (name, Argument(value if type == "constexpr" else None, type, multiple_of))
         for name, (value, type, multiple_of) in arguments.items()
     )
-    binary = _compile(gpu.arch, variant.function, config, assumptions)
+    binary = _compile(gpu.arch, variant, config, assumptions)
     if isinstance(binary, Exception):
         raise binary.with_traceback(None)
     if binary.metadata.shared > gpu.shared_memory:
@@ -37,7 +39,7 @@ def compile_for(
 
 @functools.cache
 def _compile(
-    arch: int, function: Any, config: Config, assumptions: tuple[tuple[str, Argument], ...]
+    arch: int, variant: Variant, config: Config, assumptions: tuple[tuple[str, Argument], ...]
 ) -> Any:
     """The compiler's error is a result too, or each new length would wait for it again."""
     options = {
@@ -49,10 +51,18 @@ def _compile(
         "debug": True,
         "sanitize_overflow": False,
     }
+    # Triton has a cache too, but parses a kernel to look it up, which takes ten times as long.
+    key = arch, variant.source, options, assumptions, compat.settings()
+    if (stored := cache.load(path := cache.cache_path("binaries", key))) is not None:
+        return compat.restored(stored)
     types = {name: argument.type for name, argument in assumptions}
     constants = {name: a.value for name, a in assumptions if a.type == "constexpr"}
     multiples = {name: a.multiple_of for name, a in assumptions if a.multiple_of > 1}
     try:
-        return compile_function(function, arch, types, constants, multiples, options)
+        with showing(f"building the kernel {variant.name}"):
+            function = variant.function
+            binary = compat.compile_function(function, arch, types, constants, multiples, options)
     except (TritonError, RuntimeError) as error:
         return error
+    cache.store(path, compat.state_of(binary))
+    return binary

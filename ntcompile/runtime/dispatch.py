@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ntcompile._compat.torch import current_device, is_profiling
 from ntcompile.ops import Op
+from ntcompile.runtime import ahead
 from ntcompile.runtime.arguments import ALIGNMENT
 from ntcompile.runtime.autotune import tuned
 from ntcompile.runtime.candidates import choose
@@ -106,6 +107,7 @@ def _load(call: Op[Tensor], tensors: list[Tensor], tune: int, dump: str | None, 
     device = tensors[0].device
     if stray := next((tensor.device for tensor in tensors if tensor.device != device), None):
         raise ValueError(f"ntcompile::{call.name} got tensors on both {device} and {stray}")
+    ahead.wait()
     gpu, load = device_info(device), functools.partial(Plan.load, device=device)
     chosen = choose(gpu, call, load, force)
     if isinstance(chosen, Library):

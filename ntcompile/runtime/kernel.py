@@ -13,7 +13,8 @@ import ninetoothed
 from torch import Tensor
 
 from ntcompile._compat.ninetoothed import SymbolicTensor, size_parameter
-from ntcompile.runtime.codegen import generate
+from ntcompile.runtime import cache
+from ntcompile.runtime.codegen import generate, load_function
 from ntcompile.runtime.config import Config
 from ntcompile.runtime.specialise import Symbol, specialise
 
@@ -26,10 +27,15 @@ Shapes = tuple[tuple[str, tuple[int | str, ...]], ...]
 class Variant:
     """A kernel generated for one config and one set of operands."""
 
-    function: Any
+    name: str
     source: str
-    # The number of programs, as an expression of the function's parameters.
-    grid: Any
+    parameters: tuple[str, ...]
+    # The number of programs, as an expression of the parameters.
+    grid: str
+
+    @functools.cached_property
+    def function(self) -> Any:
+        return load_function(self.name, self.source)
 
 
 class Kernel:
@@ -53,7 +59,7 @@ class Kernel:
         self.application = application
         self.shapes = shapes
         self.operands = list(inspect.signature(application).parameters)[1:]
-        self.variant = functools.cache(self._generate)
+        self.variant = functools.cache(self._variant)
 
     def __call__(
         self, config: Config, parts: Mapping[Symbol, Tensor] | None = None, /, **operands: Any
@@ -108,11 +114,19 @@ class Kernel:
         application = specialise(self.application, "specialised_application", config, operands)
         return application, list(operands.values())
 
+    def _variant(self, config: Config, shapes: Shapes) -> Variant:
+        if not self.application.__module__.startswith("ntcompile."):  # No fingerprint covers it.
+            return self._generate(config, shapes)
+        path = cache.cache_path("variants", (self.name, config, shapes))
+        if (variant := cache.load(path)) is None:
+            cache.store(path, variant := self._generate(config, shapes))
+        return variant
+
     def _generate(self, config: Config, shapes: Shapes) -> Variant:
         application, tensors = self.arranged(config, shapes, {})
-        function = generate(self.name, application, tensors)
-        grid = compile(str(math.prod(tensors[0].shape)), "<grid>", "eval")
-        return Variant(function, inspect.getsource(function), grid)
+        source = generate(self.name, application, tensors)
+        parameters = tuple(inspect.signature(load_function(self.name, source)).parameters)
+        return Variant(self.name, source, parameters, str(math.prod(tensors[0].shape)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,4 +21,4 @@ def log_artifact(name: str, render: Callable[[], str], folder: str | None) -> No
     if folder is not None:
         text = render()
         digest = hashlib.sha256(text.encode()).hexdigest()[:8]
-        write_atomically(Path(folder, f"{name}_{digest}.py"), text)
+        write_atomically(Path(folder, f"{name}_{digest}.py"), text.encode())

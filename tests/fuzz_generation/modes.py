@@ -6,10 +6,12 @@ from unittest import mock
 import torch
 from compiled import Compiled
 from graph_stand_in import StandIn
+from graph_store import saving_traces
 from numerics import DEVICE
 
 from ntcompile import backend
 from ntcompile.generation import engine, graphs
+from ntcompile.generation.saved import SavedGraphs
 from ntcompile.generation.scheduler import Limits
 
 # And their shares of the sequences. "traced" runs Dynamo's graph as it is, under its guards.
@@ -41,6 +43,10 @@ def engine_in(mode, draw, counts):
             stack.enter_context(mock.patch("ntcompile.ops.base.runs_on", lambda _: False))
         if mode == "eager":
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if mode == "traced":
+            stack.enter_context(saving_traces())
+        else:
+            stack.enter_context(mock.patch.object(SavedGraphs, "bind", lambda *_: None))
         compile_graph = _as_fused if mode == "fused" else _as_traced
         stack.enter_context(mock.patch.object(backend, "backend", compile_graph))
         yield

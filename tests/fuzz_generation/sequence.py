@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import graph_store
 import peft
 import torch
 import transformers
@@ -65,6 +66,9 @@ class Sequence:
         with engine_in(self.mode, draw, self.counts):
             for action in draw.choices(actions, (6, 2, 2, 1, 3, 1), k=draw.randint(3, 6)):
                 action()
+            if self.mode == "traced" and draw.random() < 0.5:
+                self.log.append("restart")
+                graph_store.restart()
             self.generate()
 
     @property

@@ -1,6 +1,13 @@
+import graph_store
 import pytest
 
 from fuzz_generation.sequence import Sequence
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nothing_stays_loaded():
+    yield
+    graph_store.restart()
 
 
 @pytest.mark.keeps_graphs

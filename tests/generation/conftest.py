@@ -4,7 +4,13 @@ from graph_stand_in import StandIn
 from numerics import DEVICE
 
 from ntcompile import backend
-from ntcompile.generation import graphs, runner
+from ntcompile.generation import graphs, runner, saved
+
+
+@pytest.fixture(autouse=True)
+def nothing_loaded(monkeypatch):
+    """A test sees its graphs being compiled, whatever another has saved."""
+    monkeypatch.setattr(saved.SavedGraphs, "bind", lambda *_: None)
 
 
 @pytest.fixture

@@ -75,7 +75,7 @@ def test_the_cap_is_kept():
 @pytest.mark.parametrize("damage", ['{"nor', "[]", '{"norm": {"num_warps": 3}}', "\0"])
 def test_an_unreadable_entry_is_measured_again(damage, tmp_path):
     tuned_warps(Stopwatch())
-    (entry,) = tmp_path.rglob("*.json")
+    (entry,) = tmp_path.rglob("tuning/*")
     entry.write_text(damage)
     assert tuned_warps(timer := Stopwatch()) == 16 and timer.configs
 
@@ -89,7 +89,7 @@ def test_measuring_leaves_no_trace_in_the_results(case, tmp_path):
         return call.run(**options) + [getattr(call, name) for name in call.mutates]
 
     torch.testing.assert_close(results(tune=3), results())
-    assert list(tmp_path.rglob("tuning/*.json"))
+    assert list(tmp_path.rglob("tuning/*"))
 
 
 @pytest.mark.gpu
@@ -99,4 +99,4 @@ def test_nothing_is_measured_during_capture(tmp_path):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         actual = call.run(tune=4)
     graph.replay()
-    assert torch.equal(*actual, *expected) and not list(tmp_path.rglob("tuning/*.json"))
+    assert torch.equal(*actual, *expected) and not list(tmp_path.rglob("tuning/*"))

@@ -40,10 +40,13 @@ class CausalLM:
     """
 
     cache: CacheSpec
+    # A digest of its modules' classes. Dynamo would not notice that one of torch's was patched.
+    code: str
     cache_parameter: str
     takes_positions: bool
     takes_logits_to_keep: bool
     vocabulary: int
+    logits_dtype: torch.dtype
     is_packed: bool = False
     max_length: int = sys.maxsize
     # That of an additive mask, or bool.

@@ -15,13 +15,17 @@ from transformers import DynamicCache, GenerationMixin
 
 from ntcompile._compat import dynamo, inductor
 from ntcompile._compat import transformers as compat
+from ntcompile._compat.artifacts import hardware
+from ntcompile._compat.guards import NotPortable
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation.adapters.interface import CausalLM
 from ntcompile.generation.adapters.probe import probe, step_inputs
-from ntcompile.generation.adapters.state import ModelState
+from ntcompile.generation.adapters.state import ModelState, PortableState
 from ntcompile.generation.compiled import Backend
 from ntcompile.generation.engine import Engine
-from ntcompile.options import parse
+from ntcompile.generation.portable import digest
+from ntcompile.progress import showing
+from ntcompile.runtime import cache
 
 _MAX_STATES = 32
 
@@ -70,6 +74,8 @@ def _backend(config: Any) -> Backend:
     """From transformers' `CompileConfig`. The CUDA graphs are the engine's own."""
     if config is None:
         return Backend()
+    from ntcompile.options import parse  # Not sooner: a restart needs no rules.
+
     is_known = config.backend in ("ntops", "inductor")
     require_support(is_known, f"it asks for the backend {config.backend}")
     options = inductor.config_patches(config.mode, {}) | (config.options or {})
@@ -119,7 +125,7 @@ class Served:
         findings, key = self._memory.findings, (self.state.key, self._autocast)
         if (known := findings.get(key)) is None:
             try:
-                findings[key] = _Finding(probe(self.model, self.device))
+                findings[key] = _Finding(self._probed())
             except Unsupported as reason:
                 findings[key] = _Finding(str(reason))
             if len(findings) > _MAX_STATES:
@@ -132,6 +138,17 @@ class Served:
             not is_restless, "the model keeps changing, and each change costs a compile"
         )
         return result
+
+    def _probed(self) -> CausalLM:
+        """A model that was served is not tried again after a restart."""
+        try:
+            key = digest(PortableState(self.model).key), self._autocast, hardware(self.device)
+        except NotPortable:
+            return probe(self.model, self.device)
+        if (interface := cache.load(path := cache.cache_path("probes", key))) is None:
+            with showing(f"trying a few tokens on {type(self.model).__name__}"):
+                cache.store(path, interface := probe(self.model, self.device))
+        return interface
 
     def engine(self, compile_config: Any, max_cached_tokens: int | None = None) -> Engine:
         """Calls with the same settings share one. Any other that is idle gives its memory back."""

@@ -24,6 +24,7 @@ from ntcompile.generation.adapters.prompts import request_for
 from ntcompile.generation.adapters.state import Watch
 from ntcompile.generation.cache.spec import CacheSpec, Heads, PagedKV
 from ntcompile.generation.engine import Engine
+from ntcompile.generation.portable import digest
 
 _PROMPT, _LENGTH, _CHUNK = 5, 7, 3
 # The texts come in two pairs. The second pair is padded on the left.
@@ -102,10 +103,12 @@ class _Probe:
         is_sdpa = compat.attention_of(self.model) == "sdpa"
         return CausalLM(
             spec,
+            digest(set(map(type, self.model.modules()))),
             compat.cache_parameter(self.model),
             takes_positions="position_ids" in parameters,
             takes_logits_to_keep="logits_to_keep" in parameters,
             vocabulary=self.expected.shape[-1],
+            logits_dtype=self.expected.dtype,
             max_length=compat.position_limit(self.model),
             mask_dtype=torch.bool if is_sdpa else self.model.dtype,
             layer_types=tuple(types.items()),

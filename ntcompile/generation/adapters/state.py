@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import operator
 import types
@@ -90,11 +91,15 @@ class ModelState:
             self.tensors.append(value)
             return Tensor
         if id(value) not in self._described:
-            self._described[id(value)] = id(value)  # For a cycle, and for what is left opaque.
+            self._described[id(value)] = self._identify(value)
             if depth and (parts := self._parts(value)) is not None:
                 described = (self._describe(part, depth - 1) for part in parts)
                 self._described[id(value)] = type(value), *described
         return self._described[id(value)]
+
+    def _identify(self, value: Any) -> Hashable:
+        """For a cycle, and for what is left opaque."""
+        return id(value)
 
     def _parts(self, value: Any) -> Iterable[Any] | None:
         if isinstance(value, (nn.Module, Cache, GenerationConfig)):
@@ -110,6 +115,14 @@ class ModelState:
             return None
         self._containers.append(value.values() if isinstance(value, dict) else value)
         return (*value, *value.values()) if isinstance(value, dict) else value
+
+
+class PortableState(ModelState):
+    """Its key holds no address. Of an object that is left opaque, it knows only the class."""
+
+    def _identify(self, value: Any) -> Hashable:
+        named = type, enum.Enum, types.CodeType, types.FunctionType, types.ModuleType
+        return value if isinstance(value, named) else type(value)
 
 
 class Watch(ModelState):
