@@ -11,5 +11,6 @@ from ntcompile.pattern import Pattern
 from ntcompile.report import Report
 
 __all__ = ["Pattern", "Report", "VerificationError", "explain", "generate", "generate_batch"]
+__version__ = "0.2.0"
 
 registration.register()
