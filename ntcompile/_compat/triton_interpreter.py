@@ -22,6 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
 from ntcompile._compat.overrides import patched
+from ntcompile.repairs import triton_bugs
 
 _LOCK = threading.RLock()
 _BUILDER = interpreter.interpreter_builder
@@ -51,12 +52,6 @@ def _dot(left: Any, right: Any, addend: Any, *_: Any) -> Any:
     return TensorHandle((product + addend.data).astype(addend.data.dtype), addend.dtype.scalar)
 
 
-def _patch_tensor(tensor: Any, scope: Any, _original: Any = interpreter._patch_lang_tensor) -> None:
-    """Triton 3.6 takes a loop bound from its array in a way that NumPy 2.4 rejects."""
-    _original(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-
 def _value(value: Any, type: str) -> Any:
     if isinstance(value, torch.Tensor) and value.dtype in (torch.bool, torch.float8_e4m3fn):
         return value.view(torch.uint8)
@@ -74,7 +69,7 @@ def _as_on_a_gpu() -> Iterator[None]:
         _LOCK,
         patched(_BUILDER, cast_impl=_cast, create_dot=_dot, options=options),
         patched(_BUILDER, create_fsub=_subtract, get_bf16=_bfloat16),
-        patched(interpreter, _patch_lang_tensor=_patch_tensor),
+        triton_bugs.with_run_time_loop_bounds(),
         np.errstate(all="ignore"),
     ):
         yield

@@ -45,14 +45,6 @@ def find_settings(floats: dict[int, dynamo.FloatInput]) -> dict[int, dynamo.Floa
     }
 
 
-def specialise_overlooked(
-    module: GraphModule, settings: dict[int, dynamo.FloatInput]
-) -> dict[int, dynamo.FloatInput]:
-    """Dynamo keeps a float that we named if a subgraph reads it. Returns the other settings."""
-    overlooked = dynamo.specialise(module, (found.symbol for found in settings.values()))
-    return {index: found for index, found in settings.items() if found.symbol not in overlooked}
-
-
 def _by_node(graph: Graph, by_place: dict[int, dynamo.FloatInput]) -> dict[Node, dynamo.FloatInput]:
     """A functional graph has only a tensor for each float."""
     origins = ((node, node.meta.get("desc")) for node in graph.find_nodes(op="placeholder"))

@@ -73,7 +73,7 @@ class Passes(CustomGraphPass):
 
     def preserve(self, module: GraphModule) -> None:
         """The first stage, also in subgraphs such as a checkpointed block."""
-        self.settings = dynamic_floats.specialise_overlooked(module, self.settings)
+        self.settings = torch_bugs.specialise_overlooked(module, self.settings)
         modules = graph_modules(module)
         for inner in modules:
             if self._run(Stage.PRESERVE, inner.graph):

@@ -100,7 +100,7 @@ def _softmaxes(graph: Graph) -> list[Node]:
     return [node for node in calls_of(graph, aten.div.Tensor) if calls(first_input(node), aten.exp)]
 
 
-@repair(fixed_by=None)
+@repair("torch", fixed_by=None)
 def allow_only_where_right(graph: Graph) -> None:
     if not (
         inductor.config.pattern_matcher and any(calls_of(graph, aten.bmm)) and _softmaxes(graph)

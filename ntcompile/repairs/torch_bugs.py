@@ -14,12 +14,12 @@ from torch._functorch import partitioners
 from torch._inductor.dependencies import WeakDep
 from torch.fx import GraphModule, Node
 
-from ntcompile._compat.dynamo import float_input
+from ntcompile._compat.dynamo import FloatInput, float_input, specialise
 from ntcompile._compat.overrides import patched
 from ntcompile.repairs import repair
 
 
-@repair(fixed_by=None)
+@repair("torch", fixed_by=None)
 def caching_only_if_sound(module: GraphModule) -> contextlib.AbstractContextManager[Any]:
     """AOTAutograd's cache loses the guard on a float that it specialises, as in `x ** power`."""
     if any(map(float_input, module.graph.find_nodes(op="placeholder"))):
@@ -29,7 +29,16 @@ def caching_only_if_sound(module: GraphModule) -> contextlib.AbstractContextMana
     return contextlib.nullcontext()
 
 
-@repair(fixed_by="2.14")
+@repair("torch", fixed_by=None)
+def specialise_overlooked(
+    module: GraphModule, floats: dict[int, FloatInput]
+) -> dict[int, FloatInput]:
+    """Dynamo fails to make a constant of a float that a subgraph reads. Returns the others."""
+    overlooked = specialise(module, (found.symbol for found in floats.values()))
+    return {index: found for index, found in floats.items() if found.symbol not in overlooked}
+
+
+@repair("torch", fixed_by="2.12")
 @functools.cache
 def allow_compiling_in_any_thread() -> None:
     """Without a GPU, torch 2.11 crashes once the first thread that ever traced has ended.
@@ -49,7 +58,7 @@ def allow_compiling_in_any_thread() -> None:
     is_registered.wait()
 
 
-@repair(fixed_by="2.14")
+@repair("torch", fixed_by="2.12")
 def keeping_write_order(inner_compile: Callable[..., Any]) -> Callable[..., Any]:
     """When torch 2.11's C++ backend fuses a write, it forgets the reads that must come first."""
     from torch._inductor.scheduler import SchedulerNode
@@ -65,9 +74,9 @@ def keeping_write_order(inner_compile: Callable[..., Any]) -> Callable[..., Any]
     return patched(SchedulerNode, recompute_size_and_body=remembering)(inner_compile)
 
 
-@repair(fixed_by="2.14")
+@repair("torch", fixed_by="2.14")
 def saving_no_tuples() -> contextlib.AbstractContextManager[None]:
-    """Under a memory budget, torch 2.11 saves a call that has several results whole, and raises."""
+    """Under a memory budget, a call that has several results is saved whole, which raises."""
     if functorch_config.activation_memory_budget == 1:
         return contextlib.nullcontext()
     choose = partitioners.choose_saved_values_set
@@ -82,9 +91,9 @@ def saving_no_tuples() -> contextlib.AbstractContextManager[None]:
     return patched(partitioners, choose_saved_values_set=choose_results)
 
 
-@repair(fixed_by="2.14")
+@repair("torch", fixed_by="2.13")
 def give_assertions_a_value(graph: torch.fx.Graph) -> None:
-    """Under a memory budget, older partitioners raise on a node that has none."""
+    """Under a memory budget, the partitioner raises on a node that has none."""
     if functorch_config.activation_memory_budget < 1:
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
             node.meta.setdefault("val", ())
