@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ntcompile._compat.overrides import copied
 from ntcompile.report import Report
 
 
@@ -49,11 +50,5 @@ def _with_own_code(function: Any) -> Any:
     """The same function, but its graphs do not count towards the original's recompile limit."""
     if isinstance(function, types.MethodType):
         return types.MethodType(_with_own_code(function.__func__), function.__self__)
-    if not isinstance(function, types.FunctionType):
-        return function
-    twin = types.FunctionType(
-        function.__code__.replace(), function.__globals__, closure=function.__closure__
-    )
-    twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    twin.__dict__.update(function.__dict__)
-    return twin
+    is_plain = isinstance(function, types.FunctionType)
+    return copied(function, function.__globals__) if is_plain else function

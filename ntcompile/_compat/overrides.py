@@ -8,24 +8,25 @@ from collections.abc import Iterator
 from typing import Any
 
 
+def copied(function: Any, namespace: dict[str, Any]) -> Any:
+    """The same function, with its own code object and with `namespace` as its globals."""
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, namespace, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy).update(vars(function))
+    return copy
+
+
 def rebound(function: Any, **replacements: Any) -> Any:
     """A copy of `function` that sees other globals, as do its neighbours. Nobody else does."""
     if unknown := replacements.keys() - function.__globals__.keys():
         raise ImportError(f"{function.__module__} no longer has {', '.join(sorted(unknown))}")
     namespace = dict(function.__globals__)
-
-    def copied(original: Any) -> Any:
-        copy = types.FunctionType(
-            original.__code__, namespace, None, original.__defaults__, original.__closure__
-        )
-        copy.__kwdefaults__ = original.__kwdefaults__
-        return copy
-
     for name, value in function.__globals__.items():
         if isinstance(value, types.FunctionType) and value.__globals__ is function.__globals__:
-            namespace[name] = copied(value)
+            namespace[name] = copied(value, namespace)
     namespace.update(replacements)
-    return copied(function)
+    return copied(function, namespace)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ Both are checked as formulas, since a hook or a custom function can give a norm 
 from __future__ import annotations
 
 import itertools
-import operator
 from typing import Any
 
 import sympy
@@ -34,7 +33,7 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Decline, Match, Stage, require, rule
-from ntcompile.fx.scalars import as_sympy, divided, scalar
+from ntcompile.fx.scalars import ARITHMETIC, as_sympy, scalar
 from ntcompile.fx.search import MAX_DEPTH, downstream, first_input
 from ntcompile.fx.sizes import equal, hint
 from ntcompile.fx.training import may_be_overwritten
@@ -45,12 +44,6 @@ from ntcompile.patterns.norm import exponent, is_weight, split_eps
 
 X, V = sympy.Symbol("x"), sympy.Symbol("v", positive=True)
 _POWERS = (-1.5, -1, -0.5, 0.5, 1, 2, 3)
-_ARITHMETIC = {
-    aten.add: operator.add,
-    aten.sub: operator.sub,
-    aten.mul: operator.mul,
-    aten.div: divided,
-}
 
 
 class _Formulas:
@@ -85,8 +78,8 @@ class _Formulas:
             return None if is_rounded else formula
         if calls(node, aten.rsqrt, aten.sqrt, aten.pow) and exponent(node) in _POWERS:
             formula = self.of(first_input(node), depth) ** sympy.Rational(exponent(node))
-        elif calls(node, *_ARITHMETIC) and (pair := operands(node)):
-            apply = _ARITHMETIC[node.target.overloadpacket]  # type: ignore[union-attr]
+        elif calls(node, *ARITHMETIC) and (pair := operands(node)):
+            apply = ARITHMETIC[node.target.overloadpacket]  # type: ignore[union-attr]
             formula = apply(*(self.of(side, depth) for side in pair))
         else:
             return None
@@ -116,7 +109,7 @@ def _x_grad(formulas: _Formulas, row_sum: Node) -> tuple[Node, Node, Node | None
     mean = formulas.symbol(row_sum) / by_row / as_sympy(shape(x)[-1])
     found = None
     for node in downstream(row_sum, _is_pointwise, MAX_DEPTH):
-        if not (calls(node, *_ARITHMETIC) or is_conversion(node)):
+        if not (calls(node, *ARITHMETIC) or is_conversion(node)):
             continue
         terms = sympy.Add.make_args(sympy.expand(formulas.of(node)))
         passed = [formulas.nodes[term] for term in terms if term in formulas.nodes]

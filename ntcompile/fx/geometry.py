@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ntcompile.fx.nodes import dtype, is_pure, is_tensor, shape, value
 from ntcompile.fx.search import skip_while, walk_while
@@ -31,10 +32,11 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> Geometry:
-        tensor = value(node)
-        return cls(
-            view_chain(node)[-1], shape(node), list(tensor.stride()), tensor.storage_offset()
-        )
+        return cls.within(view_chain(node)[-1], value(node))
+
+    @classmethod
+    def within(cls, base: Node, view: torch.Tensor) -> Geometry:
+        return cls(base, list(view.shape), list(view.stride()), view.storage_offset())
 
     def matches(self, other: Geometry) -> bool:
         return (
@@ -116,3 +118,11 @@ def dims_in(view: Geometry, whole: Geometry) -> list[int] | None:
         dims.append(dim)
         del unused[dim]
     return dims if not unused and known(view.offset == whole.offset) else None
+
+
+def inputs_by_storage(graph: Graph) -> dict[Any, list[Node]]:
+    found = collections.defaultdict(list)
+    for node in filter(is_tensor, graph.find_nodes(op="placeholder")):
+        if value(node).layout == torch.strided:
+            found[value(node).untyped_storage()].append(node)
+    return found

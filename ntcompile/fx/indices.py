@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from ntcompile.fx.nodes import (
     aten,
     calls,
     dtype,
+    is_index,
     is_tensor,
     operands,
     prims,
@@ -23,14 +23,11 @@ from ntcompile.fx.nodes import (
     slice_of,
     value,
 )
-from ntcompile.fx.scalars import as_sympy, scalar
+from ntcompile.fx.scalars import ARITHMETIC, as_sympy, scalar
 from ntcompile.fx.search import BUDGET, first_input
 from ntcompile.fx.sizes import known
 from ntcompile.fx.views import is_cast, is_reshape
 
-_INTEGERS = (torch.int32, torch.int64)
-
-_ARITHMETIC = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul}
 _RELATIONS = {
     aten.lt: sympy.Lt,
     aten.le: sympy.Le,
@@ -174,7 +171,7 @@ class _Evaluator:
 
     def computed(self, node: Node, position: list[Any]) -> Any:
         packet = getattr(node.target, "overloadpacket", None)
-        is_bool, is_integer = dtype(node) == torch.bool, dtype(node) in _INTEGERS
+        is_bool, is_integer = dtype(node) == torch.bool, is_index(node)
         if calls(node, prims.iota) and is_integer:
             start, step = (self.at(node.kwargs[name], []) for name in ("start", "step"))
             return start + step * position[0]
@@ -183,9 +180,9 @@ class _Evaluator:
             return _compare(_RELATIONS[packet], *sides)
         if packet in _LOGIC and is_bool:
             return _LOGIC[packet](*(_as_condition(self.at(side, position)) for side in node.args))
-        if packet in _ARITHMETIC and is_integer and operands(node):
+        if packet in ARITHMETIC and is_integer and operands(node):
             sides = (_as_number(self.at(side, position)) for side in operands(node))
-            return sympy.piecewise_fold(_ARITHMETIC[packet](*sides))
+            return sympy.piecewise_fold(ARITHMETIC[packet](*sides))
         if calls(node, aten.where):
             condition, *branches = (self.at(side, position) for side in node.args)
             chosen, other = map(_as_number, branches)
@@ -205,6 +202,6 @@ class _Evaluator:
         term = _as_number(term)
         branches = [b.expr for b in term.args] if isinstance(term, sympy.Piecewise) else [term]
         is_flag = all(branch.is_zero or (branch - 1).is_zero for branch in branches)
-        if is_flag or (dtype(node) in _INTEGERS and dtype(first_input(node)) in _INTEGERS):
+        if is_flag or (is_index(node) and is_index(first_input(node))):
             return term
         raise _NotAFormula

@@ -22,7 +22,7 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.matmuls import since_last_matmul
-from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, slice_of, value
+from ntcompile.fx.nodes import argument, aten, calls, is_index, shape, slice_of, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import first_input
@@ -92,8 +92,7 @@ class Gather(NamedTuple):
 
 def is_gather(node: Any) -> bool:
     indices = argument(node, 1) if calls(node, aten.index.Tensor) else []
-    is_one = len(indices) == 1 and indices[0] is not None
-    return is_one and dtype(indices[0]) in (torch.int32, torch.int64)
+    return len(indices) == 1 and indices[0] is not None and is_index(indices[0])
 
 
 def gathers_matrices(node: Any) -> bool:

@@ -33,3 +33,8 @@ def per_graph(function: Callable[[Graph], Fact]) -> Callable[[Graph], Fact]:
         return facts[function]
 
     return remembered
+
+
+def shared_by_layers(graph: Graph, kind: str) -> dict[Any, Any]:
+    """Where a rule keeps what it has made for one layer, to give to the next."""
+    return _FACTS.get(graph, {}).setdefault(kind, {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 from collections.abc import Iterable
@@ -78,6 +79,11 @@ def operands(node: Node) -> list[Any]:
     return list(node.args) if plain else []
 
 
+def tensor_pairs(node: Node) -> list[tuple[Node, ...]]:
+    """A binary node's operands in both orders, if both are tensors."""
+    return list(itertools.permutations(filter(is_tensor, operands(node)), 2))
+
+
 def item_of(node: Any, index: int | None, *operators: Any) -> Node | None:
     """The call of `operators` that `node` is this result of, or with no `index` any result of."""
     is_item = calls(node, operator.getitem) and index in (None, node.args[1])
@@ -90,6 +96,10 @@ def slice_of(node: Node) -> tuple[Any, ...]:
     dim, start = argument(node, first, "dim", 0), argument(node, first + 1, "start") or 0
     numbers = dim, start, argument(node, first + 3, "step", 1)
     return tuple(value(number) if isinstance(number, Node) else number for number in numbers)
+
+
+def is_index(node: Node) -> bool:
+    return dtype(node) in (torch.int32, torch.int64)
 
 
 def is_integer(number: Any) -> bool:
@@ -108,6 +118,15 @@ def reduced_dims(node: Node) -> list[int]:
     dims, rank = argument(node, 1, "dim"), value(argument(node, 0)).ndim
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     return sorted(dim % rank for dim in dims) if rank else []
+
+
+def is_last_dim(node: Node, dim: int) -> bool:
+    return dim in (-1, value(node).ndim - 1)
+
+
+def reduces_rows(node: Node) -> bool:
+    """Whether a reduction runs over the last dimension alone."""
+    return reduced_dims(node) == [value(argument(node, 0)).ndim - 1]
 
 
 def is_pure(node: Node) -> bool:

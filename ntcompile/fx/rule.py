@@ -7,7 +7,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
@@ -19,14 +19,18 @@ from ntcompile.fx.search import upstream
 from ntcompile.fx.views import view_root
 from ntcompile.ops import OPS
 
+Found = TypeVar("Found")
+
 
 class Decline(Exception):
     """A near miss. The message completes "it was left to Inductor because ..."."""
 
 
-def require(condition: Any, reason: str) -> None:
-    if not condition:
+def require(found: Found | None, reason: str) -> Found:
+    """Decline unless `found` is true, and return it."""
+    if not found:
         raise Decline(reason)
+    return found
 
 
 @dataclasses.dataclass(kw_only=True)

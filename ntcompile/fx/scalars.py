@@ -27,15 +27,14 @@ def divided(above: Any, below: Any) -> Any:
     return sympy.zoo if sympy.sympify(below).is_zero else above / below
 
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat)
-_ARITHMETIC = {
+ARITHMETIC = {
     aten.add: operator.add,
     aten.sub: operator.sub,
     aten.mul: operator.mul,
     aten.div: divided,
-    aten.true_divide: divided,
-    aten.pow: operator.pow,
 }
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+_BINARY = ARITHMETIC | {aten.true_divide: divided, aten.pow: operator.pow}
 _POWERS = {aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1}
 _PLAIN_FUNCTIONS = {
     "ToFloat": lambda x: x,
@@ -104,11 +103,11 @@ def _computed(node: Node, depth: int) -> Any:
     packet = getattr(node.target, "overloadpacket", None)
     if packet in _POWERS and (base := scalar(first_input(node), depth)) is not None:
         return as_stored(base ** _POWERS[packet], dtype(node))
-    if packet in _ARITHMETIC and (pair := operands(node)):
+    if packet in _BINARY and (pair := operands(node)):
         # The right one first: in a long chain of scalars it is the short way to a tensor.
         right = scalar(pair[1], depth)
         left = None if right is None else scalar(pair[0], depth)
-        return None if left is None else as_stored(_ARITHMETIC[packet](left, right), dtype(node))
+        return None if left is None else as_stored(_BINARY[packet](left, right), dtype(node))
     return None
 
 

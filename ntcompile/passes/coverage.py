@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -20,7 +19,11 @@ from ntcompile.runtime import library_reason
 _LIBRARY_OPERATORS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution)
 
 
-def _runner(node: Node, target: Any, force: bool) -> str:
+def runner_of(node: Node, force: bool) -> str | None:
+    """None for a node that is no operator of the forward."""
+    target, computes = called(node), is_tensor(node) or isinstance(value(node), (list, tuple))
+    if not (isinstance(target, OperatorBase) and computes) or is_backward(node):
+        return None
     if target in OPS:
         is_plain = node.target is target
         reason = is_plain and library_reason(example_call(node), inside_op=True, force=force)
@@ -33,13 +36,6 @@ def _runner(node: Node, target: Any, force: bool) -> str:
 def _stores_in_place(node: Node) -> bool:
     """A `copy_` that only records what one of our kernels has already written."""
     return calls(node, aten.copy_) and bool(item_of(node.args[1], None, auto_functionalized_v2))
-
-
-def runner_of(node: Node, force: bool) -> str | None:
-    """None for a node that is no operator of the forward."""
-    computes = is_tensor(node) or isinstance(value(node), (list, tuple))
-    is_operator = isinstance(called(node), OperatorBase) and computes and not is_backward(node)
-    return _runner(node, called(node), force) if is_operator else None
 
 
 def count_operators(graph: Graph, force: bool) -> Counter[tuple[str, str]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ntcompile.fx.geometry import is_dense, memory_order
-from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, slice_of, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_last_dim, shape, slice_of, value
 from ntcompile.fx.search import first_input, walk_while
 from ntcompile.fx.sizes import assume_even_if_halved, equal, known
 from ntcompile.fx.views import is_reshape
@@ -28,14 +28,10 @@ def as_join(node: Node) -> Join | None:
     return _concatenated(node) if calls(node, aten.cat) else _assigned(node)
 
 
-def _is_last(node: Node, dim: int) -> bool:
-    return dim % value(node).ndim == value(node).ndim - 1
-
-
 def _concatenated(cat: Node) -> Join | None:
     """`cat([first, second], -1)` or `stack([first, second], -1)`"""
     parts, sizes = first_input(cat), shape(cat)
-    if len(parts) != 2 or not _is_last(cat, argument(cat, 1, "dim", 0)):
+    if len(parts) != 2 or not is_last_dim(cat, argument(cat, 1, "dim", 0)):
         return None
     halves = shape(parts[0])[-2:-1] if known(sizes[-1] == 2) else shape(parts[0])[-1:]
     assume_even_if_halved(halves)
@@ -59,7 +55,7 @@ def _assignment(scatter: Node) -> tuple[Node, list[Any]] | None:
     fills_half = equal(shape(part), shape(copy)) and known(2 * shape(part)[-1] == width)
     alike = dtype(part) == dtype(copy) and value(part).device == value(copy).device
     dim, *start_and_step = slice_of(scatter)
-    return (part, start_and_step) if fills_half and alike and _is_last(scatter, dim) else None
+    return (part, start_and_step) if fills_half and alike and is_last_dim(scatter, dim) else None
 
 
 def _assigned(last: Node) -> Join | None:

@@ -43,8 +43,9 @@ from ntcompile.fx.nodes import (
     dtype,
     is_tensor,
     operands,
-    reduced_dims,
+    reduces_rows,
     shape,
+    tensor_pairs,
     value,
 )
 from ntcompile.fx.rule import Decline, Match, Stage, first_match, require, rule
@@ -90,10 +91,7 @@ def mean_square(node: Any) -> Node | None:
         return None
     if not (sizes := shape(x)):
         return None
-    require(
-        reduced_dims(reduction) == [len(sizes) - 1],
-        "the mean square is not over the last dimension alone",
-    )
+    require(reduces_rows(reduction), "the mean square is not over the last dimension alone")
     count = 1 if calls(reduction, aten.mean) else as_sympy(sizes[-1])
     share = sympy.simplify(factor * count)
     require(share.is_number, "the squares are not averaged at every length of a row")
@@ -105,8 +103,9 @@ def split_eps(total: Node) -> tuple[Node, float | Node] | None:
     """The x and the eps of `mean(x ** 2, -1) + eps`. The eps may be a tensor of one element."""
     readings: list[tuple[Any, Any]] = [shifted(total)]
     if calls(inner := uncast(total), aten.add) and readings[0][0] is total:
-        sides = itertools.permutations(filter(is_tensor, operands(inner)), 2)
-        readings += [(rest, eps) for rest, eps in sides if known(value(eps).numel() == 1)]
+        readings += [
+            (rest, eps) for rest, eps in tensor_pairs(inner) if known(value(eps).numel() == 1)
+        ]
     return next(((x, eps) for rest, eps in readings if (x := mean_square(rest))), None)
 
 
@@ -128,23 +127,18 @@ def uncentred(node: Any) -> Node | None:
     mean, index = _reduction(column)
     if not (calls(mean, aten.mean) or (calls(mean, aten.var_mean) and index == 1)):
         return None
-    is_of_rows = reduced_dims(mean) == [value(x).ndim - 1] and equal(
-        shape(column), [*shape(x)[:-1], 1]
-    )
+    is_of_rows = reduces_rows(mean) and equal(shape(column), [*shape(x)[:-1], 1])
     return widened(x) if is_of_rows and same_values(first_input(mean), x) else None
 
 
 def _variance_of(node: Any) -> Node | None:
     variance, index = _reduction(node)
     if calls(variance, *_VARIANCES) and index == 0:
-        x = widened(first_input(variance))
-        require(
-            reduced_dims(variance) == [value(x).ndim - 1], "it is not over the last dimension alone"
-        )
+        require(reduces_rows(variance), "it is not over the last dimension alone")
         correction = variance.kwargs.get("correction")
         require(correction not in (None, 1), "its variance is the unbiased one")
         require(correction == 0, f"its variance has a correction of {correction}")
-        return x
+        return widened(first_input(variance))
     try:
         return uncentred(mean_square(node))
     except Decline:  # The rule for RMSNorm gives that reason.
@@ -232,9 +226,8 @@ class _Statistic(NamedTuple):
     def match(self, root: Node) -> Match:
         shapes = follow_single_user(root, is_transparent)
         column = next((n for n in shapes if equal(shape(n), [*shape(self.x)[:-1], 1])), None)
-        if column is None:
-            name = "variance" if self.centred else "mean square"
-            raise Decline(f"the {name} does not line up with the rows")
+        name = "variance" if self.centred else "mean square"
+        column = require(column, f"the {name} does not line up with the rows")
         chain = follow_single_user(column, is_mul)
         match_at = functools.partial(self.match_at, column, exponent(root) == 0.5)
         if found := first_match(match_at, reversed(chain[1:])):

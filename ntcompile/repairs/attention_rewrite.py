@@ -23,7 +23,7 @@ from ntcompile.fx.nodes import (
     calls_of,
     dtype,
     is_tensor,
-    reduced_dims,
+    reduces_rows,
     shape,
     value,
 )
@@ -47,7 +47,7 @@ def _is_as_assumed(node: Node, match: inductor.Match, key_matmul: Node) -> bool:
     captured, other = match.kwargs, argument(node, 1)
     numbers = [number for name, number in captured.items() if "scale" in name]
     if calls(node, aten.amax, aten.sum):
-        return reduced_dims(node) == [value(node).ndim - 1] and argument(node, 2, "keepdim", False)
+        return reduces_rows(node) and argument(node, 2, "keepdim", False)
     if calls(node, aten.permute):
         rank = value(node).ndim
         dims = [dim % rank for dim in other]

@@ -89,10 +89,6 @@ def _is_none(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
 
-def _is_identity_test(node: ast.Compare) -> bool:
-    return isinstance(node.ops[0], (ast.Is, ast.IsNot))
-
-
 class _Scope(ast.NodeTransformer):
     """One call of a function, whose statements are appended to `body` as they are visited."""
 
@@ -391,27 +387,23 @@ class _Scope(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if _all_constant(node.left, *node.comparators) and not _is_identity_test(node):
+        is_identity_test = isinstance(node.ops[0], (ast.Is, ast.IsNot))
+        if _all_constant(node.left, *node.comparators) and not is_identity_test:
             return self.evaluate(node)
         if len(node.ops) > 1:
             self.refuse("chains comparisons")
-        if not _is_identity_test(node):
+        if not is_identity_test:
             return node
         if not _is_none(node.comparators[0]):
             self.refuse("uses `is` with something other than None")
         return ast.Constant(_is_none(node.left) == isinstance(node.ops[0], ast.Is))
 
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+    def visit_BinOp(self, node: Any) -> ast.expr:
         self.generic_visit(node)
-        return self.evaluate(node) if _all_constant(node.operand) else node
+        operands = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
+        return self.evaluate(node) if _all_constant(*operands) else node
 
-    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        self.generic_visit(node)
-        return self.evaluate(node) if _all_constant(node.left, node.right) else node
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
-        self.generic_visit(node)
-        return self.evaluate(node) if _all_constant(node.value, node.slice) else node
+    visit_UnaryOp = visit_Subscript = visit_BinOp
 
     @staticmethod
     def evaluate(node: ast.expr) -> ast.Constant:

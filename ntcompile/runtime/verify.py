@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ntcompile.errors import VerificationError
 from ntcompile.ops import MatmulNnz, Op
+from ntcompile.runtime.device import tf32_allowed
 
 # A kernel may round its operands and partial results to the dtypes that the model uses.
 _ROUNDINGS = 4
@@ -48,7 +49,7 @@ def _coarsest_eps(tensors: list[Tensor]) -> float:
     # fp8 operands are read exactly.
     rounded = (t.dtype for t in tensors if t.is_floating_point() and t.itemsize > 1)
     eps = max((torch.finfo(dtype).eps for dtype in rounded), default=0.0)
-    uses_tf32 = tensors[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    uses_tf32 = tensors[0].is_cuda and tf32_allowed()
     return max(eps, _TF32_EPS) if uses_tf32 else eps
 
 

@@ -182,7 +182,8 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _build(arguments: argparse.Namespace) -> int:
     os.environ.pop("TRITON_INTERPRET", None)
-    from ntcompile.tools.c_library import Grid, build
+    from ntcompile.tools.c_library.library import build
+    from ntcompile.tools.c_library.variants import Grid
 
     grid = Grid(arguments.dtypes, arguments.head_sizes, arguments.tiles)
     print(*build(arguments.folder, grid, arguments.arch, arguments.jobs), sep="\n")
@@ -192,6 +193,6 @@ def _build(arguments: argparse.Namespace) -> int:
 def _survey(arguments: argparse.Namespace) -> int:
     output.check_destinations(arguments)
     device = _choose_device()
-    from ntcompile.tools.survey import survey
+    from ntcompile.tools.survey.run import survey
 
     return survey(arguments.families, device, arguments.jobs, arguments.json, arguments.generate)

@@ -19,14 +19,15 @@ from ntcompile.fx.nodes import (
     aten,
     calls,
     dtype,
+    is_last_dim,
     item_of,
     operands,
-    reduced_dims,
+    reduces_rows,
     shape,
     value,
 )
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Decline, Match, Stage, require, rule
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, users
 from ntcompile.fx.sizes import static
 from ntcompile.fx.views import (
@@ -44,7 +45,7 @@ _MAX_EXPERTS = 1024
 
 def _of_each_row(node: Any, reduction: Any, rows: Node) -> bool:
     """Whether `node` is that reduction of `rows`, and keeps the last dimension."""
-    is_last = calls(node, reduction) and reduced_dims(node) == [value(rows).ndim - 1]
+    is_last = calls(node, reduction) and reduces_rows(node)
     return is_last and argument(node, 2, "keepdim") and same_values(first_input(node), rows)
 
 
@@ -90,10 +91,9 @@ def match(node: Node) -> Match | None:
     ids = skip_while(experts.ids, is_reshape)
     if item_of(ids, None, Route.overload):
         return None
-    if (topk := item_of(ids, 1, aten.topk)) is None:
-        raise Decline("the experts' ids do not come straight from topk")
+    topk = require(item_of(ids, 1, aten.topk), "the experts' ids do not come straight from topk")
     scores, top_k = first_input(topk), argument(topk, 1)
-    is_by_row = argument(topk, 2, "dim", -1) in (-1, value(scores).ndim - 1)
+    is_by_row = is_last_dim(scores, argument(topk, 2, "dim", -1))
     require(is_by_row and argument(topk, 3, "largest", True), "it takes no row's largest scores")
     count = static(shape(scores)[-1])
     is_small = count is not None and count <= _MAX_EXPERTS and isinstance(top_k, int)

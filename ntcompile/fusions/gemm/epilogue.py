@@ -79,11 +79,8 @@ def _affine(node: Node) -> Match | None:
         # With many rows Inductor may fuse the step into another, and we would launch a kernel.
         if product and product.has_few_rows and product.feeds_only([node]):
             number = constant(operand)
-            if (
-                number is not None
-                and math.isfinite(number)
-                and (number or not calls(node, aten.div))
-            ):
+            is_finite = number is not None and math.isfinite(number)
+            if is_finite and (number or not calls(node, aten.div)):
                 break
             if not calls(node, aten.div) and _is_one_row(operand, result, product):
                 require_supported(product.output, operand)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch.fx import Node
@@ -11,7 +10,7 @@ from torch.fx import Node
 from ntcompile.fusions.gemm.outputs import GemmOutput, require_short
 from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import aten, dtype, is_tensor, operands, shape
+from ntcompile.fx.nodes import aten, dtype, operands, shape, tensor_pairs
 from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import Match, Stage, first_match, require, rule
 from ntcompile.fx.search import first_input, users, walk_while
@@ -19,10 +18,6 @@ from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import exact, is_exact, widened
 from ntcompile.ops import Experts
 from ntcompile.ops.gemm.epilogues import Add
-
-
-def _orders(total: Node) -> Iterator[tuple[Node, ...]]:
-    return itertools.permutations(filter(is_tensor, operands(total)), 2)
 
 
 def _with_residual(total: Node, output: Node, other: Node, extend: Callable[..., None]) -> Match:
@@ -46,12 +41,12 @@ def match_matmul(total: Node) -> Match | None:
         require(product.feeds_only([total]) and not is_twice, "the product is also used elsewhere")
         return _with_residual(total, product.output, pair[1], product.extend)
 
-    return first_match(match_pair, _orders(total))
+    return first_match(match_pair, tensor_pairs(total))
 
 
 @rule("experts_residual", Stage.FUSION, aten.add.Tensor)
 def match_experts(total: Node) -> Match | None:
-    pairs = (pair for pair in _orders(total) if producer(exact(pair[0]), Experts))
+    pairs = (pair for pair in tensor_pairs(total) if producer(exact(pair[0]), Experts))
     if (pair := next(pairs, None)) is None:
         return None
     result, other = pair

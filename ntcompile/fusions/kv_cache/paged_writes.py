@@ -50,8 +50,7 @@ def _role(written: Geometry, dim: int, pool: Geometry) -> int | None:
     if known(written.shape[dim] == 1):
         return None
     roles = (role for role in (HEADS, SIZE) if equal(_runs(written, [dim]), _runs(pool, [role])))
-    require((role := next(roles, None)) is not None, _ANOTHER_PART)
-    return role
+    return require(next(roles, None), _ANOTHER_PART)
 
 
 def read(pool: Version, versions: Versions, batch: Any, count: Any) -> tuple[Write, list[Node]]:

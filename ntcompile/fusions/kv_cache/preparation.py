@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import Geometry, same_values, view_chain
-from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_last_dim, shape, value
 from ntcompile.fx.our_ops import producer
 from ntcompile.fx.search import first_input, users, walk_while
 from ntcompile.fx.sizes import equal, known, static
@@ -21,10 +21,7 @@ from ntcompile.ops import Normalize, Rope
 def _moves_rows(node: Node) -> bool:
     if not (is_reshape(node) or calls(node, aten.permute)) or not shape(node):
         return False
-    stays_last = not calls(node, aten.permute) or argument(node, 1)[-1] in (
-        -1,
-        value(node).ndim - 1,
-    )
+    stays_last = not calls(node, aten.permute) or is_last_dim(node, argument(node, 1)[-1])
     return stays_last and equal(shape(node)[-1:], shape(first_input(node))[-1:])
 
 
@@ -77,7 +74,7 @@ def _unrotated(heads: Heads) -> tuple[Heads, Rope[Node]] | None:
     if rope := producer(made.node, Rope):
         return Heads(rope.inputs[0], made.arrange), rope
     parts = first_input(made.node) if calls(made.node, aten.cat) else []
-    if len(parts) != 2 or argument(made.node, 1, "dim", 0) not in (-1, value(made.node).ndim - 1):
+    if len(parts) != 2 or not is_last_dim(made.node, argument(made.node, 1, "dim", 0)):
         return None
     rope = producer(parts[0], Rope) if len(users(parts[0])) == 1 else None
     whole = None if rope is None else _whole_head(rope.inputs[0], parts[1])

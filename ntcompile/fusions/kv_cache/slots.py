@@ -6,23 +6,17 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ntcompile._compat.fx import is_erased
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
-from ntcompile.fx.memo import per_graph
-from ntcompile.fx.nodes import argument, aten, dtype, prims, shape, value
+from ntcompile.fx.memo import shared_by_layers
+from ntcompile.fx.nodes import argument, aten, is_index, prims, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.search import MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal, unify
-
-
-@per_graph
-def _flat_indices(_: Graph) -> dict[Any, Node]:
-    """The layers share their tables."""
-    return {}
 
 
 @dataclasses.dataclass
@@ -39,7 +33,7 @@ class Indexing:
         pool = first_input(node)
         given = {dim: index for dim, index in enumerate(argument(node, 1)) if index is not None}
         for index in given.values():
-            require(dtype(index) in (torch.int32, torch.int64), "an index is no integer")
+            require(is_index(index), "an index is no integer")
             require(value(index).device == value(pool).device, "an index is on another device")
         return cls(list(given.values()), list(given), [shape(pool)[dim] for dim in given])
 
@@ -60,7 +54,7 @@ class Indexing:
 
     def flat(self, edit: Editor, place: Node) -> Node:
         """One int32 index into the flattened dimensions, which a kernel can trust."""
-        made = _flat_indices(place.graph)
+        made = shared_by_layers(place.graph, "page tables")
         identity = (*self.indices, *map(as_sympy, self.sizes))
         if identity in made and not is_erased(made[identity]):
             return made[identity]

@@ -5,19 +5,17 @@ A write to a view is traced as an update of a copy of the view, which is then sc
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph, Node, map_arg
 
 from ntcompile._compat.fx import auto_functionalized_v2, faking
-from ntcompile.fx.geometry import Geometry
+from ntcompile.fx.geometry import Geometry, inputs_by_storage
 from ntcompile.fx.memo import per_graph
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, item_of, shape, value
 from ntcompile.fx.our_ops import our_op
 from ntcompile.fx.search import BUDGET, first_input
-from ntcompile.fx.sizes import equal, known
+from ntcompile.fx.sizes import equal, known, spanning_dims
 from ntcompile.fx.views import is_identity, is_view
 from ntcompile.ops import CachedAttention
 
@@ -35,16 +33,13 @@ class Version(NamedTuple):
 
     @property
     def geometry(self) -> Geometry:
-        region = self.region
-        return Geometry(
-            self.base, list(region.shape), list(region.stride()), region.storage_offset()
-        )
+        return Geometry.within(self.base, self.region)
 
     @property
     def is_whole(self) -> bool:
         if isinstance(self.region, (list, tuple)):
             return False
-        return self.geometry.matches(Version(self.base, value(self.base)).geometry)
+        return self.geometry.matches(Geometry.within(self.base, value(self.base)))
 
 
 def updated_tensor(node: Node) -> Node | None:
@@ -65,14 +60,8 @@ def input_of(base: Node) -> Node:
 @per_graph
 def own_inputs(graph: Graph) -> set[Node]:
     """Inductor would clone any other for our write, and it clones one with an offset wrongly."""
-    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
-    dense = [node for node in inputs if value(node).layout == torch.strided]
-    sharers = Counter(value(node).untyped_storage() for node in dense)
-    return {
-        node
-        for node in dense
-        if sharers[value(node).untyped_storage()] == 1 and known(value(node).storage_offset() == 0)
-    }
+    alone = (nodes[0] for nodes in inputs_by_storage(graph).values() if len(nodes) == 1)
+    return {node for node in alone if known(value(node).storage_offset() == 0)}
 
 
 def _is_base(node: Node) -> bool:
@@ -130,9 +119,7 @@ class Versions:
         part = outer.region
         if view := _SCATTERS.get(node.target.overloadpacket):  # type: ignore[union-attr]
             part = _viewed(view, outer.region, node.args[2:], outer.base)
-        lies_there = part is not None and inner.geometry.matches(
-            outer._replace(region=part).geometry
-        )
+        lies_there = part is not None and inner.geometry.matches(Geometry.within(outer.base, part))
         added = len(inner.updates) - len(outer.updates)
         follows = inner.updates[: len(outer.updates)] == outer.updates and added <= inner.complete
         if not (lies_there and follows):
@@ -153,9 +140,7 @@ def are_disjoint(first: Geometry, second: Geometry) -> bool:
         ]
         return known(extents[0] < second.offset) or known(extents[1] < first.offset)
     distance = second.offset - first.offset
-    dims = [
-        (size, stride) for size, stride in zip(first.shape, first.strides) if not known(size == 1)
-    ]
+    dims = [(first.shape[dim], first.strides[dim]) for dim in spanning_dims(first.shape)]
     dims.append((2, distance if known(distance > 0) else -distance))
     extent: Any = 1
     while dims:  # From the innermost dimension out, each must step over all those inside it.

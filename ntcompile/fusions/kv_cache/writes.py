@@ -15,7 +15,7 @@ from ntcompile.fx.algebra import either_order
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.indices import formula
-from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, shape, value
+from ntcompile.fx.nodes import argument, aten, calls, dtype, is_index, is_tensor, shape, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import as_sympy, scalar, stored_item
 from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
@@ -113,10 +113,7 @@ def _indexed(node: Node, roles: list[int | None]) -> Write:
     by_row = by_row and (roles[others[0]] == BATCH or known(sizes[others[0]] == 1))
     require(slots in indices and (by_row or not others), "it indexes more than rows and positions")
     position, tokens = indices[slots], argument(node, 2)
-    require(
-        all(dtype(i) in (torch.int32, torch.int64) for i in indices.values()),
-        "an index is no integer",
-    )
+    require(all(map(is_index, indices.values())), "an index is no integer")
     if not by_row:
         require(len(spanning_dims(shape(position))) <= 1, "its positions are a matrix")
         wanted = [*sizes[:slots], *shape(position), *sizes[slots + 1 :]]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
-from ntcompile.lowerings.sampling import TILE
 from ntcompile.ops.attention.attention import Attending
+from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Config, DeviceInfo
 
 ConfigType = TypeVar("ConfigType", bound="AttentionConfig")

@@ -19,12 +19,13 @@ class Epilogue(Part[T]):
     In a projection, an operand may be a `LowRank`, and one may be another `Projection` of x.
     """
 
-    def reference(self, values: Tensor) -> Tensor:
+    def apply(self, values: Tile) -> Tile:
+        """Kernel: the step on a float32 tile. Here each operand is a float32 tile too."""
         raise NotImplementedError
 
-    def apply(self, values: Any) -> Any:
-        """Kernel: the same on a float32 tile. Here each operand is a float32 tile too."""
-        raise NotImplementedError
+    def reference(self, values: Tensor) -> Tensor:
+        """The same in PyTorch. Python's operators mean the same on tensors as on tiles."""
+        return self.apply(values)
 
 
 def reference_of(epilogue: tuple[Epilogue[Tensor], ...], values: Tensor) -> Tensor:
@@ -51,9 +52,6 @@ class Add(Epilogue[Any]):
 
     addend: Any
 
-    def reference(self, values: Tensor) -> Tensor:
-        return values + self.addend
-
     def apply(self, values: Tile) -> Tile:
         return values + self.addend
 
@@ -77,9 +75,6 @@ class Multiply(Epilogue[Any]):
     """By a gate, a scale or a number."""
 
     factor: Any
-
-    def reference(self, values: Tensor) -> Tensor:
-        return values * self.factor
 
     def apply(self, values: Tile) -> Tile:
         return values * self.factor
@@ -111,8 +106,5 @@ class Clamp(Epilogue[Any]):
 
 @dataclass(frozen=True)
 class Square(Epilogue[Any]):
-    def reference(self, values: Tensor) -> Tensor:
-        return values.square()
-
     def apply(self, values: Tile) -> Tile:
         return values * values

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.memo import per_graph
+from ntcompile.fx.memo import shared_by_layers
 from ntcompile.fx.nodes import shape
 from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Match, Stage, rule
@@ -15,11 +13,6 @@ from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import known
 from ntcompile.ops import Attention, AttentionBackward, BlockMask
 from ntcompile.ops.attention.masking import TILE, Masked
-
-
-@per_graph
-def _block_masks(_: Graph) -> dict[Any, Node]:
-    return {}
 
 
 @rule("block_mask", Stage.PREPARE, Attention, AttentionBackward)
@@ -31,7 +24,7 @@ def match(node: Node) -> Match | None:
     masking = call.fields_of(Masked)
 
     def rewrite(edit: Editor) -> None:
-        edit, made = edit.at(node, shared=True), _block_masks(node.graph)
+        edit, made = edit.at(node, shared=True), shared_by_layers(node.graph, "block masks")
 
         def block_mask(by_keys: bool) -> Node:
             identity = (*masking.values(), as_sympy(queries), as_sympy(keys), by_keys)

@@ -9,11 +9,11 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import simplest
-from ntcompile.fx.memo import per_graph
+from ntcompile.fx.memo import shared_by_layers
 from ntcompile.fx.nodes import aten, calls, dtype, is_tensor, shape
 from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Match, Stage, rule
@@ -85,12 +85,6 @@ def _split(
     return band, list(factors)
 
 
-@per_graph
-def _maskings(_: Graph) -> dict[Any, Masked[Any]]:
-    """Layers share a mask, and its proof is slow."""
-    return {}
-
-
 @rule("masks", Stage.PREPARE, Attention, AttentionBackward)
 def match(node: Node) -> Match | None:
     call = call_at(node)
@@ -113,7 +107,7 @@ def match(node: Node) -> Match | None:
         return Masked(mask=mask, fill=fill, **proved._asdict())
 
     def rewrite(edit: Editor) -> None:
-        maskings = _maskings(node.graph)
+        maskings = shared_by_layers(node.graph, "masks")  # Their proofs are slow.
         if identity not in maskings:
             maskings[identity] = simplified(edit.at(node, shared=True))
         edit.update(node, **maskings[identity].arguments())

@@ -27,12 +27,12 @@ from ntcompile.fx.nodes import (
     calls,
     dtype,
     is_backward,
+    is_last_dim,
     operands,
     prims,
-    reduced_dims,
+    reduces_rows,
     shape,
     slice_of,
-    value,
 )
 from ntcompile.fx.scalars import constant, divided
 from ntcompile.fx.search import first_input, skip_while
@@ -132,9 +132,8 @@ def _before_shift(grad: Any) -> Any:
     inner, moved = _pair(grad, aten.add)
     if not calls(moved, aten.scatter.src) or constant(first_input(moved)) != 0:
         return grad
-    total, last = argument(moved, 3), value(grad).ndim - 1
-    is_row_sum = calls(total, aten.sum) and reduced_dims(total) == [last]
-    negated: Any = first_input(total) if is_row_sum else None
+    total = argument(moved, 3)
+    negated: Any = first_input(total) if calls(total, aten.sum) and reduces_rows(total) else None
     return inner if calls(negated, aten.neg) and first_input(negated) is inner else grad
 
 
@@ -143,8 +142,7 @@ def _takes_columns(node: Any, operator: Any, start: Any, count: Any) -> bool:
     if not calls(node, operator):
         return False
     part, (dim, first, step) = node if operator is aten.slice else argument(node, 1), slice_of(node)
-    is_last = dim in (-1, value(node).ndim - 1)
-    return is_last and equal([first, step, shape(part)[-1]], [start, 1, count])
+    return is_last_dim(node, dim) and equal([first, step, shape(part)[-1]], [start, 1, count])
 
 
 def _logit_grad(score_grad: Any, scores: Scores, softmax: Softmax) -> Any:
@@ -168,7 +166,7 @@ def _output_grad(logit_grad: Any, softmax: Softmax, values: Any) -> Node | None:
     negated, total, terms = (argument(centred, index) for index in range(3))
     if not (calls(negated, aten.neg) and calls(total, aten.sum) and calls(terms, aten.mul)):
         return None
-    by_rows = reduced_dims(total) == [value(weights).ndim - 1] and argument(total, 2, "keepdim")
+    by_rows = reduces_rows(total) and argument(total, 2, "keepdim")
     weight_grad, factor = operands(terms)
     has_weights = all(map(is_weights, (first_input(negated), factor)))
     is_centred = by_rows and first_input(total) is terms and has_weights

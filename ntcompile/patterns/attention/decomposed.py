@@ -160,10 +160,10 @@ def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
 def _head_shape(scores: Scores, keys: Any) -> list[Any]:
     """The scores' shape where it says most about batches and heads."""
     candidates = sorted(scores.masked_shapes or scores.shapes, key=len, reverse=True)
-    sizes = next((s for s in candidates if len(s) > 1 and known(s[-1] == keys)), None)
+    sizes = next((s for s in candidates if len(s) > 1 and known(s[-1] == keys)), [])
     aligned = sizes and all(equal(s[-2:], sizes[-2:]) for s in scores.masked_shapes)
     require(aligned, "the scores are masked in another shape")
-    *leading, queries, _ = sizes or []
+    *leading, queries, _ = sizes
     batch = leading.pop(0) if len(leading) > 1 else 1
     return [batch, math.prod(leading), queries, keys]
 

@@ -15,7 +15,7 @@ from torch.fx import Node, map_arg
 from ntcompile._compat.fx import is_module_state
 from ntcompile.fx.checks import require_plain_autograd, require_supported
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.geometry import is_dense, memory_order
+from ntcompile.fx.geometry import inputs_by_storage, is_dense, memory_order
 from ntcompile.fx.nodes import aten, is_tensor, value
 from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Match, Stage, require, rule
@@ -45,13 +45,8 @@ def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool
     require_supported(result, *masks, floats=False)
     require_heads(query, key, values, grouped)
     if static(values.shape[-1]) is None:  # AOTAutograd then makes sizes that it cannot guard on.
-        inputs = [value(n) for n in node.graph.find_nodes(op="placeholder") if is_tensor(n)]
-        sharers = sum(
-            x.untyped_storage() is values.untyped_storage()
-            for x in inputs
-            if x.layout == torch.strided
-        )
-        require(sharers < 2, "its heads have a dynamic size, in inputs that share memory")
+        aliases = inputs_by_storage(node.graph)[values.untyped_storage()]
+        require(len(aliases) < 2, "its heads have a dynamic size, in inputs that share memory")
     for mask in masks:
         require(not (mask.requires_grad and result.requires_grad), "its mask needs a gradient")
         require(mask.ndim <= query.ndim, "its mask has more dimensions than its query")

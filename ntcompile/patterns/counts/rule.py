@@ -106,8 +106,7 @@ def match_further(reduction: Node) -> Match | None:
     if (total := Total.of(reduction)) is None or not _follows(total.flags.tested, _is_counted):
         return None
     flags, y = total.flags, total.flags.tested
-    call: Any = producer(y, MatmulNnz)
-    require(call, "the product's first count tests another step of it")
+    call = require(producer(y, MatmulNnz), "the product's first count tests another step of it")
     node, per = first_input(y), total.counted_per(y)
     flags.require_fit(y)
     late = require_ready(flags.operands, node, _TOO_LATE)

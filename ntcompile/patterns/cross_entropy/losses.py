@@ -7,12 +7,11 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import argument, aten, dtype, is_tensor, shape, value
+from ntcompile.fx.nodes import argument, aten, is_index, is_tensor, shape, value
 from ntcompile.fx.rule import Decline, Stage, require, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import downstream
@@ -67,7 +66,7 @@ def _index_of(node: Node) -> list[Any]:
 
 def _is_integers(part: Any) -> bool:
     if is_tensor(part):
-        return dtype(part) in (torch.int32, torch.int64)
+        return is_index(part)
     items = part if isinstance(part, (list, range)) else [part]
     return all(type(item) is int for item in items)
 

@@ -15,7 +15,7 @@ from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import Layout, generic_shape, is_gather, is_move, moved_from, static_shape
 from ntcompile.fx.matmuls import since_last_matmul
-from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_tensor, operands, value
+from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_index, is_tensor, operands, value
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while
@@ -89,7 +89,7 @@ def operand_layout(node: Node, product: torch.dtype) -> Layout:
     if is_move(node) or is_gather(node):
         return operand_layout(moved_from(node), product).moved(node)
     if is_cast(node) and (source := dtype(first_input(node))) in (*FLOATS, *WORD_DTYPES):
-        widens = source in WORD_DTYPES and dtype(node) in (torch.int32, torch.int64)
+        widens = source in WORD_DTYPES and is_index(node)
         if widens or is_as_fine(dtype(node), product):
             return operand_layout(first_input(node), product)
     is_readable = dtype(node) in (*FLOATS, *WORD_DTYPES, torch.int64)

@@ -91,12 +91,12 @@ class Reader:
         left, right = argument(matmul, 0), argument(matmul, 1)
         on_the_left = generic_shape(matmul)[2] == 1 and gather_before(left) is not None
         rows, stack = (right, left) if on_the_left else (left, right)
-        gather = gather_before(stack)
-        require(gather and 1 in generic_shape(rows)[1:], "a product is not of single rows")
-        self.ids = self.ids or argument(gather, 1)[0]  # type: ignore[arg-type]
+        gather = gather_before(stack) if 1 in generic_shape(rows)[1:] else None
+        gather = require(gather, "a product is not of single rows")
+        self.ids = self.ids or argument(gather, 1)[0]
         require(count(self.ids) == self.pairs, "its ids are not one for each routing weight")
         sizes = self.pairs, count(matmul) // self.pairs, generic_shape(left)[2]
-        experts = generic_shape(moved_from(gather))[0]  # type: ignore[arg-type]
+        experts = generic_shape(moved_from(gather))[0]
 
         def by_expert(layout: Layout) -> Layout:
             by_pair = (layout if on_the_left else layout.permuted((0, 2, 1))).reshaped(sizes)
@@ -138,8 +138,7 @@ class Reader:
             return x
         copies = top_k if count(rows) == self.pairs * width else 1
         found = repeating(sources(rows), (self.pairs // top_k, copies, width), repeated=1)
-        require(found, "a token's experts have different inputs")
-        return found  # type: ignore[return-value]
+        return require(found, "a token's experts have different inputs")
 
 
 def _leads_to_a_product(node: Node) -> bool:

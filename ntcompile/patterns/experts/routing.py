@@ -17,7 +17,7 @@ from ntcompile.fx.nodes import (
     shape,
     value,
 )
-from ntcompile.fx.rule import Decline, require
+from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal, known
@@ -105,23 +105,19 @@ class Sorting(NamedTuple):
 
     def before(self, node: Node) -> Node:
         """The tensor that `node` has in sorted order."""
-        pair = indexed(flat(node))
-        require(pair and self.is_order(pair[1]), UNSORTED)
-        return pair[0]  # type: ignore[index]
+        tensor, order = require(indexed(flat(node)), UNSORTED)
+        require(self.is_order(order), UNSORTED)
+        return tensor
 
     def tokens(self, rows: Node, top_k: int) -> Node:
         """x, if `rows` is its token for each sorted pair."""
-        if (pair := indexed(flat(rows))) is None:
-            raise Decline(UNSORTED)
-        x, index = pair
+        x, index = require(indexed(flat(rows)), UNSORTED)
         if Sorting.of_tokens(index) == (self, top_k):
             return x
         pairs = count(self.ids)
         sizes = pairs // top_k, top_k, count(x) // pairs
-        is_repeated = self.is_order(index) and generic_shape(x)[0] == pairs
-        if not (is_repeated and (once := repeating(sources(x), sizes, repeated=1))):
-            raise Decline(UNSORTED)
-        return once
+        require(self.is_order(index) and generic_shape(x)[0] == pairs, UNSORTED)
+        return require(repeating(sources(x), sizes, repeated=1), UNSORTED)
 
     def unmasked(self, node: Node) -> tuple[Node, Any]:
         """What `node` is for ids below some number, and that number, if it is zero for others."""
@@ -136,8 +132,7 @@ class Sorting(NamedTuple):
         ids = skip_while(self.ids, is_reshape)
         if calls(ids, aten.remainder):  # As in routing by a hash.
             return 0 < (constant(argument(ids, 1)) or 0) <= num_experts
-        top_k = _item(ids, 1, aten.topk)
-        if top_k is None:
+        if (top_k := _item(ids, 1, aten.topk)) is None:
             return False
         return known(shape(first_input(top_k))[argument(top_k, 2, "dim", -1)] <= num_experts)
 

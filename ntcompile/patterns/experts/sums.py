@@ -81,9 +81,9 @@ def _contracted(total: Node) -> WeightedSum:
 
 def _scattered(total: Node, start: Node, index: Node, terms: Node) -> WeightedSum:
     """The same sum of sorted rows, each added to its token's."""
-    if (found := Sorting.of_tokens(index)) is None or value(total).ndim != 2:
-        raise Decline(UNSORTED)
-    (sorting, top_k), (tokens, width) = found, generic_shape(total)
+    require(value(total).ndim == 2, UNSORTED)
+    sorting, top_k = require(Sorting.of_tokens(index), UNSORTED)
+    tokens, width = generic_shape(total)
     is_whole = generic_shape(terms) == (tokens * top_k, width)
     require(is_whole and count(index) == tokens * top_k, "it adds to only some of the tokens")
     results, shares = _factors(flat(terms), sizes := (tokens, top_k, width))

@@ -67,28 +67,25 @@ class Runner:
         self.contender, self.workload, self.model = contender, workload, model
         self.steps = 1
 
-    def reference(self) -> list[Tensor]:
-        workload, model = copy.copy(self.workload), widened(self.model)
-        with fixed_routing(model, workload.has_fixed_calls()):
-            workload.setup(model, None)
-            workload.rewind()
-            return [output.cpu() for output in workload.reference()]
-
-    def _rerouted_outputs(self) -> list[Tensor]:
-        """From a compile of their own, so that the timed one has the model's routers."""
+    def _with_fixed_routing(self, model: Any, compile: Compile, method: str) -> list[Tensor]:
+        """On a copy of the workload, so that the timed one has the model's routers."""
         workload = copy.copy(self.workload)
-        with fixed_routing(self.model, workload.has_fixed_calls()):
-            workload.setup(self.model, self.contender.compile)
+        with fixed_routing(model, workload.has_fixed_calls()):
+            workload.setup(model, compile)
             workload.rewind()
-            outputs = [output.cpu() for output in workload.outputs()]
-        torch.compiler.reset()
-        return outputs
+            return [output.cpu() for output in getattr(workload, method)()]
+
+    def reference(self) -> list[Tensor]:
+        return self._with_fixed_routing(widened(self.model), None, "reference")
 
     def prepare(self) -> dict[str, Any]:
         workload = self.workload
         if self.contender.patch is not None:
             self.contender.patch(self.model)
-        rerouted = self._rerouted_outputs() if expert_layers(self.model) else None
+        rerouted = None
+        if expert_layers(self.model):
+            rerouted = self._with_fixed_routing(self.model, self.contender.compile, "outputs")
+            torch.compiler.reset()
         workload.setup(self.model, self.contender.compile)
         workload.rewind()
         start = _synchronised_time()

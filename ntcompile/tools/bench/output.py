@@ -19,19 +19,6 @@ from ntcompile.tables import format_table
 from ntcompile.tools.bench.compare import Case, Result, compare
 from ntcompile.tools.bench.serving import ServingCase, compare_engines
 
-_HEADER = (
-    "case",
-    "contender",
-    "ms",
-    "vs best peer",
-    "GB/s",
-    "tokens/s",
-    "first token ms",
-    "a token ms",
-    "launches",
-    "peak MiB",
-    "first call s",
-)
 _COLOURS = {"eager": "#b8b8b8", "fastest peer": "#5b7fa6", "ntops": "#e07b22"}
 
 
@@ -75,32 +62,30 @@ def _fastest(results: Sequence[Result], case: str, ours: bool) -> float | None:
     return min(filter(None, times), default=None)
 
 
-def as_table(results: Sequence[Result]) -> str:
+def _cells(result: Result, peer: float | None) -> dict[str, str]:
     def cell(number: float | None, style: str) -> str:
         return "" if number is None else style.format(number)
 
-    rows: list[tuple[str, ...]] = []
-    for result in results:
-        time, peer = result.milliseconds, _fastest(results, result.case, ours=False)
-        moved = result.bytes_moved
-        rows.append(
-            (
-                result.case,
-                result.contender,
-                cell(time, "{:.4g}") or "failed",
-                cell(peer / time if peer and time else None, "{:.2f}x"),
-                cell(moved / time / 1e6 if moved and time else None, "{:.0f}"),
-                cell(result.tokens / time * 1e3 if result.tokens and time else None, "{:.0f}"),
-                cell(result.first_token_ms, "{:.4g}"),
-                cell(result.token_ms, "{:.3g}"),
-                cell(result.launches, "{}"),
-                cell(result.peak_mib, "{:.0f}"),
-                cell(result.first_call_s, "{:.1f}"),
-            )
-        )
-    used = [column for column, cells in enumerate(zip(*rows)) if any(cells)]
-    header, *rows = (tuple(row[column] for column in used) for row in (_HEADER, *rows))
-    return format_table(header, rows)
+    time, moved, tokens = result.milliseconds, result.bytes_moved, result.tokens
+    return {
+        "case": result.case,
+        "contender": result.contender,
+        "ms": cell(time, "{:.4g}") or "failed",
+        "vs best peer": cell(peer / time if peer and time else None, "{:.2f}x"),
+        "GB/s": cell(moved / time / 1e6 if moved and time else None, "{:.0f}"),
+        "tokens/s": cell(tokens / time * 1e3 if tokens and time else None, "{:.0f}"),
+        "first token ms": cell(result.first_token_ms, "{:.4g}"),
+        "a token ms": cell(result.token_ms, "{:.3g}"),
+        "launches": cell(result.launches, "{}"),
+        "peak MiB": cell(result.peak_mib, "{:.0f}"),
+        "first call s": cell(result.first_call_s, "{:.1f}"),
+    }
+
+
+def as_table(results: Sequence[Result]) -> str:
+    rows = [_cells(result, _fastest(results, result.case, ours=False)) for result in results]
+    used = [column for column in next(iter(rows), ()) if any(row[column] for row in rows)]
+    return format_table(used, ([row[column] for column in used] for row in rows))
 
 
 def as_json(results: Sequence[Result]) -> str:

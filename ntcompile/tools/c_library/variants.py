@@ -24,7 +24,7 @@ from ntcompile.runtime import Config, Kernel, Symbol
 
 # In the order of the header's enums.
 DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_ACTIVATIONS = (None, "relu", "relu_squared")
+_ACTIVATIONS = _PLAIN, _RELU, _RELU_SQUARED = range(3)
 
 _OTHER_TYPES = {"eps": "fp32", "scale": "fp32", "upper": "i32", "counts": "i64"}
 # What every supported GPU gives one program.
@@ -52,7 +52,7 @@ class Grid:
         for head_size in head_sizes:
             yield Variant("rope", dtype, aligned, head_size)
             yield from (Variant("attention", dtype, aligned, head_size, tile) for tile in tiles)
-        for tile, relu, biased in itertools.product(tiles, range(3), (False, True)):
+        for tile, relu, biased in itertools.product(tiles, _ACTIVATIONS, (False, True)):
             yield Variant("matmul_nnz", dtype, aligned, 0, tile, relu, biased)
 
 
@@ -143,9 +143,7 @@ def _matmul_nnz(variant: Variant) -> Any:
         block_k=MIN_DOT if variant.itemsize == 4 else 64,
         blocked=variant.itemsize == 4,
         epilogue=binding.epilogue((*biased, Activate("relu")) if variant.activation else biased, 0),
-        after_rounding=binding.epilogue(
-            (Square(),) * (_ACTIVATIONS[variant.activation] == "relu_squared"), 0
-        ),
+        after_rounding=binding.epilogue((Square(),) * (variant.activation == _RELU_SQUARED), 0),
         counts=(BoundCount(Count(), Symbol("counts", "n")),),
         tf32=False,
         num_warps=8 if variant.tile == 128 else 4,

@@ -46,11 +46,6 @@ def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(lines[:2])}"[:300]
 
 
-def _compiled_logits(model: Any, inputs: dict[str, Any], backend: Any) -> Any:
-    torch.compiler.reset()
-    return torch.compile(copy.deepcopy(model), backend=backend)(**inputs).logits
-
-
 def _compare(family: str, model: Any, inputs: dict[str, Any], expected: Any) -> Row:
     from ntcompile.backend import compile_graph
     from ntcompile.tools.survey.launches import launches_per_layer
@@ -64,8 +59,10 @@ def _compare(family: str, model: Any, inputs: dict[str, Any], expected: Any) -> 
         return compiled
 
     def verdict(backend: Any) -> tuple[str, str]:
+        torch.compiler.reset()
         try:
-            error = (_compiled_logits(model, inputs, backend) - expected).abs().max()
+            logits = torch.compile(copy.deepcopy(model), backend=backend)(**inputs).logits
+            error = (logits - expected).abs().max()
         except Exception as failure:  # Whatever a family raises is its result.
             return FAILS, _summary(failure)
         share = float(error / expected.abs().max())
