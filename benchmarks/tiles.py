@@ -78,7 +78,7 @@ def experts(kind: str, rows: int, count: int, top_k: int, n: int, k: int, device
     return Experts(
         x=activations(device, rows, k),
         ids=torch.randint(count, (rows, top_k), device=device),
-        shares=activations(device, rows, top_k),
+        topk_weights=activations(device, rows, top_k),
         up=projection(device, kind, True, count, n, k),
         down=weight(device, kind, count, k, n),
         bounds="skip",

@@ -445,7 +445,7 @@ def experts(
     return Experts(
         x=randn(tokens, width, dtype=dtype),
         ids=torch.randint(low, high, (tokens, top_k), device=DEVICE) * spread,
-        shares=randn(tokens, top_k),
+        topk_weights=randn(tokens, top_k),
         up=up.then(Multiply(gate.then(Activate("silu")))) if gated else up.then(RELU),
         gate_parity=gate_parity,
         down=weight(width, inner),
@@ -479,7 +479,9 @@ def routed_experts(dtype, tokens, step=0.5, codes=None, **options):
     logits = (randn(tokens, 6) / step).round().to(dtype) * step
     choice = Route(logits=logits, score_dtype=dtype, top_k=3, dtype=torch.float32, **options)
     chosen = experts(dtype, tokens, residual=True, codes=codes)
-    return RoutedExperts(route=choice, experts=dataclasses.replace(chosen, ids=None, shares=None))
+    return RoutedExperts(
+        route=choice, experts=dataclasses.replace(chosen, ids=None, topk_weights=None)
+    )
 
 
 def make_mask(kind, queries, keys, dtype):

@@ -126,7 +126,7 @@ def _x_grad(formulas: _Formulas, row_sum: Node) -> tuple[Node, Node, Node | None
 
 
 def _split_weight(scaled: Node, x: Node) -> tuple[Node, Node] | None:
-    sides = operands(product) if calls(product := uncast(scaled), aten.mul) else []
+    sides = operands(mul) if calls(mul := uncast(scaled), aten.mul) else []
     for grad, weight in itertools.permutations(map(widened, filter(is_tensor, sides)), 2):
         if equal(shape(grad), shape(x)) and is_weight(weight, x):
             return grad, weight

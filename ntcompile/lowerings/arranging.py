@@ -66,18 +66,18 @@ def as_rows(tensors: Sequence[Tensor | None], order: Sequence[int]) -> list[Any]
     """
     present = [tensor for tensor in tensors if tensor is not None]
     sizes = present[0].shape
-    runs: list[tuple[int, int]] = []  # The size of each run of dimensions, and its innermost one.
+    merged: list[tuple[int, int]] = []  # The size of each merged dimension, and its innermost.
     for dim in order:
         if dim == len(sizes) - 1 or sizes[dim] == 1:
             continue
-        if runs and all(t.stride(runs[-1][1]) == t.stride(dim) * sizes[dim] for t in present):
-            runs[-1] = (runs[-1][0] * sizes[dim], dim)
+        if merged and all(t.stride(merged[-1][1]) == t.stride(dim) * sizes[dim] for t in present):
+            merged[-1] = (merged[-1][0] * sizes[dim], dim)
         else:
-            runs.append((sizes[dim], dim))
-    runs = runs or [(1, -1)]
+            merged.append((sizes[dim], dim))
+    merged = merged or [(1, -1)]
 
     def view(tensor: Tensor) -> Tensor:
-        shape = [size for size, _ in runs] + [tensor.shape[-1]]
-        return tensor.as_strided(shape, [tensor.stride(dim) for _, dim in [*runs, (0, -1)]])
+        shape = [size for size, _ in merged] + [tensor.shape[-1]]
+        return tensor.as_strided(shape, [tensor.stride(dim) for _, dim in [*merged, (0, -1)]])
 
     return [None if tensor is None else view(tensor) for tensor in tensors]

@@ -100,7 +100,7 @@ def load_operands(epilogue: Any) -> None:
 
 
 def apply_epilogue(epilogue: Any, values: Tile, inner_values: Tile = None) -> Tile:
-    """The operands have been loaded. `inner_values` is the product of the inner projection."""
+    """The operands have been loaded. `inner_values` is the inner projection's sums."""
     if epilogue.inner is not None:
         for part in epilogue.inner_parts:
             inner_values = part.apply(inner_values)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import evict_first
 from ntcompile.ops import Checksum
-from ntcompile.ops.checksum import SPAN, scrambled
+from ntcompile.ops.checksum import CHUNK, scrambled
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 
@@ -20,22 +20,22 @@ class ChecksumConfig(Config):
 
 def arrangement(config: ChecksumConfig, tensors: Operands) -> Operands:
     blocks = evict_first(tensors["words"]).tile((config.block,))
-    return {"sums": tensors["sums"].tile((1,)), "words": blocks.tile((SPAN // config.block,))}
+    return {"sums": tensors["sums"].tile((1,)), "words": blocks.tile((CHUNK // config.block,))}
 
 
 def application(config, sums, words) -> None:
     totals = ntl.zeros((config.block,), ntl.int64)
     for step in range(words.shape[0]):
         places = words[step].offsets(0)
-        mixed = scrambled(ntl.cast(words[step], ntl.int32), places % SPAN)
+        mixed = scrambled(ntl.cast(words[step], ntl.int32), places % CHUNK)
         totals += ntl.where(places < words.source.shape[0], mixed, 0)
     sums = ntl.sum(totals, 0, keep_dims=True)
 
 
-KERNEL = Kernel("checksum", arrangement, application, sums="spans", words="length")
+KERNEL = Kernel("checksum", arrangement, application, sums="chunks", words="length")
 
 
 @lowers(Checksum)
 def lower(gpu: DeviceInfo, call: Checksum[Tensor], outputs: list[Tensor]) -> Candidates:
-    config = ChecksumConfig(block=gpu.coarsened(8192, SPAN), num_warps=8)
+    config = ChecksumConfig(block=gpu.coarsened(8192, CHUNK), num_warps=8)
     yield [KERNEL(config, sums=outputs[0], words=call.words)]

@@ -37,7 +37,7 @@ _INTERPRETER_ROWS = 32
 # Each chunk that cuBLAS adds to the weight's gradient rounds it. More than these add up in float32.
 _CHUNKS_IN_PLACE = 4
 # The neighbouring columns that one thread holds.
-_RUN = 8
+_GROUP = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,17 +54,17 @@ def arrangement(config: CrossEntropyConfig, tensors: Operands) -> Operands:
     return {name: tiled(row, config.block_m) for name, row in tensors.items()} | {"logits": logits}
 
 
-def _capped(product: Tile, scale: Tile, softcap: Tile) -> tuple[Tile, Tile]:
+def _capped(raw: Tile, scale: Tile, softcap: Tile) -> tuple[Tile, Tile]:
     """The logits, and their derivative."""
-    scaled = f32(product) * scale
+    scaled = f32(raw) * scale
     if softcap is None:
         return scaled, scale
     bounded = tanh(scaled)
     return softcap * bounded, scale * softcap * (1 - bounded * bounded)
 
 
-def _in_runs(config: CrossEntropyConfig, values: Tile) -> Tile:
-    return ntl.reshape(values, (config.block_m, config.block_n // _RUN, _RUN))
+def _in_groups(config: CrossEntropyConfig, values: Tile) -> Tile:
+    return ntl.reshape(values, (config.block_m, config.block_n // _GROUP, _GROUP))
 
 
 def _exp(values: Tile) -> Tile:
@@ -80,28 +80,30 @@ def application(
     is_class = (rows < logits.source.shape[0]) & (labels >= 0) & (labels < classes)
     start = logits.source.data_ptr() + ntl.cast(rows, ntl.int64) * logits.source.stride(0)
     picked, _ = _capped(ntl.load(start + labels, is_class, 0.0), scale, softcap)
-    # Each run has its own sums, so the loop has no barrier.
-    run_max = ntl.full((config.block_m, config.block_n // _RUN), -INFINITY, ntl.float32)
-    run_sum = ntl.zeros((config.block_m, config.block_n // _RUN), ntl.float32)
-    run_total = run_sum
+    # Each group has its own sums, so the loop has no barrier.
+    group_max = ntl.full((config.block_m, config.block_n // _GROUP), -INFINITY, ntl.float32)
+    group_sum = ntl.zeros((config.block_m, config.block_n // _GROUP), ntl.float32)
+    group_total = group_sum
     tile = logits[0]
     for block in range(blocks):
         inside = logits[block].offsets(1)[None, :] < classes
         values, _slope = _capped(tile, scale, softcap)
         tile = logits[ntl.minimum(block + 1, blocks - 1)]
         if smoothing is not None:
-            run_total += ntl.sum(_in_runs(config, ntl.where(inside, values, 0.0)), 2)
-        parts = _in_runs(config, ntl.where(inside, values, -INFINITY))
-        new_max = ntl.maximum(run_max, ntl.max(parts, 2))
+            group_total += ntl.sum(_in_groups(config, ntl.where(inside, values, 0.0)), 2)
+        parts = _in_groups(config, ntl.where(inside, values, -INFINITY))
+        new_max = ntl.maximum(group_max, ntl.max(parts, 2))
         shift = finite(new_max)
-        run_sum = run_sum * _exp(run_max - shift) + ntl.sum(_exp(parts - shift[:, :, None]), 2)
-        run_max = new_max
-    row_max = ntl.max(run_max, 1)
-    row_sum = ntl.sum(run_sum * _exp(run_max - finite(row_max)[:, None]), 1)
+        group_sum = group_sum * _exp(group_max - shift) + ntl.sum(
+            _exp(parts - shift[:, :, None]), 2
+        )
+        group_max = new_max
+    row_max = ntl.max(group_max, 1)
+    row_sum = ntl.sum(group_sum * _exp(group_max - finite(row_max)[:, None]), 1)
     log_sum = ntl.log(row_sum)
     loss = log_sum - (picked - row_max)
     if smoothing is not None:
-        mean = ntl.sum(run_total, 1) / classes
+        mean = ntl.sum(group_total, 1) / classes
         loss = (1 - smoothing) * loss + smoothing * (log_sum - (mean - row_max))
     is_ignored = labels == ignore_index
     losses = ntl.where(is_ignored, 0.0, loss)
@@ -118,8 +120,8 @@ def application(
             target = f32(columns == label)
             if smoothing is not None:
                 target = target * (1 - smoothing) + smoothing / classes
-            shares = _exp(values - row_max[:, None]) * inverse_sum
-            grad = (shares - target) * (factor * slope)
+            probs = _exp(values - row_max[:, None]) * inverse_sum
+            grad = (probs - target) * (factor * slope)
             # oneDNN reads past a row's end, and multiplies that by zero.
             if classes < logits.source.shape[1]:
                 grad = ntl.where(columns < classes, grad, 0.0)

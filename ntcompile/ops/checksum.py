@@ -9,7 +9,7 @@ from torch import Tensor
 from ntcompile.ops.base import Op, operator
 from ntcompile.ops.parts import T
 
-SPAN = 1 << 16
+CHUNK = 1 << 16
 
 
 def scrambled(words: Any, places: Any) -> Any:
@@ -22,14 +22,16 @@ def scrambled(words: Any, places: Any) -> Any:
 @operator("checksum")
 @dataclass(kw_only=True)
 class Checksum(Op[T]):
-    """An int64 for each `SPAN` of a vector of integers, which depends on their order too."""
+    """An int64 for each `CHUNK` of a vector of integers, which depends on their order too."""
 
     words: T
 
     def allocate(self: Checksum[Tensor]) -> list[Tensor]:
-        return [self.words.new_empty(-(-len(self.words) // SPAN), dtype=torch.int64)]
+        return [self.words.new_empty(-(-len(self.words) // CHUNK), dtype=torch.int64)]
 
     def reference(self: Checksum[Tensor]) -> list[Tensor]:
-        places = torch.arange(SPAN, dtype=torch.int32, device=self.words.device)
-        spans = self.words.split(SPAN)
-        return [torch.stack([scrambled(span.int(), places[: len(span)]).sum() for span in spans])]
+        places = torch.arange(CHUNK, dtype=torch.int32, device=self.words.device)
+        chunks = self.words.split(CHUNK)
+        return [
+            torch.stack([scrambled(chunk.int(), places[: len(chunk)]).sum() for chunk in chunks])
+        ]

@@ -1,4 +1,4 @@
-"""A product and the cross-entropy of its rows, for logits that are too large to hold."""
+"""A matmul and the cross-entropy of its rows, for logits that are too large to hold."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ MAX_ROUTED_TOKENS = 2
 @operator("experts")
 @dataclass(kw_only=True)
 class Experts(CompositeOp[T]):
-    """`epilogue(sum(shares[t, j] * down(up(x[t])) for j))`, with the weights of `ids[t, j]`.
+    """`epilogue(sum(topk_weights[t, j] * down(up(x[t])) for j))`, with the weights of `ids[t, j]`.
 
     Each operand of `up`, `down` and `down_bias` is a stack, with an entry for each expert or one
     for all. Where gate and up are alternate rows of one weight, `gate_parity` says which are the
@@ -33,7 +33,7 @@ class Experts(CompositeOp[T]):
 
     x: T
     ids: T
-    shares: T
+    topk_weights: T
     up: Projection[T]
     gate_parity: int | None = None
     down: Weight[T]
@@ -74,7 +74,7 @@ class Experts(CompositeOp[T]):
         results = x.new_zeros((*ids.shape, self.down.shape[1]))
         for index in range(count):
             results = torch.where(ids[..., None] == index, self._expert(index, x)[:, None], results)
-        return [reference_of(self.epilogue, (results * self.shares[..., None]).sum(1))]
+        return [reference_of(self.epilogue, (results * self.topk_weights[..., None]).sum(1))]
 
 
 @operator("route")
@@ -112,13 +112,13 @@ class Route(CompositeOp[T]):
 @operator("routed_experts")
 @dataclass(kw_only=True)
 class RoutedExperts(CompositeOp[T]):
-    """`experts`, whose `shares` and `ids` are None, with those that `route` gives."""
+    """`experts`, whose `topk_weights` and `ids` are None, with those that `route` gives."""
 
     route: Route[T]
     experts: Experts[T]
 
-    def given(self, shares: T, ids: T) -> Experts[T]:
-        return replace(self.experts, shares=shares, ids=ids)
+    def given(self, topk_weights: T, ids: T) -> Experts[T]:
+        return replace(self.experts, topk_weights=topk_weights, ids=ids)
 
     def allocate(self: RoutedExperts[Tensor]) -> list[Tensor]:
         return self.experts.allocate()

@@ -1,4 +1,4 @@
-"""A product, and counts of its entries."""
+"""A matmul, and counts of its entries."""
 
 from __future__ import annotations
 

@@ -93,8 +93,8 @@ def _readings(chain: list[Node], special: Node) -> Iterator[Any]:
     """Each way to read a step after the curve as the activation times others, the last first."""
     curve, *roots = chain
     half = calls(special, aten.erf, aten.tanh)
-    for root, product in ((r, p) for r in reversed(roots) for p in factorisations(r)):
-        rest = product.without(curve, below=calls(special, aten.exp))
+    for root, factors in ((r, p) for r in reversed(roots) for p in factorisations(r)):
+        rest = factors.without(curve, below=calls(special, aten.exp))
         if rest and not rest.below and close(rest.coefficient, 0.5 if half else 1):
             for index, gate in enumerate(rest.above):
                 if fields := _activation(special, widened(gate)):
@@ -108,7 +108,7 @@ def _match_gate(special: Node) -> Match | None:
 
     def match_at(reading: Any) -> Match | None:
         root, gate, others, fields = reading
-        is_shared = not others and root is chain[-1] and _feeds_a_product(root)
+        is_shared = not others and root is chain[-1] and _feeds_a_mul(root)
         require(not is_shared, "the activation is also used elsewhere")
         return _match(root, gate, others[0], fields) if len(others) == 1 else None
 
@@ -120,8 +120,8 @@ def _match_gate(special: Node) -> Match | None:
 def _require_no_other_gate(root: Node, special: Node, curve: Node) -> None:
     """A product of a tensor, a curve of that tensor and a further tensor is a near miss."""
     sources = set(map(exact, nearby_sources(first_input(special))))
-    for product in factorisations(root):
-        rest = product.without(curve, below=calls(special, aten.exp))
+    for reading in factorisations(root):
+        rest = reading.without(curve, below=calls(special, aten.exp))
         factors = rest.above if rest else ()
         if len(factors) > 1 and (gates := [node for node in factors if exact(node) in sources]):
             is_known = any(_activation(special, widened(gate)) for gate in gates)
@@ -139,7 +139,7 @@ def lone_activation(special: Node) -> tuple[Node, Node, Activate] | None:
     return None
 
 
-def _feeds_a_product(activation: Node) -> bool:
+def _feeds_a_mul(activation: Node) -> bool:
     following = users(activation)
     return len(following) > 1 and any(calls(user, aten.mul) for user in following)
 

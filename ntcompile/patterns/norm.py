@@ -153,8 +153,8 @@ def _on_device_of(edit: Editor, x: Node, number: Node) -> Node:
 
 def is_weight(node: Node, x: Node) -> bool:
     *leading, width = shape(node) or [None]
-    spans = width is not None and known(width == shape(x)[-1])
-    return spans and len(leading) < value(x).ndim and not spanning_dims(leading)
+    is_as_wide = width is not None and known(width == shape(x)[-1])
+    return is_as_wide and len(leading) < value(x).ndim and not spanning_dims(leading)
 
 
 def _with_bias(scaled: Node, x: Node) -> tuple[Node, Node | None]:
@@ -244,7 +244,7 @@ def _require_only_an_eps(total: Node, statistic: Callable[[Node], Any], name: st
 def _why_no_norm(chain: list[Node], is_rows: Callable[[Node], bool]) -> Decline:
     """`chain` is a norm's root and the products that follow it, none of which is the norm."""
     following = users(chain[-1])
-    factors = (factor for product in factorisations(chain[-1]) for factor in product.above)
+    factors = (factor for reading in factorisations(chain[-1]) for factor in reading.above)
     if any(map(is_rows, factors)):
         return Decline("its rows are also scaled by a number, or by more than one row of weights")
     if equal(shape(chain[-1]), shape(chain[0])):

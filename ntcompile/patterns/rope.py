@@ -30,7 +30,7 @@ from ntcompile.ops.rope import MAX_WIDTH
 from ntcompile.patterns.joins import Join, as_join
 
 # The factors of the products that a sum adds (1) and subtracts (-1).
-_SignedProducts = dict[int, list[tuple[Node, ...]]]
+_SignedMuls = dict[int, list[tuple[Node, ...]]]
 
 
 class _Pairs(NamedTuple):
@@ -73,16 +73,16 @@ def _added_pairs(total: Node) -> Iterator[tuple[Any, tuple[Node, ...]]]:
         yield total.kwargs.get("value", 1), (argument(total, 1), argument(total, 2))
     for sign, term in signed:
         pairs = (p for p in factorisations(term, depth=1) if len(p.above) == 2 and not p.below)
-        if product := next(pairs, None):
-            yield sign * product.coefficient, product.above
+        if mul := next(pairs, None):
+            yield sign * mul.coefficient, mul.above
 
 
-def _signed_products(node: Node) -> _SignedProducts:
-    products: _SignedProducts = {1: [], -1: []}
+def _signed_muls(node: Node) -> _SignedMuls:
+    muls: _SignedMuls = {1: [], -1: []}
     for coefficient, pair in _added_pairs(node):
         signs, factors = zip(*map(_signed, pair))
-        products[1 if coefficient * signs[0] * signs[1] > 0 else -1].append(factors)
-    return products
+        muls[1 if coefficient * signs[0] * signs[1] > 0 else -1].append(factors)
+    return muls
 
 
 def _signed(node: Node) -> tuple[int, Node]:
@@ -157,8 +157,8 @@ def _is_whole(node: Node, pairs: _Pairs) -> bool:
 
 
 def _sums_over(node: Node) -> Iterator[Node]:
-    product = follow_single_user(node, is_mul)[-1]
-    return (user for user in users(product) if calls(user, aten.add, aten.sub, aten.addcmul))
+    mul = follow_single_user(node, is_mul)[-1]
+    return (user for user in users(mul) if calls(user, aten.add, aten.sub, aten.addcmul))
 
 
 def _match_swapped(join: Join) -> Match | None:
@@ -168,7 +168,7 @@ def _match_swapped(join: Join) -> Match | None:
         return None
     swapped = _flattened(join.node, pairs.shape)
     for total in _sums_over(swapped):
-        signed = [(sign, f) for sign, found in _signed_products(total).items() for f in found]
+        signed = [(sign, f) for sign, found in _signed_muls(total).items() for f in found]
         for (sign, factors), (other_sign, others) in itertools.permutations(signed, 2):
             sines = Factors(1, factors).without(uncast(swapped))
             if sines is None or other_sign < 0:
@@ -181,23 +181,23 @@ def _match_swapped(join: Join) -> Match | None:
 
 
 def _rotations(
-    difference: _SignedProducts, total: _SignedProducts
+    difference: _SignedMuls, total: _SignedMuls
 ) -> Iterator[tuple[Node, Node, list[Node]]]:
     """Each `a`, `b` and tables that make these `a * cos - b * sin` and `b * cos + a * sin`."""
 
-    def is_product_of(found: tuple[Node, ...], *factors: Node) -> bool:
+    def is_mul_of(found: tuple[Node, ...], *factors: Node) -> bool:
         return any(all(map(same_values, order, factors)) for order in itertools.permutations(found))
 
     added = itertools.permutations(total[1], 2)
     for plus, minus, (first, second) in itertools.product(difference[1], difference[-1], added):
         for (a, cos), (b, sin) in itertools.product(*map(itertools.permutations, (plus, minus))):
-            if is_product_of(first, b, cos) and is_product_of(second, a, sin):
+            if is_mul_of(first, b, cos) and is_mul_of(second, a, sin):
                 yield a, b, [cos, sin]
 
 
 def _match_joined(join: Join) -> Match | None:
-    sums = _signed_products(join.first), _signed_products(join.second)
-    if sum(len(found) for products in sums for found in products.values()) != 4:
+    sums = _signed_muls(join.first), _signed_muls(join.second)
+    if sum(len(found) for muls in sums for found in muls.values()) != 4:
         return None
     for backwards in (False, True):  # Turning backwards, the second sum is the difference.
         for a, b, tables in _rotations(*(sums[::-1] if backwards else sums)):
@@ -218,17 +218,17 @@ def match_join(node: Node) -> Match | None:
 
 @rule("rope", Stage.PATTERN, aten.view_as_real)
 def match_complex(real: Node) -> Match | None:
-    product = skip_while(first_input(real), is_widening)
-    if not calls(product, aten.mul):
+    mul = skip_while(first_input(real), is_widening)
+    if not calls(mul, aten.mul):
         return None
-    for numbers, table in itertools.permutations(operands(product), 2):
-        if not calls(numbers, aten.view_as_complex) or not equal(shape(numbers), shape(product)):
+    for numbers, table in itertools.permutations(operands(mul), 2):
+        if not calls(numbers, aten.view_as_complex) or not equal(shape(numbers), shape(mul)):
             continue
         assume_even_if_halved(shape(numbers)[-1:])
         sizes = [*shape(numbers)[:-1], 2 * shape(numbers)[-1]] if shape(numbers) else []
         rows = walk_while(first_input(numbers), is_exact)
         x = next((node for node in rows if equal(shape(node), sizes)), None)
-        if x is None or not isinstance(table, Node) or dtype(table) != dtype(product):
+        if x is None or not isinstance(table, Node) or dtype(table) != dtype(mul):
             continue
         _require_tables([table], sizes, shape(numbers)[-1])
         # Eager saves a copy of x for that, which would become a read of x itself.

@@ -54,7 +54,7 @@ def _integer(value: int, type: str, multiple: int) -> Argument:
 def _size(size: int, stride: int) -> Argument:
     if size == 1:
         return Argument(1, "constexpr")
-    # A contiguous run of eight half-precision values is a whole vector load.
+    # Eight contiguous half-precision values are a whole vector load.
     multiples = (16, 8, 1) if stride == 1 else (16, 1)
     return Argument(size, "i32", next(multiple for multiple in multiples if size % multiple == 0))
 

@@ -355,7 +355,7 @@ def by_one_hot(x, w, b, labels):
 
 
 LOOK_ALIKES = {
-    with_an_adapter: "what is added to its product is not one row",
+    with_an_adapter: "what is added to its matmul is not one row",
     by_logsumexp: "spelled with `logsumexp`",
     by_one_hot: "labels are not picked",
     lambda x, w, b, t: (x @ w.T + b).softmax(2).gather(2, t[..., None] % 9).log(): "`softmax`",
@@ -363,7 +363,7 @@ LOOK_ALIKES = {
     scaled_without_gradients: "gradients are off",
     returned: "the logits are also returned",
     edited: "the logits are also returned or used elsewhere",
-    over_positions: "not the product's columns",
+    over_positions: "not the matmul's columns",
     partly_frozen: "gradients are off for a part",
     lambda x, w, b, t: flat_loss(F.linear(x, w, b), t, label_smoothing=-0.5): "no share",
     lambda x, w, b, t: flat_loss(F.linear(x, w) * b, t): "scaled by a tensor",
@@ -375,7 +375,7 @@ LOOK_ALIKES = {
     lambda x, w, b, t: flat_loss(F.linear(x, w, b).chunk(2)[0], t[0]): "by `chunk`",
     lambda x, w, b, t: flat_loss(torch.einsum("btk,nk->btn", x, w) + b, t): "an einsum",
     lambda x, w, b, t: F.nll_loss(F.linear(x, w, b).mT, t): "no log-softmax",
-    lambda x, w, b, t: F.nll_loss(F.linear(x, w, b).log_softmax(1).mT, t): "product's columns",
+    lambda x, w, b, t: F.nll_loss(F.linear(x, w, b).log_softmax(1).mT, t): "matmul's columns",
     lambda x, w, b, t: F.nll_loss(F.linear(x, w, b).log_softmax(2).mT * 2, t): "followed by `mul`",
     lambda x, w, b, t: F.linear(x, w, b).log_softmax(2).gather(2, t[None] % 9): "one class of each",
     lambda x, w, b, t: F.linear(x, w, b).log_softmax(2).gather(1, t[..., None] % 9): "its classes",

@@ -190,7 +190,7 @@ def test_counts_follow_the_rounded_values(count, expected):
         (lambda a, b, bias: (a @ b).view(5, 13, 70).count_nonzero(1), "some rows apart"),
         (lambda a, b, bias: (a @ b > a[:, :1]).sum(0), "one for each column"),
         (lambda a, b, bias: ((a @ b > 0) * a[:, :1]).sum(0), "weighted in"),
-        (lambda a, b, bias: ((y := a @ b) > y[0]).sum(0), "computed from the product"),
+        (lambda a, b, bias: ((y := a @ b) > y[0]).sum(0), "computed from the matmul"),
         (lambda a, b, bias: ((y := a @ b).relu() * y).count_nonzero(0), "before its activation"),
         (lambda a, b, bias: (a @ b).floor().count_nonzero(0), "more than a bias"),
         (lambda a, b, bias: ((a @ b > 0) & (bias > 0)).sum(1), "more than one comparison"),

@@ -102,9 +102,9 @@ def match(node: Node) -> Match | None:
     logits, before = _before(rounded)
     require_supported(scores, logits)
     chosen = outputs_of(topk).get(0)
-    shares, after = _after(chosen) if chosen else (None, None)
-    if shares and dtype(with_rounding(shares)) in FLOATS:
-        shares = with_rounding(shares)
+    topk_weights, after = _after(chosen) if chosen else (None, None)
+    if topk_weights and dtype(with_rounding(topk_weights)) in FLOATS:
+        topk_weights = with_rounding(topk_weights)
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(topk)
@@ -115,9 +115,9 @@ def match(node: Node) -> Match | None:
             score_dtype=dtype(rounded),
             top_k=top_k,
             after=after,
-            dtype=dtype(shares or scores),
+            dtype=dtype(topk_weights or scores),
         )
-        for old, new in zip((shares, ids), edit.op(call)):
+        for old, new in zip((topk_weights, ids), edit.op(call)):
             if old is not None:
                 edit.replace(old, new)
 

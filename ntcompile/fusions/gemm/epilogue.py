@@ -1,4 +1,4 @@
-"""activation((x @ weight.T + bias) * scale), in any order  ->  the product's epilogue"""
+"""activation((x @ weight.T + bias) * scale), in any order  ->  the matmul's epilogue"""
 
 from __future__ import annotations
 
@@ -25,30 +25,30 @@ _ANCHORS = (*SPECIAL_FUNCTIONS, aten.relu, aten.pow, aten.mul, aten.div, aten.ad
 
 
 def _activation(root: Node, x: Node, part: Any) -> Match | None:
-    if (product := GemmOutput.of(x)) is None:
+    if (matmul := GemmOutput.of(x)) is None:
         return None
-    found = Match(root=root, inputs=[x], rewrite=lambda edit: product.extend(edit, root, part))
-    require(product.feeds_only({root, *found.interior()}), "the product is also used elsewhere")
+    found = Match(root=root, inputs=[x], rewrite=lambda edit: matmul.extend(edit, root, part))
+    require(matmul.feeds_only({root, *found.interior()}), "the matmul is also used elsewhere")
     require_supported(root)
     require_same_precision(found)
     return found
 
 
-def _stored(operand: Node, product: GemmOutput) -> Node:
-    """A kernel reads a scale as it is stored, and skips its rounding to the product's type."""
+def _stored(operand: Node, matmul: GemmOutput) -> Node:
+    """A kernel reads a scale as it is stored, and skips its rounding to the matmul's type."""
 
     def is_skipped(node: Node) -> bool:
         rounds = is_conversion(node) and dtype(first_input(node)) in FLOATS
-        is_rounding = rounds and dtype(node) == dtype(product.output)
+        is_rounding = rounds and dtype(node) == dtype(matmul.output)
         return is_reshape(node) or is_widening(node) or is_rounding
 
     return skip_while(operand, is_skipped)
 
 
-def _is_one_row(operand: Any, result: Node, product: GemmOutput) -> bool:
-    width = shape(product.output)[1:]
-    # Another product of one row is a residual or a gate, which has a rule of its own.
-    if not (is_tensor(operand) and _stored(operand, product).op == "placeholder"):
+def _is_one_row(operand: Any, result: Node, matmul: GemmOutput) -> bool:
+    width = shape(matmul.output)[1:]
+    # Another matmul of one row is a residual or a gate, which has a rule of its own.
+    if not (is_tensor(operand) and _stored(operand, matmul).op == "placeholder"):
         return False
     if value(operand).ndim == 0:  # One on the CPU is a number that changes from call to call.
         return value(operand).device == value(result).device and dtype(operand) in FLOATS
@@ -62,28 +62,28 @@ def _require_no_other_row(node: Node) -> None:
         return
     pairs = list(itertools.permutations(filter(is_tensor, operands(node)), 2))
     for result, operand in pairs if calls(node, aten.mul) else pairs[:1]:
-        product = GemmOutput.of(result)
-        if not (product and product.has_few_rows) or equal(shape(operand), shape(result)):
+        matmul = GemmOutput.of(result)
+        if not (matmul and matmul.has_few_rows) or equal(shape(operand), shape(result)):
             continue
-        width = shape(product.output)[1]
+        width = shape(matmul.output)[1]
         if equal([value(operand).numel(), *shape(operand)[-1:]], [width, width]):
-            require(calls(node, aten.mul), "a row is subtracted from the product, or divides it")
-            require(product.feeds_only([node]), "the product is also used elsewhere")
+            require(calls(node, aten.mul), "a row is subtracted from the matmul, or divides it")
+            require(matmul.feeds_only([node]), "the matmul is also used elsewhere")
             raise Decline("its scale is not a graph input of one dimension")
 
 
 def _affine(node: Node) -> Match | None:
     pairs = list(itertools.permutations(operands(node), 2))
     for result, operand in pairs[:1] if calls(node, aten.div) else pairs:
-        product = GemmOutput.of(result)
+        matmul = GemmOutput.of(result)
         # With many rows Inductor may fuse the step into another, and we would launch a kernel.
-        if product and product.has_few_rows and product.feeds_only([node]):
+        if matmul and matmul.has_few_rows and matmul.feeds_only([node]):
             number = constant(operand)
             is_finite = number is not None and math.isfinite(number)
             if is_finite and (number or not calls(node, aten.div)):
                 break
-            if not calls(node, aten.div) and _is_one_row(operand, result, product):
-                require_supported(product.output, operand)
+            if not calls(node, aten.div) and _is_one_row(operand, result, matmul):
+                require_supported(matmul.output, operand)
                 break
     else:
         _require_no_other_row(node)
@@ -94,10 +94,10 @@ def _affine(node: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         if number is None:
-            given: Any = edit.reshape(_stored(operand, product), [value(operand).numel()])
+            given: Any = edit.reshape(_stored(operand, matmul), [value(operand).numel()])
         else:
             given = 1 / number if calls(node, aten.div) else number
-        product.extend(edit, node, Add(given) if calls(node, aten.add) else Multiply(given))
+        matmul.extend(edit, node, Add(given) if calls(node, aten.add) else Multiply(given))
 
     return Match(root=node, rewrite=rewrite)
 
@@ -112,6 +112,6 @@ def match(node: Node) -> Match | None:
     if calls(node, aten.relu):
         return _activation(node, first_input(node), Activate("relu"))
     if base := square_of(node):
-        product = GemmOutput.of(base)
-        return _activation(node, base, Square()) if product and product.feeds_only([node]) else None
+        matmul = GemmOutput.of(base)
+        return _activation(node, base, Square()) if matmul and matmul.feeds_only([node]) else None
     return _affine(node) if calls(node, aten.mul, aten.div, aten.add) else None

@@ -24,14 +24,14 @@ from ntcompile.ops.parts import map_operands
 
 
 class _Columns(NamedTuple):
-    """Some columns of every row of a product."""
+    """Some columns of every row of a matmul."""
 
-    product: Node
+    matmul: Node
     part: slice
 
     def of(self, edit: Editor, projection: Projection[Node]) -> Projection[Node]:
         """The projection that makes only these columns."""
-        part, width = self.part, shape(self.product)[1]
+        part, width = self.part, shape(self.matmul)[1]
 
         def take(dim: int, operand: Any) -> Any:
             if isinstance(operand, LowRank):
@@ -55,7 +55,7 @@ class _Columns(NamedTuple):
 
 
 def _columns(tensor: Node) -> _Columns | None:
-    """`tensor` as columns of a product."""
+    """`tensor` as columns of a matmul."""
     geometry = Geometry.of(skip_while(tensor, keeps_columns))
     if producer(geometry.base, Gemm) is None or not geometry.shape:
         return None
@@ -81,13 +81,13 @@ def match(node: Node) -> Match | None:
     halves = [half for tensor in (op.gate, op.up) if (half := _columns(tensor))]
     if len(halves) != 2:
         return None
-    gemms: list[Any] = [producer(half.product, Gemm) for half in halves]
-    require(same_rows(gemms[0].x, gemms[1].x), "the two products have different inputs")
-    require(gemms[0].dot_dtype == gemms[1].dot_dtype, "the two products differ in dtype")
-    require(not any(call.projections[0].inner for call in gemms), "a product is gated already")
+    gemms: list[Any] = [producer(half.matmul, Gemm) for half in halves]
+    require(same_rows(gemms[0].x, gemms[1].x), "the two matmuls have different inputs")
+    require(gemms[0].dot_dtype == gemms[1].dot_dtype, "the two matmuls differ in dtype")
+    require(not any(call.projections[0].inner for call in gemms), "a matmul is gated already")
     for half in halves:
-        ends = readers(half.product, lambda user: is_view(user) or is_reshape(user))
-        require(all(end is node for end in ends), "a product is also used elsewhere")
+        ends = readers(half.matmul, lambda user: is_view(user) or is_reshape(user))
+        require(all(end is node for end in ends), "a matmul is also used elsewhere")
 
     def rewrite(edit: Editor) -> None:
         gate, up = (half.of(edit, call.projections[0]) for half, call in zip(halves, gemms))

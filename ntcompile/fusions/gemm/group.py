@@ -28,7 +28,7 @@ def _types(call: Gemm[Node]) -> tuple[Any, ...]:
 
 @per_graph
 def _launches(graph: Graph) -> dict[Node, list[Node]]:
-    """For each product, the launches so far of its input. The products of one share the list."""
+    """For each matmul, the launches so far of its input. The matmuls of one share the list."""
     by_input: dict[Node, list[Node]] = collections.defaultdict(list)
     gemms = calls_of(graph, Gemm.overload)
     return {node: by_input[skip_while(call_at(node).x, is_reshape)] for node in gemms}
@@ -49,10 +49,10 @@ def match(node: Node) -> Match | None:
         is_gated = any(p.inner for p in (*group.projections, *call.projections))
         return same_rows(group.x, call.x) and not is_gated and _types(group) == _types(call)
 
-    # An input may have thousands of products, so each looks only at the latest launches.
+    # An input may have thousands of matmuls, so each looks only at the latest launches.
     if not (open_ones := list(filter(is_open_sibling, launches[-BUDGET:]))):
         return None
-    # An adapter's first product must stay ahead of the products that it feeds.
+    # An adapter's first matmul must stay ahead of the matmuls that it feeds.
     open_ones.sort(key=lambda other: (call_at(other).has_adapter == call.has_adapter, other))
     for first in reversed(open_ones):
         if (late := late_inputs(call.projections[0].operands, first)) is not None:
@@ -60,7 +60,7 @@ def match(node: Node) -> Match | None:
     else:
         if call.has_adapter:
             return None
-        raise Decline("its operands are not ready when the first product of its input runs")
+        raise Decline("its operands are not ready when the first matmul of its input runs")
     group = call_at(first)
 
     def rewrite(edit: Editor) -> None:

@@ -1,4 +1,4 @@
-"""x @ weight.T + (t @ b.T + bias) * scale, where t is narrow  ->  the product's epilogue"""
+"""x @ weight.T + (t @ b.T + bias) * scale, where t is narrow  ->  the matmul's epilogue"""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from ntcompile.ops.gemm.gemm import MAX_RANK
 from ntcompile.ops.gemm.weights import Dense
 
 
-def _products_near(node: Node) -> dict[Node, Gemm[Node]]:
-    products = filter(None, map(GemmOutput.of, nearby_sources(node)))
-    return {product.output: product.call for product in products}
+def _matmuls_near(node: Node) -> dict[Node, Gemm[Node]]:
+    matmuls = filter(None, map(GemmOutput.of, nearby_sources(node)))
+    return {matmul.output: matmul.call for matmul in matmuls}
 
 
 def _is_adapted(result: Node, other: Node) -> bool:
-    """Whether `result` comes from a product, and `other` from a narrower way round it."""
-    bases, seconds = _products_near(result), _products_near(other)
+    """Whether `result` comes from a matmul, and `other` from a narrower way round it."""
+    bases, seconds = _matmuls_near(result), _matmuls_near(other)
     inputs = {flat(call.x) for output, call in bases.items() if output not in seconds}
     firsts = filter(None, (GemmOutput.of(flat(call.x)) for call in seconds.values()))
     return any(
@@ -63,7 +63,7 @@ def _take_in(total: Node, result: Node, other: Node) -> Match:
         rewrite=lambda edit: base.extend(edit, total, *epilogue),
     )
     inside = {total, *found.interior()}
-    require(base.feeds_only([total]), "the product is also used without its adapter")
+    require(base.feeds_only([total]), "the matmul is also used without its adapter")
     require(adapter.feeds_only(inside), "the adapter's result is also used elsewhere")
     require_private(found.interior(), inside, "the adapter's result is")
     require(all(equal(shape(n), shape(total)) for n in (result, update)), "the sum broadcasts")

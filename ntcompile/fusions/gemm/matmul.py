@@ -36,7 +36,7 @@ def _stored(edit: Editor, chain: list[Node]) -> Node:
 
 
 def _quantised(chain: list[Node]) -> Weight[Node] | None:
-    """The weight that the pattern `dequantize` has put before this product."""
+    """The weight that the pattern `dequantize` has put before this matmul."""
     call = producer(chain[-1], Dequantize)
     return None if call is None else call.weight
 
@@ -61,7 +61,7 @@ def _before_a_cast(edit: Editor, x: Node) -> Node:
 
 
 def _require_a_stored_weight(chain: list[Node]) -> None:
-    """`chain` leads from the product's operand to its source, through views and casts."""
+    """`chain` leads from the matmul's operand to its source, through views and casts."""
     require(chain[-1].op in ("placeholder", "get_attr"), "the weight is computed in the graph")
     require(None not in map(static, shape(chain[0])), "the weight's sizes are dynamic")
     require(dtype(chain[-1]) in FLOATS, f"the weight is stored as {dtype(chain[-1])}")
@@ -73,33 +73,33 @@ def _require_a_stored_weight(chain: list[Node]) -> None:
 
 
 @rule("linear", Stage.FUSION, *MATMULS)
-def match(matmul: Node) -> Match | None:
-    if (product := Matmul.of(matmul)) is None:
+def match(node: Node) -> Match | None:
+    if (matmul := Matmul.of(node)) is None:
         return None
-    x, rows = product.x, product.rows
+    x, rows = matmul.x, matmul.rows
     # A data-dependent count may be zero, and a call that launches nothing is no barrier for PDL.
     if known(rows > MAX_ROWS) or not known(rows > 0) or not runs_on(value(x).device):
         return None
-    chain = list(walk_while(product.matrix, lambda node: is_view(node) or is_cast(node)))
+    chain = list(walk_while(matmul.matrix, lambda step: is_view(step) or is_cast(step)))
     is_stored = chain[-1].op in ("placeholder", "get_attr") or _quantised(chain)
     # Others may be those of an attention, which Inductor's own rewrite would look for.
-    if calls(matmul, aten.bmm) and not (is_stored and value(chain[-1]).ndim < 4):
+    if calls(node, aten.bmm) and not (is_stored and value(chain[-1]).ndim < 4):
         return None
-    if (not is_stored or is_training(matmul.graph)) and (hint(rows) or 0) > MAX_ROWS:
+    if (not is_stored or is_training(node.graph)) and (hint(rows) or 0) > MAX_ROWS:
         return None
-    require_no_gradients(matmul)
+    require_no_gradients(node)
     if not _quantised(chain):
         _require_a_stored_weight(chain)
-    require(not product.is_scaled, "the product is scaled")
-    require_supported(*matmul.all_input_nodes)
-    require(dtype(x) == dtype(matmul), "the product has another type than its operands")
+    require(not matmul.is_scaled, "the matmul is scaled")
+    require_supported(*node.all_input_nodes)
+    require(dtype(x) == dtype(node), "the matmul has another type than its operands")
 
     def rewrite(edit: Editor) -> None:
-        added = (Add(product.bias),) if product.bias else ()
+        added = (Add(matmul.bias),) if matmul.bias else ()
         projection: Any = Projection(_weight(edit, chain), added)
-        types = dict.fromkeys(("dtype", "dot_dtype"), dtype(matmul))
+        types = dict.fromkeys(("dtype", "dot_dtype"), dtype(node))
         flat = _before_a_cast(edit, as_rows(edit, x))
         call = Gemm(x=flat, projections=(projection,), **types)  # type: ignore[arg-type]
-        edit.replace(matmul, *edit.op(call))
+        edit.replace(node, *edit.op(call))
 
-    return Match(root=matmul, rewrite=rewrite)
+    return Match(root=node, rewrite=rewrite)

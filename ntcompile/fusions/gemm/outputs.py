@@ -1,4 +1,4 @@
-"""Find the product that a tensor is, and give that product a longer epilogue."""
+"""Find the matmul that a tensor is, and give that matmul a longer epilogue."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class GemmOutput(NamedTuple):
         return all(end in allowed for end in ends)
 
     def extend(self, edit: Editor, result: Node, *epilogue: Epilogue[Node]) -> None:
-        """Put the product with this further epilogue in the place of `result`."""
+        """Put the matmul with this further epilogue in the place of `result`."""
         rounded = with_rounding(result)
         result = rounded if dtype(rounded) in FLOATS else result
         projections = (self.call.projections[0].then(*epilogue),)

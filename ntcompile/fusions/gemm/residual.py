@@ -33,13 +33,13 @@ def _with_residual(total: Node, output: Node, other: Node, extend: Callable[...,
 @rule("linear_residual", Stage.FUSION, aten.add.Tensor)
 def match_matmul(total: Node) -> Match | None:
     def match_pair(pair: tuple[Node, Node]) -> Match | None:
-        product, second = map(GemmOutput.of, pair)
-        if product is None:
+        matmul, second = map(GemmOutput.of, pair)
+        if matmul is None:
             return None
-        require(product.is_alone, "the product shares its launch with others")
-        is_twice = second and second.output is product.output
-        require(product.feeds_only([total]) and not is_twice, "the product is also used elsewhere")
-        return _with_residual(total, product.output, pair[1], product.extend)
+        require(matmul.is_alone, "the matmul shares its launch with others")
+        is_twice = second and second.output is matmul.output
+        require(matmul.feeds_only([total]) and not is_twice, "the matmul is also used elsewhere")
+        return _with_residual(total, matmul.output, pair[1], matmul.extend)
 
     return first_match(match_pair, tensor_pairs(total))
 

@@ -28,7 +28,7 @@ from ntcompile.ops.gemm.quantised import Float8
 
 
 def _widened_once(edit: Editor, x: Node) -> Node:
-    """Each layer quantises its input itself. Products share a launch only if they share x."""
+    """Each layer quantises its input itself. Matmuls share a launch only if they share x."""
     earlier = edit.place
     for _ in range(BUDGET):
         if (earlier := earlier.prev).op == "root":

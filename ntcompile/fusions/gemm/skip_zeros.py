@@ -1,4 +1,4 @@
-"""relu(h) @ weight, for few rows  ->  a product that skips the weight's rows where that is zero"""
+"""relu(h) @ weight, for few rows  ->  a matmul that skips the weight's rows where that is zero"""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def match(node: Node) -> Match | None:
     if call.prologue is not None or rows > MAX_ROWS or not _has_zeros(call.x):
         return None
     weight, *others = call.weights
-    require(not (others or call.has_adapter), "the product shares its launch with others")
+    require(not (others or call.has_adapter), "the matmul shares its launch with others")
     is_plain = type(weight) is Dense and dtype(weight.matrix) == dtype(call.x) == call.compute_dtype
     require(is_plain, "the weight or its input is quantised or cast")
     require(

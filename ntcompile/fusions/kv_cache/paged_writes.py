@@ -32,24 +32,26 @@ class PagedWrite(Write):
         return edit.reshape(self.indexing.flat(edit, edit.place), sizes)
 
 
-def _runs(geometry: Geometry, dims: list[int]) -> list[Any]:
+def _merged(geometry: Geometry, dims: list[int]) -> list[Any]:
     """The size and the stride of each of `dims`, with neighbours in memory merged."""
-    runs: list[Any] = []
+    merged: list[Any] = []
     for size, stride in ((geometry.shape[dim], geometry.strides[dim]) for dim in dims):
         if known(size == 1):
             continue
-        if runs and known(runs[-1] == size * stride):
-            runs[-2:] = runs[-2] * size, stride
+        if merged and known(merged[-1] == size * stride):
+            merged[-2:] = merged[-2] * size, stride
         else:
-            runs += size, stride
-    return runs
+            merged += size, stride
+    return merged
 
 
 def _role(written: Geometry, dim: int, pool: Geometry) -> int | None:
     """Which of the pool's dimensions a dimension that has no index is."""
     if known(written.shape[dim] == 1):
         return None
-    roles = (role for role in (HEADS, SIZE) if equal(_runs(written, [dim]), _runs(pool, [role])))
+    roles = (
+        role for role in (HEADS, SIZE) if equal(_merged(written, [dim]), _merged(pool, [role]))
+    )
     return require(next(roles, None), _ANOTHER_PART)
 
 
@@ -66,7 +68,7 @@ def read(pool: Version, versions: Versions, batch: Any, count: Any) -> tuple[Wri
     require(not argument(update, 3, "accumulate", False), "it adds to the pool")
 
     indexing, tokens = Indexing.of(update), argument(update, 2)
-    require(equal(_runs(written, indexing.dims), _runs(pool.geometry, [0, 2])), _ANOTHER_PART)
+    require(equal(_merged(written, indexing.dims), _merged(pool.geometry, [0, 2])), _ANOTHER_PART)
     others = [dim for dim in range(len(written.shape)) if dim not in indexing.dims]
     roles = [_role(written, dim, pool.geometry) for dim in others]
     sizes = [written.shape[dim] for dim in others]

@@ -25,7 +25,7 @@ def visible_blocks(
     block_mask: Tile,
     batch: Tile,
     first: Tile,
-    span: Tile,
+    size: Tile,
     step: int,
     length: Tile,
     lower: Tile,
@@ -34,7 +34,7 @@ def visible_blocks(
 ) -> tuple[Tile, Tile, Tile, Tile]:
     """Where the full blocks start and their number, then the same for the partial ones.
 
-    The program owns `span` positions from `first`. It goes along `length` others, `step` at a
+    The program owns `size` positions from `first`. It goes along `length` others, `step` at a
     time, and each of its positions sees those from `lower` to `upper` ahead of it.
     """
     if block_mask is not None:
@@ -49,7 +49,7 @@ def visible_blocks(
             ntl.load(partial) * (TILE // step),
         )
 
-    last = first + span - 1
+    last = first + size - 1
     start = 0 if lower is None else _clamp(first + lower, 0, length) // step
     stop = ntl.cdiv(length if upper is None else _clamp(last + upper + 1, 0, length), step)
     stop = ntl.maximum(stop, start)
@@ -62,12 +62,12 @@ def visible_blocks(
 
 
 def blocks_of_tile(
-    owned: Tile, positions: Tile, span: int, swept: Tile, step: int,
+    owned: Tile, positions: Tile, size: int, swept: Tile, step: int,
     mask: Tile, block_mask: Tile, lower: Tile, upper: Tile,
 ) -> tuple[Tile, Tile, Tile, Tile]:  # fmt: skip
-    """`visible_blocks`, for a program that holds the `span` `positions` of a tile of `owned`."""
+    """`visible_blocks`, for a program that holds the `size` `positions` of a tile of `owned`."""
     return visible_blocks(
-        block_mask, owned.offsets(0), ntl.min(positions), span, step, swept.source.shape[-2],
+        block_mask, owned.offsets(0), ntl.min(positions), size, step, swept.source.shape[-2],
         lower, upper, all_partial=mask is not None and block_mask is None,
     )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""Experts for many tokens. A product's tile gathers the rows of one expert, and scatters them."""
+"""Experts for many tokens. A matmul's tile gathers the rows of one expert, and scatters them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _CACHED_BYTES = 20 << 20
 class GroupedConfig(StackConfig):
     block_m: int
     # Neighbouring programs share a tile of the weights, and not one of x, which is read again.
-    shares_weights: bool
+    reuses_weights: bool
     # An expert's last tile is partly empty. With at most these pairs, it multiplies only them.
     short_m: int
 
@@ -50,7 +50,7 @@ class GroupedConfig(StackConfig):
         return {"block_n": (32, 64, 128, 256), "block_k": (32, 64, 128), **schedule}
 
 
-def arrange_product(config: GroupedConfig, tensors: Operands) -> Operands:
+def arrange_matmul(config: GroupedConfig, tensors: Operands) -> Operands:
     width = tensors["output"].shape[1]
     columns = triton.cdiv(width, config.outputs)
     arranged = {
@@ -62,7 +62,7 @@ def arrange_product(config: GroupedConfig, tensors: Operands) -> Operands:
     grid = arranged["experts"].shape
     arranged |= arrange_stacks(config, tensors, width)
     arranged = {name: broadcast(tiles, grid) for name, tiles in arranged.items()}
-    if config.shares_weights:
+    if config.reuses_weights:
         arranged = {name: tiles.permute((1, 0)) for name, tiles in arranged.items()}
     return arranged | {name: as_pointer(tensors[name]) for name in ("x", "output")}
 
@@ -91,7 +91,7 @@ def _multiply(config: GroupedConfig, expert: Tile, chosen: Tile, x: Tile, output
     result = finish(config, expert, ntl.trans(acc), ntl.trans(inner_acc))
 
     column_tiles = ntl.cdiv(output.source.shape[1], config.outputs)
-    if config.shares_weights:
+    if config.reuses_weights:
         tile_n = ntl.program_id(0) // (ntl.num_programs(0) // column_tiles)
     else:
         tile_n = ntl.program_id(0) % column_tiles
@@ -100,7 +100,7 @@ def _multiply(config: GroupedConfig, expert: Tile, chosen: Tile, x: Tile, output
     ntl.store(_addresses(output, chosen[:, None], columns), rounded(result, output), inside)
 
 
-def apply_product(config, experts, pairs, first_pairs, x, output) -> None:
+def apply_matmul(config, experts, pairs, first_pairs, x, output) -> None:
     expert, chosen = ntl.sum(experts), pairs
     is_left = expert >= 0
     if first_pairs is not None:
@@ -113,10 +113,10 @@ def apply_product(config, experts, pairs, first_pairs, x, output) -> None:
         _multiply(config, expert, chosen, x, output)
 
 
-PRODUCT = Kernel(
+MATMUL = Kernel(
     "grouped_matmul",
-    arrange_product,
-    apply_product,
+    arrange_matmul,
+    apply_matmul,
     experts="tiles",
     pairs="tiles M",
     first_pairs="tiles _",
@@ -133,7 +133,7 @@ class CombineConfig(OutputConfig):
 
 
 def arrange_sum(config: CombineConfig, tensors: Operands) -> Operands:
-    by_slot = {name: tensors.pop(name) for name in ("results", "ids", "shares")}
+    by_slot = {name: tensors.pop(name) for name in ("results", "ids", "topk_weights")}
     arranged = arrange_output(config, tensors)
     for name, stack in by_slot.items():
         tiles = tiled(stack, config.block_m, config.block_n if name == "results" else 1)
@@ -141,12 +141,12 @@ def arrange_sum(config: CombineConfig, tensors: Operands) -> Operands:
     return arranged
 
 
-def apply_sum(config, y, results, ids, shares) -> None:
-    """In a fixed order, where atomics in the product would give other bits in each run."""
+def apply_sum(config, y, results, ids, topk_weights) -> None:
+    """In a fixed order, where atomics in the matmul would give other bits in each run."""
     total = ntl.zeros((config.block_m, config.block_n), ntl.float32)
     for slot in ntl.static_range(config.top_k):
         _, exists = expert_of(config, ids[slot])
-        total += ntl.where(exists, f32(results[slot]), 0.0) * f32(shares[slot])
+        total += ntl.where(exists, f32(results[slot]), 0.0) * f32(topk_weights[slot])
     load_operands(config.epilogue)
     y = apply_epilogue(config.epilogue, total)
 
@@ -157,39 +157,39 @@ SUM = Kernel(
     apply_sum,
     y="m n",
     results="TOP m n",
-    **dict.fromkeys(("ids", "shares"), "TOP m _"),
+    **dict.fromkeys(("ids", "topk_weights"), "TOP m _"),
 )
 
 
-def _product(
+def _matmul(
     gpu: DeviceInfo, call: Experts[Tensor], operands: Operands, is_up: bool, is_small: bool
 ) -> Launch:
     projection = call.up if is_up else call.down_projection
     weight, block_m = projection.weight, operands["pairs"].shape[1]
     num_experts, n, width = weight.shape
-    streams = 2 if projection.inner and projection.inner.weight else 1
+    matrices = 2 if projection.inner and projection.inner.weight else 1
     block_n, block_k = (128 if block_m > MIN_DOT else 64), (64 if block_m > MIN_DOT else 128)
-    if block_m >= 128:  # Both streams together are as wide as the registers allow.
-        block_n = 256 // streams
+    if block_m >= 128:  # Both matrices together are as wide as the registers allow.
+        block_n = 256 // matrices
     if is_small or operands["x"].itemsize > 2:
-        block_n, block_k = 64 // streams, 32
-    stage_bytes = (streams * block_n + block_m) * block_k * operands["x"].itemsize
+        block_n, block_k = 64 // matrices, 32
+    stage_bytes = (matrices * block_n + block_m) * block_k * operands["x"].itemsize
     has_several_tiles = len(operands["output"]) > num_experts * block_m
     is_x_cheap = operands["x"].nbytes <= _CACHED_BYTES or 4 * width <= n
     config = GroupedConfig(
         block_m=block_m,
         block_n=block_n,
         block_k=max(block_k, weight.min_block_k),
-        num_warps=8 if streams * block_n * block_m > 128 * 128 else 4,
+        num_warps=8 if matrices * block_n * block_m > 128 * 128 else 4,
         num_stages=2 if is_small else min(max(gpu.shared_memory // stage_bytes, 2), 4),
-        shares_weights=has_several_tiles and is_x_cheap,
+        reuses_weights=has_several_tiles and is_x_cheap,
         short_m=block_m // 4 if block_m >= 4 * MIN_DOT and not is_small else 0,
         **stack_fields(gpu, call, is_up),
     )
     config = gpu.tuned("up" if is_up else "down", coarsened(gpu, config, n))
     config = bind_stacks(binding := Binding(), config, projection, operands["output"].shape[1])
     first_pairs = operands["pairs"][:, : config.short_m] if config.short_m else None
-    return PRODUCT(config, binding.tensors, **operands, first_pairs=first_pairs)
+    return MATMUL(config, binding.tensors, **operands, first_pairs=first_pairs)
 
 
 def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool) -> Steps:
@@ -202,8 +202,8 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
     hidden = output.new_empty((tokens * top_k, call.down.shape[2]), dtype=call.dot_dtype)
     results = hidden.new_empty((len(hidden), width))
 
-    up = _product(gpu, call, tiles | {"x": call.x, "output": hidden}, True, is_small)
-    down = _product(gpu, call, tiles | {"x": hidden, "output": results}, False, is_small)
+    up = _matmul(gpu, call, tiles | {"x": call.x, "output": hidden}, True, is_small)
+    down = _matmul(gpu, call, tiles | {"x": hidden, "output": results}, False, is_small)
 
     binding, tile = Binding(), output_tile(gpu, output)
     epilogue = binding.epilogue(call.epilogue, width)
@@ -213,6 +213,6 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
         y=output,
         results=results.view(tokens, top_k, width).transpose(0, 1),
         ids=call.ids.T[..., None],
-        shares=call.shares.T[..., None],
+        topk_weights=call.topk_weights.T[..., None],
     )
     return [group, up, down, combine]

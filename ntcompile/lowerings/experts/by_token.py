@@ -92,14 +92,14 @@ def arrange_up(config: UpConfig, tensors: Operands) -> Operands:
     return _with_stacks(config, tensors, arranged)
 
 
-def apply_up(config, output, x, ids, shares, logits) -> None:
+def apply_up(config, output, x, ids, topk_weights, logits) -> None:
     pdl_begin(config)
     if config.router is None:
         chosen = ntl.sum(ids)
     else:
         scores, ranks = config.router.rank(logits)
         if ntl.program_id(0) < output.source.shape[0]:  # The first tile's, for the next launch.
-            config.router.store_choice(scores, ranks, shares, ids)
+            config.router.store_choice(scores, ranks, topk_weights, ids)
         chosen = ntl.max(config.router.expert_in(ranks, ntl.program_id(0) % config.ids_per_row))
     expert, _ = expert_of(config, chosen)
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
@@ -118,14 +118,14 @@ def arrange_down(config: DownConfig, tensors: Operands) -> Operands:
     hidden = _in_steps(config, tensors["hidden"]).tile((1, -1, -1))
     hidden.dtype = hidden.dtype.squeeze(0)
     arranged = {"output": _by_rows(config, tensors["output"]), "hidden": hidden.squeeze((1, 2))}
-    for name in ("ids", "shares"):
+    for name in ("ids", "topk_weights"):
         arranged[name] = looped(tiled(tensors[name], 1), 1).squeeze(1)
     for load in config.last.loads:
         arranged[load.operand.name] = _by_rows(config, tensors[load.operand.name])
     return _with_stacks(config, tensors, arranged)
 
 
-def apply_down(config, output, hidden, ids, shares) -> None:
+def apply_down(config, output, hidden, ids, topk_weights) -> None:
     pdl_begin(config)
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     biases = ntl.zeros((1, config.block_n), ntl.float32)
@@ -133,13 +133,13 @@ def apply_down(config, output, hidden, ids, shares) -> None:
     for index in ntl.range(0, config.top_k * config.steps, loop_unroll_factor=config.unroll):
         slot, step = index // config.steps, index % config.steps
         expert, exists = expert_of(config, ntl.sum(ids[slot]))
-        share = f32(ntl.sum(shares[slot]))
+        topk_weight = f32(ntl.sum(topk_weights[slot]))
         values = f32(hidden[slot, step])
         sums = partial_sums(config, config.weight, config.weight.load((expert, step)), step, values)
-        acc += ntl.where(exists, sums, 0.0) * share
+        acc += ntl.where(exists, sums, 0.0) * topk_weight
         if config.epilogue.loads:
             bias = finish(config, expert, 0.0, None)
-            biases += ntl.where(exists & (step == 0), bias * share, 0.0)
+            biases += ntl.where(exists & (step == 0), bias * topk_weight, 0.0)
     load_operands(config.last)
     output = apply_epilogue(config.last, ntl.sum(acc, 1)[None, :] + biases)
 
@@ -151,7 +151,7 @@ UP = Kernel(
     output="pairs N",
     x="tokens K",
     ids="tokens COPIES TOP",
-    shares="tokens COPIES TOP",
+    topk_weights="tokens COPIES TOP",
     logits="tokens COPIES LOGITS",
 )
 DOWN = Kernel(
@@ -161,7 +161,7 @@ DOWN = Kernel(
     output="tokens N",
     hidden="tokens TOP K",
     ids="tokens TOP",
-    shares="tokens TOP",
+    topk_weights="tokens TOP",
 )
 
 
@@ -188,7 +188,7 @@ def _fields(gpu: DeviceInfo, call: Experts[Tensor], is_up: bool) -> dict[str, An
 def steps(
     gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, route: Route[Tensor] | None = None
 ) -> Steps:
-    """With a `route`, the first launch fills the call's ids and shares."""
+    """With a `route`, the first launch fills the call's ids and topk_weights."""
     tokens, top_k = call.ids.shape
     hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
 
@@ -199,7 +199,7 @@ def steps(
     if route is not None:
         # Each warp makes the choice for itself, so that no step of it waits at a barrier.
         up, copies = replace(up, router=Router.of(route)), up.num_warps
-        choice |= {"shares": call.shares, "logits": route.logits}
+        choice |= {"topk_weights": call.topk_weights, "logits": route.logits}
     choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
     first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, **choice)
 
@@ -207,5 +207,10 @@ def steps(
     down = gpu.tuned("down", coarsened(gpu, down, output.shape[1]))
     down = bind_stacks(binding := Binding(), down, call.down_projection, output.shape[1])
     down = replace(down, last=binding.epilogue(call.epilogue, output.shape[1], "tokens N"))
-    operands = {"output": output, "hidden": hidden, "ids": call.ids, "shares": call.shares}
+    operands = {
+        "output": output,
+        "hidden": hidden,
+        "ids": call.ids,
+        "topk_weights": call.topk_weights,
+    }
     return [first, DOWN(down, binding.tensors, **operands)]

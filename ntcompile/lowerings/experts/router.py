@@ -71,7 +71,7 @@ class Router:
             ranks = self.without(ranks, self.best(ranks))
         return self.best(ranks)
 
-    def store_choice(self, scores: Tile, ranks: Tile, shares: Tile, ids: Tile) -> None:
+    def store_choice(self, scores: Tile, ranks: Tile, topk_weights: Tile, ids: Tile) -> None:
         experts, slots = ntl.arange(0, self.block_n)[None, :], ntl.arange(0, self.slots)[None, :]
         places = ntl.zeros((scores.shape[0], self.slots), ntl.int32)
         chosen = ntl.zeros((scores.shape[0], self.slots), ntl.float32)
@@ -85,7 +85,7 @@ class Router:
             chosen = _softmax(chosen, slots < self.top_k)
         elif self.after == "sum":
             chosen = chosen / ntl.sum(chosen, 1)[:, None]
-        shares = chosen
+        topk_weights = chosen
         ids = ntl.cast(places, ntl.int64)
 
 
@@ -102,17 +102,17 @@ def arrangement(config: RouteConfig, tensors: Operands) -> Operands:
     }
 
 
-def application(config, shares, ids, logits) -> None:
+def application(config, topk_weights, ids, logits) -> None:
     pdl_begin(config)
     scores, ranks = config.router.rank(logits)
-    config.router.store_choice(scores, ranks, shares, ids)
+    config.router.store_choice(scores, ranks, topk_weights, ids)
 
 
-SHAPES = {"shares": "tokens TOP", "ids": "tokens TOP", "logits": "tokens LOGITS"}
+SHAPES = {"topk_weights": "tokens TOP", "ids": "tokens TOP", "logits": "tokens LOGITS"}
 KERNEL = Kernel("route", arrangement, application, **SHAPES)
 
 
-def launch(gpu: DeviceInfo, call: Route[Tensor], shares: Tensor, ids: Tensor) -> Launch:
+def launch(gpu: DeviceInfo, call: Route[Tensor], topk_weights: Tensor, ids: Tensor) -> Launch:
     config = RouteConfig(
         # One warp for a token, so that no step of the choice waits at a barrier.
         block_m=gpu.coarsened(1, 64),
@@ -120,7 +120,7 @@ def launch(gpu: DeviceInfo, call: Route[Tensor], shares: Tensor, ids: Tensor) ->
         pdl=gpu.has_pdl,
         router=Router.of(call),
     )
-    return KERNEL(config, shares=shares, ids=ids, logits=call.logits)
+    return KERNEL(config, topk_weights=topk_weights, ids=ids, logits=call.logits)
 
 
 @lowers(Route)

@@ -83,7 +83,7 @@ def expert_of(config: Any, chosen: Tile) -> tuple[Tile, Tile]:
 
 
 def finish(config: StackConfig, expert: Tile, values: Tile, inner_values: Tile) -> Tile:
-    """The epilogue of products whose columns are the weight's rows."""
+    """The epilogue of matmuls whose columns are the weight's rows."""
     for load in config.epilogue.loads:
         load.variable = f32(load.operand[expert if load.has_rows else 0])[None, :]
     if config.gate_parity is None:

@@ -41,7 +41,7 @@ class WeightConfig(Config):
     has_ptx: bool = False
     # For one row of x, the neighbouring columns that are summed at each step. One sums the chunks.
     thread_columns: int = 1
-    # Scales and offsets go on the sums of runs of codes, and not on each code.
+    # Scales and offsets go on the sums of neighbouring codes, and not on each code.
     scales_sums: bool = False
 
     @property

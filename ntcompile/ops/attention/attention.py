@@ -21,7 +21,7 @@ class Attending(Masked[T]):
     """The arguments that the forward and the backward share.
 
     `query` is `[batch, heads, queries, size]`. `key` and `value` may have fewer heads, each
-    serving a run of neighbouring query heads. `block_mask` is the mask's `BlockMask`. `scale` is
+    serving a group of neighbouring query heads. `block_mask` is the mask's `BlockMask`. `scale` is
     `size ** -0.5` if None. `sinks` holds one more score for each head, which takes weight and has
     no value. With `dropout`, the noises hold a word for each query head's queries and keys.
     """
@@ -117,11 +117,11 @@ class Attention(Attending[T]):
         peak = scores.amax(-1, keepdim=True)
         empty = peak == -math.inf
         peak = peak.masked_fill(empty, 0)
-        shares = (scores - peak).exp()
-        total = shares.sum(-1, keepdim=True)
+        powers = (scores - peak).exp()
+        total = powers.sum(-1, keepdim=True)
         if not self.empty_is_nan:
             total = total.masked_fill(empty, math.inf)
-        weights = self.dropped((shares / total)[..., : self.key.shape[2]])
+        weights = self.dropped((powers / total)[..., : self.key.shape[2]])
         output = weights @ self.per_query_head(self.value)
         statistics = torch.stack([peak, total.log2()]).squeeze(-1)
         return [output, statistics] if self.keep_statistics else [output]

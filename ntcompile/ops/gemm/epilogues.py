@@ -1,4 +1,4 @@
-"""What a product may do to its result, while that is still in registers."""
+"""What a matmul may do to its result, while that is still in registers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ntcompile.ops.parts import Part, T
 
 
 class Epilogue(Part[T]):
-    """An elementwise step on a product. Its operands broadcast to the product's shape.
+    """An elementwise step on a matmul. Its operands broadcast to the matmul's shape.
 
     In a projection, an operand may be a `LowRank`, and one may be another `Projection` of x.
     """

@@ -54,8 +54,8 @@ class Projection(Part[T]):
                 return operand.reference()
             return operand.reference(x) if isinstance(operand, Projection) else operand
 
-        product = x @ self.weight.reference().to(x.dtype).T
-        return reference_of(map_operands(self.epilogue, value, (Projection, LowRank)), product)
+        sums = x @ self.weight.reference().to(x.dtype).T
+        return reference_of(map_operands(self.epilogue, value, (Projection, LowRank)), sums)
 
 
 def gated(op: GatedActivation[Any], gate: Projection[Any], up: Projection[Any]) -> Projection[Any]:
@@ -72,7 +72,7 @@ def gated(op: GatedActivation[Any], gate: Projection[Any], up: Projection[Any]) 
 @operator("dequantize")
 @dataclass(kw_only=True)
 class Dequantize(CompositeOp[T]):
-    """The matrix that a weight stands for. A product of few rows reads the weight instead."""
+    """The matrix that a weight stands for. A matmul of few rows reads the weight instead."""
 
     weight: Weight[T]
     dtype: torch.dtype
@@ -116,10 +116,10 @@ class Gemm(CompositeOp[T]):
 
     def allocate(self: Gemm[Tensor]) -> list[Tensor]:
         widths = (projection.weight.shape[0] for projection in self.projections)
-        products = [self.x.new_empty((self.x.shape[0], n), dtype=self.dtype) for n in widths]
+        outputs = [self.x.new_empty((self.x.shape[0], n), dtype=self.dtype) for n in widths]
         if self.prologue is None:
-            return products
-        return products + self.prologue.further_outputs(self.prologue.as_op(self.x).allocate())
+            return outputs
+        return outputs + self.prologue.further_outputs(self.prologue.as_op(self.x).allocate())
 
     def reference(self: Gemm[Tensor]) -> list[Tensor]:
         x, further = self.x, []

@@ -195,7 +195,7 @@ class Quantised(Weight[Any]):
         raise NotImplementedError
 
     def as_halves(self, tile: Tile, config: Any) -> Tile:
-        """Kernel: codes that come in nibble pairs, in the product's dtype of 16 bits."""
+        """Kernel: codes that come in nibble pairs, in the matmul's dtype of 16 bits."""
         raise NotImplementedError
 
 
@@ -214,7 +214,7 @@ def _for_each_load(config: Any, by_group: Tile, group: int) -> Tile:
 
 
 def _upper_rows(config: Any, tile: Tile, columns: int) -> Tile:
-    """A thread holds rows `r` and `r + 8` of a product, so taking the first costs nothing."""
+    """A thread holds rows `r` and `r + 8` of a result, so taking the first costs nothing."""
     by_pair = ntl.reshape(tile, (config.tile_rows // 16, 2, 8, columns))
     upper, _ = ntl.split(ntl.permute(by_pair, (0, 2, 3, 1)))
     return upper

@@ -1,4 +1,4 @@
-"""The three products that end a spelled-out attention's backward  ->  ntcompile::attention_backward
+"""The three matmuls that end a spelled-out attention's backward  ->  ntcompile::attention_backward
 
 For weights `p`, and the output's gradient `g`:
 
@@ -56,7 +56,7 @@ class Softmax(NamedTuple):
 class Gradients(NamedTuple):
     output_grad: Node
     # By the place of their operand among the query, the key, the value and the sinks.
-    products: dict[int, Node]
+    matmuls: dict[int, Node]
 
 
 def is_differentiable(scores: Scores) -> bool:
@@ -69,7 +69,7 @@ def _is_transposed(node: Any, original: Any) -> bool:
     return calls(node, aten.permute) and first_input(node) is original and node.args[1] == [0, 2, 1]
 
 
-def _products_with_transposed(operand: Any, side: int) -> list[Node]:
+def _matmuls_with_transposed(operand: Any, side: int) -> list[Node]:
     transposes = (user for user in operand.users if _is_transposed(user, operand))
     return [
         user
@@ -148,7 +148,7 @@ def _takes_columns(node: Any, operator: Any, start: Any, count: Any) -> bool:
 def _logit_grad(score_grad: Any, scores: Scores, softmax: Softmax) -> Any:
     grad = _before_scale_and_masks(score_grad, scores)
     if softmax.has_sinks:
-        keys = shape(scores.product)[-1]
+        keys = shape(scores.matmul)[-1]
         grad = first_input(grad) if grad and _takes_columns(grad, aten.slice, 0, keys) else None
     return grad
 
@@ -178,33 +178,33 @@ def _output_grad(logit_grad: Any, softmax: Softmax, values: Any) -> Node | None:
         weight_grad = padded.args[1] if is_padded and constant(first_input(padded)) == 0 else None
     if softmax.dropout and weight_grad:
         weight_grad = softmax.dropout.undone(flat(weight_grad))
-    product = flat(weight_grad)
-    fits = calls(product, aten.bmm) and _is_transposed(product.args[1], values)
-    return first_input(product) if fits else None
+    matmul = flat(weight_grad)
+    fits = calls(matmul, aten.bmm) and _is_transposed(matmul.args[1], values)
+    return first_input(matmul) if fits else None
 
 
 def read_gradients(scores: Scores, softmax: Softmax, root: Node) -> Gradients | None:
-    """The gradients of the two products' operands, as far as the backward takes them."""
-    if not (calls(scores.product, aten.bmm) and calls(root, aten.bmm)):
+    """The gradients of the two matmuls' operands, as far as the backward takes them."""
+    if not (calls(scores.matmul, aten.bmm) and calls(root, aten.bmm)):
         return None
-    (left, right), values = scores.product.args, argument(root, 1)
+    (left, right), values = scores.matmul.args, argument(root, 1)
     found: list[tuple[int, Node, Any]] = []
     sink_grads: dict[Node, Node] = {}
     for place, operand, side in ((0, right, 1), (1, left, 0)):
-        for product in _products_with_transposed(operand, side):
-            logit_grad = _logit_grad(product.args[1 - side], scores, softmax)
+        for matmul in _matmuls_with_transposed(operand, side):
+            logit_grad = _logit_grad(matmul.args[1 - side], scores, softmax)
             if output_grad := _output_grad(logit_grad, softmax, values):
-                found.append((place, product, output_grad))
+                found.append((place, matmul, output_grad))
                 sink_grads |= {
                     u: output_grad
                     for u in logit_grad.users
                     if _takes_columns(u, aten.slice, shape(values)[-2], 1)
                 }
     found += [(3, *pair) for pair in sink_grads.items() if softmax.has_sinks]
-    found += [(2, p, p.args[1]) for p in _products_with_transposed(first_input(root), 0)]
-    products = {place: product for place, product, _ in found}
-    agree = len({output_grad for *_, output_grad in found}) == 1 and len(products) == len(found)
-    return Gradients(found[0][2], products) if agree else None
+    found += [(2, p, p.args[1]) for p in _matmuls_with_transposed(first_input(root), 0)]
+    matmuls = {place: matmul for place, matmul, _ in found}
+    agree = len({output_grad for *_, output_grad in found}) == 1 and len(matmuls) == len(found)
+    return Gradients(found[0][2], matmuls) if agree else None
 
 
 def replace_gradients(
@@ -214,7 +214,7 @@ def replace_gradients(
     results: list[Node],
     scores: Scores,
 ) -> None:
-    edit = edit.at(min(gradients.products.values()))
+    edit = edit.at(min(gradients.matmuls.values()))
     output, statistics = results
     call = AttentionBackward(
         **forward.fields_of(Attending),
@@ -226,6 +226,6 @@ def replace_gradients(
     new = edit.op(call)
     new[0] = with_factors(edit, new[0], scores.factors)
     new[1] = edit.permute(new[1], (0, 1, 3, 2))
-    for place, product in gradients.products.items():
-        edit = edit.at(product)
-        edit.replace(product, edit.cast(new[place], dtype(product)))
+    for place, matmul in gradients.matmuls.items():
+        edit = edit.at(matmul)
+        edit.replace(matmul, edit.cast(new[place], dtype(matmul)))

@@ -76,7 +76,7 @@ from ntcompile.patterns.attention.scores import (
     with_factors,
 )
 
-# The steps from a softmax's exponent to the second product, with room for casts and views.
+# The steps from a softmax's exponent to the second matmul, with room for casts and views.
 _NEARBY = 8
 
 
@@ -90,7 +90,7 @@ def _split_sinks(x: Node) -> tuple[Node, Node | None]:
 
 
 def _last_use(weights: Node, keys: Any, has_sinks: bool) -> Node:
-    """The weights, after the casts and the views that lead to their product with the values."""
+    """The weights, after the casts and the views that lead to their matmul with the values."""
 
     def drops_sinks(node: Node) -> bool:
         is_first_part = calls(node, aten.slice) and equal(slice_of(node)[1:], [0, 1])
@@ -115,30 +115,30 @@ def _is_dropout(node: Node) -> bool:
     return any(is_random(skip_while(factor, is_test)) for factor in factors)
 
 
-def _second_product(weights: Node, scores: Scores | None, keys: Any) -> Node | None:
-    """A softmax beside a batched product is a near miss. Beside a plain one, it may be a router."""
+def _second_matmul(weights: Node, scores: Scores | None, keys: Any) -> Node | None:
+    """A softmax beside a batched matmul is a near miss. Beside a plain one, it may be a router."""
     following = users(weights)
-    product = next(
+    matmul = next(
         (u for u in following if calls(u, aten.bmm, aten.mm) and first_input(u) is weights), None
     )
     if scores is None:
-        require(not calls(product, aten.bmm), "its scores are more than scaled, capped and masked")
+        require(not calls(matmul, aten.bmm), "its scores are more than scaled, capped and masked")
         return None
-    if product is not None and known(shape(weights)[-1] == keys):
-        return product
-    if not calls(scores.product, aten.mm):
+    if matmul is not None and known(shape(weights)[-1] == keys):
+        return matmul
+    if not calls(scores.matmul, aten.mm):
         if len(following) == 1:
             require(not _is_dropout(following[0]), "its dropout is not the plain one")
-            is_on_the_right = product is None and calls(following[0], aten.bmm)
+            is_on_the_right = matmul is None and calls(following[0], aten.bmm)
             require(not is_on_the_right, "the attention weights are their matmul's right operand")
         only_returned = all(user.op == "output" for user in following)
         require(only_returned, "the attention weights are changed or used elsewhere")
     return None
 
 
-def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
+def _row_order(matmul: Node) -> tuple[list[Any], list[int]] | None:
     """The shape and the new order of the weights' rows, where einsum shuffles them."""
-    shuffled = skip_while(first_input(product), is_transparent)
+    shuffled = skip_while(first_input(matmul), is_transparent)
     if not calls(shuffled, aten.permute):
         return None
     in_order = skip_while(
@@ -149,7 +149,7 @@ def _row_order(product: Node) -> tuple[list[Any], list[int]] | None:
     dims = dims_in(Geometry.of(shuffled), Geometry.of(in_order)) or []
     order = [spanning.index(dim) for dim in dims]
     unmoved = list(itertools.takewhile(lambda dim: order[dim] == dim, range(len(order))))
-    stacks, keys = math.prod(shape(product)[:-2]), shape(first_input(product))[-1]
+    stacks, keys = math.prod(shape(matmul)[:-2]), shape(first_input(matmul))[-1]
     keeps_stacks = any(known(math.prod(sizes[:n]) == stacks) for n in range(len(unmoved) + 1))
     keeps_keys = order[-1:] == [len(sizes) - 1] and known(sizes[-1] == keys)
     once = not calls(flat(in_order), aten.permute)
@@ -169,7 +169,7 @@ def _head_shape(scores: Scores, keys: Any) -> list[Any]:
 
 
 def _operand(node: Node, keeps_factor: bool) -> tuple[Any, Node]:
-    """A product's operand, as a scalar times the earliest tensor with its elements in order."""
+    """A matmul's operand, as a scalar times the earliest tensor with its elements in order."""
     factor, inner = scaled(exact(node))
     if keeps_factor or not known(value(inner).numel() == value(node).numel()):
         return sympy.S.One, exact(node)
@@ -202,12 +202,12 @@ def match(weights: Node) -> Match | None:
     scores = read_logits(logits)
     safe_weights = made_safe(weights, softmax[0])
     weights = safe_weights or weights
-    keys = shape(scores.product if scores else logits)[-1]
+    keys = shape(scores.matmul if scores else logits)[-1]
     last = _last_use(weights, keys, sinks is not None)
     is_in_order = skip_while(last, lambda n: is_transparent(n) or calls(n, aten.slice)) is weights
     if dropout := read_dropout(last) if is_in_order else None:
         last = _last_use(dropout.result, keys, has_sinks=False)
-    root = _second_product(last, scores, keys)
+    root = _second_matmul(last, scores, keys)
     if root is None or scores is None:
         return None
     over_keys = softmax[1] == [value(logits).ndim - 1] and known(shape(logits)[-1] == keys)
@@ -215,7 +215,7 @@ def match(weights: Node) -> Match | None:
     require(scores.obstacle is None, scores.obstacle or "")
 
     batch, heads, queries, _ = _head_shape(scores, keys)
-    left, right, values = (*scores.product.args[-2:], root.args[1])
+    left, right, values = (*scores.matmul.args[-2:], root.args[1])
     assert isinstance(left, Node) and isinstance(right, Node) and isinstance(values, Node)
     *stacks, rows, head_size = shape(left)
     require(not known(queries == 0), "a tensor is empty")
@@ -241,7 +241,7 @@ def match(weights: Node) -> Match | None:
     scale = _scale(scores.scale * query_factor * key_factor, head_size)
     if scores.factors:
         # The query takes them, so it must have the scores' precision, and float32's range.
-        fits = dtype(scores.product) == dtype(root) != torch.float16
+        fits = dtype(scores.matmul) == dtype(root) != torch.float16
         require(fits, f"its scale is not a constant, and its values are {dtype(root)}")
     require_one_mask(scores.masks, value(root))
     if sinks is not None:
@@ -275,7 +275,7 @@ def match(weights: Node) -> Match | None:
     found = Match(root=root, inputs=inputs, rewrite=rewrite)
     if gradients:
         found.inputs = [*inputs, gradients.output_grad]
-        found.gradients = list(gradients.products.values())
+        found.gradients = list(gradients.matmuls.values())
     _require_private_weights(found, scores)
     if dropout:
         _require_a_private_mask(found, dropout.kept)
@@ -285,7 +285,7 @@ def match(weights: Node) -> Match | None:
 
 def _require_private_weights(found: Match, scores: Scores) -> None:
     interior = found.interior()
-    from_scores, within = descendants([scores.product], interior), {*interior, found.root}
+    from_scores, within = descendants([scores.matmul], interior), {*interior, found.root}
     require_private(from_scores, within, "the scores or the attention weights are")
     saved = (user for node in from_scores for user in node.users if user not in within)
     needed = any(user not in found.gradients and is_tensor(user) for user in saved)
@@ -316,7 +316,7 @@ def _select_heads(edit: Editor, sinks: Node) -> Node:
 
 @rule("attention", Stage.PATTERN, aten.sum)
 def decline_other_softmaxes(total: Node) -> None:
-    """Exponentials of scores that are summed, and that reach a second product in another way."""
+    """Exponentials of scores that are summed, and that reach a second matmul in another way."""
     if not calls(powers := uncast(first_input(total)), aten.exp):
         return
     logits = uncast(first_input(powers))

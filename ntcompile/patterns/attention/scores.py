@@ -1,4 +1,4 @@
-"""Read the scores of a spelled-out attention, from its softmax back to its first product."""
+"""Read the scores of a spelled-out attention, from its softmax back to its first matmul."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from ntcompile.fx.sizes import equal, known, spanning_dims
 from ntcompile.fx.views import flat, is_conversion, is_transparent, uncast, widened
 from ntcompile.ops.attention.masking import NEGLIGIBLE
 
-PRODUCTS = (aten.bmm, aten.mm, aten.baddbmm)
+MATMULS = (aten.bmm, aten.mm, aten.baddbmm)
 
 
 def _reduced(node: Any, reductions: tuple[Any, ...]) -> tuple[Node, list[int]] | None:
@@ -135,9 +135,9 @@ class Bias(NamedTuple):
 
 @dataclasses.dataclass
 class Scores:
-    """`masks(softcap * tanh(scale * factors * product / softcap))`, the innermost mask first."""
+    """`masks(softcap * tanh(scale * factors * matmul / softcap))`, the innermost mask first."""
 
-    product: Node
+    matmul: Node
     scale: Any = sympy.S.One
     factors: list[RunTimeFactor] = dataclasses.field(default_factory=list)
     softcap: float | None = None
@@ -168,7 +168,7 @@ class Scores:
     def times_tensor(self, factor: RunTimeFactor) -> Scores:
         if self.softcap is not None or self.masks:
             self.obstacle = "masked or capped scores are scaled by a negative or dynamic factor"
-        if not (factor.is_one_number or equal(factor.sizes[-1:], shape(self.product)[-1:])):
+        if not (factor.is_one_number or equal(factor.sizes[-1:], shape(self.matmul)[-1:])):
             self.obstacle = "the scores are scaled in another shape"
         self.factors.append(factor)
         return self
@@ -197,7 +197,7 @@ def read_scores(node: Any, steps: int = MAX_DEPTH) -> Scores | None:
         return None
     inner = flat(node)
     scores = _read_step(inner, steps - 2)
-    if scores is None or not known(value(node).numel() == value(scores.product).numel()):
+    if scores is None or not known(value(node).numel() == value(scores.matmul).numel()):
         return None
     scores.shapes += [shape(inner), shape(node)]
     return scores
@@ -210,7 +210,7 @@ def _read_step(node: Node, steps: int) -> Scores | None:
             return None
         scores = Scores(node, sympy.Float(alpha))
         return scores.masked(Bias(widened(first_input(node)), beta), node) if beta else scores
-    if calls(node, *PRODUCTS):
+    if calls(node, *MATMULS):
         return Scores(node)
     if calls(node, aten.tanh) and (capped := read_scores(first_input(node), steps)):
         if capped.masks or capped.softcap:

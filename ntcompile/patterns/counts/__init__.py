@@ -1,1 +1,1 @@
-"""A product whose entries are counted."""
+"""A matmul whose entries are counted."""

@@ -73,24 +73,24 @@ class Flags:
         given: list[Any] = [self.threshold, self.weights and _stored(self.weights)]
         return list(filter(is_tensor, given))
 
-    def require_fit(self, product: Node) -> None:
-        width = shape(product)[-1:]
+    def require_fit(self, matmul: Node) -> None:
+        width = shape(matmul)[-1:]
         if is_tensor(self.threshold):
             *rows, last = shape(self.threshold) or [1]
             fits = known(last == 1) or equal(shape(self.compared)[-1:], width)
             is_row = fits and not spanning_dims(rows)
             require(is_row, "its threshold is not a number, or one for each column")
-            require_supported(product, self.threshold)
+            require_supported(matmul, self.threshold)
         else:
             require(constant(self.threshold) is not None, "its threshold changes from call to call")
         if self.weights is not None:
             require(equal(self.weighted_shape[-1:], width), "its mask is not one of the rows")
             stored = _stored(self.weights)
             require(dtype(stored) in _WEIGHT_DTYPES, f"its rows are weighted in {dtype(stored)}")
-            require_supported(product, stored, floats=False)
+            require_supported(matmul, stored, floats=False)
 
-    def count(self, edit: Editor, product: Node, per: str) -> Count[Node]:
-        rows, width = edit.find_sizes([math.prod(shape(product)[:-1]), shape(product)[-1]])
+    def count(self, edit: Editor, matmul: Node, per: str) -> Count[Node]:
+        rows, width = edit.find_sizes([math.prod(shape(matmul)[:-1]), shape(matmul)[-1]])
         threshold, weights = self.threshold, self.weights
         # A lone number is compared in the type of the tensor.
         if is_tensor(threshold):
@@ -136,7 +136,7 @@ def _weighted(node: Node, inner: Node, weights: Node, steps: int) -> Flags | Non
     return None
 
 
-def _product(node: Node, steps: int) -> Flags | None:
+def _multiplied(node: Node, steps: int) -> Flags | None:
     pairs = itertools.permutations(filter(is_tensor, operands(node)), 2)
     return next(filter(None, (_weighted(node, *pair, steps) for pair in pairs)), None)
 
@@ -181,7 +181,7 @@ def read_flags(node: Node, steps: int = MAX_DEPTH) -> Flags | None:
     if is_cast(node):
         flags = (read_truth if is_bool else read_flags)(first_input(node), steps)
     elif calls(node, aten.mul) or (is_bool and calls(node, aten.logical_and, aten.bitwise_and)):
-        flags = _product(node, steps - 1)
+        flags = _multiplied(node, steps - 1)
     elif calls(node, aten.where):
         flags = _selected(node, steps)
     elif calls(node, aten.sub):

@@ -1,4 +1,4 @@
-"""Read a counted tensor as `relu(a @ b + bias) ** 2 * factor`. All but the product is optional."""
+"""Read a counted tensor as `relu(a @ b + bias) ** 2 * factor`. All but the matmul is optional."""
 
 from __future__ import annotations
 
@@ -55,28 +55,28 @@ def _rectified(node: Node) -> Node | None:
 
 
 def _affine(node: Node) -> Matmul | None:
-    """The product that `node` is, with its bias."""
+    """The matmul that `node` is, with its bias."""
     if matmul := Matmul.of(node):
-        require(not matmul.is_scaled, "the product is scaled")
+        require(not matmul.is_scaled, "the matmul is scaled")
         return matmul
-    for product, bias in either_order(node, aten.add):
-        if (matmul := Matmul.of(_rows(product))) and not matmul.bias and is_tensor(bias):
-            added = "what is added to the product"
-            require(dtype(node) == dtype(product), f"{added} has a wider type")
-            require(equal(shape(node), shape(product)), f"{added} is larger than the product")
+    for term, bias in either_order(node, aten.add):
+        if (matmul := Matmul.of(_rows(term))) and not matmul.bias and is_tensor(bias):
+            added = "what is added to the matmul"
+            require(dtype(node) == dtype(term), f"{added} has a wider type")
+            require(equal(shape(node), shape(term)), f"{added} is larger than the matmul")
             return matmul._replace(bias=bias)
     return None
 
 
-def feeds_only(product: Node, result: Node) -> bool:
-    """Whether nothing but `result` needs the steps from `product` to it."""
+def feeds_only(matmul: Node, result: Node) -> bool:
+    """Whether nothing but `result` needs the steps from `matmul` to it."""
 
     def later_steps(node: Node) -> Iterator[Node]:
         return (
             user for user in node.users if node is not result and not calls(user, aten.sym_size)
         )
 
-    return all(node <= result for node in search([product], later_steps, math.inf))
+    return all(node <= result for node in search([matmul], later_steps, math.inf))
 
 
 def _ungated(y: Node) -> Counted | None:
@@ -89,11 +89,11 @@ def _ungated(y: Node) -> Counted | None:
     return Counted(affine, relu, inner is not None, squared is not None) if affine else None
 
 
-def read_product(y: Node) -> Counted | None:
-    if product := _ungated(y):
-        return product
+def read_counted(y: Node) -> Counted | None:
+    if counted := _ungated(y):
+        return counted
     for gate, factor in either_order(y, aten.mul):
         is_whole = all(is_tensor(n) and equal(shape(n), shape(y)) for n in (gate, factor))
-        if is_whole and (product := _ungated(_exact(gate))) and product.is_rectified:
-            return product._replace(factor=factor)
+        if is_whole and (counted := _ungated(_exact(gate))) and counted.is_rectified:
+            return counted._replace(factor=factor)
     return None

@@ -24,15 +24,15 @@ from ntcompile.fx.sizes import equal, spanning_dims
 from ntcompile.fx.views import exact, nearby_sources, widened
 from ntcompile.ops import MatmulNnz
 from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square
-from ntcompile.patterns.counts.matmul import feeds_only, read_product
+from ntcompile.patterns.counts.matmul import feeds_only, read_counted
 from ntcompile.patterns.counts.total import REDUCTIONS, Total
 
 _MAX_COUNTS = 8
-_TOO_LATE = "its mask, its threshold or its gate is computed from the product, or long after"
+_TOO_LATE = "its mask, its threshold or its gate is computed from the matmul, or long after"
 
 
-def _follows(node: Node, is_product: Callable[[Node], Any]) -> bool:
-    return any(map(is_product, nearby_sources(node, lambda step: value(step).is_floating_point())))
+def _follows(node: Node, is_matmul: Callable[[Node], Any]) -> bool:
+    return any(map(is_matmul, nearby_sources(node, lambda step: value(step).is_floating_point())))
 
 
 def _is_counted(node: Node) -> bool:
@@ -40,14 +40,14 @@ def _is_counted(node: Node) -> bool:
 
 
 def _require_no_other_test(reduction: Node) -> None:
-    def is_product(node: Node) -> bool:
+    def is_matmul(node: Node) -> bool:
         return _is_counted(node) or Matmul.of(node) is not None
 
     source = exact(first_input(reduction))
-    if value(source).is_floating_point() and _follows(source, is_product):
+    if value(source).is_floating_point() and _follows(source, is_matmul):
         return  # It adds up values, and counts nothing.
     tests = (node for node in nearby_sources(source) if dtype(node) == torch.bool)
-    is_near = any(_follows(test, is_product) for test in tests)
+    is_near = any(_follows(test, is_matmul) for test in tests)
     require(not is_near, "its test is more than one comparison and a mask of the rows")
 
 
@@ -57,34 +57,34 @@ def match(reduction: Node) -> Match | None:
         _require_no_other_test(reduction)
         return None
     flags = total.flags
-    if (product := read_product(y := flags.tested)) is None:
+    if (counted := read_counted(y := flags.tested)) is None:
         steps = "a bias, a ReLU, its square and a gate"
-        require(not _follows(y, Matmul.of), f"more than {steps} lies between it and the product")
+        require(not _follows(y, Matmul.of), f"more than {steps} lies between it and the matmul")
         return None
-    matmul, a, b, bias = product.matmul
-    unsquared, factor = product.unsquared, product.factor
-    require(equal(shape(y)[-1:], shape(b)[-1:]), "it counts in another shape than the product's")
+    matmul, a, b, bias = counted.matmul
+    unsquared, factor = counted.unsquared, counted.factor
+    require(equal(shape(y)[-1:], shape(b)[-1:]), "it counts in another shape than the matmul's")
     per = total.counted_per(matmul)
     if bias is not None:
         is_row = not spanning_dims(shape(bias)[:-1])
         is_row = is_row and equal(shape(bias)[-1:], shape(b)[-1:])
-        require(is_row, "what is added to the product is not one row")
+        require(is_row, "what is added to the matmul is not one row")
     require_supported(a, b, y, bias, factor)
     flags.require_fit(matmul)
-    require(dtype(matmul) == dtype(a), "the product has another type than its operands")
-    require(feeds_only(matmul, unsquared), "the product is also used before its activation")
+    require(dtype(matmul) == dtype(a), "the matmul has another type than its operands")
+    require(feeds_only(matmul, unsquared), "the matmul is also used before its activation")
     keep_rounded = unsquared is not y and not feeds_only(unsquared, y)
     late = require_ready([factor, *flags.operands], unsquared, _TOO_LATE)
 
     def rewrite(edit: Editor) -> None:
         early = edit.at(unsquared, late=late)
-        sizes = early.find_sizes([product.matmul.rows, shape(b)[-1]])
+        sizes = early.find_sizes([counted.matmul.rows, shape(b)[-1]])
         added = (Add(early.reshape(widened(bias), sizes[1:])),) if bias else ()
-        squared = (Square(),) if product.is_squared else ()
+        squared = (Square(),) if counted.is_squared else ()
         call = MatmulNnz(
             a=as_rows(early, a),
             b=as_matrix(early, b),
-            epilogue=(*added, Activate("relu")) if product.is_rectified else added,
+            epilogue=(*added, Activate("relu")) if counted.is_rectified else added,
             counts=(flags.count(early, matmul, per),),
             after_rounding=(*squared, Multiply(early.reshape(widened(factor), sizes)))
             if factor
@@ -102,11 +102,11 @@ def match(reduction: Node) -> Match | None:
 
 @rule("further_count", Stage.FUSION, *REDUCTIONS)
 def match_further(reduction: Node) -> Match | None:
-    """Another count of a product that is counted already."""
+    """Another count of a matmul that is counted already."""
     if (total := Total.of(reduction)) is None or not _follows(total.flags.tested, _is_counted):
         return None
     flags, y = total.flags, total.flags.tested
-    call = require(producer(y, MatmulNnz), "the product's first count tests another step of it")
+    call = require(producer(y, MatmulNnz), "the matmul's first count tests another step of it")
     node, per = first_input(y), total.counted_per(y)
     flags.require_fit(y)
     late = require_ready(flags.operands, node, _TOO_LATE)
@@ -114,7 +114,7 @@ def match_further(reduction: Node) -> Match | None:
     def rewrite(edit: Editor) -> None:
         early = edit.at(node, late=late)
         counts = tuple(dict.fromkeys([*call.counts, count := flags.count(early, y, per)]))
-        require(len(counts) <= _MAX_COUNTS, f"the product has {_MAX_COUNTS} counts already")
+        require(len(counts) <= _MAX_COUNTS, f"the matmul has {_MAX_COUNTS} counts already")
         new = early.op(dataclasses.replace(call, counts=counts))
         counted = new[1 + counts.index(count)]
         if count in call.counts:  # The program has two tensors, and may write to one.

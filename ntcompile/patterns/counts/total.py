@@ -77,11 +77,11 @@ class Total(NamedTuple):
     def _kept(self) -> list[int]:
         return [dim for dim in spanning_dims(self.sizes) if dim not in self.dims]
 
-    def counted_per(self, product: Node) -> str:
+    def counted_per(self, matmul: Node) -> str:
         if not (kept := self._kept):
             return "all"
-        same_columns = equal(self.sizes[-1:], shape(product)[-1:])
-        require(same_columns, "it counts in another shape than the product's")
+        same_columns = equal(self.sizes[-1:], shape(matmul)[-1:])
+        require(same_columns, "it counts in another shape than the matmul's")
         if kept == [len(self.sizes) - 1]:
             return "column"
         apart = "it counts the columns of some rows apart from the others'"

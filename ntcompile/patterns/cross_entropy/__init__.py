@@ -1,1 +1,1 @@
-"""A product followed by its cross-entropy, as Dynamo traces them."""
+"""A matmul followed by its cross-entropy, as Dynamo traces them."""

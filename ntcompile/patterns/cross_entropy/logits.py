@@ -1,4 +1,4 @@
-"""Read the logits of a loss back to their product, in Dynamo's graph."""
+"""Read the logits of a loss back to their matmul, in Dynamo's graph."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from ntcompile.patterns.cross_entropy.spellings import input_of, name_of, spells
 
 _ARITHMETIC = (*spellings.TIMES, *spellings.OVER, *spellings.PLUS)
 _KNOWN = (*_ARITHMETIC, *spellings.COPIES, *spellings.TANH, *spellings.LOG_SOFTMAX)
-NOT_A_BIAS = "what is added to its product is not one row, with a number for each class"
-# A product behind many unknown steps is no near miss.
+NOT_A_BIAS = "what is added to its matmul is not one row, with a number for each class"
+# A matmul behind many unknown steps is no near miss.
 _COST_OF_AN_UNKNOWN_STEP = 5
 
 
@@ -31,7 +31,7 @@ _COST_OF_AN_UNKNOWN_STEP = 5
 class Logits:
     """`softcap * tanh(scale * (x @ weight.T + bias))`, or its log-softmax, with its rows moved."""
 
-    # From the product to the logits, each the operand of the next.
+    # From the matmul to the logits, each the operand of the next.
     steps: list[Node]
     x: Node
     weight: Node
@@ -69,7 +69,7 @@ class Logits:
             )
 
 
-def _product(node: Node) -> Logits | None:
+def _matmul(node: Node) -> Logits | None:
     def arguments(*names: str) -> list[Any]:
         return [argument(node, *named) for named in enumerate(names)]
 
@@ -81,11 +81,11 @@ def _product(node: Node) -> Logits | None:
     elif spells(node, *spellings.ADDMM):
         bias, x, weight = arguments("input", "mat1", "mat2")
         is_plain = node.kwargs.get("alpha", 1) == node.kwargs.get("beta", 1) == 1
-        obstacle = None if is_plain and len(node.args) <= 3 else "its product is scaled"
+        obstacle = None if is_plain and len(node.args) <= 3 else "its matmul is scaled"
     elif spells(node, torch.einsum) and len(node.all_input_nodes) == 2:
         # Autograd gives its factors' gradients other strides than a matmul's.
         (x, weight), bias = node.all_input_nodes, None
-        obstacle = "its product is an einsum; write it as a Linear or a matmul"
+        obstacle = "its matmul is an einsum; write it as a Linear or a matmul"
     else:
         return None
     if not (is_tensor(x) and is_tensor(weight) and value(weight).ndim == 2):
@@ -109,7 +109,7 @@ def _compute(logits: Logits, node: Node, source: Node) -> None:
         if not (is_tensor(others[0]) and equal(shape(node), shape(source))):
             logits.obstacle = NOT_A_BIAS
         elif dtype(others[0]) != dtype(source):
-            logits.obstacle = "what is added to its product has another dtype"
+            logits.obstacle = "what is added to its matmul has another dtype"
     else:
         logits.obstacle = f"its logits are more than scaled and capped, by `{name_of(node)}`"
 
@@ -128,13 +128,13 @@ def _take_step(logits: Logits, node: Node) -> None:
     elif spells(node, *spellings.LOG_SOFTMAX) and not logits.has_classes_in(
         argument(node, 1, "dim")
     ):
-        logits.obstacle = "its classes are not the product's columns"
+        logits.obstacle = "its classes are not the matmul's columns"
 
 
 def read_logits(node: Node, budget: int = MAX_DEPTH) -> Logits | None:
     if budget <= 0 or not isinstance(value(node), (torch.Tensor, list, tuple)):
         return None
-    if (logits := _product(node)) is None:
+    if (logits := _matmul(node)) is None:
         is_known = is_move(node) or spells(node, *_KNOWN)
         is_unary = is_known and not spells(node, *_ARITHMETIC)
         budget -= 1 if is_known else _COST_OF_AN_UNKNOWN_STEP

@@ -87,7 +87,7 @@ def _gathered(node: Node, logits: Logits) -> Loss:
         labels, dim, wrap = argument(node, 2, "index"), argument(node, 1, "dim"), None
     else:
         labels, dim, wrap = argument(node, 1, "indices"), argument(node, 2, "dim"), _modulo
-    require(logits.has_classes_in(dim), "its classes are not the product's columns")
+    require(logits.has_classes_in(dim), "its classes are not the matmul's columns")
     sizes = shape(input_of(node))
     sizes[logits.class_dim] = 1
     require(unify(shape(labels), sizes), "it does not gather one class of each row")
@@ -98,7 +98,7 @@ def _gathered(node: Node, logits: Logits) -> Loss:
 def _called(node: Node, logits: Logits) -> Loss:
     given: dict[str, Any] = _DEFAULTS | dict(zip(_DEFAULTS, node.args)) | dict(node.kwargs)
     class_dim = min(1, value(input_of(node)).ndim - 1)
-    require(logits.has_classes_in(class_dim), "its classes are not the product's columns")
+    require(logits.has_classes_in(class_dim), "its classes are not the matmul's columns")
     require(given["weight"] is None, "its classes have weights")
     require(given["size_average"] is given["reduce"] is None, "it has a deprecated argument")
     ignore_index, smoothing = constant(given["ignore_index"]), constant(given["label_smoothing"])
@@ -133,7 +133,7 @@ def read_loss(node: Node) -> Loss | None:
 
 @rule("linear_cross_entropy", Stage.PRESERVE, *NORMALISERS)
 def decline_other_spellings(normaliser: Node) -> None:
-    """Log-probabilities of a product that are picked or summed, and that `read_loss` never sees."""
+    """Log-probabilities of a matmul that are picked or summed, and that `read_loss` never sees."""
     if read_logits(input_of(normaliser)) is None:
         return
     following = list(downstream(normaliser, is_tensor, _NEARBY))

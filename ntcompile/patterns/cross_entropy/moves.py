@@ -75,9 +75,9 @@ def _index(node: Node, index: Any, class_dim: int) -> Move | None:
         part in (..., None) or isinstance(part, slice) or is_integer(part) for part in parts
     ):
         return None
-    spanned = value(input_of(node)).ndim - sum(part not in (..., None) for part in parts)
+    unindexed = value(input_of(node)).ndim - sum(part not in (..., None) for part in parts)
     gap = parts.index(...) if ... in parts else len(parts)
-    parts[gap : gap + 1] = [slice(None)] * spanned
+    parts[gap : gap + 1] = [slice(None)] * unindexed
     place = [place for place, part in enumerate(parts) if part is not None][class_dim]
     if parts[place] != slice(None):
         return None
@@ -86,10 +86,10 @@ def _index(node: Node, index: Any, class_dim: int) -> Move | None:
 
 
 def _narrow(node: Node, class_dim: int) -> Move | None:
-    dim, *span = (argument(node, *named) for named in enumerate(("dim", "start", "length"), 1))
-    if type(dim) is not int or dim % value(node).ndim == class_dim or any(map(is_tensor, span)):
+    dim, *bounds = (argument(node, *named) for named in enumerate(("dim", "start", "length"), 1))
+    if type(dim) is not int or dim % value(node).ndim == class_dim or any(map(is_tensor, bounds)):
         return None
-    return Move(class_dim, lambda edit, x: edit.call(aten.narrow.default, x, dim, *span))
+    return Move(class_dim, lambda edit, x: edit.call(aten.narrow.default, x, dim, *bounds))
 
 
 def read_move(node: Node, class_dim: int) -> Move | None:

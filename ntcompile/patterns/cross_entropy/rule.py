@@ -29,13 +29,13 @@ from ntcompile.patterns.cross_entropy.losses import LOSSES, Loss, read_loss
 
 def _operands(edit: Editor, found: Loss) -> list[Any]:
     """x as a row for each loss, the weight as (N, K), and the bias."""
-    logits, product = found.logits, found.logits.steps[0]
+    logits, matmul = found.logits, found.logits.steps[0]
 
     def as_read(operand: Node, reader: Node) -> Node:
         # The program may write to it before the loss. Inductor drops the copy again.
-        return edit.at(reader).call(aten.to.dtype, operand, dtype(product), False, True)
+        return edit.at(reader).call(aten.to.dtype, operand, dtype(matmul), False, True)
 
-    x, weight = as_read(logits.x, product), as_read(logits.weight, product)
+    x, weight = as_read(logits.x, matmul), as_read(logits.weight, matmul)
     width = edit.size(x, -1)
     # Through rows and back, so that its gradient is dense in its own order, as a matmul's is.
     rows = edit.call(aten.reshape.default, x, [-1, width])
@@ -46,7 +46,7 @@ def _operands(edit: Editor, found: Loss) -> list[Any]:
     if found.rows is not None:
         x = edit.call(operator.getitem, x, found.rows)
         x = edit.expand(x, [*edit.find_sizes(shape(edit.place)), width])
-    bias = logits.bias and as_read(logits.bias, logits.bias_step or product)
+    bias = logits.bias and as_read(logits.bias, logits.bias_step or matmul)
     return [
         edit.call(aten.reshape.default, x, [-1, width]),
         edit.call(aten.t.default, weight) if logits.is_transposed else weight,
@@ -87,8 +87,8 @@ def match(loss: Node) -> Match | None:
     if (found := read_loss(loss)) is None:
         return None
     logits, labels, reduction = found.logits, found.labels, found.reduction
-    product = logits.steps[0]
-    classes = shape(product)[-1]
+    matmul = logits.steps[0]
+    classes = shape(matmul)[-1]
     require(not value(labels).is_floating_point(), "its targets are not class indices")
     require(dtype(labels) == torch.int64 or found.is_negated, f"its labels are {dtype(labels)}")
     if logits.bias is not None:
@@ -99,7 +99,7 @@ def match(loss: Node) -> Match | None:
     require_supported(loss, *logits.steps, *tensors)
     require_supported(loss, labels, floats=False)
     logits.require_private(loss)
-    between = (node for node in loss.graph.nodes if product < node < loss)
+    between = (node for node in loss.graph.nodes if matmul < node < loss)
     require(not any(map(switches_grad_mode, between)), "gradients are off for a part of it")
     trains = value(loss).requires_grad
     # Autograd lays its gradient out by those gaps, which our copy of it does not have.
@@ -124,7 +124,7 @@ def match(loss: Node) -> Match | None:
             ignore_index=ignore_index,
             label_smoothing=found.smoothing,
             summed=reduction != "none",
-            wanted=taken_in_forward(trained, dtype(product), summed=reduction != "none"),
+            wanted=taken_in_forward(trained, dtype(matmul), summed=reduction != "none"),
         )
         result = edit.op(call)[0]
         if reduction == "mean":

@@ -73,9 +73,9 @@ def is_made_of_codes(weight: Node) -> bool:
     return False
 
 
-def is_as_fine(rounding: torch.dtype, product: torch.dtype) -> bool:
-    """Whether to skip that rounding changes less than the product's own rounding does."""
-    return rounding in FLOATS and torch.finfo(rounding).eps <= torch.finfo(product).eps
+def is_as_fine(rounding: torch.dtype, dot_dtype: torch.dtype) -> bool:
+    """Whether to skip that rounding changes less than the matmul's own rounding does."""
+    return rounding in FLOATS and torch.finfo(rounding).eps <= torch.finfo(dot_dtype).eps
 
 
 def _source(node: Node) -> Node:
@@ -84,14 +84,14 @@ def _source(node: Node) -> Node:
     return node
 
 
-def operand_layout(node: Node, product: torch.dtype) -> Layout:
+def operand_layout(node: Node, dot_dtype: torch.dtype) -> Layout:
     """Where a scale or a zero point lies. What the graph computes of it, Inductor still does."""
     if is_move(node) or is_gather(node):
-        return operand_layout(moved_from(node), product).moved(node)
+        return operand_layout(moved_from(node), dot_dtype).moved(node)
     if is_cast(node) and (source := dtype(first_input(node))) in (*FLOATS, *WORD_DTYPES):
         widens = source in WORD_DTYPES and is_index(node)
-        if widens or is_as_fine(dtype(node), product):
-            return operand_layout(first_input(node), product)
+        if widens or is_as_fine(dtype(node), dot_dtype):
+            return operand_layout(first_input(node), dot_dtype)
     is_readable = dtype(node) in (*FLOATS, *WORD_DTYPES, torch.int64)
     require(is_readable, f"a scale or a zero point is {dtype(node)}")
     return Layout.whole(node, generic_shape(node))
@@ -105,7 +105,7 @@ def _stays_in_range(total: Node, data: Node, other: Node) -> bool:
     return all(limits.min <= a + sign * b <= limits.max for a, b in corners)
 
 
-def _step(node: Node, product: torch.dtype) -> tuple[Node, Step] | None:
+def _step(node: Node, dot_dtype: torch.dtype) -> tuple[Node, Step] | None:
     """The operand that holds the codes, and what `node` does to it."""
     operation = _OPERATIONS.get(getattr(node.target, "overloadpacket", None))
     if operation is None or not (pair := operands(node)):
@@ -123,22 +123,22 @@ def _step(node: Node, product: torch.dtype) -> tuple[Node, Step] | None:
             return None
         wraps = f"its zero point is applied in {dtype(node)}, where the result may wrap around"
         require(dtype(node).itemsize >= 4 or _stays_in_range(node, data, other), wraps)
-    return data, Step(operation, operand_layout(other, product).repeated(generic_shape(node)))
+    return data, Step(operation, operand_layout(other, dot_dtype).repeated(generic_shape(node)))
 
 
-def _read(node: Node, product: torch.dtype) -> Formula:
+def _read(node: Node, dot_dtype: torch.dtype) -> Formula:
     if moves_weights(node):
-        return _read(moved_from(node), product).map(lambda layout: layout.moved(node))
+        return _read(moved_from(node), dot_dtype).map(lambda layout: layout.moved(node))
     if value(node).is_floating_point() and is_stored(node):
         require(dtype(node) in (_FLOAT8, *FLOATS), f"its codes are stored as {dtype(node)}")
         return Formula(Layout.whole(node, static_shape(node)))
     if value(node).is_floating_point():
-        require(is_as_fine(dtype(node), product), f"it rounds to {dtype(node)} part of the way")
+        require(is_as_fine(dtype(node), dot_dtype), f"it rounds to {dtype(node)} part of the way")
         if is_cast(node):
-            return _read(first_input(node), product)
-    if (found := _step(node, product)) is None:
+            return _read(first_input(node), dot_dtype)
+    if (found := _step(node, dot_dtype)) is None:
         return Formula(read_codes(node))
-    data = _read(found[0], product).map(lambda layout: layout.repeated(generic_shape(node)))
+    data = _read(found[0], dot_dtype).map(lambda layout: layout.repeated(generic_shape(node)))
     return Formula(data.codes, (*data.steps, found[1]))
 
 

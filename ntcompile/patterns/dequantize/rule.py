@@ -1,6 +1,6 @@
 """x @ dequantised(codes).T, where x may have few rows  ->  x @ ntcompile::dequantize(...).T
 
-The fusion `linear` then takes that weight into the product, and nothing is written out.
+The fusion `linear` then takes that weight into the matmul, and nothing is written out.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from ntcompile.ops.gemm.weights import Weight
 from ntcompile.patterns.dequantize.formula import build_weight, is_made_of_codes, read_formula
 
 
-def _product(
+def _match(
     matmul: Node,
     operands: Callable[[Editor], tuple[Node, Weight[Node]]],
     few_rows_only: bool = True,
@@ -42,7 +42,7 @@ def _product(
     if not runs_on(value(matmul).device):
         return None
     require_no_gradients(matmul)
-    require(all(scale == 1 for scale in matmul.kwargs.values()), "the product is scaled")
+    require(all(scale == 1 for scale in matmul.kwargs.values()), "the matmul is scaled")
     require_supported(*matmul.all_input_nodes, floats=False)
     require_supported(matmul)
 
@@ -83,17 +83,17 @@ def _match_on_the_left(matmul: Node) -> Match | None:
     def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
         return edit.permute(as_matrix(edit, columns), (1, 0)), _weight(edit, matrix, (0, 1))
 
-    return _product(matmul, operands, is_transposed=True)
+    return _match(matmul, operands, is_transposed=True)
 
 
 @rule("dequantize", Stage.PATTERN, *MATMULS)
-def match_formula(matmul: Node) -> Match | None:
-    if (product := Matmul.of(matmul)) is None:
+def match_formula(node: Node) -> Match | None:
+    if (matmul := Matmul.of(node)) is None:
         return None
-    if not _is_quantised(product.matrix):
-        return _match_on_the_left(matmul)
-    return _product(
-        matmul, lambda edit: (as_rows(edit, product.x), _weight(edit, product.matrix, (1, 0)))
+    if not _is_quantised(matmul.matrix):
+        return _match_on_the_left(node)
+    return _match(
+        node, lambda edit: (as_rows(edit, matmul.x), _weight(edit, matmul.matrix, (1, 0)))
     )
 
 
@@ -104,7 +104,7 @@ def match_int8(matmul: Node) -> Match | None:
         scales = edit.reshape(scales, [static_shape(codes)[0], 1])
         return first_input(matmul), Rescaled(Integers(codes, signed=True), "mul", scales, 1, 0)
 
-    return _product(matmul, operands)
+    return _match(matmul, operands)
 
 
 @functools.cache
@@ -146,4 +146,4 @@ def match_int4(matmul: Node) -> Match | None:
         return x, weight
 
     # PyTorch's kernel reads the weight again for every few rows. Writing it out once is faster.
-    return _product(matmul, operands, few_rows_only=False)
+    return _match(matmul, operands, few_rows_only=False)

@@ -1,4 +1,4 @@
-"""Prove that the offsets of a grouped product are the running counts of the sorted ids."""
+"""Prove that the offsets of a grouped matmul are the running counts of the sorted ids."""
 
 from __future__ import annotations
 

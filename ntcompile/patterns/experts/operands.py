@@ -1,4 +1,4 @@
-"""Read the tensors around the experts' products, whatever shapes they are given on the way."""
+"""Read the tensors around the experts' matmuls, whatever shapes they are given on the way."""
 
 from __future__ import annotations
 

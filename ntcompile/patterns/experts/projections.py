@@ -1,4 +1,4 @@
-"""A product of each pair's row and its expert's matrix, with that expert's scale and bias."""
+"""A matmul of each pair's row and its expert's matrix, with that expert's scale and bias."""
 
 from __future__ import annotations
 
@@ -65,9 +65,9 @@ class Reader:
         return flat(inner), limit is not None
 
     def _split(self, node: Node, operator: Any) -> tuple[Node, Node | None]:
-        """The product and the operand, if `node` combines the two by `operator`."""
+        """The matmul and the operand, if `node` combines the two by `operator`."""
         for data, operand in either_order(node, operator):
-            if is_tensor(data) and is_tensor(operand) and _leads_to_a_product(data):
+            if is_tensor(data) and is_tensor(operand) and _leads_to_a_matmul(data):
                 return flat(data), operand
         return node, None
 
@@ -92,7 +92,7 @@ class Reader:
         on_the_left = generic_shape(matmul)[2] == 1 and gather_before(left) is not None
         rows, stack = (right, left) if on_the_left else (left, right)
         gather = gather_before(stack) if 1 in generic_shape(rows)[1:] else None
-        gather = require(gather, "a product is not of single rows")
+        gather = require(gather, "a matmul is not of single rows")
         self.ids = self.ids or argument(gather, 1)[0]
         require(count(self.ids) == self.pairs, "its ids are not one for each routing weight")
         sizes = self.pairs, count(matmul) // self.pairs, generic_shape(left)[2]
@@ -116,9 +116,9 @@ class Reader:
         scaled, bias = self._split(total, aten.add)
         matmul, scale = self._split(scaled, aten.mul)
         if not is_routed_matmul(matmul) or is_grouped_matmul(matmul) != bool(self.sorting):
-            raise Decline(f"an expert's product is followed by {name_of(matmul)}")
+            raise Decline(f"an expert's matmul is followed by {name_of(matmul)}")
         require_supported(matmul, argument(matmul, 0))
-        require(count(matmul) == count(total), "an expert's product is broadcast")
+        require(count(matmul) == count(total), "an expert's matmul is broadcast")
         self.matmuls.append(matmul)
         rows, weight = (self._grouped if self.sorting else self._gathered)(matmul)
         experts = weight.shape[0]
@@ -141,7 +141,7 @@ class Reader:
         return require(found, "a token's experts have different inputs")
 
 
-def _leads_to_a_product(node: Node) -> bool:
+def _leads_to_a_matmul(node: Node) -> bool:
     node = flat(node)
     if calls(node, aten.mul):
         return any(is_routed_matmul(flat(operand)) for operand in node.all_input_nodes)

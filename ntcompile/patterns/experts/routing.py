@@ -50,7 +50,7 @@ def _item(node: Any, index: int, producer: Any) -> Node | None:
 
 
 class Sorting(NamedTuple):
-    """The pairs in the order of their ids, as a grouped product wants them."""
+    """The pairs in the order of their ids, as a grouped matmul wants them."""
 
     sort: Node
 

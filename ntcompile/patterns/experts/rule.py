@@ -1,6 +1,6 @@
-"""sum(share * down[id] @ activation(up[id] @ x) for each of a token's ids)  ->  ntcompile::experts
+"""sum(weight * down[id] @ activation(up[id] @ x) for a token's top-k)  ->  ntcompile::experts
 
-A rule starts at the last product of the experts, finds the weighted sum after it, and reads back
+A rule starts at the last matmul of the experts, finds the weighted sum after it, and reads back
 from there. Gathered weights are worth reading in place even where that sum is none that we know.
 """
 
@@ -55,7 +55,7 @@ def _bias(edit: Editor, stacked: Stacked) -> Any:
 
 
 def _part(reader: Reader, half: Node) -> tuple[Node, Stacked, Digit, int]:
-    """The product that `half` has some columns of, which those are, and the first of them."""
+    """The matmul that `half` has some columns of, which those are, and the first of them."""
     *_, layout = sources(half)
     width = count(layout.base) // reader.pairs
     by_pair = layout.reshaped((reader.pairs, count(half) // reader.pairs))
@@ -133,27 +133,27 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
     require(count(down.rows) == reader.pairs * down.shape[2], "a token's experts share a row")
     parts, build = _first_half(reader, down.rows)
     # An einsum gives a token's row to all of its experts at once.
-    copies = 1 if summed.shares else reader.pairs * parts[0].shape[2] // count(parts[0].rows)
+    copies = 1 if summed.topk_weights else reader.pairs * parts[0].shape[2] // count(parts[0].rows)
     require(copies < SYMBOLIC, "its count of experts for a token is dynamic")
     x, *others = (reader.tokens(part, top_k * copies) for part in parts)
     require(all(same_values(x, other) for other in others), "gate and up have different inputs")
     is_aligned = all(part.shape[:2] == down.shape[::2] for part in parts)
-    require(is_aligned and down.shape[1] == width, "its products differ in their sizes")
-    require(len(set(map(dtype, reader.matmuls))) == 1, "its products differ in dtype")
+    require(is_aligned and down.shape[1] == width, "its matmuls differ in their sizes")
+    require(len(set(map(dtype, reader.matmuls))) == 1, "its matmuls differ in dtype")
     ids, bounds = _bounds(reader, down)
     root = with_rounding(total)
     root = root if dtype(root) in FLOATS else total
-    require_supported(root, x, summed.shares, matmul)
+    require_supported(root, x, summed.topk_weights, matmul)
     require_supported(x, ids, floats=False)
 
     def rewrite(edit: Editor) -> None:
         rows = edit.find_sizes([value(total).numel() // width])
         up, gate_parity = build(edit)
-        shares = summed.shares or edit.full(rows, 1.0, dtype(root), beside=root)
+        topk_weights = summed.topk_weights or edit.full(rows, 1.0, dtype(root), beside=root)
         call = Experts(
             x=_repeated_rows(edit, x, copies, [*rows, parts[0].shape[2]]),
             ids=edit.reshape(ids, [*rows, top_k]),
-            shares=edit.reshape(shares, [*rows, top_k]),
+            topk_weights=edit.reshape(topk_weights, [*rows, top_k]),
             up=up,
             gate_parity=gate_parity,
             down=build_weight(edit, down.weight),
@@ -167,7 +167,7 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
             result = edit.cast(edit.call(aten.add.Tensor, summed.start, result), dtype(root))
         edit.replace(root, result)
 
-    found = Match(root=root, inputs=[x, ids, summed.shares, summed.start], rewrite=rewrite)
+    found = Match(root=root, inputs=[x, ids, summed.topk_weights, summed.start], rewrite=rewrite)
     inside = found.interior()
     results = descendants(reader.matmuls, inside)
     require_private(results - {root}, {root, *inside}, "an expert's result is")
@@ -179,7 +179,7 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
 
 def _match_alone(matmul: Node) -> Match | None:
     try:
-        require(calls(matmul, aten.bmm), "a grouped product copies no weights")
+        require(calls(matmul, aten.bmm), "a grouped matmul copies no weights")
         return _match(matmul, without_a_sum(matmul))
     except Decline:
         return None

@@ -29,12 +29,12 @@ _UNWEIGHTED = "the experts' results are not each scaled by a routing weight and 
 
 
 class WeightedSum(NamedTuple):
-    """`results` has (tokens, top_k, width) elements, and `shares` one for each row of them."""
+    """`results` has (tokens, top_k, width) elements, and `topk_weights` one for each row."""
 
     total: Node
     results: Node
     # None stands for ones.
-    shares: Node | None
+    topk_weights: Node | None
     sizes: tuple[int, int, int]
     sorting: Sorting | None = None
     # What the sum is added to.
@@ -42,11 +42,11 @@ class WeightedSum(NamedTuple):
 
 
 def _factors(terms: Node, sizes: tuple[int, int, int]) -> tuple[Node, Node]:
-    """The results and the shares that `terms` is the product of."""
+    """The results and the topk_weights that are multiplied to give `terms`."""
     for results, factor in either_order(terms, aten.mul):
-        shares = repeating(broadcast_sources(factor, terms), sizes, repeated=2)
-        if shares is not None and count(results) == count(terms):
-            return results, shares
+        topk_weights = repeating(broadcast_sources(factor, terms), sizes, repeated=2)
+        if topk_weights is not None and count(results) == count(terms):
+            return results, topk_weights
     raise Decline(_UNWEIGHTED)
 
 
@@ -55,16 +55,16 @@ def _unsorted(summed: WeightedSum) -> WeightedSum:
     return summed._replace(results=results, sorting=sorting)
 
 
-def _summed_products(total: Node) -> WeightedSum:
+def _summed_terms(total: Node) -> WeightedSum:
     sizes, dims = generic_shape(first_input(total)), reduced_dims(total)
     require(len(dims) == 1, "it sums over more than a token's experts")
     sizes = math.prod(sizes[: dims[0]]), sizes[dims[0]], math.prod(sizes[dims[0] + 1 :])
     terms = flat(first_input(total))
     sorting, terms = Sorting.undone_by(terms) or (None, terms)
-    results, shares = _factors(flat(terms), sizes)
+    results, topk_weights = _factors(flat(terms), sizes)
     if sorting is None:
-        return _unsorted(WeightedSum(total, results, shares, sizes))
-    return WeightedSum(total, results, sorting.before(shares), sizes, sorting)
+        return _unsorted(WeightedSum(total, results, topk_weights, sizes))
+    return WeightedSum(total, results, sorting.before(topk_weights), sizes, sorting)
 
 
 def _contracted(total: Node) -> WeightedSum:
@@ -86,24 +86,24 @@ def _scattered(total: Node, start: Node, index: Node, terms: Node) -> WeightedSu
     tokens, width = generic_shape(total)
     is_whole = generic_shape(terms) == (tokens * top_k, width)
     require(is_whole and count(index) == tokens * top_k, "it adds to only some of the tokens")
-    results, shares = _factors(flat(terms), sizes := (tokens, top_k, width))
+    results, topk_weights = _factors(flat(terms), sizes := (tokens, top_k, width))
     added_to = None if constant(start) == 0 else start
-    return WeightedSum(total, results, sorting.before(shares), sizes, sorting, added_to)
+    return WeightedSum(total, results, sorting.before(topk_weights), sizes, sorting, added_to)
 
 
 def sum_after(matmul: Node) -> WeightedSum | None:
-    """The sum that this product leads to, unless another of the experts comes first."""
+    """The sum that this matmul leads to, unless another of the experts comes first."""
     for node in search(users(matmul), users):
         if is_routed_matmul(node):
             return None
         if added := scattered_sum(node):
             return _scattered(node, *added)
         if calls(node, aten.sum, aten.bmm):
-            return (_contracted if calls(node, aten.bmm) else _summed_products)(node)
+            return (_contracted if calls(node, aten.bmm) else _summed_terms)(node)
     raise Decline(_UNSUMMED)
 
 
 def without_a_sum(matmul: Node) -> WeightedSum:
-    """Each pair as a token of its own, whose result is its row of a gathered product."""
+    """Each pair as a token of its own, whose result is its row of a gathered matmul."""
     pairs, *width = generic_shape(matmul)
     return WeightedSum(matmul, matmul, None, (pairs, 1, math.prod(width)))

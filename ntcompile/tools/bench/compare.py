@@ -105,12 +105,12 @@ def progress(message: str) -> None:
 
 
 def _error(outputs: list[Tensor], eager: list[Tensor], exact: list[Tensor], eps: float) -> float:
-    shares = []
+    ratios = []
     for output, plain, right in zip(outputs, eager, exact, strict=True):
         error = (output - right).abs().max()
         allowed = 2 * (plain - right).abs().max() + eps * right.abs().max()
-        shares.append(error / allowed if error else error)  # A gradient may be all zeros.
-    return float(torch.stack(shares).max())
+        ratios.append(error / allowed if error else error)  # A gradient may be all zeros.
+    return float(torch.stack(ratios).max())
 
 
 def _answer(process: _Process, command: str, everyone: list[_Process]) -> Any:

@@ -31,12 +31,12 @@ def _rerouted(experts: Any, by_token: bool) -> Callable[..., Any]:
     def rerouted(*arguments: Any, **options: Any) -> Any:
         if len(arguments) != 3 or arguments[1].is_floating_point():
             return forward(*arguments, **options)
-        x, ids, shares = arguments
+        x, ids, topk_weights = arguments
         slots = torch.arange(ids.numel(), device=ids.device, dtype=ids.dtype).view_as(ids)
         top_k = ids.shape[-1]
-        fixed_shares = (slots % top_k + 1) / (top_k * (top_k + 1) / 2)
+        fixed_topk_weights = (slots % top_k + 1) / (top_k * (top_k + 1) / 2)
         fixed_ids = slots % (num_experts if by_token else top_k)
-        return forward(x, fixed_ids, fixed_shares.to(shares.dtype), **options)
+        return forward(x, fixed_ids, fixed_topk_weights.to(topk_weights.dtype), **options)
 
     return rerouted
 

@@ -169,8 +169,8 @@ class Prefill(Workload):
         self.prompt = _tokens(model, self.batch, self.length)
         self.extras = {}
         if self.padding:
-            visible = torch.arange(self.length) >= self.padding * torch.arange(self.batch)[:, None]
-            self.extras["attention_mask"] = visible.long().to(model.device)
+            mask = torch.arange(self.length) >= self.padding * torch.arange(self.batch)[:, None]
+            self.extras["attention_mask"] = mask.long().to(model.device)
 
     def arguments(self) -> Arguments:
         return [self.prompt], {"use_cache": self.use_cache, "logits_to_keep": 1, **self.extras}

@@ -33,11 +33,11 @@ def _layer(node: Node) -> int | None:
 
 
 def _count(graph: Graph) -> tuple[int, set[int]]:
-    """Operators that Inductor compiles count once for each run of them between other launches."""
+    """Operators that Inductor compiles count once for each group of them between other launches."""
     launches, layers = 0, set()
     # How many launches that are not Inductor's lie on the longest way to each node.
     depths: dict[Node, int] = {}
-    runs: set[int] = set()
+    groups: set[int] = set()
     for node in graph.nodes:
         runner = runner_of(node, force=True)
         depth = max((depths[earlier] for earlier in node.all_input_nodes), default=0)
@@ -48,8 +48,8 @@ def _count(graph: Graph) -> tuple[int, set[int]]:
         if runner != INDUCTOR:
             launches += _LAUNCHES.get(our_op(node), 1)
         elif depth and is_tensor(node) and value(node).is_floating_point():
-            runs.add(depth)
-    return launches + len(runs), layers
+            groups.add(depth)
+    return launches + len(groups), layers
 
 
 def launches_per_layer(model: Any, tokens: torch.Tensor) -> float | None:

@@ -103,8 +103,8 @@ def check_family(family: str, device: str, generates: bool = False) -> Row:
     """One forward pass or a short text in float32, on a batch whose first row is padded."""
     torch.manual_seed(0)
     tokens = torch.randint(3, VOCABULARY, (2, 16), device=device)
-    visible = (torch.arange(16, device=device) < torch.tensor([[12], [16]], device=device)).long()
-    inputs = {"input_ids": tokens, "attention_mask": visible, "use_cache": False}
+    mask = (torch.arange(16, device=device) < torch.tensor([[12], [16]], device=device)).long()
+    inputs = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
     detail = "its logits are not finite"
     for build in candidates(family):
         try:

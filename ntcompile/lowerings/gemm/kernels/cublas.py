@@ -1,4 +1,4 @@
-"""Products by cuBLAS, each followed by one kernel for all of its epilogue."""
+"""Matmuls by cuBLAS, each followed by one kernel for all of its epilogue."""
 
 from __future__ import annotations
 
@@ -29,18 +29,18 @@ from ntcompile.runtime import DeviceInfo, Kernel, Steps, TorchCall
 Epilogues = tuple[Epilogue[Tensor], ...]
 
 
-def application(config, y, kept, product, inner_product) -> None:
+def application(config, y, kept, sums, inner_sums) -> None:
     load_operands(config.epilogue)
-    inner = None if inner_product is None else f32(inner_product)
-    values = apply_epilogue(config.epilogue, f32(product), inner)
-    store_tile(config, values, product, y, kept)
+    inner = None if inner_sums is None else f32(inner_sums)
+    values = apply_epilogue(config.epilogue, f32(sums), inner)
+    store_tile(config, values, sums, y, kept)
 
 
 KERNEL = Kernel(
     "gemm_epilogue",
     arrange_output,
     application,
-    **dict.fromkeys(("y", "kept", "product", "inner_product"), "m n"),
+    **dict.fromkeys(("y", "kept", "sums", "inner_sums"), "m n"),
 )
 
 
@@ -59,7 +59,7 @@ def _scaled_mm(scale: float, output: Tensor, a: Tensor, b: Tensor) -> None:
 def _multiply(
     output: Tensor, a: Tensor, b: Tensor, epilogue: Epilogues, reason: str
 ) -> tuple[TorchCall, Epilogues]:
-    """The product with any bias that cuBLAS can add, and what is left of the epilogue."""
+    """The matmul with any bias that cuBLAS can add, and what is left of the epilogue."""
     bias: Any = epilogue[0].addend if epilogue and isinstance(epilogue[0], Add) else None
     if isinstance(bias, Tensor) and (bias.shape, bias.dtype) == (b.shape[1:], a.dtype):
         return TorchCall(addmm, (output, a, b, bias), reason), epilogue[1:]
@@ -79,27 +79,27 @@ def _project(
     else:
         matrix = x.new_empty(weight.shape)
         steps.append(dequantize.launch(gpu, weight, matrix))
-    product, epilogue = _multiply(output, x, matrix.T, projection.epilogue, reason)
-    return [*steps, product], epilogue
+    matmul, epilogue = _multiply(output, x, matrix.T, projection.epilogue, reason)
+    return [*steps, matmul], epilogue
 
 
 def _finish_projection(
     gpu: DeviceInfo, y: Tensor, x: Tensor, projection: Projection[Tensor], reason: str
 ) -> Steps:
-    product = y if y.dtype == x.dtype else x.new_empty(y.shape)
-    steps, epilogue = _project(gpu, product, x, projection, reason)
-    inner_product = None
+    sums = y if y.dtype == x.dtype else x.new_empty(y.shape)
+    steps, epilogue = _project(gpu, sums, x, projection, reason)
+    inner_sums = None
     if (inner := projection.inner) is not None:
-        inner_product = x.new_empty(y.shape)
-        inner_steps, left = _project(gpu, inner_product, x, inner, reason)
+        inner_sums = x.new_empty(y.shape)
+        inner_steps, left = _project(gpu, inner_sums, x, inner, reason)
         steps += inner_steps
         rest = Projection(inner.weight, left)
         epilogue = map_operands(epilogue, lambda v: rest if v is inner else v, Projection)
-    if not epilogue and product is y:
+    if not epilogue and sums is y:
         return steps
     binding = Binding()
     config = OutputConfig(**output_tile(gpu, y), epilogue=binding.epilogue(epilogue, y.shape[1]))
-    operands = {"y": y, "product": product, "inner_product": inner_product}
+    operands = {"y": y, "sums": sums, "inner_sums": inner_sums}
     return [*steps, KERNEL(config, binding.tensors, **operands)]
 
 
@@ -127,9 +127,9 @@ def gemm_steps(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor], reaso
 
 def counted_steps(call: MatmulNnz[Tensor], outputs: list[Tensor], reason: str) -> Steps:
     y, binding = outputs[0], Binding()
-    product = y if y.dtype == call.a.dtype else call.a.new_empty(y.shape)
-    step, epilogue = _multiply(product, call.a, call.b, call.epilogue, reason)
+    sums = y if y.dtype == call.a.dtype else call.a.new_empty(y.shape)
+    step, epilogue = _multiply(sums, call.a, call.b, call.epilogue, reason)
     fields = counting_fields(binding, replace(call, epilogue=epilogue), outputs)
     config = OutputConfig(block_m=32, block_n=128, **fields)
     kept = outputs[-1] if call.keep_rounded else None
-    return [step, KERNEL(config, binding.tensors, y=y, kept=kept, product=product)]
+    return [step, KERNEL(config, binding.tensors, y=y, kept=kept, sums=sums)]

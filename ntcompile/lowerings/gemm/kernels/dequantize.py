@@ -1,4 +1,4 @@
-"""Write a weight out as a matrix, for a library's product of many rows."""
+"""Write a weight out as a matrix, for a library's matmul of many rows."""
 
 from __future__ import annotations
 

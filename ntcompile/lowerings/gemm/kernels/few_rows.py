@@ -32,8 +32,8 @@ def _in_chunks(
 ) -> Arranged:
     if config.block_m > 1 and config.chunks == 1:  # wgmma takes only matrices.
         return looped(tiled(matrix, rows, block_k), 1).squeeze(1)
-    runs = matrix.tile((rows, block_k)).ravel()
-    tiles = tiled(runs, config.chunks, rows, block_k)
+    pieces = matrix.tile((rows, block_k)).ravel()
+    tiles = tiled(pieces, config.chunks, rows, block_k)
     if config.block_m == 1:  # Triton deals warps out along the first dimension.
         tiles.dtype = tiles.dtype.permute((1, 0, 2)) if is_weight else tiles.dtype.squeeze(1)
     elif not config.is_batched:

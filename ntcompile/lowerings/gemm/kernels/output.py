@@ -1,4 +1,4 @@
-"""How a tile of a product of many rows is rounded, stored and counted."""
+"""How a tile of a matmul of many rows is rounded, stored and counted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A product with one program for each SM, which fetches its tiles by TMA."""
+"""A matmul with one program for each SM, which fetches its tiles by TMA."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class PersistentConfig(TiledConfig):
     ragged: bool = True
 
 
-def reaches(gpu: DeviceInfo, *matrices: Tensor) -> bool:
+def can_address(gpu: DeviceInfo, *matrices: Tensor) -> bool:
     """Whether the kernel can address each of these row-major matrices."""
     # Triton fails to compile this kernel's reduction of an accumulator in tensor memory.
     return (

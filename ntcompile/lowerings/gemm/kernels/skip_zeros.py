@@ -1,4 +1,4 @@
-"""A product of few rows that reads only the rows of a (K, N) weight whose inputs are not zero.
+"""A matmul of few rows that reads only the rows of a (K, N) weight whose inputs are not zero.
 
 A program lists the nonzero inputs of its split of K, and gathers their rows. A second kernel adds
 the splits' sums, with no atomics, so that runs give the same bits.

@@ -36,7 +36,7 @@ class FewRowsConfig(WeightConfig):
 
     @property
     def is_batched(self) -> bool:
-        """Whether each chunk is a product of its own on the tensor cores."""
+        """Whether each chunk is a matmul of its own on the tensor cores."""
         return self.chunks > 1 and not self.scales_sums
 
     @property

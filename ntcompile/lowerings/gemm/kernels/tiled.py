@@ -1,4 +1,4 @@
-"""A product with a program for each tile, which counts the tile while it is in registers."""
+"""A matmul with a program for each tile, which counts the tile while it is in registers."""
 
 from __future__ import annotations
 

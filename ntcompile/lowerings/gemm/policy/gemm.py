@@ -58,7 +58,7 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
     m, reason = len(call.x), _why_cublas(call)
     first, rest = _prologue_apart(gpu, call, outputs)
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
-        yield Library("Inductor pads a product of many rows whose sizes are odd", None)
+        yield Library("Inductor pads a matmul of many rows whose sizes are odd", None)
     if call.skips_zeros and m <= MAX_SPARSE_ROWS:
         if call.weights[0].operands[0].nbytes < _SPARSE_WEIGHT_BYTES:
             yield Library("a weight this small is read whole as fast", None)

@@ -1,4 +1,4 @@
-"""The candidates for a product with counts."""
+"""The candidates for a matmul with counts."""
 
 from __future__ import annotations
 
@@ -68,8 +68,8 @@ def _persistent_configs(
     gpu: DeviceInfo, call: MatmulNnz[Tensor], y: Tensor, tiles: tiled.TiledConfig
 ) -> Iterator[persistent.PersistentConfig]:
     b_transposed = has_aligned_rows(call.b.T)
-    reachable = persistent.reaches(gpu, call.a, y, call.b.T if b_transposed else call.b)
-    if not (reachable and tiles.block_m == tiles.block_n == 128 and y.itemsize == 2):
+    addressable = persistent.can_address(gpu, call.a, y, call.b.T if b_transposed else call.b)
+    if not (addressable and tiles.block_m == tiles.block_n == 128 and y.itemsize == 2):
         return
     config = persistent.PersistentConfig(
         **vars(tiles), programs=gpu.num_sms, b_transposed=b_transposed
@@ -88,9 +88,9 @@ def _why_cublas(gpu: DeviceInfo, call: MatmulNnz[Tensor], y: Tensor) -> str | No
     if y.numel() * depth < _LARGE_MATMUL:
         return None
     if call.a.itemsize == 4 and not gpu.tf32:
-        return "cuBLAS is faster for a large product in full float32"
+        return "cuBLAS is faster for a large matmul in full float32"
     if any(max(matrix.stride()) * matrix.itemsize % 32 for matrix in (call.a, call.b)):
-        return "cuBLAS is faster for a large product whose rows are no multiple of 32 bytes"
+        return "cuBLAS is faster for a large matmul whose rows are no multiple of 32 bytes"
     return None
 
 
