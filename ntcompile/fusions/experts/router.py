@@ -19,14 +19,15 @@ from ntcompile.fx.nodes import (
     aten,
     calls,
     dtype,
+    is_last_dim,
     item_of,
     operands,
-    reduced_dims,
+    reduces_rows,
     shape,
     value,
 )
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Decline, Match, Stage, require, rule
+from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, users
 from ntcompile.fx.sizes import static
 from ntcompile.fx.views import (
@@ -44,7 +45,7 @@ _MAX_EXPERTS = 1024
 
 def _of_each_row(node: Any, reduction: Any, rows: Node) -> bool:
     """Whether `node` is that reduction of `rows`, and keeps the last dimension."""
-    is_last = calls(node, reduction) and reduced_dims(node) == [value(rows).ndim - 1]
+    is_last = calls(node, reduction) and reduces_rows(node)
     return is_last and argument(node, 2, "keepdim") and same_values(first_input(node), rows)
 
 
@@ -90,10 +91,9 @@ def match(node: Node) -> Match | None:
     ids = skip_while(experts.ids, is_reshape)
     if item_of(ids, None, Route.overload):
         return None
-    if (topk := item_of(ids, 1, aten.topk)) is None:
-        raise Decline("the experts' ids do not come straight from topk")
+    topk = require(item_of(ids, 1, aten.topk), "the experts' ids do not come straight from topk")
     scores, top_k = first_input(topk), argument(topk, 1)
-    is_by_row = argument(topk, 2, "dim", -1) in (-1, value(scores).ndim - 1)
+    is_by_row = is_last_dim(scores, argument(topk, 2, "dim", -1))
     require(is_by_row and argument(topk, 3, "largest", True), "it takes no row's largest scores")
     count = static(shape(scores)[-1])
     is_small = count is not None and count <= _MAX_EXPERTS and isinstance(top_k, int)
@@ -102,9 +102,9 @@ def match(node: Node) -> Match | None:
     logits, before = _before(rounded)
     require_supported(scores, logits)
     chosen = outputs_of(topk).get(0)
-    shares, after = _after(chosen) if chosen else (None, None)
-    if shares and dtype(with_rounding(shares)) in FLOATS:
-        shares = with_rounding(shares)
+    topk_weights, after = _after(chosen) if chosen else (None, None)
+    if topk_weights and dtype(with_rounding(topk_weights)) in FLOATS:
+        topk_weights = with_rounding(topk_weights)
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(topk)
@@ -115,9 +115,9 @@ def match(node: Node) -> Match | None:
             score_dtype=dtype(rounded),
             top_k=top_k,
             after=after,
-            dtype=dtype(shares or scores),
+            dtype=dtype(topk_weights or scores),
         )
-        for old, new in zip((shares, ids), edit.op(call)):
+        for old, new in zip((topk_weights, ids), edit.op(call)):
             if old is not None:
                 edit.replace(old, new)
 
