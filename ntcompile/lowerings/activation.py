@@ -45,6 +45,7 @@ KERNEL = Kernel(
 )
 
 
+# The backward is Inductor's: it runs at memory speed, and a kernel of ours was no faster.
 @lowers(GatedActivation)
 def lower(gpu: DeviceInfo, call: GatedActivation[Tensor], outputs: list[Tensor]) -> Candidates:
     in_memory_order = [tensor.permute(call.order) for tensor in (outputs[0], call.gate, call.up)]

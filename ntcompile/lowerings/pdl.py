@@ -8,6 +8,8 @@ can race with a write:
   fetched lines, and the real loads, which follow the wait, see it.
 - A preloaded weight. Nothing in the graph writes to it, and a kernel that was launched without PDL,
   and so waited for all work before the graph, has already begun. `extern.py` decides this.
+
+Matmuls prefetch no weights into L2. On an H200, that gained at most 0.6% and lost up to 13%.
 """
 
 from __future__ import annotations

@@ -81,6 +81,7 @@ KERNEL = Kernel(
 )
 
 
+# The backward is Inductor's. This kernel could compute it, but gains only about 1 microsecond.
 @lowers(Rope)
 def lower(gpu: DeviceInfo, call: Rope[Tensor], outputs: list[Tensor]) -> Candidates:
     if call.inputs[0].shape[-1] > MAX_WIDTH:

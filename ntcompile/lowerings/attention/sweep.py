@@ -2,6 +2,9 @@
 
 A program holds some positions of one side, and sweeps the other. Full blocks need no masking.
 Partial ones do, as do those on the last edge.
+
+In Triton 3.6, warp specialisation gained about 10% with one tile, but gave NaN with another.
+Overlapping the softmax with the next matmul gained nothing. So the loop does neither.
 """
 
 from __future__ import annotations

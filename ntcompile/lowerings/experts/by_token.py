@@ -126,7 +126,7 @@ def arrange_down(config: DownConfig, tensors: Operands) -> Operands:
 
 
 def apply_down(config, output, hidden, ids, topk_weights) -> None:
-    pdl_begin(config)
+    pdl_begin(config)  # Loading the weights before the wait was no faster.
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     biases = ntl.zeros((1, config.block_n), ntl.float32)
     # One loop with no barrier in it, so that the experts' loads overlap.

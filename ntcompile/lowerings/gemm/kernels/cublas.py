@@ -1,4 +1,7 @@
-"""Matmuls by cuBLAS, each followed by one kernel for all of its epilogue."""
+"""Matmuls by cuBLAS, each followed by one kernel for all of its epilogue.
+
+For many rows, our own matmul with the gate as its epilogue was slower at six of seven shapes.
+"""
 
 from __future__ import annotations
 
