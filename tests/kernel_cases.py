@@ -265,7 +265,7 @@ _CODED = {
     "nibbles_wide": {"columns": (70, 33), "bias": True},
     "words": {"residual": True},
 }
-# More tiles of outputs than any GPU holds programs for.
+# Many more programs than any GPU holds at once.
 _TALL = {
     "nibbles": {"columns": (5501,)},
     "tile_packed_wide": {"columns": (5512, 24), "gate": (), "norm": "sandwich"},
@@ -332,7 +332,7 @@ def dequantize(dtype, kind):
     },
     shared_transposed={"rows": 1, "offset": 0.0, "shared": True, "layout": "transposed"},
     **{
-        f"{n}_rounds": {**_CODED[n], **o, "rows": 1, "codes": n, "width": 1920}
+        f"{n}_tall": {**_CODED[n], **o, "rows": 1, "codes": n, "width": 1920}
         for n, o in _TALL.items()
     },
     nibbles_70={**_CODED["nibbles"], "rows": 70, "codes": "nibbles"},
@@ -445,7 +445,7 @@ def experts(
     return Experts(
         x=randn(tokens, width, dtype=dtype),
         ids=torch.randint(low, high, (tokens, top_k), device=DEVICE) * spread,
-        shares=randn(tokens, top_k),
+        topk_weights=randn(tokens, top_k),
         up=up.then(Multiply(gate.then(Activate("silu")))) if gated else up.then(RELU),
         gate_parity=gate_parity,
         down=weight(width, inner),
@@ -479,7 +479,9 @@ def routed_experts(dtype, tokens, step=0.5, codes=None, **options):
     logits = (randn(tokens, 6) / step).round().to(dtype) * step
     choice = Route(logits=logits, score_dtype=dtype, top_k=3, dtype=torch.float32, **options)
     chosen = experts(dtype, tokens, residual=True, codes=codes)
-    return RoutedExperts(route=choice, experts=dataclasses.replace(chosen, ids=None, shares=None))
+    return RoutedExperts(
+        route=choice, experts=dataclasses.replace(chosen, ids=None, topk_weights=None)
+    )
 
 
 def make_mask(kind, queries, keys, dtype):
