@@ -27,7 +27,8 @@ def are_ready() -> bool:
 
 
 def submit(job: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    cache_dir(), settle_triton_cache()  # Each sets its variable.
+    cache_dir()  # It sets its variable too.
+    settle_triton_cache()
     return AsyncCompile.process_pool().submit(_run, dict(os.environ), job, arguments)
 
 

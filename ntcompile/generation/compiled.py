@@ -88,10 +88,13 @@ class CompiledStep:
         self._copy = dynamo.with_its_own_cache(self.function)
         self._traced: Callable[..., Any] | None = None
 
+    def load(self, *arguments: Any) -> Bound | None:
+        """The graph that an earlier process saved for these arguments, if there is one."""
+        return self._saved.bind(dict(zip(self._parameters, arguments)))
+
     def bind(self, *arguments: Any) -> Bound | Tensor:
         """Under a stance that bypasses the backend, the step runs, and this is its result."""
-        call = dict(zip(self._parameters, arguments, strict=True))
-        if (bound := self._saved.bind(call)) is not None:
+        if (bound := self.load(*arguments)) is not None:
             return bound
         with showing(f"tracing {self.description}"), seldom_collected():
             if (result := self._trace(arguments)) is not None:
@@ -99,7 +102,7 @@ class CompiledStep:
         bound = vars(_handed_over).pop("bound")
         if (reader := vars(_handed_over).pop("reader", None)) is not None:
             with self._saving():
-                self._saved.save(bound, reader, call)
+                self._saved.save(bound, reader, dict(zip(self._parameters, arguments)))
         return bound
 
     @contextlib.contextmanager

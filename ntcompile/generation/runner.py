@@ -126,6 +126,10 @@ class Runner:
         self._bind(self._padding(kind))
         is_new = prefill.graph not in self._checked.values()
         self._checked[state, kind] = prefill.graph
+        # Loading is quick, and now it delays no request but the first.
+        other = self._padding(ROWS if kind == ONE_ROW else ONE_ROW)
+        if is_new and self._compiled(other).load(*self._arguments(other)):
+            self._checked[state, other.kind] = prefill.graph
         return is_new
 
     def model_identity(self) -> Hashable:
@@ -256,13 +260,17 @@ class Runner:
     def _lacks_one_row_graph(self) -> bool:
         return not any(kind == ONE_ROW for _, kind in self._checked)
 
+    def _arguments(self, call: _Call) -> tuple[Any, ...]:
+        return self._model(), self.interface, self.pools.layers, call.tensors()[0]
+
+    def _compiled(self, call: _Call) -> CompiledStep:
+        model_type = self._model().__class__
+        return _compiled(call.kind, model_type, self.interface, self.backend, self.device)
+
     def _bind(self, call: _Call) -> Bound | Tensor:
-        model: Any = self._model()
-        arguments = model, self.interface, self.pools.layers, call.tensors()[0]
         if self.is_eager:
-            return _step(*arguments)
-        step = _compiled(call.kind, model.__class__, self.interface, self.backend, self.device)
-        bound = step.bind(*arguments)
+            return _step(*self._arguments(call))
+        bound = self._compiled(call).bind(*self._arguments(call))
         if isinstance(bound, Bound):
             self._bound[call.kind] = bound, (bound.graph, bound.addresses(self.device))
         return bound
