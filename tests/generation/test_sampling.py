@@ -38,7 +38,7 @@ def draws(logits, samplings):
     tables.reserve(len(requests) + 1, 1)
     tables._write_settings(requests), tables._write_marks(requests)
     rows = torch.arange(1, len(requests) + 1, device=DEVICE)
-    tables.sample(logits.expand(len(rows), -1), rows)
+    tables.sampling(logits.expand(len(rows), -1), rows).run_on(logits.device)
     return tables.state[rows, RECENT + len(PROMPT) % RING]
 
 
