@@ -120,4 +120,4 @@ def test_caches_that_are_views_of_a_pool(shared):
 def test_a_fusion_can_be_disabled():
     options = {"ntops.disable": ["cache_write", "rope"]}
     compiled = check(decode_step, *decode_inputs(), declined="ntops.disable", options=options)
-    assert launches(compiled) == {"block_mask": 1, "attention": 1, "rms_norm": 2}
+    assert launches(compiled) == {"block_mask": 1, "attention": 1, "norm": 2}

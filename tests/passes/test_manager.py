@@ -215,6 +215,6 @@ def test_descent_still_decomposes_the_matmuls_that_we_leave():
         inputs = torch.empty(1, 8, device="meta"), torch.empty(8, 4, device="meta")
     graph = make_fx(torch.mm, tracing_mode="fake")(*inputs).graph
     (matmul,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
-    descent.match(matmul).rewrite(edit := Editor(matmul))
+    descent.match.match(matmul).rewrite(edit := Editor(matmul))
     edit.commit()
     assert [node.name for node in graph.nodes][-3:] == ["mul_tensor", "sum_dim_int_list", "output"]

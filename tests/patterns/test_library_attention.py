@@ -83,7 +83,7 @@ def test_the_arguments_of_the_gpus_kernels_are_read(kernel, arguments, upper):
         tensors = [torch.empty(2, 4, 16, 16, dtype=torch.half, device=DEVICE) for _ in range(4)]
     graph = make_fx(attend, tracing_mode="fake")(*tensors).graph
     erase_unused(graph)
-    found = library.match(*graph.find_nodes(op="call_function", target=kernel.default))
+    found = library.match.match(*graph.find_nodes(op="call_function", target=kernel.default))
     found.rewrite(edit := Editor(found.root))
     edit.commit()
     (node,) = graph.find_nodes(op="call_function", target=Attention.overload)
