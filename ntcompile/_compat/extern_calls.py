@@ -55,8 +55,9 @@ def is_never_written(operand: Any) -> bool:
 
 def layout_of(operand: Any) -> tuple[Any, ...]:
     """An emitted operand's sizes, strides, offset and dtype."""
-    layout = operand.get_layout()
-    return tuple(layout.size), tuple(layout.stride), layout.offset, operand.get_dtype()
+    layout, simplify = operand.get_layout(), V.graph.sizevars.simplify  # Equal symbols become one.
+    sizes, strides = (tuple(map(simplify, part)) for part in (layout.size, layout.stride))
+    return sizes, strides, simplify(layout.offset), operand.get_dtype()
 
 
 def size_hints() -> dict[str, list[int]]:
