@@ -360,14 +360,14 @@ def gemm(
         first = first.then(Multiply(projection(columns[0]).then(*gate)))
     if residual:
         first = first.then(Multiply(0.5), Add(randn(rows, columns[0], dtype=dtype)))
-    row = randn(width, dtype=dtype)
+    norm_bias, stream = randn(width, dtype=dtype), randn(rows, width, dtype=dtype)
+    before = Norm(weight=randn(width, dtype=dtype), eps=0.1, dtype=dtype)
     own = Norm(weight=randn(width, dtype=dtype), eps=1e-3, offset=offset, dtype=dtype)
     prologue = Prologue(norm=own, is_shared=shared)
     if norm == "layer":
-        prologue = with_norm(prologue, bias=row, centred=True)
+        prologue = with_norm(prologue, bias=norm_bias, centred=True)
     if norm == "sandwich":
-        before = Norm(weight=row, eps=0.1, dtype=dtype)
-        prologue = Prologue(norm=own, first=before, residual=randn(rows, width, dtype=dtype))
+        prologue = Prologue(norm=own, first=before, residual=stream)
     return Gemm(
         x=laid_out(layout, rows, width, dtype=dtype),
         prologue=None if offset is None else prologue,

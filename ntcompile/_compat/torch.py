@@ -21,10 +21,6 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
-# Many tensors in one launch.
-zero_all = torch._foreach_zero_
-
-
 def settle_triton_cache() -> None:
     """Inductor moves Triton's cache like this, but only once it has a kernel of its own."""
     device = current_device() if torch.cuda.is_initialized() else 0

@@ -264,7 +264,7 @@ class Runner:
         return self._model(), self.interface, self.pools.layers, call.tensors()[0]
 
     def _compiled(self, call: _Call) -> CompiledStep:
-        model_type = self._model().__class__
+        model_type: Any = self._model().__class__
         return _compiled(call.kind, model_type, self.interface, self.backend, self.device)
 
     def _bind(self, call: _Call) -> Bound | Tensor:

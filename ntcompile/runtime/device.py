@@ -34,6 +34,11 @@ class DeviceInfo:
         return self.arch >= 89 and not self.interpreted
 
     @property
+    def has_float64_mma(self) -> bool:
+        """Tensor cores that are as fast in float64 as the other cores are in float32."""
+        return self.arch in (80, 90)
+
+    @property
     def has_pdl(self) -> bool:
         """Programmatic dependent launch."""
         return self.arch >= 90 and not self.interpreted

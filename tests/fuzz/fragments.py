@@ -616,6 +616,30 @@ def _cached(w, k, v, at, heads):
     return caches
 
 
+def _paged(w, k, v, at, heads):
+    """As `_cached`, in pools of pages."""
+    size = w.pick(1, 2, 4)
+    listed = f"-(-T // {size})"
+    table = w.input("table", f"(arange(B * {listed}).flip(0) + 1).view(B, -1)")
+    slots = w.let(f"{table}[:, {at} // {size}] * {size} + {at} % {size}")
+    places = w.let(f"arange({table}.shape[1] * {size})")
+    write = w.pick(
+        f"{{0}}[{slots} // {size}, {slots} % {size}] = {{1}}.transpose(1, 2)",
+        f"{{0}}.flatten(0, 1)[{slots}] = {{1}}.transpose(1, 2)",
+        f"{{0}}.flatten(0, 1).index_copy_(0, {slots}.flatten(), "
+        "{1}.transpose(1, 2).flatten(0, 1))",
+    )
+    read = w.pick(
+        f"{{0}}[{table}].flatten(1, 2)",
+        f"{{0}}[{table}[:, {places} // {size}], {places} % {size}]",
+        f"{{0}}.flatten(0, 1)[{table}[:, {places} // {size}] * {size} + {places} % {size}]",
+    )
+    pools = [w.tensor("pool", f"B * {listed} + 1, {size}, {heads}, E") for _ in "kv"]
+    for pool, new in zip(pools, (k, v)):
+        w.do(write.format(pool, new))
+    return [w.let(f"{read.format(pool)}.transpose(1, 2)") for pool in pools]
+
+
 def cached_attention(w):
     grouped = w.chance(0.5)
     heads = "H // 2" if grouped else "H"
@@ -633,7 +657,7 @@ def cached_attention(w):
     if w.chance(0.4):
         q, k = map(_rotation(w, w.pick("S", "B, 1, S")), (q, k))
     at = _position(w)
-    keys, values = _cached(w, k, v, at, heads)
+    keys, values = (_paged if w.chance(0.25) else _cached)(w, k, v, at, heads)
     visible = w.let(f"arange({keys}.shape[2]) <= {at}[:, None]") if w.chance(0.75) else None
     return _attend(w, q, keys, values, grouped, visible)
 

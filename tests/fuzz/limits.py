@@ -1,4 +1,4 @@
-"""Where eager is not the only right answer: the limits in docs/usage.md, and SDPA's definition.
+"""Where eager is not the only right answer: the limits in docs/numerics.md, and SDPA's definition.
 
 A limit takes the program and what was fused in it. It yields functions that, like
 `Reference.accepts`, say which elements of a result are right.

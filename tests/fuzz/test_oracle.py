@@ -101,7 +101,7 @@ def test_eager_passes(judge):
 
 def test_an_error_of_a_twentieth_is_noticed_in_random_programs():
     noticed = []
-    for seed in range(30):
+    for seed in range(200):
         reference = Reference(program := generate(seed))
         for label, eager in reference.eager.items():
             is_result = "input" not in label and eager.is_floating_point()
@@ -110,7 +110,7 @@ def test_an_error_of_a_twentieth_is_noticed_in_random_programs():
                 found = differences(run, reference)
                 noticed.append(any("values" in d.kind and not d.limit for d in found))
     # Eager itself is rarely so far off, as where its terms cancel.
-    assert len(noticed) > 50 and sum(noticed) >= 0.98 * len(noticed)
+    assert len(noticed) > 400 and sum(noticed) >= 0.98 * len(noticed)
 
 
 @pytest.mark.parametrize("label", [OUTPUT, GRADIENT])

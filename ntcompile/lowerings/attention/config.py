@@ -29,6 +29,8 @@ class AttentionConfig(Config):
     tf32: bool
     # With nothing added to them, scores stay unscaled, and the exponential applies the scale.
     unscaled: bool = False
+    # Scores are summed in float64. A chain in float32 errs more than cuBLAS does for few queries.
+    exact_scores: bool = False
     largest_block: int = TILE
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:

@@ -59,6 +59,7 @@ def lower_few_queries(
         block_m=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
         block_n=tile,
         unscaled=stays_unscaled(call, call.keep_statistics),
+        exact_scores=call.key.itemsize == 4 and not gpu.tf32 and gpu.has_float64_mma,
         num_stages=num_stages,
         programs_per_sm=4 if has_room or keys >= _LONG_CACHE else 2,
         pdl=pdl,

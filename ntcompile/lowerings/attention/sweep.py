@@ -16,7 +16,7 @@ import ninetoothed.language as ntl
 from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.grid import load_block
 from ntcompile.lowerings.attention.masking import apply_mask
-from ntcompile.ops.arithmetic import Tile, dot, tanh
+from ntcompile.ops.arithmetic import Tile, dot, f32, tanh
 from ntcompile.ops.attention.masking import FULL, PARTIAL, TILE
 
 
@@ -103,7 +103,10 @@ def _block_at(
 
 
 def _scores(config: AttentionConfig, held: Tile, other: Tile, scale: Tile, softcap: Tile) -> Tile:
-    scores = dot(held, ntl.trans(other), None, config.tf32)
+    if config.exact_scores:
+        scores = f32(ntl.dot(held.to(ntl.float64), ntl.trans(other).to(ntl.float64)))
+    else:
+        scores = dot(held, ntl.trans(other), None, config.tf32)
     if softcap is not None:
         return softcap * tanh(scores * (scale / softcap))
     return scores if config.unscaled else scores * scale

@@ -16,7 +16,7 @@ import torch
 from ntcompile.dependencies import require_module
 from ntcompile.errors import UsageError
 from ntcompile.tables import format_table
-from ntcompile.tools.bench.compare import Case, Result, compare
+from ntcompile.tools.bench.compare import Case, Result, compare, progress
 from ntcompile.tools.bench.serving import ServingCase, compare_engines
 
 _COLOURS = {"eager": "#b8b8b8", "fastest peer": "#5b7fa6", "ntops": "#e07b22"}
@@ -49,6 +49,9 @@ def run_and_report(cases: Sequence[Case | ServingCase], arguments: argparse.Name
     jobs = compare_engines([case for case in cases if isinstance(case, ServingCase)])
     for batch in itertools.chain(steps, jobs):
         results += batch
+        for result in batch:
+            if result.milliseconds:
+                progress(f"{result.case}, {result.contender}: {result.milliseconds:.4g} ms")
         if arguments.json is not None:  # After each batch, so that an interrupted run keeps those.
             arguments.json.write_text(as_json(results))
     print(as_table(results))
