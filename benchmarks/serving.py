@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from selection import run
-from shapes import A3B, GPT_OSS, LARGE, MEDIUM, SMALL, WINDOWED, Model
+from shapes import A3B, GPT_OSS, HYBRID, LARGE, MEDIUM, SMALL, WINDOWED, Model
 
 from ntcompile.tools.bench.jobs import Job
 from ntcompile.tools.bench.serving import ServingCase
@@ -34,6 +34,7 @@ JOBS = {
     Model(A3B): [ONE],
     Model(GPT_OSS, "eager", layers=4): [Job.uniform(1, 8, 256)],
     Model(WINDOWED): [Job.uniform(1, 512, 256)],
+    Model(HYBRID): [ONE, Job.uniform(8, 128, 128)],
 }
 
 
@@ -41,7 +42,8 @@ def cases() -> Iterator[ServingCase]:
     for model, jobs in JOBS.items():
         for job in jobs:
             name = ", ".join(filter(None, (model.name, model.quantized, job.name)))
-            yield ServingCase(name, model, job, can_be_saved=model.quantized is None)
+            # vLLM loads Qwen3.5 only with its vision tower.
+            yield ServingCase(name, model, job, model.quantized is None and model.name != HYBRID)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,9 @@ _SHAPES = {
     "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, False),
     "Mixtral-8x7B": ("mixtral", 4096, 14336, 32, 32, 8, 32000, False),
     "gpt-oss-20b": ("gpt_oss", 2880, 2880, 24, 64, 8, 201088, False),
+    "Qwen3.5-2B": ("qwen3_5_text", 2048, 6144, 24, 8, 2, 248320, True),
 }
-SMALL, MEDIUM, LARGE, WINDOWED, GPT2, A3B, MIXTRAL, GPT_OSS = _SHAPES
+SMALL, MEDIUM, LARGE, WINDOWED, GPT2, A3B, MIXTRAL, GPT_OSS, HYBRID = _SHAPES
 _OTHER_FIELDS = {
     WINDOWED: {"head_dim": 256, "sliding_window": 512},
     GPT2: {"max_position_embeddings": 2048},
@@ -41,6 +42,7 @@ _OTHER_FIELDS = {
         "norm_topk_prob": True,
     },
     GPT_OSS: {"num_local_experts": 32, "max_position_embeddings": 1 << 17},
+    HYBRID: {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
 }
 
 

@@ -44,6 +44,31 @@ _EXTRAS = {
         "qk_nope_head_dim": 16,
         "v_head_dim": 8,
     },
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 16,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 100.0,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [2, 1, 1],
+        },
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "nemotron_h": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["mamba", "mlp", "attention"],
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+    },
     "gpt_oss": {**_EXPERTS, "head_dim": 16, "sliding_window": 6},
 }
 
@@ -58,6 +83,40 @@ def tiny_model(family, attention="sdpa", dtype=torch.float32, **overrides):
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return randomised(model, dtype)
+
+
+IMAGE, _PATCH = 127, 4
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": _PATCH}
+_CLIP = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 2 * _PATCH}
+_QWEN = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "temporal_patch_size": 1}
+# Each makes four tokens of an image: the family of its text, its tower, and its other settings.
+VISION = {
+    "llava": ("llama", _CLIP, {"image_seq_length": 4, "vision_feature_layer": -1}),
+    "gemma3": ("gemma3_text", _CLIP, {"mm_tokens_per_image": 4}),
+    "qwen3_5": ("qwen3_5_text", _QWEN, {"video_token_id": 126, "vision_start_token_id": 125}),
+}
+
+
+def tiny_vision_model(family):
+    text, tower, settings = VISION[family]
+    text = {"model_type": text} | SIZES | _EXTRAS.get(text, {})
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text, vision_config=tower, image_token_id=IMAGE, **settings
+    )
+    return randomised(transformers.AutoModelForImageTextToText.from_config(config))
+
+
+def as_processed(family, ids):
+    """What the family's processor gives, with an image for each row that has its tokens."""
+    is_image = ids == IMAGE
+    types = {"gemma3": "token_type_ids", "qwen3_5": "mm_token_type_ids"}
+    inputs = {types[family]: is_image.long()} if family in types else {}
+    if count := int(is_image.any(1).sum()):
+        inputs["pixel_values"] = torch.randn(count, 3, 2 * _PATCH, 2 * _PATCH).to(DEVICE)
+    if count and family == "qwen3_5":
+        inputs["pixel_values"] = torch.randn(16 * count, 3 * _PATCH**2).to(DEVICE)
+        inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * count, device=DEVICE)
+    return inputs
 
 
 def tokens(batch, length):

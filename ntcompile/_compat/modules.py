@@ -11,8 +11,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-# The attributes that every module has for PyTorch's own use.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+# Where transformers notes the positions of its last call. A step that is given them ignores it.
+LEFTOVER = "rope_deltas"
+# With that, the attributes that every module has for PyTorch's own use.
+_BOOKKEEPING = frozenset([LEFTOVER, *vars(nn.Module())]) - {"training"}
 
 # A tensor's count of updates in place.
 version_of = operator.attrgetter("_version")

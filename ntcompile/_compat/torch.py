@@ -15,6 +15,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, triton_cache_dir
 # The only way to write to TORCH_TRACE.
 from torch._logging import trace_structured
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
 
 # The public forms of these two cost more than a launch. A build without CUDA has neither.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)

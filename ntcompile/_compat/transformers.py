@@ -11,6 +11,8 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from ntcompile._compat.modules import LEFTOVER
+
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 # The cache's name among the arguments and the results of `generate`.
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
@@ -53,6 +55,29 @@ def has_its_own_steps(model: Any) -> bool:
     """Whether a part of the loop is overridden. transformers' own models may prepare inputs."""
     source = getattr(model.prepare_inputs_for_generation, "__module__", None) or ""
     return not source.startswith("transformers.") or any(_overrides(model, n) for n in _LOOP)
+
+
+def prefill(model: Any, ids: Any, config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """The first step of transformers' loop."""
+    return model._prefill(ids, config, dict(model_kwargs))
+
+
+def next_inputs(model: Any, ids: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The model's inputs in that loop's second step."""
+    later = model._update_model_kwargs_for_generation({}, dict(model_kwargs))
+    return model.prepare_inputs_for_generation(ids, next_sequence_length=1, **later)
+
+
+def loosen_leftovers(model: Any) -> None:
+    """Preparing a call leaves its rows' `rope_deltas` on a model, which hands them back unread."""
+    for holder in (model, model.base_model):
+        if isinstance(deltas := vars(holder).get(LEFTOVER), torch.Tensor):
+            torch._dynamo.maybe_mark_dynamic(deltas, 0)
+
+
+def has_position_axes(model: Any) -> bool:
+    """Whether transformers gives it positions as [axes, rows, tokens]."""
+    return _overrides(model, "_prepare_position_ids_for_generation")
 
 
 def pad_token(config: Any) -> Any:

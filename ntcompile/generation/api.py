@@ -70,12 +70,11 @@ def _loop_for(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loop
     call = calls.prepare(served.model, calls.by_name(args, kwargs))
     engine = served.engine(call.config.compile_config)
     loop = Loop(served, engine, call)
-    longest = max(loop.requests, key=lambda request: request.prompt_length)
-    if not engine.call(lambda: engine.fits(longest, longest.prompt_length)):
-        raise ValueError(
-            f"the cache for a prompt of {longest.prompt_length:,} tokens does not fit in memory"
-        )
+    longest, length = loop.longest
+    if not engine.call(lambda: engine.fits(longest, length)):
+        raise ValueError(f"the cache for a text of {length:,} tokens does not fit in memory")
     served.compile(engine, len(loop.requests))
+    loop.read_media()
     return loop
 
 

@@ -38,6 +38,9 @@ class Batch(NamedTuple):
     length: Tensor
     # The tokens whose logits are wanted, in a step of one row.
     outputs: Tensor | None = None
+    # Where each row's states are kept, and whether they hold any earlier tokens.
+    rows: Tensor | None = None
+    has_past: bool = True
 
 
 class Decode(NamedTuple):
@@ -59,7 +62,7 @@ class Decode(NamedTuple):
             reads = table[rows, indices.minimum(last)].where(indices <= last, EMPTY_SLOT)
             groups.append(Access(writable(table[rows, last]), reads, reads[:, None] != EMPTY_SLOT))
         positions = last + self.state[rows, POSITION_SHIFT]
-        return Batch(token.maximum(~token), positions, groups, last[0, 0])
+        return Batch(token.maximum(~token), positions, groups, last[0, 0], rows=self.rows)
 
 
 class Prefill(NamedTuple):
@@ -68,6 +71,9 @@ class Prefill(NamedTuple):
     queries: Tensor
     keys: list[Tensor]
     outputs: Tensor
+    # As in `Batch`. With states, the chunk is one text's, and has no padding.
+    rows: Tensor | None = None
+    has_past: bool = True
 
     def batch(self, windows: Sequence[int | None]) -> Batch:
         columns, groups = self.queries.T[:, None], []
@@ -77,7 +83,8 @@ class Prefill(NamedTuple):
             is_own = (places >= first[..., None]) & (places <= last[..., None])
             groups.append(Access(writable(slots), keys[None], is_own & (keys != EMPTY_SLOT)))
         tokens, positions = columns[_TOKEN].long(), columns[_POSITION].long()
-        return Batch(tokens, positions, groups, columns[_INDEX, 0, 0].long(), self.outputs)
+        length = columns[_INDEX, 0, 0].long()
+        return Batch(tokens, positions, groups, length, self.outputs, self.rows, self.has_past)
 
 
 def pack(

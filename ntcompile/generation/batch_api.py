@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
-from ntcompile.generation.adapters import calls
+from ntcompile.generation.adapters import calls, media
 from ntcompile.generation.adapters.loop import Loop
 from ntcompile.generation.adapters.models import Served, unwrapped
 from ntcompile.generation.adapters.processors import read_sampling
@@ -141,6 +141,7 @@ class _Planner:
             job.name, job.prompt[:1], rest | dict.fromkeys(_LENGTHS) | {"max_new_tokens": 1}
         )
         call = calls.prepare(self.served.model, trial.arguments(self.served.device))
+        require_support(not media.inputs_of(self.served, call), "it has inputs other than tokens")
         sampling = read_sampling(call.processors, call.config.do_sample)
         template = None if sampling is None or call.other_criteria else (sampling, call.ends)
         self._templates.append((rest, template))
@@ -157,6 +158,7 @@ class _Planner:
         if (template := self._template(job)) is None:
             call = calls.prepare(served.model, job.arguments(served.device))
             job.loop = Loop(served, self.engine, call)
+            require_support(not job.loop.media, "it has inputs other than tokens")
             (job.request,) = job.loop.requests
         else:
             require_support(

@@ -10,15 +10,16 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ntcompile.generation.cache.pages import Pages
+from ntcompile.generation.cache.pools import Cached, past_of
 from ntcompile.generation.cache.spec import pages_for
 from ntcompile.generation.compiled import Backend
 from ntcompile.generation.request import Request
 from ntcompile.generation.runner import ONE_ROW, ROWS, Interface, Launched, Runner
 from ntcompile.generation.scheduler import CacheFull, Limits, Scheduler
 from ntcompile.generation.turns import Turns
+from ntcompile.lowerings.arranging import power_of_two
 
 # A prefix is kept between calls only with a checksum of the weights, which takes as long as a
 # decode step. A shorter prompt is read again in not much more.
@@ -40,6 +41,7 @@ class Engine(Turns):
         super().__init__()
         self._model, self.interface, self.device = weakref.ref(model), interface, device
         self.backend, self.max_cached_tokens = backend, max_cached_tokens
+        self.has_states = bool(interface.cache.states)
         self.requests: dict[Request, None] = {}
         self.limits = _FULL_LIMITS
         self._weights: Hashable = None
@@ -57,12 +59,13 @@ class Engine(Turns):
 
     def add(self, requests: Sequence[Request]) -> None:
         salt = uuid.uuid4().bytes
-        if any(len(r.tokens) >= _LONG_PROMPT and not r.past_length for r in requests):
+        is_long = any(len(r.tokens) >= _LONG_PROMPT and not r.past_length for r in requests)
+        if is_long and not self.has_states:
             if (weights := self.runner.model_identity()) != self._weights:
                 self._weights, self._salt = weights, salt
             salt = self._salt
         for request in requests:
-            request.salt = salt
+            request.salt, request.is_isolated = salt, self.has_states
             self.requests[request] = None
             self.scheduler.add(request)
 
@@ -71,14 +74,19 @@ class Engine(Turns):
         if tokens:
             request.ends = ()
         request.tokens[keep:], request.max_length = tokens, max_length
-        request.cached = min(request.cached, keep, len(request.tokens) - 1)
+        valid = min(keep, len(request.tokens) - 1)
+        if self.has_states and request.cached > valid:  # It must read its text again.
+            self.scheduler.remove(request)
+        request.cached = min(request.cached, valid)
         request.in_flight = request.listed_pages = 0
         request.revision += 1
         request.update()
         self.scheduler.add(request)
 
-    def read_cache(self, request: Request, start: int, stop: int) -> list[list[Tensor]] | None:
+    def read_cache(self, request: Request, start: int, stop: int) -> Cached | None:
         """None if those tokens are not cached. They then are once the request has finished."""
+        if (start, stop) == (0, request.past_length):
+            return past_of(request)
         if request.row is not None and request.cached >= stop:
             return self.runner.pools.read(request, start, stop)
         request.ends = ()
@@ -130,7 +138,11 @@ class Engine(Turns):
             fixed = (pages_for(tokens) + 1) * sum(self.interface.cache.page_bytes)
             self._budget = functools.cache(lambda: fixed)
         pages = Pages(self.interface.cache, self._budget)
-        self.scheduler = Scheduler(pages, self.limits, self.interface.is_packed)
+        limits = self.limits
+        if self.has_states:
+            most = self.runner.pools.affordable_bytes() // self.interface.cache.state_bytes
+            limits = limits._replace(rows=min(limits.rows, power_of_two(most // 2 + 1)))
+        self.scheduler = Scheduler(pages, limits, self.interface.is_packed)
         for request in self.requests:
             request.evict()
             request.update()

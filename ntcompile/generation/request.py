@@ -41,6 +41,7 @@ class Request:
     hidden: np.ndarray | None = None
     # Keys and values of the first `past_length` tokens, for each layer: [heads, tokens, size].
     past: Sequence[tuple[Tensor, Tensor]] = ()
+    past_states: Sequence[Tensor] = ()
     past_length: int = 0
     max_chunk: int = sys.maxsize
     # Whether `logits` receives those from which the last token was chosen.

@@ -24,7 +24,7 @@ from ntcompile.generation.compiled import Backend, CompiledStep
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
 from ntcompile.generation.request import Request
 from ntcompile.generation.scheduler import Step
-from ntcompile.generation.tables import RECENT, RING, Tables, staged
+from ntcompile.generation.tables import RECENT, RING, Tables, staged, upload
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.ops import Checksum
 
@@ -48,12 +48,16 @@ class Interface(Hashable, Protocol):
     def is_packed(self) -> bool:
         """Whether a step may hold texts of different lengths."""
 
-    def forward(self, model: Any, pools: list[list[Tensor]], batch: Batch) -> Tensor:
+    def forward(
+        self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch
+    ) -> Tensor:
         """Cache the batch's tokens, and give a row of logits for each output."""
 
 
-def _step(model: Any, interface: Interface, pools: Any, inputs: Decode | Prefill) -> Tensor:
-    return interface.forward(model, pools, inputs.batch(interface.cache.windows))
+def _step(
+    model: Any, interface: Interface, pools: Any, states: Any, inputs: Decode | Prefill
+) -> Tensor:
+    return interface.forward(model, pools, states, inputs.batch(interface.cache.windows))
 
 
 @functools.lru_cache(maxsize=64)
@@ -100,6 +104,8 @@ class Runner:
         self._model, self.interface = weakref.ref(model), interface
         self.device, self.backend, self.is_eager = device, backend, backend is None
         self.windows = interface.cache.windows
+        # A recurrent layer reads a prompt in a Python loop, so each length would be a graph.
+        self.reads_in_eager = bool(interface.cache.states)
         self.pools = Pools(interface.cache, device)
         self.tables = Tables(len(self.windows), interface.vocabulary, device)
         self.graphs = Graphs(device)
@@ -116,20 +122,21 @@ class Runner:
         self._bound.clear()
 
     def check(self, kind: str, state: Hashable) -> bool:
-        """Compile now, while a request can still be handed over. Tells whether prefill is new."""
+        """Compile now, while a request can still be handed over. Tells whether the code is new."""
         self.forget_model()
         if self.is_eager or (state, kind) in self._checked:
             return False
         self.tables.build_kernels(self.interface.logits_dtype)
-        if not isinstance(prefill := self._bind(self._padding(PREFILL)), Bound):
+        first = self._bind(self._padding(kind if self.reads_in_eager else PREFILL))
+        if not isinstance(first, Bound):
             return False
         self._bind(self._padding(kind))
-        is_new = prefill.graph not in self._checked.values()
-        self._checked[state, kind] = prefill.graph
+        is_new = first.graph not in self._checked.values()
+        self._checked[state, kind] = first.graph
         # Loading is quick, and now it delays no request but the first.
         other = self._padding(ROWS if kind == ONE_ROW else ONE_ROW)
         if is_new and self._compiled(other).load(*self._arguments(other)):
-            self._checked[state, other.kind] = prefill.graph
+            self._checked[state, other.kind] = first.graph
         return is_new
 
     def model_identity(self) -> Hashable:
@@ -186,7 +193,7 @@ class Runner:
         if capacities != self.pools.capacities:
             self._forget_addresses()
             self.pools.grow(capacities)
-        if self.tables.reserve(rows, length):
+        if self.tables.reserve(rows, length) | self.pools.reserve_states(rows):
             self._forget_addresses()
 
     def _forget_addresses(self) -> None:
@@ -219,7 +226,12 @@ class Runner:
         queries, keys = pack(step.chunks, self.windows)
         tokens = token_bucket(max(len(queries), least))
         widths = [key_bucket(len(part) + tokens - len(queries)) for part in keys]
-        if not self.interface.is_packed:  # The model takes a key's place for its position.
+        of_states: tuple[Any, ...] = ()
+        if self.reads_in_eager:  # Padding would enter the states.
+            ((request, start, _),) = step.chunks
+            tokens, widths = len(queries), list(map(len, keys))
+            of_states = upload(np.array([request.row]), self.device), start > 0
+        elif not self.interface.is_packed:  # The model takes a key's place for its position.
             tokens = min(tokens, self.interface.max_length - len(keys[0]) + len(queries))
             widths = [min(widths[0], self.interface.max_length)]
         outputs = row_bucket(max(len(step.sampled), 2))
@@ -231,7 +243,7 @@ class Runner:
 
         def tensors() -> tuple[Prefill, Tensor]:
             queries, ends, rows, *keys = map(_first, buffers, sizes)
-            return Prefill(queries, keys, ends), rows
+            return Prefill(queries, keys, ends, *of_states), rows
 
         return _Call(PREFILL, sizes, tensors)
 
@@ -261,14 +273,20 @@ class Runner:
         return not any(kind == ONE_ROW for _, kind in self._checked)
 
     def _arguments(self, call: _Call) -> tuple[Any, ...]:
-        return self._model(), self.interface, self.pools.layers, call.tensors()[0]
+        return (
+            self._model(),
+            self.interface,
+            self.pools.layers,
+            self.pools.states,
+            call.tensors()[0],
+        )
 
     def _compiled(self, call: _Call) -> CompiledStep:
         model_type: Any = self._model().__class__
         return _compiled(call.kind, model_type, self.interface, self.backend, self.device)
 
     def _bind(self, call: _Call) -> Bound | Tensor:
-        if self.is_eager:
+        if self.is_eager or (self.reads_in_eager and call.kind == PREFILL):
             return _step(*self._arguments(call))
         bound = self._compiled(call).bind(*self._arguments(call))
         if isinstance(bound, Bound):

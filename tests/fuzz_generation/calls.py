@@ -229,7 +229,8 @@ def static_cache(call, draw, family):
 @feature
 def chunked(call, draw, family):
     # transformers chunks as it reads the whole only if the mask applies the window.
-    if family.is_served and "position_ids" not in call.settings:
+    is_plain = "position_ids" not in call.settings and (call.mask.all() or not family.has_states)
+    if family.is_served and is_plain:
         call.settings["prefill_chunk_size"] = draw.choice((1, 4, 7))
 
 

@@ -28,6 +28,7 @@ class Family:
     is_served: bool = True
     has_learned_positions: bool = False
     takes_positions: bool = True
+    has_states: bool = False
 
     def build(self, attention):
         settings = {"max_position_embeddings": POSITIONS, **self.settings}
@@ -44,6 +45,9 @@ FAMILIES = {
     "learned_positions": Family("gpt2", is_llama_like=False, has_learned_positions=True),
     "alibi": Family("bloom", {}, False, ("eager",), True, True, takes_positions=False),
     "positions_from_the_cache": Family("bart", _BART, False, ("sdpa",), True, True, False),
+    "delta_rule": Family("qwen3_5_text", is_llama_like=False, has_states=True),
+    "convolution": Family("lfm2", is_llama_like=False, has_states=True),
+    "mamba": Family("nemotron_h", is_llama_like=False, has_states=True),
     "bidirectional": Family("gemma3_text", {"use_bidirectional_attention": True}, is_served=False),
     "window_of_the_cache": Family("llama", {"sliding_window": 9}, is_served=False),
 }

@@ -46,9 +46,15 @@ def led_along(tokens, generate):
 def _assert_same_cache(ours, theirs, mask):
     assert type(ours) is type(theirs) and len(ours.layers) == len(theirs.layers)
     for index, (mine, other) in enumerate(zip(ours.layers, theirs.layers)):
+        assert type(mine) is type(other)
+        for name in ("conv_states", "recurrent_states", "has_previous_state"):
+            found, expected = (getattr(layer, name, None) for layer in (mine, other))
+            assert_close(found, expected, atol=TOLERANCE, rtol=TOLERANCE)
+        if not hasattr(other, "get_seq_length"):
+            continue
         length = int(other.get_seq_length())
-        assert type(mine) is type(other) and int(mine.get_seq_length()) == length
-        if not length:
+        assert int(mine.get_seq_length()) == length
+        if not length or not hasattr(other, "keys"):
             continue
         visible = torch.nn.functional.pad(mask, (0, length - mask.shape[1]), value=1).bool()
         for found, expected in ((mine.keys, other.keys), (mine.values, other.values)):

@@ -89,7 +89,10 @@ def _require_known_arguments(model: Any, kwargs: dict[str, Any]) -> None:
         if value is not None and name not in _KNOWN and not any(hasattr(c, name) for c in configs)
     }
     compat.reject_mistyped(model, unknown)
-    require_support(not unknown, f"it passes the model {', '.join(unknown)}")
+    # `media` decides on the other inputs, once transformers has prepared them.
+    inputs = unknown and inspect.signature(model.forward).parameters.keys() - {"inputs_embeds"}
+    others = [name for name in unknown if name not in inputs]
+    require_support(not others, f"it passes the model {', '.join(others)}")
     for name in ("assistant_model", "custom_generate", "synced_gpus"):
         require_support(kwargs.get(name) in (None, False), f"it has `{name}`")
     require_support(not setting(model, kwargs, "token_healing"), "it asks for token healing")
@@ -132,6 +135,7 @@ def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
     # Held back, so that it has seen nothing if the call is handed over.
     streamer = kwargs.pop("streamer", None)
     call: Call = GenerationMixin.generate(model, **kwargs | {"custom_generate": _capture})
+    compat.loosen_leftovers(model)
     config, call.streamer = call.config, streamer
     call.owns_cache = any(kwargs.get(name) is not None for name in _CACHES)
 

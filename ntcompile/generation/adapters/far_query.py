@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
 from transformers.cache_utils import StaticLayer
 
 from ntcompile._compat.modules import WatchedTensor
@@ -70,7 +69,12 @@ class FarQuery:
     def _logits(self, states: dict[Any, list[Tensor]], mask: Any, length: Any = None) -> Tensor:
         length = self.distances[0].clone() if length is None else length
         layers = self.interface.cache.layers
-        cache = Cache(layers=[_FilledLayer(states[kv], bool(kv.window), length) for kv in layers])
+        filled = [_FilledLayer(states[kv], bool(kv.window), length) for kv in layers]
+        zeros = [
+            torch.zeros(1, *shape, dtype=dtype, device=self.device)
+            for shape, dtype in self.interface.cache.states
+        ]
+        cache = self.interface.cache_of(filled, zeros, length)
         token = torch.ones(1, 1, dtype=torch.int64, device=self.device)
         return self.interface.logits(self.model, token, token, mask, cache)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers import Cache
 from transformers.cache_utils import StaticLayer
 
 from ntcompile._compat.dynamo import check
+from ntcompile._compat.recurrent import Slots, StateLayer
 from ntcompile.generation.batch import Access, Batch
 from ntcompile.generation.cache.spec import EMPTY_SLOT, CacheSpec
 
@@ -53,6 +55,25 @@ class CausalLM:
     mask_dtype: torch.dtype = torch.bool
     # Where the groups of layers are several, the model takes a mask for each type of layer.
     layer_types: tuple[tuple[str, int], ...] = ()
+    # The layers of the model's cache that hold no keys, by their places. They share out the states.
+    state_layers: tuple[tuple[int, Slots], ...] = ()
+
+    def share_out(self, states: Sequence[Any]) -> list[tuple[int, Slots, Sequence[Any]]]:
+        shares, start = [], 0
+        for place, slots in self.state_layers:
+            shares.append((place, slots, states[start : start + len(slots.names)]))
+            start += len(slots.names)
+        return shares
+
+    def states_in(self, cache: Any) -> list[Tensor]:
+        return [s for place, slots in self.state_layers for s in slots.read(cache.layers[place])]
+
+    def cache_of(self, attention: Sequence[Any], states: Sequence[Tensor], length: Tensor) -> Cache:
+        """The model's cache, given its attention layers."""
+        layers = list(attention)
+        for place, slots, own in self.share_out(states):
+            layers.insert(place, StateLayer(slots, own, length))
+        return Cache(layers=layers)
 
     def masks(self, visible: list[Tensor]) -> Any:
         """The model's `attention_mask`, given each group's as [rows, tokens, keys]."""
@@ -70,19 +91,30 @@ class CausalLM:
             inputs["position_ids"] = positions
         return model(**inputs, use_cache=True, return_dict=True).logits
 
-    def forward(self, model: Any, pools: list[list[Tensor]], batch: Batch) -> Tensor:
+    def forward(
+        self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch
+    ) -> Tensor:
         groups, layers = self.cache.groups, []
         for pair, group in zip(pools, groups):
             for pool in pair:
                 check(pool.shape[0] == pools[groups.index(group)][0].shape[0])
             layers.append(_PagedLayer(pair, batch.groups[group], batch.length))
-        if self.is_packed:
+        # A recurrent layer finds a prompt's hidden tokens only in a mask of two dimensions.
+        if self.is_packed and not (states and batch.outputs is not None):
             mask = self.masks([access.mask for access in batch.groups])
         else:
             mask = batch.groups[0].reads != EMPTY_SLOT
-        inputs = model, batch.tokens, batch.positions, mask, Cache(layers=layers)
+        for pool in states:
+            check(pool.shape[0] == states[0].shape[0])
+        earlier = [pool[batch.rows] for pool in states if batch.has_past]
+        cache = self.cache_of(layers, earlier, batch.length)
+        inputs = model, batch.tokens, batch.positions, mask, cache
         if batch.outputs is None:
-            return self.logits(*inputs)[:, 0]
-        if self.takes_logits_to_keep:
-            return self.logits(*inputs, logits_to_keep=batch.outputs)[0]
-        return self.logits(*inputs)[0, batch.outputs]
+            logits = self.logits(*inputs)[:, 0]
+        elif self.takes_logits_to_keep:
+            logits = self.logits(*inputs, logits_to_keep=batch.outputs)[0]
+        else:
+            logits = self.logits(*inputs)[0, batch.outputs]
+        for pool, state in zip(states, self.states_in(cache)):
+            pool[batch.rows] = state
+        return logits

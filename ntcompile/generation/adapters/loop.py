@@ -15,13 +15,15 @@ from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ntcompile._compat import transformers as compat
-from ntcompile.generation.adapters import caches
+from ntcompile._compat.torch import tree_map
+from ntcompile.generation.adapters import caches, media
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.prompts import require_known_tokens
 from ntcompile.generation.adapters.rows import requests_of
 from ntcompile.generation.adapters.state import Watch
 from ntcompile.generation.engine import Engine
+from ntcompile.generation.request import Request
 
 
 def _is_users(callback: Any) -> bool:
@@ -53,7 +55,13 @@ class Loop:
         wanted = ("scores", "logits") if config.return_dict_in_generate else ()
         self.kept: dict[str, Any] = {n: () for n in wanted if getattr(config, f"output_{n}")}
         self.prompt = call.prompt.cpu().numpy()
-        self.requests = requests_of(served, call, self.prompt, needs_logits=bool(self.kept))
+        self._may_change_model = any(
+            map(_is_users, (*call.processors, *self.criteria, call.streamer))
+        )
+        # Steps that ran ahead of a change could not be taken out of a state.
+        needs_logits = bool(self.kept) or (self._may_change_model and engine.has_states)
+        self.media = media.inputs_of(served, call)
+        self.requests = requests_of(served, call, self.prompt, needs_logits, bool(self.media))
         self.host_chooses = self.requests[0].keeps_logits
         self.is_watched = self.host_chooses or bool(self.criteria) or call.streamer is not None
         self.limit = call.max_length - self.prompt.shape[1]
@@ -63,21 +71,41 @@ class Loop:
         self._active = frozenset(self.requests)
         self._text = call.prompt
         self._watch: Watch | None = None
-        self._may_change_model = any(
-            map(_is_users, (*call.processors, *self.criteria, call.streamer))
-        )
         self._last_command: Any = None
         for request in self.requests:
             if self.is_watched or call.wants_cache:
                 request.revisable_from = 0 if call.wants_cache else request.prompt_length
 
+    @property
+    def longest(self) -> tuple[Request, int]:
+        """The request with the longest prompt, and how many tokens it will surely cache."""
+        request = max(self.requests, key=lambda request: request.prompt_length)
+        least = request.sampling.min_length if self.ends else request.prompt_length + self.limit
+        return request, max(request.prompt_length, 0 if self.is_watched else least - 1)
+
+    def read_media(self) -> None:
+        """Nothing is drawn or shown yet, so the call can still be handed over."""
+        if self.media:
+            logits, cache = media.read_prompt(self.served, self.call, self.media)
+            for row, request in enumerate(self.requests):
+                padding = self.prompt.shape[1] - request.prompt_length
+                caches.give_past(request, cache, self.served.interface, row, padding)
+                request.logits = logits[row]
+
+    @torch.no_grad()
     def start(self) -> None:
         """The caller then adds `requests` to the engine."""
         if self._may_change_model:
             self._watch = Watch(self.served.model)
         if self.call.streamer is not None:
             self.call.streamer.put(self.call.prompt.cpu())
-            self._notice_change()
+            if self._notice_change() and self.media:
+                self.served.state = Watch(self.served.model)
+                self.read_media()
+        if self.media:  # If the host chooses, it does so later, as it does after every step.
+            first = [0] * len(self.requests) if self.host_chooses else self._choose()
+            for request, token in zip(self.requests, first):
+                request.append(token)
 
     @property
     def is_done(self) -> bool:
@@ -198,7 +226,7 @@ class Loop:
             )
             length = request.prompt_length + len(new)
             self._post(engine.revise, request, request.prompt_length + alike, new[alike:], length)
-            spans.append((request, request.past_length, length - 1))
+            spans.append((request, 0 if self.media else request.past_length, length - 1))
         rows: dict[Any, Any] = {}
         while spans:
             found = engine.call(lambda spans=spans: [engine.read_cache(*span) for span in spans])  # type: ignore[misc]
@@ -209,8 +237,9 @@ class Loop:
                 if spans[0][0].error is not None:
                     raise spans[0][0].error
         engine.join_streams()
-        layers = [[list(map(self._own, pair)) for pair in rows.pop(r)] for r in self.requests]
-        caches.extend(self.call.cache, layers, self.prompt.shape[1] + len(self.columns) - 1 - known)
+        cached = [tree_map(self._own, rows.pop(request)) for request in self.requests]
+        count = self.prompt.shape[1] + len(self.columns) - 1 - known
+        caches.extend(self.call.cache, self.served.interface, cached, count)
 
     def result(self) -> Any:
         call = self.call

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ntcompile._compat.artifacts import hardware
 from ntcompile._compat.guards import NotPortable
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation.adapters.interface import CausalLM
-from ntcompile.generation.adapters.probe import probe, step_inputs
+from ntcompile.generation.adapters.probe import holds, probe, step_inputs
 from ntcompile.generation.adapters.state import ModelState, PortableState
 from ntcompile.generation.compiled import Backend
 from ntcompile.generation.engine import Engine
@@ -89,6 +89,8 @@ class _Finding:
     """How a model is served in one state, or why it is not."""
 
     result: CausalLM | str
+    # The answers of `Served.holds`.
+    facts: dict[Hashable, bool] = dataclasses.field(default_factory=dict)
 
 
 class _Memory:
@@ -170,6 +172,12 @@ class Served:
                 self._finding.result = str(reason)
             raise
         self._memory.compiles_in_a_row = self._memory.compiles_in_a_row + 1 if is_new else 0
+
+    def holds(self, key: Hashable, test: Callable[[], bool]) -> bool:
+        """Whether the model passes a test, which is run once for its present state."""
+        if key not in self._finding.facts:
+            self._finding.facts[key] = holds(test)
+        return self._finding.facts[key]
 
     def require_usual_steps(self, length: int) -> None:
         """Some models prepare their steps differently once a text is `length` tokens long."""

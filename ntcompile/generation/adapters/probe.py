@@ -16,13 +16,14 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ntcompile._compat import transformers as compat
+from ntcompile._compat.recurrent import Slots, holds_no_keys
 from ntcompile.errors import Unsupported, require_support
-from ntcompile.generation.adapters.caches import require_plain_cache, window_of
+from ntcompile.generation.adapters.caches import attention_layers, require_plain_cache, window_of
 from ntcompile.generation.adapters.far_query import FarQuery, errors_of, is_same
 from ntcompile.generation.adapters.interface import CausalLM
 from ntcompile.generation.adapters.prompts import request_for
 from ntcompile.generation.adapters.state import Watch
-from ntcompile.generation.cache.spec import CacheSpec, Heads, PagedKV
+from ntcompile.generation.cache.spec import CacheSpec, Heads, PagedKV, State
 from ntcompile.generation.engine import Engine
 from ntcompile.generation.portable import digest
 
@@ -73,6 +74,7 @@ class _Probe:
 
         cache = DynamicCache(config=model.config)
         require_plain_cache(cache)
+        require_support(attention_layers(cache) or not cache.layers, "it has no attention layer")
         steps = [(_PROMPT, _PROMPT), *((end + 1, 1) for end in range(_PROMPT, _LENGTH))]
         self.expected = torch.stack(
             [self._their_step(self.ids, *s, cache)[:, -1] for s in steps], 1
@@ -83,20 +85,28 @@ class _Probe:
     def _their_step(self, ids: Tensor, end: int, count: int, cache: Any) -> Tensor:
         parts = (tensor[:, :end] for tensor in (ids, self.mask, self.positions))
         inputs = step_inputs(self.model, *parts, count, cache)  # type: ignore[call-arg, arg-type]
+        inputs.pop("logits_to_keep", None)
         return self.model(**inputs, return_dict=True).logits
 
     def _in_one_pass(self, ids: Tensor) -> Tensor:
         return self._their_step(ids, _LENGTH, _LENGTH, DynamicCache(config=self.model.config))
 
     def _interface_of(self, cache: Any) -> CausalLM:
-        layers = [layer for layer in cache.layers if layer.is_initialized]
+        recurrent = {i: Slots.of(x) for i, x in enumerate(cache.layers) if holds_no_keys(x)}
+        attention = attention_layers(cache)
+        layers = [layer for layer in attention if layer.is_initialized]
+        states = [s for place, slots in recurrent.items() for s in slots.read(cache.layers[place])]
         tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
-        is_usual = bool(layers) and layers == cache.layers[: len(layers)]
+        is_usual = bool(layers) and layers == attention[: len(layers)]
+        is_usual &= all(len(state) == len(self.ids) for state in states)
         is_usual &= all(tensor.ndim == 4 and len(tensor) == len(self.ids) for tensor in tensors)
         is_usual &= all(layer.get_seq_length() == _LENGTH for layer in layers)
         require_support(is_usual, "the model fills its cache in its own way")
         heads = [Heads(tensor.shape[1], tensor.shape[3], tensor.dtype) for tensor in tensors]
-        spec = CacheSpec(tuple(map(PagedKV, heads[::2], heads[1::2], map(window_of, layers))))
+        spec = CacheSpec(
+            tuple(map(PagedKV, heads[::2], heads[1::2], map(window_of, layers))),
+            tuple(State(tuple(state.shape[1:]), state.dtype) for state in states),
+        )
         config = self.model.config.get_text_config(decoder=True)
         types = dict(zip(config.layer_types, spec.groups)) if len(spec.windows) > 1 else {}
         parameters = inspect.signature(self.model.forward).parameters
@@ -112,6 +122,7 @@ class _Probe:
             max_length=compat.position_limit(self.model),
             mask_dtype=torch.bool if is_sdpa else self.model.dtype,
             layer_types=tuple(types.items()),
+            state_layers=tuple(recurrent.items()),
         )
 
     def require_independent_tokens(self) -> None:
@@ -155,7 +166,7 @@ class _Probe:
         return bool(errors.amin(1).max() <= self.tolerance)
 
 
-def _holds(test: Any, *arguments: Any) -> bool:
+def holds(test: Any, *arguments: Any) -> bool:
     """A model that cannot take what a test gives it may raise anything."""
     try:
         return test(*arguments)
@@ -170,20 +181,27 @@ def _holds(test: Any, *arguments: Any) -> bool:
 def probe(model: Any, device: torch.device) -> CausalLM:
     devices = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices, enabled=any(m.training for m in model.modules())):
-        trial = _Probe(model, device)
-        trial.require_independent_tokens()
+        try:
+            trial = _Probe(model, device)
+            trial.require_independent_tokens()
+        except (Unsupported, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # If the request would fail too, transformers will say so.
+            raise Unsupported(f"the model fails on a padded batch: {error!r}") from error
     far = FarQuery(model, trial.interface, device)
     packed = dataclasses.replace(far.interface, is_packed=True)
-    if _holds(far.takes_our_masks) and _holds(trial.agrees, packed):
+    can_pack = not (packed.state_layers and any(packed.cache.windows))
+    if can_pack and holds(far.takes_our_masks) and holds(trial.agrees, packed):
         return packed
 
     spec, limit = packed.cache, packed.max_length
-    if (windows := list(filter(None, spec.windows))) and not _holds(far.applies_its_windows):
+    if (windows := list(filter(None, spec.windows))) and not holds(far.applies_its_windows):
         limit = min(limit, *windows)
         require_support(limit > _LENGTH, "its cache has a sliding window, and its mask has none")
-    unwindowed = CacheSpec(tuple(dataclasses.replace(kv, window=None) for kv in spec.layers))
+    layers = tuple(dataclasses.replace(kv, window=None) for kv in spec.layers)
+    unwindowed = CacheSpec(layers, spec.states)
     aligned = dataclasses.replace(
         trial.interface, cache=unwindowed, max_length=limit, layer_types=()
     )
-    require_support(_holds(trial.agrees, aligned), "the model gives other logits on a paged cache")
+    require_support(holds(trial.agrees, aligned), "the model gives other logits on a paged cache")
     return aligned

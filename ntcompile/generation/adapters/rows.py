@@ -18,8 +18,15 @@ from ntcompile.generation.adapters.prompts import request_for, require_known_tok
 from ntcompile.generation.request import Request
 
 
-def _matrix(call: Call, name: str) -> Any:
-    if (tensor := call.model_inputs.get(name)) is None:
+def _of_one_axis(positions: Any, is_read: bool) -> Any:
+    """Images have several axes. In text they agree, but for a first that only counts the tokens."""
+    used = positions[-3:, :, -1:] if is_read else positions
+    require_support((used == used[:1]).all(), "its positions differ between their axes")
+    return positions[-1]
+
+
+def _matrix(call: Call, name: str, tensor: Any) -> Any:
+    if tensor is None:
         return None
     is_matrix = isinstance(tensor, torch.Tensor) and tensor.ndim == 2
     require_support(is_matrix and len(tensor) in (1, len(call.prompt)), f"its {name} is no matrix")
@@ -30,11 +37,16 @@ def _matrix(call: Call, name: str) -> Any:
     return np.broadcast_to(tensor.long().numpy(), call.prompt.shape)
 
 
-def _mask_and_positions(served: Served, call: Call) -> tuple[np.ndarray, Any]:
+def _mask_and_positions(served: Served, call: Call, is_read: bool) -> tuple[np.ndarray, Any]:
     width, interface = call.prompt.shape[1], served.interface
     is_whole = compat.dropped_mask_length(call.config) in (None, width)
     require_support(is_whole, "its prompt leaves out the tokens that are cached")
-    mask, positions = _matrix(call, "attention_mask"), _matrix(call, "position_ids")
+    mask, positions = map(call.model_inputs.get, ("attention_mask", "position_ids"))
+    if getattr(positions, "ndim", 0) == 3:
+        require_support(compat.has_position_axes(served.model), "its position_ids is no matrix")
+        positions = _of_one_axis(positions, is_read)
+    mask = _matrix(call, "attention_mask", mask)
+    positions = _matrix(call, "position_ids", positions)
     if mask is None:
         mask = np.ones(call.prompt.shape, np.int64)
     require_support(
@@ -42,7 +54,13 @@ def _mask_and_positions(served: Served, call: Call) -> tuple[np.ndarray, Any]:
     )
     require_support(mask.any(1).all(), "a row of its prompt is all padding")
     has_window = any(map(caches.window_of, call.cache.layers)) or any(interface.cache.windows)
-    require_support(mask[:, -1].all() or not has_window, "it is padded on the right")
+    has_states = bool(interface.cache.states)
+    require_support(
+        mask[:, -1].all() or not (has_window or has_states), "it is padded on the right"
+    )
+    # A recurrent layer ignores the mask in a step of one token.
+    is_cut = has_states and call.config.prefill_chunk_size
+    require_support(mask.all() or not is_cut, "it is padded, and sets `prefill_chunk_size`")
 
     new = call.max_length - width
     require_support(new > 0, "it leaves no room for a token")
@@ -57,34 +75,35 @@ def _mask_and_positions(served: Served, call: Call) -> tuple[np.ndarray, Any]:
 
 
 def requests_of(
-    served: Served, call: Call, prompt: np.ndarray, needs_logits: bool
+    served: Served, call: Call, prompt: np.ndarray, needs_logits: bool, is_read: bool
 ) -> list[Request]:
-    """They keep their logits if the host must choose the tokens. Each then asks for one."""
+    """They keep their logits if the host must choose the tokens. Each then asks for one.
+
+    With `is_read`, transformers will read the prompt.
+    """
     require_support(
         prompt.ndim == 2 and prompt.dtype.kind == "i", "its prompt is no matrix of tokens"
     )
     if not prompt.size:
         raise ValueError("the prompt is empty")
     require_known_tokens(prompt, served.num_embeddings, "the prompt")
-    (rows, width), layers = prompt.shape, len(served.interface.cache.layers)
+    (rows, width), interface = prompt.shape, served.interface
     if call.owns_cache:
-        caches.require_fitting_cache(call.cache, served.model, layers, rows, call.max_length - 1)
+        caches.require_fitting_cache(call.cache, served.model, interface, rows, call.max_length - 1)
     cached = int(call.cache.get_seq_length())
     require_support(cached < width, "its whole prompt is cached")
-    mask, positions = _mask_and_positions(served, call)
+    mask, positions = _mask_and_positions(served, call, is_read)
 
     sampling = None if needs_logits else read_sampling(call.processors, call.config.do_sample)
     new_tokens, ends = 1 if sampling is None else call.max_length - width, call.ends
     requests = []
     for row in range(rows):
         own_positions = None if positions is None else positions[row]
-        request = request_for(served.interface, prompt[row], mask[row], own_positions, new_tokens)
+        request = request_for(interface, prompt[row], mask[row], own_positions, new_tokens)
         padding = width - request.prompt_length
         request.max_chunk = call.config.prefill_chunk_size or request.max_chunk
         request.keeps_logits = sampling is None
-        if cached > padding:
-            request.past = caches.past_of(call.cache, layers, row, padding)
-            request.past_length = cached - padding
+        caches.give_past(request, call.cache, interface, row, padding)
         if sampling is not None:
             request.ends = ends
             request.sampling = dataclasses.replace(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,17 +14,37 @@ from ntcompile._compat.dynamo import maybe_mark_dynamic
 from ntcompile.generation.cache.pages import slots_of
 from ntcompile.generation.cache.spec import EMPTY_SLOT, PAGE_SIZE, SPARE_SLOT, CacheSpec
 from ntcompile.generation.request import Request
+from ntcompile.lowerings.arranging import power_of_two
 
 # Of the memory that is left, the rest is for the steps themselves.
 _SHARE = 0.8
+
+
+def _grow(pools: list[Tensor], size: int) -> None:
+    """One tensor at a time, so that little is held twice."""
+    for index, old in enumerate(pools):
+        if size > len(old):
+            pools[index] = old.new_zeros(size, *old.shape[1:])
+            pools[index][: len(old)] = old
+            maybe_mark_dynamic(pools[index], 0)
 
 
 def writable(slots: Tensor) -> Tensor:
     return slots.where(slots != EMPTY_SLOT, SPARE_SLOT)
 
 
+class Cached(NamedTuple):
+    """Of one text: each layer's keys and values, as [heads, tokens, size], and its states."""
+
+    layers: list[list[Tensor]]
+    states: list[Tensor]
+
+
 class Pools:
-    """`layers` has the keys and the values of each layer, as [slots, heads, size]."""
+    """`layers` has each layer's keys and values, as [slots, heads, size].
+
+    Each of `states` has a row for each row of the tables.
+    """
 
     def __init__(self, spec: CacheSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
@@ -32,25 +53,29 @@ class Pools:
             [torch.empty(0, heads, size, dtype=dtype, device=device) for heads, size, dtype in pair]
             for pair in ((layer.key, layer.value) for layer in spec.layers)
         ]
+        self.states = [torch.empty(0, *s, dtype=dtype, device=device) for s, dtype in spec.states]
 
     def affordable_bytes(self) -> int:
+        """For the pages. Any states get as much again."""
+        share = _SHARE / (2 if self.states else 1)
         if self.device.type != "cuda":
-            return int(_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+            return int(share * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = total * torch.cuda.get_per_process_memory_fraction(self.device.index)
         ours = min(free + torch.cuda.memory_reserved(self.device), allowed)
-        held = sum(pool.nbytes for layer in self.layers for pool in layer)
-        return int(_SHARE * (ours - torch.cuda.memory_allocated(self.device) + held))
+        held = sum(pool.nbytes for pools in (*self.layers, self.states) for pool in pools)
+        return int(share * (ours - torch.cuda.memory_allocated(self.device) + held))
 
     def grow(self, capacities: list[int]) -> None:
-        """One tensor at a time, so that little is held twice."""
         for layer, group in zip(self.layers, self.spec.groups):
-            for index, old in enumerate(layer):
-                if (slots := capacities[group] * PAGE_SIZE) > len(old):
-                    layer[index] = old.new_zeros(slots, *old.shape[1:])
-                    layer[index][: len(old)] = old
-                    maybe_mark_dynamic(layer[index], 0)
+            _grow(layer, capacities[group] * PAGE_SIZE)
         self.capacities = capacities
+
+    def reserve_states(self, rows: int) -> bool:
+        """Whether they had to move. The first row is for padding."""
+        if is_short := bool(self.states) and len(self.states[0]) < max(rows, 2):
+            _grow(self.states, power_of_two(rows - 1) + 1)
+        return is_short
 
     def _slots(self, request: Request, start: int, stop: int) -> Sequence[Tensor]:
         """For each layer."""
@@ -61,14 +86,24 @@ class Pools:
 
     def load_past(self, request: Request) -> None:
         slots = self._slots(request, 0, request.past_length)
-        for layer, past, places in zip(self.layers, request.past, slots):
-            for pool, states in zip(layer, past):
-                # Under a sliding window the past may begin late.
-                padding = 0, 0, request.past_length - states.shape[1], 0
-                states = torch.nn.functional.pad(states, padding)
-                pool[writable(places)] = states.transpose(0, 1).to(pool)
+        for layer, past, places in zip(self.layers, past_of(request).layers, slots):
+            for pool, cached in zip(layer, past):
+                pool[writable(places)] = cached.transpose(0, 1).to(pool)
+        for pool, state in zip(self.states, request.past_states, strict=True):
+            pool[request.row] = state
 
-    def read(self, request: Request, start: int, stop: int) -> list[list[Tensor]]:
-        """A copy of each layer's keys and values, as [heads, tokens, size]."""
+    def read(self, request: Request, start: int, stop: int) -> Cached:
+        """A copy."""
         pairs = zip(self.layers, self._slots(request, start, stop))
-        return [[pool[slots].transpose(0, 1) for pool in layer] for layer, slots in pairs]
+        layers = [[pool[slots].transpose(0, 1) for pool in layer] for layer, slots in pairs]
+        return Cached(layers, [pool[request.row].clone() for pool in self.states])
+
+
+def past_of(request: Request) -> Cached:
+    """Under a sliding window the past may begin late. Zeros then come before it."""
+
+    def whole(cached: Tensor) -> Tensor:
+        missing = request.past_length - cached.shape[1]
+        return torch.nn.functional.pad(cached, (0, 0, missing, 0)) if missing else cached
+
+    return Cached([list(map(whole, pair)) for pair in request.past], list(request.past_states))

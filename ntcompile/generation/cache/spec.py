@@ -1,8 +1,9 @@
-"""What the layers of a model keep for each token."""
+"""What the layers of a model keep for each token, and for each text."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import torch
@@ -32,11 +33,23 @@ class PagedKV:
     window: int | None = None
 
 
+class State(NamedTuple):
+    """What a recurrent or a convolutional layer keeps of a text. No step can be undone in it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 @dataclasses.dataclass(frozen=True)
 class CacheSpec:
     """The layers that have the same window are a group, and a token has one slot in all of them."""
 
     layers: tuple[PagedKV, ...]
+    states: tuple[State, ...] = ()
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.states)
 
     @property
     def windows(self) -> list[int | None]:

@@ -1,0 +1,101 @@
+"""A prompt with other inputs, such as images. transformers reads it, and the engine goes on.
+
+That is right only if the later steps are those of plain text, which is checked on the model.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from ntcompile._compat import transformers as compat
+from ntcompile.errors import require_support
+from ntcompile.generation.adapters import caches
+from ntcompile.generation.adapters.calls import Call
+from ntcompile.generation.adapters.far_query import is_same
+from ntcompile.generation.adapters.models import Served
+from ntcompile.generation.adapters.state import ModelState
+
+_PLAIN = {"input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache"}
+_PLAIN |= {compat.CACHE, "past_key_values"}
+
+
+def _is_integers(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point()
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (type(value) is dict and all(v is None for v in value.values()))
+
+
+def _others(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in inputs.items() if name not in _PLAIN and not _is_absent(v)}
+
+
+def _ignores_zeros(served: Served, name: str) -> bool:
+    ids = torch.arange(8, device=served.device)[None] % served.num_embeddings
+    plain, marked = (
+        served.model(input_ids=ids, use_cache=False, return_dict=True, **more).logits
+        for more in ({}, {name: torch.zeros_like(ids)})
+    )
+    return is_same(marked[0], plain[0])
+
+
+@torch.no_grad()
+def inputs_of(served: Served, call: Call) -> list[str]:
+    """Their names. A processor marks plain text with zeros, which most models do without."""
+    others = _others(call.model_inputs)
+    names = [
+        name
+        for name, value in others.items()
+        if not (_is_integers(value) and value.shape == call.prompt.shape and not value.any())
+        or not served.holds(("ignores zeros", name), lambda n=name: _ignores_zeros(served, n))  # type: ignore[misc]
+    ]
+    if names:
+        reason = f"it passes the model {', '.join(names)}"
+        require_support(not call.cache.get_seq_length(), f"{reason}, and a cache that is in use")
+        require_support(not call.config.prefill_chunk_size, f"{reason}, in chunks")
+        later = _others(_second_step(served, call, DynamicCache(config=served.model.config)))
+        # Such as an image's grid. A faint effect of features might pass for rounding.
+        are_labels = all(value is False or _is_integers(value) for value in later.values())
+        require_support(are_labels, f"{reason}, at every step")
+    return names
+
+
+def _second_step(served: Served, call: Call, cache: Any) -> dict[str, Any]:
+    """The model's inputs, if the first new token were the prompt's first."""
+    ids = torch.cat([call.prompt, call.prompt[:, :1]], 1)
+    return compat.next_inputs(served.model, ids, call.model_inputs | {compat.CACHE: cache})
+
+
+def _goes_on_as_text(served: Served, call: Call, cache: Any) -> bool:
+    inputs = _second_step(served, call, copy.deepcopy(cache))
+    theirs = served.model(**inputs, return_dict=True).logits
+    positions = inputs.get("position_ids")
+    if positions is not None and positions.ndim == 3:
+        positions = positions[-1]
+    plain = inputs["input_ids"], positions, inputs.get("attention_mask"), copy.deepcopy(cache)
+    return is_same(served.interface.logits(served.model, *plain)[:, -1], theirs[:, -1])
+
+
+@torch.no_grad()
+def read_prompt(served: Served, call: Call, names: list[str]) -> tuple[Tensor, Any]:
+    """The logits of the first new token, and a cache that holds the prompt."""
+    model, cache = served.model, DynamicCache(config=served.model.config)
+    inputs = call.model_inputs | {compat.CACHE: cache}
+    logits = compat.prefill(model, call.prompt, call.config, inputs).logits[:, -1]
+    reason = f"it passes the model {', '.join(names)}, which"
+    before, after = (list(map(id, state.tensors)) for state in (served.state, ModelState(model)))
+    require_support(before == after, f"{reason} the model keeps for itself")
+    is_usual = caches.holds_only(cache, served.interface, call.prompt.shape[1])
+    require_support(is_usual, f"{reason} the model caches in its own way")
+    positions = inputs.get("position_ids")
+    last = () if positions is None else positions[..., 0, -1].flatten().tolist()
+    key = "goes on as text", *names, len(set(last))
+    is_plain = served.holds(key, lambda: _goes_on_as_text(served, call, cache))
+    require_support(is_plain, f"{reason} changes its later steps")
+    return logits.to(torch.float32, copy=True), cache

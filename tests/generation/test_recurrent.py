@@ -1,0 +1,75 @@
+"""Models whose layers keep a state for each text, in which no step can be undone."""
+
+import pytest
+import torch
+import transformers
+from fuzz_generation.oracle import assert_same_caches, cache_of
+from generating import GREEDY, LOGITS, agree, alone, engine_of, padded
+from tiny_models import tiny_model, tokens
+
+import ntcompile
+from ntcompile._compat.transformers import CACHE
+from ntcompile.generation import engine
+from ntcompile.generation.scheduler import Limits
+
+FAMILIES = ["qwen3_5_text", "lfm2", "nemotron_h"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_padded_batch_and_its_next_turn(family, traced, steps):
+    model, prompt = tiny_model(family), padded()
+    text = agree(model, **prompt, **LOGITS)
+    assert steps[:4] == [(9, 1), (7, 1), (5, 1), (0, 3)] and len(traced) == 1
+
+    # One row ends early, and the others' last step runs past their end.
+    ends = [int(text[0, 10]), int(text[1, 12]), int(text[2, 12])]
+    settings = GREEDY | {"eos_token_id": ends, "return_dict_in_generate": True}
+    outputs = ntcompile.generate(model, **prompt, **settings), model.generate(**prompt, **settings)
+    assert_same_caches(*outputs, prompt["attention_mask"])
+
+    question = padded(length=6)
+    ids = torch.cat([outputs[0].sequences, question["input_ids"]], 1)
+    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, ids.shape[1] - 15), value=1)
+    mask = torch.cat([mask, question["attention_mask"]], 1)
+    settings = GREEDY | LOGITS | {"attention_mask": mask}
+    ours = ntcompile.generate(model, ids, **settings, **{CACHE: cache_of(outputs[0])})
+    theirs = model.generate(ids, **settings, **{CACHE: cache_of(outputs[1])})
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+    assert_same_caches(ours, theirs, mask)
+
+
+def test_texts_come_and_go_and_are_preempted(traced, steps, monkeypatch):
+    monkeypatch.setattr(engine, "_FULL_LIMITS", Limits(tokens=16, rows=3))
+    model = tiny_model("qwen3_5_text")
+    prompts = [tokens(1, length)[0].tolist() for length in (1, 14, 33, 15, 2, 17)]
+    settings = GREEDY | {"max_new_tokens": 20}
+    texts = ntcompile.generate_batch(model, prompts, max_cached_tokens=80, **settings)
+    assert texts == [alone(model, prompt, **settings) for prompt in prompts]
+    assert sum(read for read, _ in steps) > sum(map(len, prompts))
+    assert all(len(pool) <= 5 for pool in engine_of(model).runner.pools.states)
+
+
+def test_a_streamer_changes_the_model(traced):
+    class Streamer(transformers.generation.BaseStreamer):
+        def put(self, _):
+            with torch.no_grad():
+                model.model.layers[0].linear_attn.in_proj_qkv.weight.neg_()
+
+        def end(self):
+            self.put(None)  # An even count of changes leaves the model as it was.
+
+    model = tiny_model("qwen3_5_text")
+    agree(model, tokens(2, 5), streamer=Streamer())
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_fused_step(rows):
+    model = tiny_model("qwen3_5_text")
+    agree(model, **padded(rows), **LOGITS, max_new_tokens=4)
+    assert not engine_of(model).runner.is_eager
+
+
+def test_right_padding_is_handed_over(traced):
+    prompt = {name: tensor.flip(1) for name, tensor in padded().items()}
+    with pytest.warns(UserWarning, match="padded on the right"):
+        agree(tiny_model("lfm2"), **prompt)
