@@ -86,7 +86,7 @@ class _Describer:
             return _module(str(value.__module__)), value.__qualname__, value.__code__
         if isinstance(value, enum.Enum):
             return type(value), value.name
-        if dataclasses.is_dataclass(value):
+        if dataclasses.is_dataclass(value) or isinstance(value, torch.nn.Module):
             return type(value), vars(value)
         if isinstance(value, _NATIVE):
             if module := getattr(value, "__module__", None):

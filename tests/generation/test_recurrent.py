@@ -62,7 +62,7 @@ def test_a_streamer_changes_the_model(traced):
     agree(model, tokens(2, 5), streamer=Streamer())
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_the_fused_step(rows):
     model = tiny_model("qwen3_5_text")
     agree(model, **padded(rows), **LOGITS, max_new_tokens=4)

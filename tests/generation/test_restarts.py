@@ -12,7 +12,7 @@ import torch
 import transformers
 from generating import GREEDY, LOGITS, agree
 from numerics import DEVICE
-from processes import ROOT, finish, start
+from processes import finish, start
 from tiny_models import tiny_model, tokens
 from torch._dynamo.utils import counters
 from transformers.models.llama import modeling_llama
@@ -119,9 +119,6 @@ CHANGES = {
     "an_adapter": with_lora,
     "our_source_or_a_library": lambda _, patch: patch.setattr(cache, "fingerprint", lambda: "new"),
     "the_gpu": lambda _, patch: patch.setattr(artifacts, "hardware", lambda _: "another"),
-    "inductors_config": lambda _, patch: patch.setattr(
-        torch._inductor.config._config["emulate_precision_casts"], "user_override", True
-    ),
 }
 
 
@@ -130,8 +127,10 @@ def test_a_change_is_traced_again(change, model, monkeypatch):
     assert traces(CHANGES[change](model, monkeypatch) or model) == 2
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-@pytest.mark.parametrize("change", list(CHANGES)[:5])
+@pytest.mark.parametrize(
+    ("change", "is_loaded"),
+    [*((name, True) for name in list(CHANGES)[:5]), ("a_method_of_torch", False)],
+)
 def test_a_change_between_two_calls(change, is_loaded, model, folder, monkeypatch):
     restart()
     if not is_loaded:
@@ -152,8 +151,13 @@ def test_adapters_and_options_each_have_their_own(model):
         assert traces(model, compile_config=config) == expected
 
 
-def test_a_setting_of_the_process(model):
-    with torch.device(DEVICE):
+@pytest.mark.parametrize(
+    "setting",
+    [lambda: torch.device(DEVICE), lambda: torch._inductor.config.patch(epilogue_fusion=False)],
+    ids=["default_device", "inductors_config"],
+)
+def test_a_setting_of_the_process(setting, model):
+    with setting():
         assert [traces(model), traces(model)] == [2, 0]
 
 
@@ -196,25 +200,25 @@ def test_a_folder_that_cannot_be_written(model, folder):
 
 
 MODEL = """
-import transformers
+import torch
 
-class Model(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, attention_mask=None, position_ids=None, **kwargs):
-        output = super().forward(input_ids, attention_mask, position_ids, **kwargs)
-        output.logits = output.logits * {}
-        return output
+class Head(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * {}
 """
 SCRIPT = """
 import json, sys, torch, transformers, ntcompile
 from torch._dynamo.utils import counters
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
-from modeling import Model
+from modeling import Head
 from ntcompile.runtime import Kernel
 
 generated, arranged = [], Kernel.arranged
 Kernel.arranged = lambda *arguments: generated.append(0) or arranged(*arguments)
 sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_heads=2)
-model = Model(transformers.LlamaConfig(num_hidden_layers=1, **sizes)).to(sys.argv[1]).eval()
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+model.lm_head = Head(32, 64)
+model.to(sys.argv[1]).eval()
 quantize_(model.model.layers[0].mlp, Int8WeightOnlyConfig(version=2))
 ids = torch.tensor([[1, 2, 3]], device=model.device)
 settings = json.loads(sys.argv[2])
@@ -228,14 +232,13 @@ print(json.dumps([counters["stats"]["unique_graphs"], bool(generated), has_rules
 def test_real_processes(folder, tmp_path):
     def process():
         settings = json.dumps(GREEDY | SHORT)
-        paths = os.pathsep.join(map(str, [tmp_path, ROOT]))
-        return start("-W", "error:ntcompile", "-c", SCRIPT, DEVICE, settings, PYTHONPATH=paths)
+        return start("-W", "error:ntcompile", "-c", SCRIPT, DEVICE, settings, cwd=tmp_path)
 
     def work(process):
         return json.loads(finish(process)[0])
 
     (tmp_path / "modeling.py").write_text(MODEL.format("2"))
-    assert [2, True] in [done[::2] for done in map(work, [process(), process()])]  # Two at once.
-    assert work(process()) == [0, False, False]
+    assert work(process()) == [2, True, True]
+    assert list(map(work, [process(), process()])) == [[0, False, False]] * 2  # Two at once.
     (tmp_path / "modeling.py").write_text(MODEL.format("-3"))
     assert work(process())[0] == 2

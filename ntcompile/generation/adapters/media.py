@@ -78,7 +78,7 @@ def _goes_on_as_text(served: Served, call: Call, cache: Any) -> bool:
     positions = inputs.get("position_ids")
     if positions is not None and positions.ndim == 3:
         positions = positions[-1]
-    plain = inputs["input_ids"], positions, inputs.get("attention_mask"), copy.deepcopy(cache)
+    plain: Any = inputs["input_ids"], positions, inputs.get("attention_mask"), copy.deepcopy(cache)
     return is_same(served.interface.logits(served.model, *plain)[:, -1], theirs[:, -1])
 
 

@@ -53,13 +53,15 @@ def lower_few_queries(
     num_stages = 3 if call.key.itemsize == 2 and head_size <= 128 else 2
     if has_room and blocks > 4 * gpu.num_sms:  # With stages, some would wait for shared memory.
         num_stages = 1
+    is_full_float32 = call.key.itemsize == 4 and not gpu.tf32
     config = DecodeConfig(
         **attention_fields(gpu, call),
         **fields,
         block_m=MIN_DOT if heads // kv_heads * queries <= MIN_DOT else max(tile, MIN_DOT),
         block_n=tile,
         unscaled=stays_unscaled(call, call.keep_statistics),
-        exact_scores=call.key.itemsize == 4 and not gpu.tf32 and gpu.has_float64_mma,
+        # A backward computes the scores again, and they must be those of the statistics.
+        exact_scores=is_full_float32 and gpu.has_float64_mma and not call.keep_statistics,
         num_stages=num_stages,
         programs_per_sm=4 if has_room or keys >= _LONG_CACHE else 2,
         pdl=pdl,
