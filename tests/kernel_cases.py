@@ -265,7 +265,7 @@ _CODED = {
     "nibbles_wide": {"columns": (70, 33), "bias": True},
     "words": {"residual": True},
 }
-# Many more programs than any GPU holds at once.
+# More tiles of outputs than any GPU holds programs for.
 _TALL = {
     "nibbles": {"columns": (5501,)},
     "tile_packed_wide": {"columns": (5512, 24), "gate": (), "norm": "sandwich"},
@@ -332,7 +332,7 @@ def dequantize(dtype, kind):
     },
     shared_transposed={"rows": 1, "offset": 0.0, "shared": True, "layout": "transposed"},
     **{
-        f"{n}_tall": {**_CODED[n], **o, "rows": 1, "codes": n, "width": 1920}
+        f"{n}_rounds": {**_CODED[n], **o, "rows": 1, "codes": n, "width": 1920}
         for n, o in _TALL.items()
     },
     nibbles_70={**_CODED["nibbles"], "rows": 70, "codes": "nibbles"},

@@ -18,7 +18,7 @@ CALLS = [
     "gemm-gated_70:bfloat16",
     "gemm-fp8_blocks_1:bfloat16",
     "gemm-tile_packed_wide_5:bfloat16",
-    "gemm-words_tall:float16",
+    "gemm-words_rounds:float16",
     "dequantize-nibbles:float16",
     "experts-gated_1:bfloat16",
     "routed_experts-tokens_1:bfloat16",

@@ -6,12 +6,14 @@ from typing import Any
 import ninetoothed.language as ntl
 import pytest
 import torch
-from kernel_cases import gemm, matmul_nnz
+from kernel_cases import CASES, gemm, matmul_nnz
 from numerics import DEVICE, assert_within_promise, in_float64
 
 from ntcompile.ops.gemm.epilogues import Activate, Epilogue, Multiply
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.ops.parts import map_operands
+from ntcompile.runtime.candidates import plans
+from ntcompile.runtime.device import device_info
 
 SHORT, TALL = {"columns": (104,)}, {"columns": (5512,), "width": 1920}
 
@@ -79,7 +81,7 @@ def test_the_product_with_counts_shares_the_epilogues(sizes):
 
 
 @pytest.mark.parametrize(
-    ("rows", "sizes"), [(1, SHORT), (5, SHORT), (1, TALL)], ids=["one", "five", "tall"]
+    ("rows", "sizes"), [(1, SHORT), (5, SHORT), (1, TALL)], ids=["one", "five", "rounds"]
 )
 @pytest.mark.parametrize("codes", ["int8", "tile_packed_wide", "words"])
 def test_an_infinity_keeps_its_sign_where_scales_go_on_sums(codes, rows, sizes):
@@ -91,6 +93,13 @@ def test_an_infinity_keeps_its_sign_where_scales_go_on_sums(codes, rows, sizes):
     torch.testing.assert_close(
         call.run(force=True)[0].float(), expected, rtol=0.02, atol=0.02, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.endswith("_rounds")])
+def test_a_tall_weight_of_nibbles_is_taken_in_rounds(case):
+    call = CASES[case](torch.bfloat16)
+    (launch,) = next(plans(device_info(call.x.device), call)).launches
+    assert launch.config.rounds > 1
 
 
 @pytest.mark.parametrize("power", [-120, -75, -68, -60, 36, 42, 120])

@@ -396,7 +396,7 @@ PRUNED = {
         (2, 24, 256, torch.float16, torch.float32),
         (5, 24, 256, torch.bfloat16, torch.bfloat16),
     ],
-    ids=["one_row", "tall", "two_rows", "several_rows"],
+    ids=["one_row", "rounds", "two_rows", "several_rows"],
 )
 @pytest.mark.parametrize("name", PRUNED)
 @torch.no_grad()

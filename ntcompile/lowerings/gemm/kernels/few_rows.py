@@ -23,6 +23,10 @@ from ntcompile.ops.arithmetic import INFINITY, Tile, cast_to, dot, f32
 from ntcompile.runtime import Kernel, Launch, Operands
 
 
+def _in_rounds(config: FewRowsConfig, tiles: Arranged) -> Arranged:
+    return tiles.tile((config.rounds,)) if config.rounds > 1 else tiles
+
+
 def _in_chunks(
     config: FewRowsConfig, matrix: Arranged, rows: int, block_k: int, is_weight: bool
 ) -> Arranged:
@@ -34,6 +38,8 @@ def _in_chunks(
         tiles.dtype = tiles.dtype.permute((1, 0, 2)) if is_weight else tiles.dtype.squeeze(1)
     elif not config.is_batched:
         tiles.dtype = tiles.dtype.flatten(0, 2)
+    if is_weight and config.rounds > 1:
+        return _in_rounds(config, tiles.squeeze((1, 2, 3)))
     return looped(tiles, 1).squeeze((1, 2, 3))
 
 
@@ -50,7 +56,7 @@ def _arrange_projection(
                 left = tiled(tensors[load.left.name], config.block_m, width).squeeze(1)
                 shared[load.left.name] = left[:1].expand((projection.end,))
             own[name] = tiled(tensors[name], config.block_n, width)
-    own = {name: tiles.squeeze(1) for name, tiles in own.items()}
+    own = {name: _in_rounds(config, tiles.squeeze(1)) for name, tiles in own.items()}
     for weight in filter(None, (projection.weight, projection.inner_weight)):
         for matrix in weight.operands:
             tile = config.block_n, config.block_k // matrix.columns
@@ -78,7 +84,10 @@ def application(config) -> None:
 def _project(config: FewRowsConfig, projection: Any) -> None:
     """Run this program's slice of the grid: `projection`, or one of those that follow it."""
     if projection.following is None or ntl.program_id(0) < projection.end:
-        if config.block_m == 1:
+        if config.rounds > 1:
+            for row in projection.rows:
+                _project_in_rounds(config, projection, row)
+        elif config.block_m == 1:
             _project_each_row(config, projection)
         else:
             for rows in projection.rows:
@@ -145,15 +154,16 @@ def _load_epilogue(config: FewRowsConfig, rows: Any) -> None:
 def _add_step(
     config: FewRowsConfig, projection: Any, step: Tile, tile: Tile, inner_tile: Tile
 ) -> None:
+    scaled = config.scales_sums
     for row in projection.rows:
         x, terms = _inputs_of(config, row, step)
         if row.prologue is not None:
             row.terms = row.terms + terms
-        sums, margins = _step_sums(config, projection.weight, tile, step, x)
+        sums, margins = _step_sums(config, projection.weight, tile, step, x, scaled)
         row.acc = row.acc + sums
         row.margins = row.margins + margins
         if inner_tile is not None:
-            sums, margins = _step_sums(config, projection.inner_weight, inner_tile, step, x)
+            sums, margins = _step_sums(config, projection.inner_weight, inner_tile, step, x, scaled)
             row.inner_acc = row.inner_acc + sums
             row.inner_margins = row.inner_margins + margins
 
@@ -170,33 +180,41 @@ def _inputs_of(config: FewRowsConfig, row: Any, step: Tile) -> tuple[Tile, Tile]
 
 
 def _step_sums(
-    config: FewRowsConfig, weight: Any, tile: Tile, step: Tile, x: Tile
+    config: FewRowsConfig, weight: Any, tile: Tile, step: Tile, x: Tile, scaled: bool
 ) -> tuple[Tile, Tile]:
-    """The sums, and their margins with `scales_sums`."""
-    if config.scales_sums:
+    """The sums, and their margins if they are `scaled`."""
+    if scaled:
         return weight.row_sums(tile, config, x)
     return partial_sums(config, weight, tile, step, x), 0.0
 
 
-def _without_padding(config: FewRowsConfig, projection: Any, by_output: Tile) -> Tile:
+def _without_padding(
+    config: FewRowsConfig, projection: Any, by_output: Tile, first: Tile = 0
+) -> Tile:
     """The codes past a weight's last row are zeros, which need not stand for weights of zero."""
     if not projection.remainder:
         return by_output
     is_last = ntl.program_id(0) == projection.end - 1
-    outputs = ntl.where(is_last, projection.remainder, config.block_n)
+    outputs = ntl.where(is_last, projection.remainder, config.block_n * config.rounds) - first
     return ntl.where(ntl.arange(0, config.block_n)[:, None] < outputs, by_output, 0.0)
 
 
 def _must_sum_again(config: FewRowsConfig, projection: Any, row: Any) -> Tile:
-    """Whether one row's sums are not finite, or have lost too much."""
-    margins = projection.weight.row_margins(row.acc, row.margins)
-    margins = _without_padding(config, projection, margins)
+    margins = _without_padding(
+        config, projection, projection.weight.row_margins(row.acc, row.margins)
+    )
     if projection.inner_weight is None:
+        return _is_unsound(margins, None)
+    inner = projection.inner_weight.row_margins(row.inner_acc, row.inner_margins)
+    return _is_unsound(margins, _without_padding(config, projection, inner))
+
+
+def _is_unsound(margins: Tile, inner_margins: Tile) -> Tile:
+    """Whether one row's sums are not finite, or have lost too much."""
+    if inner_margins is None:
         totals = ntl.sum(ntl.reshape(margins, (margins.numel, 1)), 0)
     else:
-        inner = projection.inner_weight.row_margins(row.inner_acc, row.inner_margins)
-        inner = _without_padding(config, projection, inner)
-        totals = ntl.sum(ntl.reshape(ntl.join(margins, inner), (margins.numel, 2)), 0)
+        totals = ntl.sum(ntl.reshape(ntl.join(margins, inner_margins), (margins.numel, 2)), 0)
     return ntl.min(ntl.cast((totals >= 0) & (totals < INFINITY), ntl.int32)) == 0
 
 
@@ -207,6 +225,73 @@ def _sum_again(config: FewRowsConfig, weight: Any, row: Any) -> Tile:
         x, _ = _inputs_of(config, row, step)
         acc += partial_sums(config, weight, weight.load(step), step, x)
     return ntl.sum(acc, 1)
+
+
+def _project_in_rounds(config: FewRowsConfig, projection: Any, row: Any) -> None:
+    """Each round loads the next one's tiles. The first are loaded before the wait.
+
+    Preparing x costs as much as decoding several rows of codes. So a program keeps x in registers,
+    and takes one tile of outputs in each of several rounds.
+    """
+    pdl_launch_dependents(config)
+    next_tile, next_inner_tile = _load_tiles(projection, 0)
+    pdl_wait(config)
+    if row.prologue is not None:
+        row.statistics = row.prologue.statistics(config, row.x)
+    x, terms = _inputs_of(config, row, 0)
+    factor = 1.0 if row.prologue is None else row.prologue.factor(config, terms)
+
+    total = ntl.zeros((config.num_sums,), ntl.float32)
+    inner_total = total
+    for index in range(config.rounds):
+        tile, inner_tile = next_tile, next_inner_tile
+        if index + 1 < config.rounds:
+            next_tile = projection.weight.load(index + 1)
+            if projection.inner_weight is not None:
+                next_inner_tile = projection.inner_weight.load(index + 1)
+        own, inner = _round(config, projection, row, index, tile, inner_tile, x, factor, True)
+        total += ntl.sum(_without_padding(config, projection, own, index * config.block_n), 0)
+        inner_total += ntl.sum(
+            _without_padding(config, projection, inner, index * config.block_n), 0
+        )
+
+    if _is_unsound(total, None if projection.inner_weight is None else inner_total):
+        ntl.debug_barrier()  # The stores below replace those above.
+        for again in range(config.rounds):
+            # Step zero. If the compiler knew that, it would hold on to the first pass's x.
+            same_x, _ = _inputs_of(config, row, ntl.num_programs(1) - 1)
+            codes, inner_codes = _load_tiles(projection, again)
+            _round(config, projection, row, again, codes, inner_codes, same_x, factor, False)
+    if row.prologue is not None:
+        row.prologue.store(config, row.x, row.statistics, factor)
+
+
+def _round(
+    config: FewRowsConfig,
+    projection: Any,
+    row: Any,
+    index: Tile,
+    tile: Tile,
+    inner_tile: Tile,
+    x: Tile,
+    factor: Tile,
+    scaled: bool,
+) -> tuple[Tile, Tile]:
+    """Store a tile of outputs, and give the margins of the weight's sums and the inner one's."""
+    for load in row.epilogue.loads:
+        load.variable = f32(load.operand[index])
+    acc, margins = _step_sums(config, projection.weight, tile, 0, x, scaled)
+    if projection.inner_weight is None:
+        sums = ntl.sum(acc, 1)
+        inner, inner_margins = sums, margins
+    else:  # One exchange between the warps serves both.
+        inner_acc, inner_margins = _step_sums(
+            config, projection.inner_weight, inner_tile, 0, x, scaled
+        )
+        sums, inner = ntl.split(ntl.sum(ntl.join(acc, inner_acc), 1))
+    result = apply_epilogue(row.epilogue, sums[:, None] * factor, inner[:, None] * factor)
+    row.output[index] = result
+    return margins, inner_margins
 
 
 def _project_rows(config: FewRowsConfig, projection: Any, rows: Any) -> None:

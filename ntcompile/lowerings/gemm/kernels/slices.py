@@ -27,6 +27,8 @@ _VARIABLES = ("acc", "inner_acc", "margins", "inner_margins", "terms", "statisti
 class FewRowsConfig(WeightConfig):
     block_m: int
     unroll: int = 1
+    # The tiles of outputs that a program takes in turn. With several, each is one step.
+    rounds: int = 1
     # Past the last column a norm may give any value, and so may a code of zero.
     masks_x: bool = False
     # The call's parts, bound to the launch's operands.
@@ -58,6 +60,8 @@ class FewRowsConfig(WeightConfig):
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         if self.scales_sums and self.block_m > 1:
             return {"block_n": (16, 32, 64), "num_stages": (2, 3, 4, 5, 6)}
+        if self.rounds > 1:
+            return {"block_n": (2, 4, 8)}
         if self.block_m == 1:
             tiles = {"block_n": (1, 2, 4, 8, 16, 32), "block_k": (256, 512, 1024, 2048)}
             return {**tiles, "chunks": (1, 2, 4, 8), "num_warps": (2, 4, 8)}
@@ -127,11 +131,12 @@ def bind_slices(
             stored = binding.operand(output[part].T, f"N{index} {height}", "output")
             variables = (Symbol(f"{stored.name}_{name}") for name in _VARIABLES)
             rows.append(Rows(x, bound, epilogue, stored, *variables))
-        end = start + triton.cdiv(width, config.block_n)
+        per_program = config.block_n * config.rounds
+        end = start + triton.cdiv(width, per_program)
         return ProjectionSlice(
             start,
             end,
-            width % config.block_n if config.scales_sums else 0,
+            width % per_program if config.scales_sums else 0,
             *bind_weights(binding, config, projection),
             tuple(rows),
             bind_from(index + 1, end) if index + 1 < len(call.projections) else None,

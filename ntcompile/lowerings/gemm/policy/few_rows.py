@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.language import TRITON_MAX_TENSOR_NUMEL
 
 from ntcompile.lowerings.arranging import MIN_DOT, power_of_two
 from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
@@ -20,6 +21,8 @@ from ntcompile.runtime import DeviceInfo
 MAX_SEPARATE_ROWS = 2
 # The bytes of weights that one SM can hold in registers while it waits for its input.
 _RESIDENT_BYTES = 150 << 10
+# The registers of an SM, and those that a thread needs for x and for two rounds' codes.
+_SM_REGISTERS, _ROUND_REGISTERS = 1 << 16, 128
 
 
 def _facts(gpu: DeviceInfo, call: Gemm[Tensor]) -> dict[str, Any]:
@@ -41,6 +44,25 @@ def _scales_sums(call: Gemm[Tensor], on_tensor_cores: bool) -> bool:
     return can and call.compute_dtype != torch.float32
 
 
+def _with_rounds(gpu: DeviceInfo, call: Gemm[Tensor], weight: Any, gated: bool) -> dict[str, Any]:
+    """Each thread loads one piece of a row, and there are as many programs as the GPU holds."""
+    width, per_load = call.x.shape[1], weight.columns_per_load
+    block_k = power_of_two(width)
+    block_n = 2 if gated and weight.group % 128 else 4  # Scales take registers too.
+    if gpu.is_coarse:
+        block_n = TRITON_MAX_TENSOR_NUMEL // block_k
+    num_warps = block_k // (32 * per_load)
+    # Wider codes are bound by memory as it is.
+    if per_load <= 16 or call.has_adapter or not 1 <= num_warps <= 8 or 4 * width < 3 * block_k:
+        return {}
+    tiles = sum(triton.cdiv(part.weight.shape[0], block_n) for part in call.projections)
+    per_sm = 1 if gpu.is_coarse else _SM_REGISTERS // (_ROUND_REGISTERS * 32 * num_warps)
+    if (rounds := triton.cdiv(tiles, per_sm * gpu.num_sms)) < 2:
+        return {}
+    shape = {"block_n": block_n, "block_k": block_k, "rounds": rounds}
+    return shape | {"num_warps": num_warps, "registers": _ROUND_REGISTERS}
+
+
 def _elementwise(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any]) -> dict[str, Any]:
     width = call.x.shape[1]
     weight = max(call.weights, key=lambda weight: (weight.is_quantised, weight.min_block_k))
@@ -60,6 +82,8 @@ def _elementwise(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any]) -> 
         )
     per_thread = columns_per_thread(weight)
     tiles["block_k"] = power_of_two(width, max(weight.min_block_k, per_thread), tiles["block_k"])
+    if scales_sums:
+        tiles |= _with_rounds(gpu, call, weight, facts["gated"])
     return tiles | {
         "thread_columns": per_thread,
         "masks_x": facts["normed"],
