@@ -219,7 +219,7 @@ sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
 model.lm_head = Head(32, 64)
 model.to(sys.argv[1]).eval()
-quantize_(model.model.layers[0].mlp, Int8WeightOnlyConfig(version=2))
+quantize_(model.model.layers[0].mlp, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
 ids = torch.tensor([[1, 2, 3]], device=model.device)
 settings = json.loads(sys.argv[2])
 ours, theirs = ntcompile.generate(model, ids, **settings), model.generate(ids, **settings)
