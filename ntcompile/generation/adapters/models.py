@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin
 
+import ntcompile
 from ntcompile._compat import dynamo, inductor
 from ntcompile._compat import transformers as compat
 from ntcompile._compat.artifacts import hardware
@@ -34,6 +35,8 @@ def unwrapped(method: Any) -> Any:
     """The transformers model whose stock `generate` the bound `method` comes down to."""
     function = getattr(method, "__func__", None)
     model: Any = getattr(method, "__self__", None)
+    if function is ntcompile.generate:  # It was set on a model that PEFT then wrapped.
+        function = type(model).generate
     if function is GenerationMixin.generate:
         return model
     peft: Any = sys.modules.get("peft")

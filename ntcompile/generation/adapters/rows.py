@@ -68,7 +68,8 @@ def _mask_and_positions(served: Served, call: Call, is_read: bool) -> tuple[np.n
     if positions is not None:
         require_support(interface.takes_positions, "it passes the model position_ids")
         require_support(0 <= positions.min() <= positions.max() < 1 << 30, "its positions are odd")
-        longest = max(longest, positions.max() + 1, positions[:, -1].max() + 1 + new)
+        # The model never reads the last new token.
+        longest = max(longest, positions.max() + 1, positions[:, -1].max() + new)
     require_support(longest <= interface.max_length, "it may outgrow the model's positions")
     served.require_usual_steps(call.max_length)
     return mask, positions
