@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from numerics import DEVICE
+from tiny_models import IMAGE, as_processed
 
 from fuzz_generation.models import POSITIONS, VOCABULARY, weight_moved, weight_updated
 
@@ -230,7 +231,8 @@ def static_cache(call, draw, family):
 def chunked(call, draw, family):
     # transformers chunks as it reads the whole only if the mask applies the window.
     is_plain = "position_ids" not in call.settings and (call.mask.all() or not family.has_states)
-    if family.is_served and is_plain:
+    # And transformers 5.17 cuts positions that have several axes along the wrong one.
+    if family.is_served and is_plain and family.model_type != "qwen3_5":
         call.settings["prefill_chunk_size"] = draw.choice((1, 4, 7))
 
 
@@ -265,3 +267,13 @@ def base_adapter(call, draw, family):
 @unusual
 def beams(call, draw, family):
     call.settings["num_beams"] = 2
+
+
+def add_images(call, draw, family):
+    """After the features, since an image's tokens must be visible. Some rows get none."""
+    refused = {"prefill_chunk_size", "position_ids", "is_causal"} & call.settings.keys()
+    if call.width >= 9 and not refused:
+        rows = draw.randint(0, len(call.ids))
+        call.ids.clamp_(max=120)[:rows, -6:-2], call.mask[:rows, -6:-2] = IMAGE, 1
+        call.settings |= as_processed(family.model_type, call.ids)
+        call.features.append(f"{rows} images")

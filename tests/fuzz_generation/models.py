@@ -9,7 +9,7 @@ import types
 import peft
 import torch
 import transformers
-from tiny_models import SIZES, tiny_model
+from tiny_models import SIZES, VISION, tiny_model, tiny_vision_model
 
 import ntcompile
 
@@ -31,6 +31,8 @@ class Family:
     has_states: bool = False
 
     def build(self, attention):
+        if self.model_type in VISION:
+            return tiny_vision_model(self.model_type)
         settings = {"max_position_embeddings": POSITIONS, **self.settings}
         return tiny_model(self.model_type, attention, **settings)
 
@@ -48,6 +50,8 @@ FAMILIES = {
     "delta_rule": Family("qwen3_5_text", is_llama_like=False, has_states=True),
     "convolution": Family("lfm2", is_llama_like=False, has_states=True),
     "mamba": Family("nemotron_h", is_llama_like=False, has_states=True),
+    "vision": Family("gemma3", is_llama_like=False, attentions=("sdpa",)),
+    "vision_with_axes": Family("qwen3_5", {}, False, ("sdpa",), has_states=True),
     "bidirectional": Family("gemma3_text", {"use_bidirectional_attention": True}, is_served=False),
     "window_of_the_cache": Family("llama", {"sliding_window": 9}, is_served=False),
 }

@@ -129,7 +129,10 @@ class Sequence:
         return theirs
 
     def generate(self, call=None):
-        call = call or self._call()
+        if call is None:
+            call = self._call()
+            if self.family.model_type in models.VISION:
+                calls.add_images(call, self.draw, self.family)
         self.log.append(f"generate {list(call.ids.shape)} {call.features}")
         torch.manual_seed(self.seed)
         try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from fuzz_generation.oracle import assert_same_caches
 from generating import GREEDY, LOGITS, agree, alone, padded
-from tiny_models import IMAGE, VISION, as_processed, tiny_model, tiny_vision_model
+from tiny_models import IMAGE, VISION, as_processed, tiny_model, tiny_vision_model, tokens
 
 import ntcompile
 
@@ -38,6 +38,12 @@ def test_images(family, traced, steps):
         ours, theirs = ntcompile.generate(model, **settings), model.generate(**settings)
         assert torch.equal(ours.sequences, theirs.sequences)
         assert_same_caches(ours, theirs, prompt["attention_mask"])
+
+
+def test_a_prompt_that_is_pages_longer_than_the_window(traced):
+    ids = tokens(2, 50).clamp(max=120)
+    ids[0, 30:34] = IMAGE
+    agree(tiny_vision_model("gemma3"), ids, **as_processed("gemma3", ids), max_new_tokens=20)
 
 
 def test_the_encoder_runs_once(traced, monkeypatch):

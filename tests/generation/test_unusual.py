@@ -266,3 +266,12 @@ def test_a_change_in_the_middle_of_a_text(change, argument, recwarn):
     )
     reasons = [str(w.message) for w in recwarn if w.category is FallbackWarning]
     assert ["middle of a text" in reason for reason in reasons] == [True] * (change is _add_a_hook)
+
+
+def test_peft_wraps_a_model_whose_generate_is_ours():
+    model, ids = tiny_model("llama"), tokens(2, 5)
+    model.generate = types.MethodType(ntcompile.generate, model)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    wrapped = peft.get_peft_model(model, config).eval()
+    ours = ntcompile.generate(wrapped, ids, **GREEDY)
+    assert torch.equal(ours, type(model).generate(model, ids, **GREEDY))

@@ -65,13 +65,13 @@ class Pages:
 
     def _peak(self, request: Request, length: int, chunk: int) -> list[int]:
         """The most pages that `request` holds at once, on its way to `length` tokens."""
-        return [
-            min(
-                pages_for(length) - self._first_needed(request, g, length - chunk) + 1,
-                pages_for(length),
-            )
-            for g in range(len(self.windows))
-        ]
+        whole, peaks = pages_for(length), []
+        # A past is loaded whole, with the first chunk after it.
+        loaded = pages_for(request.past_length + chunk) if request.past_length else 0
+        for group in range(len(self.windows)):
+            in_window = whole - self._first_needed(request, group, length - chunk) + 1
+            peaks.append(min(max(in_window, loaded), whole))
+        return peaks
 
     def fits_alone(self, request: Request, length: int, chunk: int) -> bool:
         wanted = [count + 1 for count in self._peak(request, length, chunk)]
@@ -131,9 +131,8 @@ class Pages:
     def extend(self, request: Request, length: int) -> bool:
         """Give it pages for `length` tokens, in place of those that have left its windows."""
         for group, (allocator, pages) in enumerate(zip(self.allocators, request.pages)):
-            for index in range(
-                request.dropped[group], self._first_needed(request, group, request.cached)
-            ):
+            first = min(self._first_needed(request, group, request.cached), len(pages))
+            for index in range(request.dropped[group], first):
                 allocator.release(pages[index])
                 pages[index], request.dropped[group] = 0, index + 1
         count = pages_for(length) - len(request.pages[0])
