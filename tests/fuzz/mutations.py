@@ -13,6 +13,7 @@ import torch
 
 from fuzz import fragments
 from fuzz.program import names_in, target
+from fuzz.reference import Reference
 
 MUTATIONS = {}
 _NUMBER = r"(?<![\w.])-?\d+(?:\.\d+)?(?:e-?\d+)?(?![\w.])"
@@ -362,6 +363,8 @@ def _mutated(program, random, weights):
         with contextlib.suppress(Exception):
             change(changed, random)
             if changed != program and changed.runs_in_eager():
+                if changed.after:  # In float64, a gradient may need what is overwritten.
+                    Reference(changed)
                 return changed
     return program
 
