@@ -149,8 +149,9 @@ class CompiledStep:
         graph = Graph(compiled, obstacle, list(calls.values()), sizes)
         graph.build_kernels_later()
         with self._saving():
-            if artifacts.can_serialise(compiled):
-                _handed_over.reader = guards.write_reader(sources, self.function.__globals__)
+            if not artifacts.can_serialise(compiled):
+                raise guards.NotPortable("PyTorch does not cache it, as under a custom pass")
+            _handed_over.reader = guards.write_reader(sources, self.function.__globals__)
 
         def hand_over(*arguments: Any) -> tuple[None]:
             _handed_over.bound = Bound(graph, arguments)
