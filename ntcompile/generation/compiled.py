@@ -94,6 +94,7 @@ class CompiledStep:
 
     def bind(self, *arguments: Any) -> Bound | Tensor:
         """Under a stance that bypasses the backend, the step runs, and this is its result."""
+        torch_bugs.allow_compiling_in_any_thread()
         if (bound := self.load(*arguments)) is not None:
             return bound
         with showing(f"tracing {self.description}"), seldom_collected():
@@ -111,11 +112,11 @@ class CompiledStep:
         try:
             yield
         except Exception as error:
-            reason = error if isinstance(error, guards.NotPortable) else repr(error)
+            # As text, since a kept log record would keep the model alive through the traceback.
+            reason = (str if isinstance(error, guards.NotPortable) else repr)(error)
             _LOG.warning("A restart will trace %s again, because %s.", self.description, reason)
 
     def _trace(self, arguments: Sequence[Any]) -> Tensor | None:
-        torch_bugs.allow_compiling_in_any_thread()
         vars(_handed_over).clear()
         if self._traced is None:
             backend = functools.partial(self._compile, self._copy.__name__)

@@ -45,12 +45,15 @@ def allow_compiling_in_any_thread() -> None:
 
     That thread registered a stand-in for CUDA's device guard, which lives in its own storage.
     """
-    if torch.cuda.is_available() or threading.current_thread() is threading.main_thread():
-        return
+    if torch.cuda.is_available():
+        return None
+    register = torch._C._ensureCUDADeviceGuardSet  # type: ignore[attr-defined]
+    if threading.current_thread() is threading.main_thread():  # It may never trace.
+        return register()
     is_registered = threading.Event()
 
     def register_for_good() -> None:
-        torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+        register()
         is_registered.set()
         threading.Event().wait()
 

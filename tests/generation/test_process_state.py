@@ -92,17 +92,21 @@ def test_switching_autocast_compiles_nothing_again(model, traced):
 
 
 IN_A_THREAD_AND_AFTER_IT = """
-import threading, ntcompile, ntcompile.backend
+import sys, threading, torch, ntcompile, ntcompile.backend
 from tiny_models import tiny_model, tokens
 
 ntcompile.backend.backend = lambda module, inputs, options: module.forward
 model = tiny_model("llama", num_hidden_layers=1)
 serve = lambda rows: print(*ntcompile.generate(model, tokens(rows, 3), max_new_tokens=1).shape)
+if sys.argv[1:]:  # The main thread serves a request, but traces nothing.
+    with torch.compiler.set_stance("force_eager"):
+        ntcompile.generate(model, tokens(1, 3), max_new_tokens=1)
 thread = threading.Thread(target=serve, args=(1,))
 thread.start(), thread.join(), serve(2)
 """
 
 
-def test_the_first_compile_may_be_in_a_thread_that_ends():
-    printed, _ = run("-c", IN_A_THREAD_AND_AFTER_IT, cwd=ROOT / "tests")
+@pytest.mark.parametrize("before", [[], ["eager"]], ids=["first_request", "after_one_in_eager"])
+def test_the_first_compile_may_be_in_a_thread_that_ends(before):
+    printed, _ = run("-c", IN_A_THREAD_AND_AFTER_IT, *before, cwd=ROOT / "tests")
     assert printed.split() == ["1", "4", "2", "4"]
