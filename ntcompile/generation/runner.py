@@ -130,7 +130,8 @@ class Runner:
         first = self._bind(self._padding(kind if self.reads_in_eager else PREFILL))
         if not isinstance(first, Bound):
             return False
-        self._bind(self._padding(kind))
+        if not self.reads_in_eager:
+            self._bind(self._padding(kind))
         is_new = first.graph not in self._checked.values()
         self._checked[state, kind] = first.graph
         # Loading is quick, and now it delays no request but the first.
@@ -315,8 +316,10 @@ class Runner:
         def launch() -> None:
             logits = bound() if isinstance(bound, Bound) else bound
             sampling = self.tables.sampling(logits, rows)
-            # The probe's few steps are not worth a kernel.
-            sampling.reference() if self.backend is None else sampling.run_on(self.device)
+            if self.backend is None:  # The probe's few steps are not worth a kernel.
+                sampling.reference()
+            else:
+                sampling.run_on(self.device)
             if kept is not None:
                 kept[: len(logits)] = logits
 

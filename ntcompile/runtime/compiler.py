@@ -51,7 +51,7 @@ def _compile(
         "debug": True,
         "sanitize_overflow": False,
     }
-    # Triton has a cache too, but parses a kernel to look it up, which takes ten times as long.
+    # Triton has a cache too, but must parse a kernel to look it up.
     key = arch, variant.source, options, assumptions, compat.settings()
     if (stored := cache.load(path := cache.cache_path("binaries", key))) is not None:
         return compat.restored(stored)
