@@ -30,9 +30,18 @@ _SHAPES = {
     "Mixtral-8x7B": ("mixtral", 4096, 14336, 32, 32, 8, 32000, False),
     "gpt-oss-20b": ("gpt_oss", 2880, 2880, 24, 64, 8, 201088, False),
     "Qwen3.5-2B": ("qwen3_5_text", 2048, 6144, 24, 8, 2, 248320, True),
+    "Qwen3.5-9B": ("qwen3_5_text", 4096, 12288, 32, 16, 4, 248320, False),
+    "Qwen3.6-35B-A3B": ("qwen3_5_moe_text", 2048, 512, 40, 16, 2, 248320, False),
+    "Gemma-4-E4B": ("gemma4_text", 2560, 10240, 42, 8, 2, 262144, True),
+    "Gemma-4-26B-A4B": ("gemma4_text", 2816, 2112, 30, 16, 8, 262144, True),
+    "GLM-4.7-Flash": ("glm4_moe_lite", 2048, 10240, 47, 20, 20, 154880, False),
+    "Nemotron-3-Nano": ("nemotron_h", 2688, 1856, 52, 32, 2, 131072, False),
 }
-SMALL, MEDIUM, LARGE, WINDOWED, GPT2, A3B, MIXTRAL, GPT_OSS, HYBRID = _SHAPES
-_OTHER_FIELDS = {
+SMALL, MEDIUM, LARGE, WINDOWED, GPT2, A3B, MIXTRAL, GPT_OSS, HYBRID, *_RECENT = _SHAPES
+HYBRID_LARGE, HYBRID_A3B, GEMMA_E4B, GEMMA_A4B, GLM, NEMOTRON = _RECENT
+_DELTA_NET = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
+_OTHER_FIELDS: dict[str, dict[str, Any]] = {
     WINDOWED: {"head_dim": 256, "sliding_window": 512},
     GPT2: {"max_position_embeddings": 2048},
     A3B: {
@@ -42,14 +51,64 @@ _OTHER_FIELDS = {
         "norm_topk_prob": True,
     },
     GPT_OSS: {"num_local_experts": 32, "max_position_embeddings": 1 << 17},
-    HYBRID: {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    HYBRID: _DELTA_NET | {"linear_num_value_heads": 16},
+    HYBRID_LARGE: _DELTA_NET,
+    HYBRID_A3B: {
+        **_DELTA_NET,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    GEMMA_E4B: _GEMMA_4 | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
+    GEMMA_A4B: {
+        **_GEMMA_4,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    GLM: {
+        "q_lora_rank": 768,
+        "kv_lora_rank": 512,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536,
+    },
+    NEMOTRON: {
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
 }
+# Mamba2, experts and attention.
+_NEMOTRON_LAYERS = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+
+
+def _fields_by_depth(name: str, layers: int) -> dict[str, Any]:
+    """Those that keep each kind of layer, as near to its usual share as the depth allows."""
+    if name in (HYBRID, HYBRID_LARGE, HYBRID_A3B):
+        return {"full_attention_interval": min(layers, 4)}
+    if name == GEMMA_E4B:  # The first six layers make the keys and values of both kinds.
+        return {"num_kv_shared_layers": min(round(layers * 18 / 42), max(layers - 6, 0))}
+    if name == NEMOTRON:
+        kinds = _NEMOTRON_LAYERS[:layers]
+        return {"hybrid_override_pattern": kinds if "*" in kinds else f"{kinds[:-1]}*"}
+    return {}
 
 
 def config_of(name: str, **changes: Any) -> Any:
     family, *sizes = _SHAPES[name]
     fields = dict(zip(_FIELDS, sizes), max_position_embeddings=1 << 16)
     fields |= _OTHER_FIELDS.get(name, {}) | changes
+    fields = _fields_by_depth(name, fields["num_hidden_layers"]) | fields
     return transformers.AutoConfig.for_model(family, **fields)
 
 
