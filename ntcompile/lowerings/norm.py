@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ninetoothed.language as ntl
@@ -12,10 +12,10 @@ from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Normalize
 from ntcompile.ops.arithmetic import Tile, f32, rounded
-from ntcompile.ops.norm import MAX_WHOLE_ROW
+from ntcompile.ops.norm import MAX_WHOLE_ROW, StoredNorm, only_element
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
-_BY_ROW = ("output", "total", "x", "residual")
+_BY_ROW = ("output", "total", "x", "residual", "addend")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,8 @@ class NormConfig(Config):
     one_chunk: bool
     norm: Any
     first: Any = None
+    residual_norm: Any = None
+    siblings: tuple[StoredNorm[Any], ...] = ()
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         return {"block_m": (1, 2, 4, 8, 16, 32), "num_warps": (1, 2, 4, 8, 16)}
@@ -32,7 +34,8 @@ class NormConfig(Config):
 
 def arrangement(config: NormConfig, tensors: Operands) -> Operands:
     rstd = tensors.pop("rstd", None)
-    rows = {name: tensors.pop(name) for name in tensors.keys() - _BY_ROW}
+    by_row = {*_BY_ROW, *(sibling.output.name for sibling in config.siblings)}
+    rows = {name: tensors.pop(name) for name in tensors.keys() - by_row}
     arranged = {
         name: looped(tiled(tensor.flatten(0, tensor.ndim - 1), config.block_m, config.block_n), 1)
         for name, tensor in tensors.items()
@@ -46,33 +49,43 @@ def arrangement(config: NormConfig, tensors: Operands) -> Operands:
     return arranged
 
 
-def _summed(values: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool) -> Tile:
+def _term(norm: Any, rows: Tile, chunk: Tile) -> Tile:
+    values = f32(rows[chunk])
+    if norm is not None:
+        values, _ = norm.apply(values, rows.source.shape[-1])
+    return values
+
+
+def _summed(
+    config: NormConfig, x: Tile, residual: Tile, scale: Tile, total: Tile, chunk: Tile, store: bool
+) -> Tile:
+    values = _term(config.first, x, chunk)
     if residual is None:
         return values
-    summed = rounded(values + f32(residual[chunk]), total)
+    values += _term(config.residual_norm, residual, chunk)
+    summed = rounded(values if scale is None else values * only_element(scale), total)
     if store:
         total[chunk] = summed
     return f32(summed)
 
 
-def application(config, output, total, rstd, x, residual) -> None:
+def application(config, output, total, rstd, x, residual, addend, scale) -> None:
     pdl_begin(config)
     width = x.source.shape[-1]
     if config.one_chunk:
-        values = f32(x[0])
-        if config.first is not None:
-            values, _ = config.first.apply(values, width)
-        values = _summed(values, residual, total, 0, True)
+        values = _summed(config, x, residual, scale, total, 0, True)
         normed, factor = config.norm.apply(values, width)
-        output[0] = normed
+        output[0] = normed if addend is None else normed + f32(addend[0])
+        for sibling in config.siblings:
+            sibling.output[0] = sibling.norm.weighted(values * factor)
     else:  # The row does not fit in registers, so it is read twice.
         squares = ntl.zeros((config.block_m, config.block_n), ntl.float32)
         for chunk in range(x.shape[0]):
-            values = _summed(f32(x[chunk]), residual, total, chunk, True)
+            values = _summed(config, x, residual, scale, total, chunk, True)
             squares += values * values
         factor = config.norm.factor(squares, width, 1)[:, None]
         for chunk in range(x.shape[0]):
-            values = _summed(f32(x[chunk]), residual, total, chunk, False)
+            values = _summed(config, x, residual, scale, total, chunk, False)
             output[chunk] = config.norm.weighted(values * factor, chunk)
     if rstd is not None:
         rstd = factor
@@ -84,17 +97,26 @@ KERNEL = Kernel(
     application,
     **dict.fromkeys(_BY_ROW, "*rows WIDTH"),
     rstd="*rows _",
+    scale="_ _",
 )
 
 
 @lowers(Normalize)
 def lower(gpu: DeviceInfo, call: Normalize[Tensor], outputs: list[Tensor]) -> Candidates:
     width, binding = call.x.shape[-1], Binding()
-    if width > MAX_WHOLE_ROW and (call.norm.centred or call.first):
+    if (
+        width > MAX_WHOLE_ROW
+        and not replace(call, norm=replace(call.norm, dynamic_eps=None)).is_plain
+    ):
         return
     total = None if call.residual is None else outputs[1]
     rstd = outputs[-1] if call.keep_rstd else None
-    *by_row, rstd = as_rows([outputs[0], total, call.x, call.residual, rstd], call.order)
+    own = [outputs[0], total, call.x, call.residual, call.addend]
+    rstd, *by_row = as_rows([rstd, *own, *outputs[2:][: len(call.siblings)]], call.order)
+    siblings = (
+        StoredNorm(binding.norm(norm), binding.operand(rows, "*rows WIDTH", "sibling"))
+        for norm, rows in zip(call.siblings, by_row[len(own) :])
+    )
     block_n = power_of_two(width) if width <= MAX_WHOLE_ROW else 4096
     config = NormConfig(
         **row_tile(gpu, call.x.numel() // width, block_n),
@@ -102,7 +124,9 @@ def lower(gpu: DeviceInfo, call: Normalize[Tensor], outputs: list[Tensor]) -> Ca
         one_chunk=width <= block_n,
         norm=binding.norm(call.norm),
         first=binding.norm(call.first),
+        residual_norm=binding.norm(call.residual_norm),
+        siblings=tuple(siblings),
     )
-    yield [
-        KERNEL(gpu.tuned("norm", config), binding.tensors, **dict(zip(_BY_ROW, by_row)), rstd=rstd)
-    ]
+    operands = dict(zip(_BY_ROW, by_row), rstd=rstd)
+    scale = None if call.scale is None else call.scale[None]
+    yield [KERNEL(gpu.tuned("norm", config), binding.tensors, **operands, scale=scale)]

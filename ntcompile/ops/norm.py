@@ -18,12 +18,16 @@ MAX_WHOLE_ROW = 1 << 14
 MAX_BACKWARD_ROW, MAX_OUTPUT_GRADS = 1 << 13, 3
 
 
+def only_element(operand: Tile) -> Tile:
+    return f32(ntl.load(operand.source.data_ptr()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Norm(Part[T]):
     """`x * rsqrt(mean(x ** 2) + eps) * (weight + offset) + bias` over the last dimension.
 
     If it is `centred`, x is first less its mean: a LayerNorm. The one float32 element of a
-    `dynamic_eps` takes the place of `eps`. The graph holds the result in `dtype`.
+    `dynamic_eps` takes the place of `eps`. The graph holds the result, times `scale`, in `dtype`.
     """
 
     eps: float
@@ -32,6 +36,7 @@ class Norm(Part[T]):
     offset: float = 0.0
     bias: T | None = None
     centred: bool = False
+    scale: float = 1.0
     dtype: torch.dtype = torch.float32
 
     def rstd(self: Norm[Tensor], x: Tensor) -> Tensor:
@@ -44,12 +49,10 @@ class Norm(Part[T]):
             x = x - torch.var_mean(x, -1, correction=0, keepdim=True)[1]
         x = x * self.rstd(x)
         x = x if self.weight is None else x * (widen(self.weight) + self.offset)
-        return x if self.bias is None else x + self.bias
+        return (x if self.bias is None else x + self.bias) * self.scale
 
     def _eps(self: Norm[Tile]) -> Tile:
-        return (
-            self.eps if self.dynamic_eps is None else ntl.load(self.dynamic_eps.source.data_ptr())
-        )
+        return self.eps if self.dynamic_eps is None else only_element(self.dynamic_eps)
 
     def factor(self, squares: Tile, width: int, axis: int | None) -> Tile:
         """Kernel: `rstd`, from squares that add up to a row's along `axis`."""
@@ -65,13 +68,13 @@ class Norm(Part[T]):
         return rough_mean + error, ntl.rsqrt(variance + self._eps())
 
     def weighted(self: Norm[Tile], values: Tile, step: Tile = None) -> Tile:
-        """Kernel: apply the weight and the bias, or one step's part of them."""
+        """Kernel: apply the weight, the bias and the scale, or one step's part of them."""
         if self.weight is not None:
             weights = f32(self.weight if step is None else self.weight[step])
             values *= weights + self.offset if self.offset else weights
         if self.bias is not None:
             values += f32(self.bias if step is None else self.bias[step])
-        return values
+        return values if self.scale == 1 else values * self.scale
 
     def apply(self, values: Tile, width: int) -> tuple[Tile, Tile]:
         """Kernel: the norm of a float32 tile of whole rows, and their factors."""
@@ -87,45 +90,68 @@ class Norm(Part[T]):
         return self.weighted(values * factor), factor
 
 
+@dataclass(frozen=True)
+class StoredNorm(Part[T]):
+    """In a kernel, a norm and the output that it is written to."""
+
+    norm: Norm[T]
+    output: T
+
+
 @operator("norm")
 @dataclass(kw_only=True)
 class Normalize(CompositeOp[T]):
-    """`norm(x)`. With a residual it is `norm(x + residual)`, and the sum is the second output.
+    """`norm(x) + addend`. With a residual, this sum takes the place of x, and is the second output:
 
-    In a sandwich, x goes through a `first` norm before the sum. With `keep_rstd`, a last output
-    holds each row's `rstd` in float32, for a backward pass.
+        (first(x) + residual_norm(residual)) * scale
+
+    The scale has one element. The `siblings` are further outputs: norms of the sum that differ
+    from `norm` only in their weights and scales. With `keep_rstd`, a last output holds each row's
+    `rstd` in float32, for a backward pass.
     """
 
     x: T
     residual: T | None = None
     norm: Norm[T]
     first: Norm[T] | None = None
+    residual_norm: Norm[T] | None = None
+    scale: T | None = None
+    siblings: tuple[Norm[T], ...] = ()
+    addend: T | None = None
     keep_rstd: bool = False
     order: Sequence[int]
 
     @property
     def is_plain(self) -> bool:
         """Whether it is one RMSNorm, with a constant eps."""
-        return not (self.norm.centred or self.first) and self.norm.dynamic_eps is None
+        others = (self.first, self.residual_norm, self.scale, self.addend, self.norm.dynamic_eps)
+        is_alone = all(other is None for other in others) and not self.siblings
+        return is_alone and not self.norm.centred and self.norm.scale == 1
 
     def _sum_dtype(self: Normalize[Tensor], residual: Tensor) -> torch.dtype:
-        return torch.promote_types((self.first or self.x).dtype, residual.dtype)
+        terms = (self.first or self.x, self.residual_norm or residual)
+        return torch.promote_types(*(term.dtype for term in terms))
 
     def allocate(self: Normalize[Tensor]) -> list[Tensor]:
         layouts: list[tuple[Any, torch.dtype]] = [(self.x.shape, self.norm.dtype)]
         if self.residual is not None:
             layouts.append((self.x.shape, self._sum_dtype(self.residual)))
+        layouts += [(self.x.shape, sibling.dtype) for sibling in self.siblings]
         if self.keep_rstd:
             layouts.append(([*self.x.shape[:-1], 1], torch.float32))
         return [empty_in_order(self.x, shape, self.order, dtype) for shape, dtype in layouts]
 
     def reference(self: Normalize[Tensor]) -> list[Tensor]:
         x, further = self.x if self.first is None else self.first.reference(self.x), []
-        if self.residual is not None:
-            further.append(x := (x + self.residual).to(self._sum_dtype(self.residual)))
+        if (residual := self.residual) is not None:
+            x = x + (self.residual_norm.reference(residual) if self.residual_norm else residual)
+            x = x if self.scale is None else x * self.scale
+            further.append(x := x.to(self._sum_dtype(residual)))
+        further += [sibling.reference(x) for sibling in self.siblings]
         if self.keep_rstd:
             further.append(self.norm.rstd(x))
-        return [self.norm.reference(x), *further]
+        normed = self.norm.reference(x)
+        return [normed if self.addend is None else normed + self.addend, *further]
 
 
 @operator("rms_norm_backward")

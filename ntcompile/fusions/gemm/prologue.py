@@ -10,7 +10,7 @@ from torch.fx import Node
 from ntcompile.fusions.norms import require_constant_eps
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.motion import late_inputs
-from ntcompile.fx.nodes import calls, shape
+from ntcompile.fx.nodes import calls, shape, value
 from ntcompile.fx.our_ops import as_op, call_at, outputs_of
 from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.search import readers, skip_while
@@ -27,23 +27,34 @@ def _reads_only_as_x(call: Gemm[Any] | None, normed: Node) -> bool:
     return x is normed and normed not in others
 
 
-def _match_shared(node: Node, norm: Normalize[Node], matmuls: list[Node]) -> Match:
-    """The first matmul that can take the norm's place computes it, also for the other readers."""
-    require(norm.residual is None, "the norm is also used elsewhere")
-    normed = outputs_of(node)[0]
-    for matmul in sorted(matmuls):
+def _as_prologue(
+    edit: Editor, norm: Normalize[Node], call: Gemm[Node], is_shared: bool
+) -> tuple[Any, Prologue[Node]]:
+    """The matmul's new x, and its prologue."""
+    terms = (norm.x, norm.residual, norm.addend)
+    x, residual, addend = (term and edit.reshape(term, shape(call.x)) for term in terms)
+    return x, Prologue.of(replace(norm, residual=residual, addend=addend), is_shared)
+
+
+def _match_once(node: Node, norm: Normalize[Node], uses: list[Node]) -> Match:
+    """The first matmul that can take the norm's place computes it, and gives what others read."""
+    outputs = outputs_of(node)
+    for matmul in sorted(uses):
         call: Any = as_op(matmul, Gemm)
-        late = late_inputs(call.operands[1:], node) if _reads_only_as_x(call, normed) else None
-        if late is not None:
+        is_taker = _reads_only_as_x(call, outputs[0])
+        if is_taker and (late := late_inputs(call.operands[1:], node)) is not None:
             break
     else:
         raise Decline("the norm is also used elsewhere, before the matmul's operands are ready")
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(node, like=matmul, late=late)
-        shared = Prologue(norm=norm.norm, is_shared=True)
-        x = edit.reshape(norm.x, shape(call.x))
-        edit.replace(normed, edit.replace_call(matmul, replace(call, x=x, prologue=shared))[-1])
+        x, prologue = _as_prologue(edit, norm, call, is_shared=len(uses) > 1)
+        results = edit.replace_call(matmul, replace(call, x=x, prologue=prologue))
+        places = prologue.further_outputs(list(range(len(value(node)))))
+        for place, result in zip(places, results[len(call.projections) :], strict=True):
+            if place in outputs:
+                edit.replace(outputs[place], result)
 
     return Match(root=node, rewrite=rewrite)
 
@@ -56,27 +67,17 @@ def match(node: Node) -> Match | None:
     if not any(calls(matmul, Gemm.overload) for matmul in matmuls):
         return None
     require_constant_eps(norm)
+    require(norm.residual_norm is None, "both terms of the sum before the norm are norms")
     gemms: list[Any] = [as_op(matmul, Gemm) for matmul in matmuls]
     takers = [call for call in gemms if _reads_only_as_x(call, outputs[0])]
     whole_rows = all(known(shape(call.x)[1] == shape(norm.x)[-1]) for call in takers)
     require(whole_rows, "the norm is over a part of each row")
-    if len(takers) < len(gemms):
-        return _match_shared(node, norm, matmuls)
-    if norm.residual is not None:
-        require(len(gemms) == 1, "several launches would each compute the sum before the norm")
-        later = all(user > matmuls[0] for user in outputs[1].users) if 1 in outputs else True
-        require(later, "the sum before the norm is used before the matmul")
+    if len(takers) < len(gemms) or norm.residual is not None:
+        return _match_once(node, norm, matmuls)
 
     def rewrite(edit: Editor) -> None:
         for matmul, call in zip(matmuls, gemms):
-            here = edit.at(matmul)
-            x, residual = (n and here.reshape(n, shape(call.x)) for n in (norm.x, norm.residual))
-            prologue = Prologue(norm=norm.norm, first=norm.first, residual=residual)
-            if residual is None:
-                edit.update(matmul, x=x, prologue=prologue)
-                continue
-            *_, total = here.replace_call(matmul, replace(call, x=x, prologue=prologue))
-            if 1 in outputs:
-                here.replace(outputs[1], total)
+            x, prologue = _as_prologue(edit.at(matmul), norm, call, is_shared=False)
+            edit.update(matmul, x=x, prologue=prologue)
 
     return Match(root=node, rewrite=rewrite)

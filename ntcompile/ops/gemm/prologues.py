@@ -2,51 +2,74 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ninetoothed.language as ntl
-from torch import Tensor
 
 from ntcompile.ops.arithmetic import Tile, f32, rounded
-from ntcompile.ops.norm import Norm, Normalize
+from ntcompile.ops.norm import Norm, Normalize, StoredNorm, only_element
 from ntcompile.ops.parts import Part, T
+
+_SHARED_FIELDS = ("norm", "first", "residual", "scale", "siblings", "addend")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prologue(Part[T]):
-    """The fields of a `Normalize`. An operand is one row, or has the shape of x.
+    """The fields of a `Normalize`, whose further outputs are the matmul's last ones.
 
-    In a sandwich, the sum is the matmul's last output. So is the norm, if it `is_shared`.
+    Its first output is among them if it `is_shared`.
     """
 
     norm: Norm[T]
     first: Norm[T] | None = None
     residual: T | None = None
+    scale: T | None = None
+    siblings: tuple[Norm[T], ...] = ()
+    addend: T | None = None
     is_shared: bool = False
-    # In a kernel, that last output.
-    output: Any = None
+    # In a kernel, those outputs.
+    total: Any = None
+    stored: tuple[StoredNorm[Any], ...] = ()
 
     def as_op(self, x: T) -> Normalize[T]:
         return Normalize(
-            x=x, residual=self.residual, norm=self.norm, first=self.first, order=(0, 1)
+            x=x, **{name: getattr(self, name) for name in _SHARED_FIELDS}, order=(0, 1)
         )
 
-    def further_outputs(self, results: list[Tensor]) -> list[Tensor]:
+    @classmethod
+    def of(cls, op: Normalize[T], is_shared: bool) -> Prologue[T]:
+        return cls(**{name: getattr(op, name) for name in _SHARED_FIELDS}, is_shared=is_shared)
+
+    def further_outputs(self, results: list[Any]) -> list[Any]:
         """Those of that op's outputs which are the matmul's too."""
         return results if self.is_shared else results[1:]
+
+    def writing_to(self, further: list[T]) -> Prologue[T]:
+        outputs = list(further)
+        total = None if self.residual is None else outputs.pop(self.is_shared)
+        norms = self.further_outputs([self.norm, *self.siblings])
+        return replace(
+            self, siblings=(), total=total, stored=tuple(map(StoredNorm, norms, outputs))
+        )
+
+    @property
+    def is_factor_last(self) -> bool:
+        """An RMSNorm's factor is one number, so it can follow the matmul, and x is read once."""
+        return not self.norm.centred and self.addend is None
 
     def statistics(self, config: Any, x: Tile) -> tuple[Tile, Tile]:
         """Kernel: the mean and the factor that need a pass over a row before its matmul begins."""
         if self.norm.centred:
             return self._mean_and_factor(config, x)
-        if self.first is None:
+        norm = self.first if self.is_factor_last else self.norm
+        if norm is None:
             return 0.0, 0.0
         squares = ntl.zeros((config.chunks, config.block_k), ntl.float32)
         for step in range(config.steps):
             values = f32(x[step])
             squares += values * values
-        return 0.0, self.first.factor(squares, config.width, None)
+        return 0.0, norm.factor(squares, config.width, None)
 
     def _mean_and_factor(self, config: Any, x: Tile) -> tuple[Tile, Tile]:
         sums = ntl.zeros((config.chunks, config.block_k), ntl.float32)
@@ -65,28 +88,42 @@ class Prologue(Part[T]):
         both = ntl.reshape(ntl.join(offsets, squares), (config.chunks * config.block_k, 2))
         return self.norm.mean_and_factor(rough_mean, ntl.sum(both, 0), config.width)
 
-    def apply(
-        self: Prologue[Tile], values: Tile, step: Tile, statistics: Tile
-    ) -> tuple[Tile, Tile]:
+    def _summed(self: Prologue[Tile], values: Tile, step: Tile, statistics: Tile) -> Tile:
+        if self.residual is None:
+            return values
+        if self.first is not None:
+            values = self.first.weighted(values * statistics[1], step)
+        values += f32(self.residual[step])
+        if self.scale is not None:
+            values *= only_element(self.scale)
+        return f32(rounded(values, self.total))
+
+    def _normed(
+        self: Prologue[Tile], norm: Norm[Tile], values: Tile, step: Tile, statistics: Tile
+    ) -> Tile:
+        """All but a factor that comes last."""
+        if self.is_factor_last:
+            return norm.weighted(values, step)
+        mean, factor = statistics
+        values = norm.weighted((values - mean) * factor, step)
+        return values if self.addend is None else values + f32(self.addend[step])
+
+    def apply(self, values: Tile, step: Tile, statistics: Tile) -> tuple[Tile, Tile]:
         """Kernel: what the weights multiply, given one step's float32 tile, and squares to sum."""
-        mean, scale = statistics
-        if self.norm.centred:
-            return self.norm.weighted((values - mean) * scale, step), 0.0
-        if self.first is not None and self.residual is not None:
-            branch = self.first.weighted(values * scale, step)
-            total = rounded(branch + f32(self.residual[step]), self.output)
-            if ntl.program_id(0) == 0:
-                self.output[step] = total
-            values = f32(total)
-        return self.norm.weighted(values, step), values * values
+        values = self._summed(values, step, statistics)
+        if self.total is not None and ntl.program_id(0) == 0:
+            self.total[step] = values
+        squares = values * values if self.is_factor_last else 0.0
+        return self._normed(self.norm, values, step, statistics), squares
 
     def factor(self, config: Any, squares: Tile) -> Tile:
-        """Kernel: an RMSNorm's is one number, so it can follow the matmul, and x is read once."""
-        return 1.0 if self.norm.centred else self.norm.factor(squares, config.width, None)
+        """Kernel: what multiplies the matmul's sums."""
+        return self.norm.factor(squares, config.width, None) if self.is_factor_last else 1.0
 
     def store(self, config: Any, x: Tile, statistics: Tile, factor: Tile) -> None:
-        """Kernel: write a shared norm."""
-        if self.is_shared and ntl.program_id(0) == 0:
+        """Kernel: write the norms that others read."""
+        if self.stored and ntl.program_id(0) == 0:
             for step in range(config.steps):
-                values, _ = self.apply(f32(x[step]), step, statistics)
-                self.output[step] = values * factor
+                values = self._summed(f32(x[step]), step, statistics)
+                for each in self.stored:
+                    each.output[step] = self._normed(each.norm, values, step, statistics) * factor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -113,10 +113,10 @@ def bind_slices(
     is_by_row = config.block_m == 1
     parts = [slice(i, i + 1) for i in range(len(call.x))] if is_by_row else [slice(None)]
     height, further = "_" if is_by_row else "m", outputs[len(call.projections) :]
-    prologue = call.prologue and replace(call.prologue, output=next(iter(further), None))
+    prologue = call.prologue and call.prologue.writing_to(further)
 
     def bind_row(part: slice, operand: Tensor) -> Symbol:
-        return binding.operand(operand[None] if operand.ndim == 1 else operand[part], "_ K", "norm")
+        return binding.operand(operand[None] if operand.ndim == 1 else operand[part], "_ _", "norm")
 
     xs = [binding.operand(call.x[part], f"{height} K", "x") for part in parts]
     prologues: list[Any] = [prologue and prologue.map(partial(bind_row, part)) for part in parts]
