@@ -120,7 +120,6 @@ def norm_in_the_epilogue(x, w, first, second):
 NEAR_MISSES = [
     ("linear", "computed in the graph", lambda x, w, a, b: F.linear(x, a * w)),
     ("linear", "scaled", lambda x, w, a, b: torch.addmm(w, x, a.T, alpha=2)),
-    ("linear_gate", "different inputs", lambda x, w, a, b: F.silu(x @ a.T) * (x.sin() @ b.T)),
     ("linear_gate", "used elsewhere", gate_also_returned),
     ("linear_norm", "used elsewhere", norm_in_the_epilogue),
     (

@@ -18,7 +18,7 @@ from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, skip_while
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import is_conversion, is_reshape, is_widening
-from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square
+from ntcompile.ops.gemm.epilogues import Activate, Add, Multiply, Square, Tanh
 from ntcompile.patterns.activation import SPECIAL_FUNCTIONS, lone_activation
 
 _ANCHORS = (*SPECIAL_FUNCTIONS, aten.relu, aten.pow, aten.mul, aten.div, aten.add, aten.sub)
@@ -114,4 +114,7 @@ def match(node: Node) -> Match | None:
     if base := square_of(node):
         matmul = GemmOutput.of(base)
         return _activation(node, base, Square()) if matmul and matmul.feeds_only([node]) else None
+    if calls(node, aten.tanh) and (matmul := GemmOutput.of(x := first_input(node))):
+        is_taken = matmul.has_few_rows and matmul.feeds_only([node])
+        return _activation(node, x, Tanh()) if is_taken else None
     return _affine(node) if calls(node, aten.mul, aten.div, aten.add) else None

@@ -82,7 +82,8 @@ def match(node: Node) -> Match | None:
     if len(halves) != 2:
         return None
     gemms: list[Any] = [producer(half.matmul, Gemm) for half in halves]
-    require(same_rows(gemms[0].x, gemms[1].x), "the two matmuls have different inputs")
+    if not same_rows(gemms[0].x, gemms[1].x):
+        return None  # The gate's matmul takes the other as an operand.
     require(gemms[0].dot_dtype == gemms[1].dot_dtype, "the two matmuls differ in dtype")
     require(not any(call.projections[0].inner for call in gemms), "a matmul is gated already")
     for half in halves:

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from ntcompile._compat.fx import is_erased
@@ -32,6 +33,22 @@ def _launches(graph: Graph) -> dict[Node, list[Node]]:
     by_input: dict[Node, list[Node]] = collections.defaultdict(list)
     gemms = calls_of(graph, Gemm.overload)
     return {node: by_input[skip_while(call_at(node).x, is_reshape)] for node in gemms}
+
+
+def join(edit: Editor, first: Node, second: Node, late: list[Node]) -> Node:
+    """One launch, in the place of `first`, for two that have the same x and no prologue."""
+    edit, group, call = edit.at(first, late=late), call_at(first), call_at(second)
+    dtypes = group.output_dtypes + call.output_dtypes
+    joined = dataclasses.replace(
+        group,
+        projections=group.projections + call.projections,
+        dtypes=dtypes if len(set(dtypes)) > 1 else (),
+        dot_dtype=torch.promote_types(group.compute_dtype, call.compute_dtype),
+    )
+    outputs = edit.replace_call(first, joined)
+    for index, output in outputs_of(second).items():
+        edit.replace(output, outputs[len(group.projections) + index])
+    return first_input(outputs[0])
 
 
 @rule("linear_group", Stage.FUSION, Gemm)
@@ -61,15 +78,4 @@ def match(node: Node) -> Match | None:
         if call.has_adapter:
             return None
         raise Decline("its operands are not ready when the first matmul of its input runs")
-    group = call_at(first)
-
-    def rewrite(edit: Editor) -> None:
-        edit = edit.at(first, late=late)
-        merged = dataclasses.replace(group, projections=group.projections + call.projections)
-        old = [outputs_of(first)[index] for index in range(len(group.projections))]
-        outputs = edit.op(merged)
-        launches.append(first_input(outputs[0]))
-        for old_output, new_output in zip([*old, outputs_of(node)[0]], outputs):
-            edit.replace(old_output, new_output)
-
-    return Match(root=node, rewrite=rewrite)
+    return Match(root=node, rewrite=lambda edit: launches.append(join(edit, first, node, late)))

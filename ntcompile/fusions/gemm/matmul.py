@@ -8,21 +8,33 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ntcompile.fusions.gemm.outputs import matmuls_of
 from ntcompile.fx.checks import require_no_gradients, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_strides
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
-from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_training, shape, value
-from ntcompile.fx.our_ops import producer
+from ntcompile.fx.nodes import (
+    FLOATS,
+    aten,
+    calls,
+    dtype,
+    is_training,
+    reduces_rows,
+    shape,
+    tensor_pairs,
+    value,
+)
+from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import Match, Stage, require, rule
-from ntcompile.fx.search import first_input, skip_while, walk_while
-from ntcompile.fx.sizes import hint, known, static
-from ntcompile.fx.views import is_cast, is_reshape, is_view
+from ntcompile.fx.search import first_input, follow_single_user, skip_while, walk_while
+from ntcompile.fx.sizes import equal, hint, known, static
+from ntcompile.fx.views import exact, is_cast, is_reshape, is_view, with_rounding
 from ntcompile.ops import Dequantize, Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.epilogues import Add
 from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
 from ntcompile.ops.gemm.weights import Dense, Rounded, Weight
+from ntcompile.patterns.norm import is_weight
 
 
 def _stored(edit: Editor, chain: list[Node]) -> Node:
@@ -103,3 +115,35 @@ def match(node: Node) -> Match | None:
         edit.replace(node, *edit.op(call))
 
     return Match(root=node, rewrite=rewrite)
+
+
+@rule("linear", Stage.FUSION, aten.sum.dim_IntList)
+def match_one_column(total: Node) -> Match | None:
+    """sum(x * weight, -1), which is how Inductor may spell a matmul of one column
+
+    It is taken only where it can share a launch with another matmul of x.
+    """
+    product = first_input(total)
+    if not (calls(product, aten.mul) and shape(product) and reduces_rows(total)):
+        return None
+    result = with_rounding(follow_single_user(total, is_reshape)[-1])
+    for x, row in tensor_pairs(product):
+        source, stored = exact(x), exact(row)
+        is_row = stored.op == "placeholder" and is_weight(row, product) and source is not stored
+        if is_row and equal(shape(x), shape(product)) and (siblings := matmuls_of(source)):
+            break
+    else:
+        return None
+    sibling = call_at(siblings[0])
+    is_alike = dtype(result) == dtype(source) == dtype(stored) == sibling.compute_dtype
+    if not (is_alike and equal(shape(sibling.x)[1:], shape(x)[-1:])):
+        return None
+    require_supported(result, source, stored)
+
+    def rewrite(edit: Editor) -> None:
+        projection: Any = Projection(Dense(edit.reshape(stored, [1, shape(x)[-1]])))
+        types: Any = dict.fromkeys(("dtype", "dot_dtype"), dtype(result))
+        call = Gemm(x=edit.reshape(source, shape(sibling.x)), projections=(projection,), **types)
+        edit.replace(result, *edit.op(call))
+
+    return Match(root=result, rewrite=rewrite)

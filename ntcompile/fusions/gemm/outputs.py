@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from ntcompile.fx.editing import Editor
-from ntcompile.fx.nodes import FLOATS, dtype, is_tensor, shape, value
-from ntcompile.fx.our_ops import producer
+from ntcompile.fx.nodes import FLOATS, calls, dtype, is_tensor, shape, value
+from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import require
-from ntcompile.fx.search import first_input, readers, walk_while
+from ntcompile.fx.search import BUDGET, first_input, readers, skip_while, walk_while
 from ntcompile.fx.sizes import hint
-from ntcompile.fx.views import is_exact, with_rounding
+from ntcompile.fx.views import is_exact, is_reshape, with_rounding
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.epilogues import Epilogue
 from ntcompile.ops.gemm.gemm import MAX_EPILOGUE, MAX_ROWS
@@ -22,6 +23,14 @@ from ntcompile.ops.gemm.gemm import MAX_EPILOGUE, MAX_ROWS
 
 def require_short(epilogue: tuple[Epilogue[Node], ...]) -> None:
     require(len(epilogue) <= MAX_EPILOGUE, f"a launch takes at most {MAX_EPILOGUE} such steps")
+
+
+def matmuls_of(x: Node) -> list[Node]:
+    """Some of our matmuls that multiply `x`, in any shape. There may be thousands."""
+    source = skip_while(x, is_reshape)
+    ends = itertools.islice(readers(source, is_reshape), BUDGET)
+    matmuls = (end for end in ends if calls(end, Gemm.overload))
+    return [node for node in matmuls if skip_while(call_at(node).x, is_reshape) is source]
 
 
 class GemmOutput(NamedTuple):

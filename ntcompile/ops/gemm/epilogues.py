@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.ops.activation import activate
-from ntcompile.ops.arithmetic import Tile, activated, clamped
+from ntcompile.ops.arithmetic import Tile, activated, clamped, tanh
 from ntcompile.ops.base import widen
 from ntcompile.ops.parts import Part, T
 
@@ -78,6 +79,28 @@ class Multiply(Epilogue[Any]):
 
     def apply(self, values: Tile) -> Tile:
         return values * self.factor
+
+
+@dataclass(frozen=True)
+class SigmoidGate(Epilogue[Any]):
+    """Multiply by the sigmoid of `logits`."""
+
+    logits: Any
+
+    def reference(self, values: Tensor) -> Tensor:
+        return values * widen(self.logits).sigmoid()
+
+    def apply(self, values: Tile) -> Tile:
+        return values / (1 + ntl.exp(-self.logits))
+
+
+@dataclass(frozen=True)
+class Tanh(Epilogue[Any]):
+    def reference(self, values: Tensor) -> Tensor:
+        return values.tanh()
+
+    def apply(self, values: Tile) -> Tile:
+        return tanh(values)
 
 
 @dataclass(frozen=True)

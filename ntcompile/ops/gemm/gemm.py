@@ -89,6 +89,7 @@ class Dequantize(CompositeOp[T]):
 class Gemm(CompositeOp[T]):
     """One output of `dtype` for each projection of `prologue(x)`, then the prologue's own.
 
+    `dtypes` has one for each projection, if they differ.
     `dot_dtype` is the one in which eager multiplies, if that is not `dtype`.
     `preload_weights` promises that no kernel that may still be running writes to the weights.
     With `skips_zeros`, the weights that meet only zeros of x need not be read.
@@ -98,6 +99,7 @@ class Gemm(CompositeOp[T]):
     prologue: Prologue[T] | None = None
     projections: tuple[Projection[T], ...]
     dtype: torch.dtype
+    dtypes: tuple[torch.dtype, ...] = ()
     dot_dtype: torch.dtype | None = None
     preload_weights: bool = False
     skips_zeros: bool = False
@@ -114,9 +116,15 @@ class Gemm(CompositeOp[T]):
     def compute_dtype(self) -> torch.dtype:
         return self.dot_dtype or self.dtype
 
+    @property
+    def output_dtypes(self) -> tuple[torch.dtype, ...]:
+        return self.dtypes or (self.dtype,) * len(self.projections)
+
     def allocate(self: Gemm[Tensor]) -> list[Tensor]:
-        widths = (projection.weight.shape[0] for projection in self.projections)
-        outputs = [self.x.new_empty((self.x.shape[0], n), dtype=self.dtype) for n in widths]
+        outputs = [
+            self.x.new_empty((self.x.shape[0], projection.weight.shape[0]), dtype=dtype)
+            for projection, dtype in zip(self.projections, self.output_dtypes)
+        ]
         if self.prologue is None:
             return outputs
         return outputs + self.prologue.further_outputs(self.prologue.as_op(self.x).allocate())

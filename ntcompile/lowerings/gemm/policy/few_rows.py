@@ -65,7 +65,7 @@ def _with_rounds(gpu: DeviceInfo, call: Gemm[Tensor], weight: Any, gated: bool) 
 
 def _elementwise(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any]) -> dict[str, Any]:
     width = call.x.shape[1]
-    weight = max(call.weights, key=lambda weight: (weight.is_quantised, weight.min_block_k))
+    weight = max(call.weights, key=lambda w: (w.is_quantised, w.min_block_k, w.shape[0]))
     if not weight.is_quantised:
         tiles = look_up(
             gpu, "DENSE_TRANSPOSED" if weight.is_transposed else "DENSE", weight, **facts
