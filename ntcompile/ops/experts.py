@@ -12,10 +12,18 @@ from ntcompile.ops.base import CompositeOp, operator, widen
 from ntcompile.ops.gemm.epilogues import Add, Epilogue, reference_of
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.weights import Weight
-from ntcompile.ops.parts import T, map_operands
+from ntcompile.ops.parts import Part, T, map_operands
 
 # With more tokens, repeating the choice in every program would cost more than a launch for it.
 MAX_ROUTED_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class SharedExpert(Part[T]):
+    """The second half of an expert that every token has: `down(hidden)`."""
+
+    hidden: T
+    down: Projection[T]
 
 
 @operator("experts")
@@ -26,6 +34,8 @@ class Experts(CompositeOp[T]):
     Each operand of `up`, `down` and `down_bias` is a stack, with an entry for each expert or one
     for all. Where gate and up are alternate rows of one weight, `gate_parity` says which are the
     gate's. The inner projection then has no weight, and the outer has that one.
+
+    The result of a `shared` expert joins the sum. That is only for `MAX_ROUTED_TOKENS` tokens.
 
     An id past the last expert is an error under `bounds="wrap"`, where a negative one counts from
     the end. "clamp" takes the nearest expert, and "skip" none.
@@ -39,6 +49,7 @@ class Experts(CompositeOp[T]):
     down: Weight[T]
     down_bias: T | None = None
     bounds: str
+    shared: SharedExpert[T] | None = None
     epilogue: tuple[Epilogue[T], ...] = ()
     dtype: torch.dtype
     dot_dtype: torch.dtype
@@ -74,24 +85,61 @@ class Experts(CompositeOp[T]):
         results = x.new_zeros((*ids.shape, self.down.shape[1]))
         for index in range(count):
             results = torch.where(ids[..., None] == index, self._expert(index, x)[:, None], results)
-        return [reference_of(self.epilogue, (results * self.topk_weights[..., None]).sum(1))]
+        total = (results * self.topk_weights[..., None]).sum(1)
+        if self.shared is not None:
+            total = total + self.shared.down.reference(widen(self.shared.hidden))
+        return [reference_of(self.epilogue, total)]
+
+
+def _best(keys: Tensor, count: int) -> Tensor:
+    """The places of the largest, the largest first. Among equal ones the first is taken."""
+    return keys.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+@dataclass(frozen=True)
+class ExpertGroups(Part[Any]):
+    """`count` equal groups of neighbouring experts, each as good as the sum of its `top` keys.
+
+    The keys of all but the `kept` best groups become `fill`.
+    """
+
+    count: int
+    top: int
+    kept: int
+    fill: float
+
+    def is_kept(self, keys: Tensor) -> Tensor:
+        grouped = keys.unflatten(1, (self.count, -1))
+        totals = grouped.topk(self.top).values.sum(2, dtype=keys.dtype)
+        kept = torch.zeros_like(totals, dtype=torch.bool).scatter(1, _best(totals, self.kept), True)
+        return kept.repeat_interleave(grouped.shape[2], 1)
 
 
 @operator("route")
 @dataclass(kw_only=True)
 class Route(CompositeOp[T]):
-    """Each token's `top_k` largest scores, the largest first, and their places.
+    """The routing weights and the places of each token's `top_k` largest keys, the largest first.
 
-    The scores are the logits, or their "softmax" or "sigmoid", rounded to `score_dtype`. Among
-    equal ones the first is taken. The chosen ones may then go through a "softmax", or be divided
-    by their "sum".
+    The scores are the logits, or their "softmax" or "sigmoid". The keys are the scores rounded to
+    `score_dtype`, plus a `bias`, and then masked by `groups`. Among equal keys the first is taken.
+
+    The weights are the scores at those places, which are masked too if `masks_scores`. They may
+    go through a "softmax", or be divided by their "sum" plus `eps`, which is at least `min_sum`.
+    Last they are multiplied by `scale`, and by their experts' `expert_scales`.
     """
 
     logits: T
     before: str | None = None
     score_dtype: torch.dtype
+    bias: T | None = None
+    groups: ExpertGroups | None = None
+    masks_scores: bool = False
     top_k: int
     after: str | None = None
+    eps: float = 0.0
+    min_sum: float | None = None
+    scale: float = 1.0
+    expert_scales: T | None = None
     dtype: torch.dtype
 
     def allocate(self: Route[Tensor]) -> list[Tensor]:
@@ -102,11 +150,20 @@ class Route(CompositeOp[T]):
         scores = widen(self.logits)
         if self.before is not None:
             scores = scores.softmax(1) if self.before == "softmax" else scores.sigmoid()
-        order = scores.to(self.score_dtype).sort(dim=1, descending=True, stable=True).indices
-        chosen = scores.gather(1, ids := order[:, : self.top_k])
-        if self.after is not None:
-            chosen = chosen.softmax(1) if self.after == "softmax" else chosen / chosen.sum(1, True)
-        return [chosen, ids]
+        keys = scores.to(self.score_dtype)
+        keys = keys if self.bias is None else keys + self.bias
+        if self.groups is not None:
+            is_kept = self.groups.is_kept(keys)
+            keys = keys.where(is_kept, self.groups.fill)
+            scores = scores.where(is_kept, self.groups.fill) if self.masks_scores else scores
+        chosen = scores.gather(1, ids := _best(keys, self.top_k))
+        if self.after == "softmax":
+            chosen = chosen.softmax(1)
+        elif self.after == "sum":
+            total = chosen.sum(1, keepdim=True) + self.eps
+            chosen = chosen / (total if self.min_sum is None else total.clamp(self.min_sum))
+        chosen = chosen if self.expert_scales is None else chosen * self.expert_scales[ids]
+        return [chosen * self.scale, ids]
 
 
 @operator("routed_experts")

@@ -1,4 +1,4 @@
-"""topk(softmax(logits)), before experts  ->  ntcompile::route
+"""topk(softmax(logits) + bias), before experts  ->  ntcompile::route
 
 Among equal scores it takes the first. PyTorch defines no choice there, so other uses of `topk` keep
 the one that they have.
@@ -6,11 +6,14 @@ the one that they have.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fx.checks import require_supported
+from ntcompile.fusions.experts.groups import takes_largest, unmasked
+from ntcompile.fx.algebra import either_order, shifted
+from ntcompile.fx.checks import require_ready, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
 from ntcompile.fx.nodes import (
@@ -24,13 +27,17 @@ from ntcompile.fx.nodes import (
     operands,
     reduces_rows,
     shape,
+    tensor_pairs,
     value,
 )
 from ntcompile.fx.our_ops import call_at, outputs_of
-from ntcompile.fx.rule import Match, Stage, require, rule
+from ntcompile.fx.rule import Decline, Match, Stage, require, rule
+from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, users
-from ntcompile.fx.sizes import static
+from ntcompile.fx.sizes import equal, static
 from ntcompile.fx.views import (
+    exact,
+    holds,
     is_conversion,
     is_reshape,
     is_widening,
@@ -39,8 +46,13 @@ from ntcompile.fx.views import (
     with_rounding,
 )
 from ntcompile.ops import Experts, Route
+from ntcompile.patterns.experts.operands import indexed
+from ntcompile.patterns.norm import is_weight
 
 _MAX_EXPERTS = 1024
+
+# Some of a `Route`'s.
+Fields = dict[str, Any]
 
 
 def _of_each_row(node: Any, reduction: Any, rows: Node) -> bool:
@@ -49,40 +61,96 @@ def _of_each_row(node: Any, reduction: Any, rows: Node) -> bool:
     return is_last and argument(node, 2, "keepdim") and same_values(first_input(node), rows)
 
 
-def _divided_by_its_sum(node: Node) -> Node | None:
-    above, below = operands(node) if calls(node, aten.div) and operands(node) else (None, None)
-    return above if isinstance(above, Node) and _of_each_row(below, aten.sum, above) else None
+def _divided_by_its_sum(node: Node) -> tuple[Node | None, Fields]:
+    """The dividend, and what keeps the sum from being zero."""
+    pair: Any = operands(node) if calls(node, aten.div) else None
+    above, below = pair or (None, None)
+    guards: Fields = {}
+    if calls(below, aten.clamp_min) and (least := constant(argument(below, 1))) is not None:
+        below, guards["min_sum"] = first_input(below), least
+    if calls(below, aten.add):
+        below, guards["eps"] = shifted(below)
+    is_own = isinstance(above, Node) and _of_each_row(below, aten.sum, above)
+    return above if is_own else None, guards
 
 
 def _softmax_of(node: Node) -> Node | None:
-    powers = _divided_by_its_sum(node)
-    if not (powers and calls(powers, aten.exp) and calls(shifted := first_input(powers), aten.sub)):
+    powers, guards = _divided_by_its_sum(node)
+    if guards or not (powers and calls(powers, aten.exp) and calls(first_input(powers), aten.sub)):
         return None
-    logits, peak = operands(shifted) or (None, None)
+    logits, peak = operands(first_input(powers)) or (None, None)
     return logits if isinstance(logits, Node) and _of_each_row(peak, aten.amax, logits) else None
 
 
-def _before(scores: Node) -> tuple[Node, str | None]:
-    computed = first_input(scores) if is_conversion(scores) else scores
-    if logits := _softmax_of(computed):
-        return widened(logits), "softmax"
-    if calls(computed, aten.sigmoid) and dtype(first_input(computed)) in FLOATS:
-        return widened(first_input(computed)), "sigmoid"
-    return scores, None
+def _before(scores: Node) -> Fields:
+    rounded = widened(skip_while(scores, keeps_columns))
+    computed = first_input(rounded) if is_conversion(rounded) else rounded
+    logits, before = rounded, None
+    if inner := _softmax_of(computed):
+        logits, before = widened(inner), "softmax"
+    elif calls(computed, aten.sigmoid) and dtype(first_input(computed)) in FLOATS:
+        logits, before = widened(first_input(computed)), "sigmoid"
+    return {"logits": logits, "before": before, "score_dtype": dtype(rounded)}
 
 
-def _after(chosen: Node) -> tuple[Node, str | None]:
-    """The last step on the chosen scores that the op can take in."""
+def _gathered_scores(ids: Node, keys: Node, width: int) -> tuple[Node | None, Fields]:
+    """The scores that are gathered by the ids, where the keys are those plus at most a bias."""
+    total = exact(keys)
+    sums = tensor_pairs(total) if calls(total, aten.add) else []
+    for gather in (user for user in users(ids) if calls(user, aten.gather)):
+        scores, rows = first_input(gather), [*shape(ids)[:-1], width]
+        is_by_row = is_last_dim(scores, argument(gather, 1)) and equal(shape(scores), rows)
+        if not (is_by_row and argument(gather, 2) is ids):
+            continue
+        if exact(scores) is total:
+            return gather, _before(scores)
+        for term, bias in sums:
+            is_row = is_weight(bias, total) and equal(shape(total)[-1:], [width])
+            if is_row and exact(term) is exact(scores) and equal(shape(term), shape(total)):
+                fields = _before(scores)
+                # The op rounds the sum to the wider of its terms' types.
+                is_wider = dtype(total) != dtype(widened(bias)) != fields["score_dtype"]
+                return gather, fields | {"bias": bias if is_wider else widened(bias)}
+    return None, {}
+
+
+def _normalised(chosen: Node) -> tuple[Node, Fields]:
+    """The last step that makes the chosen scores add up to one, if the op can take it in."""
     source = follow_single_user(chosen, is_widening)[-1]
     pending = [source]
     for node in pending:
-        for name, read in (("softmax", _softmax_of), ("sum", _divided_by_its_sum)):
-            is_result = node is not source and same_values(read(node), source)
+        dividend, guards = _divided_by_its_sum(node)
+        for after, read in (("softmax", _softmax_of(node)), ("sum", dividend)):
+            is_result = node is not source and same_values(read, source)
             if is_result and all(set(users(step)) <= {*pending} for step in pending if step < node):
-                return node, name
-        steps = (aten.amax, aten.sub, aten.exp, aten.sum, aten.div)
+                return node, {"after": after, **guards}
+        steps = (aten.amax, aten.sub, aten.exp, aten.sum, aten.add, aten.clamp_min, aten.div)
         pending += [user for user in users(node) if calls(user, *steps) and user not in pending]
-    return chosen, None
+    return chosen, {}
+
+
+def _scaled(weights: Node, ids: Node, logits: Node) -> tuple[Node, Fields]:
+    """The last of the casts and the multiplications that follow, and the factors so far."""
+    fields: Fields = {"scale": 1.0}
+    while len(following := users(weights)) == 1:
+        (step,) = following
+        is_product = calls(step, aten.mul) and equal(shape(step), shape(weights))
+        if not (is_product or is_conversion(step)) or not holds(dtype(step), dtype(logits)):
+            break
+        if is_product:
+            factor = next((f for own, f in either_order(step, aten.mul) if own is weights), None)
+            pair: Any = indexed(widened(factor))
+            table, index = pair or (None, None)
+            is_by_expert = table and index is ids and equal(shape(table), shape(logits)[-1:])
+            if (number := constant(factor)) is not None and math.isfinite(number):
+                fields["scale"] *= number
+            elif is_by_expert and dtype(table) in FLOATS and "expert_scales" not in fields:
+                fields["expert_scales"] = widened(table)
+            else:
+                break
+        weights = step
+    rounded = with_rounding(weights)
+    return rounded if dtype(rounded) in FLOATS else weights, fields
 
 
 @rule("experts_router", Stage.FUSION, Experts)
@@ -92,33 +160,40 @@ def match(node: Node) -> Match | None:
     if item_of(ids, None, Route.overload):
         return None
     topk = require(item_of(ids, 1, aten.topk), "the experts' ids do not come straight from topk")
-    scores, top_k = first_input(topk), argument(topk, 1)
-    is_by_row = is_last_dim(scores, argument(topk, 2, "dim", -1))
-    require(is_by_row and argument(topk, 3, "largest", True), "it takes no row's largest scores")
-    count = static(shape(scores)[-1])
-    is_small = count is not None and count <= _MAX_EXPERTS and isinstance(top_k, int)
-    require(is_small, f"it may choose among more than {_MAX_EXPERTS} experts")
-    rounded = widened(skip_while(scores, keeps_columns))
-    logits, before = _before(rounded)
-    require_supported(scores, logits)
+    require(takes_largest(topk), "it takes no constant count of a row's largest scores")
+    masked = first_input(topk)
+    count = static(shape(masked)[-1]) or 0
+    require(0 < count <= _MAX_EXPERTS, f"it may choose among more than {_MAX_EXPERTS} experts")
+    try:
+        (keys, groups), left_out = unmasked(masked), None
+    except Decline as decline:
+        keys, groups, left_out = masked, None, f"{decline}, so its mask is left out"
+
     chosen = outputs_of(topk).get(0)
-    topk_weights, after = _after(chosen) if chosen else (None, None)
-    if topk_weights and dtype(with_rounding(topk_weights)) in FLOATS:
-        topk_weights = with_rounding(topk_weights)
+    weights, fields = (chosen, {}) if chosen else _gathered_scores(ids, keys, count)
+    fields = fields or _before(keys)
+    require_supported(masked, fields["logits"], fields.get("bias"))
+    if weights is not None:
+        weights, after = _normalised(weights)
+        weights, factors = _scaled(weights, ids, fields["logits"])
+        fields |= after | factors
+    rows: Fields = {name: fields[name] for name in ("bias", "expert_scales") if name in fields}
+    require_supported(masked, *rows.values())
+    late = require_ready(rows.values(), topk, "its experts' scales depend on the choice")
 
     def rewrite(edit: Editor) -> None:
-        edit = edit.at(topk)
-        rows = edit.find_sizes([value(scores).numel() // count, count])
-        call = Route(
-            logits=edit.reshape(logits, rows),
-            before=before,
-            score_dtype=dtype(rounded),
-            top_k=top_k,
-            after=after,
-            dtype=dtype(topk_weights or scores),
+        edit = edit.at(topk, late=late)
+        logits = edit.reshape(fields["logits"], [value(masked).numel() // count, count])
+        views: Fields = {name: edit.reshape(row, [count]) for name, row in rows.items()}
+        call: Route[Node] = Route(
+            **dict(fields, **views, logits=logits),
+            groups=groups,
+            masks_scores=chosen is not None,
+            top_k=argument(topk, 1),
+            dtype=dtype(weights or masked),
         )
-        for old, new in zip((topk_weights, ids), edit.op(call)):
+        for old, new in zip((weights, ids), edit.op(call)):
             if old is not None:
                 edit.replace(old, new)
 
-    return Match(root=node, rewrite=rewrite)
+    return Match(root=node, rewrite=rewrite, left_out=left_out)

@@ -13,8 +13,8 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, broadcast, looped, power_of_two, tiled
-from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
-from ntcompile.lowerings.experts.router import SHAPES, Router
+from ntcompile.lowerings.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
+from ntcompile.lowerings.experts.router import COLUMNS, Router, operands_of
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
     arrange_stacks,
@@ -23,11 +23,17 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
     stack_fields,
 )
-from ntcompile.lowerings.gemm.weight_tiles import coarsened, partial_sums
+from ntcompile.lowerings.gemm.weight_tiles import (
+    bind_weight,
+    coarsened,
+    partial_sums,
+    weight_fields,
+)
 from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.tiles import columns_per_thread, look_up
 from ntcompile.ops import Experts, Route
-from ntcompile.ops.arithmetic import f32
+from ntcompile.ops.arithmetic import Tile, f32
+from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import DeviceInfo, Kernel, Operands, Steps
 
 # Loads that a thread has in flight. No weight can be fetched before the router has run.
@@ -56,6 +62,9 @@ class DownConfig(UpConfig):
     top_k: int
     # What follows the sum over a token's experts.
     last: Any = None
+    # A shared expert, as a stack of one. Its epilogue's operands have a row for each token.
+    shared: Any = None
+    shared_epilogue: Any = None
 
 
 def _by_rows(config: StackConfig, matrix: Arranged) -> Arranged:
@@ -84,7 +93,7 @@ def arrange_up(config: UpConfig, tensors: Operands) -> Operands:
     if config.router is None:
         arranged["ids"] = tiled(tensors["ids"].flatten(), 1)
     else:
-        for name in SHAPES:
+        for name in filter(tensors.__contains__, COLUMNS):
             width = config.router.width_of(name)
             by_token[name] = tiled(tensors[name], config.num_warps, width).squeeze(2)
     for name, tiles in by_token.items():
@@ -92,16 +101,8 @@ def arrange_up(config: UpConfig, tensors: Operands) -> Operands:
     return _with_stacks(config, tensors, arranged)
 
 
-def apply_up(config, output, x, ids, topk_weights, logits) -> None:
-    pdl_begin(config)
-    if config.router is None:
-        chosen = ntl.sum(ids)
-    else:
-        scores, ranks = config.router.rank(logits)
-        if ntl.program_id(0) < output.source.shape[0]:  # The first tile's, for the next launch.
-            config.router.store_choice(scores, ranks, topk_weights, ids)
-        chosen = ntl.max(config.router.expert_in(ranks, ntl.program_id(0) % config.ids_per_row))
-    expert, _ = expert_of(config, chosen)
+def _row_sums(config: UpConfig, expert: Tile, x: Tile) -> tuple[Tile, Tile]:
+    """The partial sums of the weight, and of the inner one."""
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     inner_acc = acc
     for step in ntl.range(0, config.steps, loop_unroll_factor=config.unroll):
@@ -110,6 +111,20 @@ def apply_up(config, output, x, ids, topk_weights, logits) -> None:
         acc += partial_sums(config, weight, weight.load((expert, step)), step, values)
         if inner is not None:
             inner_acc += partial_sums(config, inner, inner.load((expert, step)), step, values)
+    return acc, inner_acc
+
+
+def apply_up(config, output, x, ids, topk_weights, logits, bias, expert_scales) -> None:
+    pdl_begin(config)
+    if config.router is None:
+        chosen = ntl.sum(ids)
+    else:
+        scores, ranks = config.router.rank(logits, bias)
+        if ntl.program_id(0) < output.source.shape[0]:  # The first tile's, for the next launch.
+            config.router.store_choice(scores, ranks, expert_scales, topk_weights, ids)
+        chosen = ntl.max(config.router.expert_in(ranks, ntl.program_id(0) % config.ids_per_row))
+    expert, _ = expert_of(config, chosen)
+    acc, inner_acc = _row_sums(config, expert, x)
     output = finish(config, expert, ntl.sum(acc, 1)[None, :], ntl.sum(inner_acc, 1)[None, :])
 
 
@@ -120,13 +135,20 @@ def arrange_down(config: DownConfig, tensors: Operands) -> Operands:
     arranged = {"output": _by_rows(config, tensors["output"]), "hidden": hidden.squeeze((1, 2))}
     for name in ("ids", "topk_weights"):
         arranged[name] = looped(tiled(tensors[name], 1), 1).squeeze(1)
-    for load in config.last.loads:
-        arranged[load.operand.name] = _by_rows(config, tensors[load.operand.name])
+    for epilogue in filter(None, (config.last, config.shared_epilogue)):
+        for load in epilogue.loads:
+            arranged[load.operand.name] = _by_rows(config, tensors[load.operand.name])
+    if config.shared is not None:
+        arranged["shared_hidden"] = looped(_in_steps(config.shared, tensors["shared_hidden"]), 1)
+        arranged["shared_hidden"] = arranged["shared_hidden"].squeeze(1)
+        arranged = _with_stacks(config.shared, tensors, arranged)
     return _with_stacks(config, tensors, arranged)
 
 
-def apply_down(config, output, hidden, ids, topk_weights) -> None:
+def apply_down(config, output, hidden, ids, topk_weights, shared_hidden) -> None:
     pdl_begin(config)  # Loading the weights before the wait was no faster.
+    if config.shared is not None:  # First, since it need not wait for an id.
+        shared_acc, _ = _row_sums(config.shared, 0, shared_hidden)
     acc = ntl.zeros((config.block_n, config.num_sums), ntl.float32)
     biases = ntl.zeros((1, config.block_n), ntl.float32)
     # One loop with no barrier in it, so that the experts' loads overlap.
@@ -141,7 +163,11 @@ def apply_down(config, output, hidden, ids, topk_weights) -> None:
             bias = finish(config, expert, 0.0, None)
             biases += ntl.where(exists & (step == 0), bias * topk_weight, 0.0)
     load_operands(config.last)
-    output = apply_epilogue(config.last, ntl.sum(acc, 1)[None, :] + biases)
+    total = ntl.sum(acc, 1)[None, :] + biases
+    if config.shared is not None:
+        load_operands(config.shared_epilogue)
+        total += apply_epilogue(config.shared_epilogue, ntl.sum(shared_acc, 1)[None, :])
+    output = apply_epilogue(config.last, total)
 
 
 UP = Kernel(
@@ -150,9 +176,7 @@ UP = Kernel(
     apply_up,
     output="pairs N",
     x="tokens K",
-    ids="tokens COPIES TOP",
-    topk_weights="tokens COPIES TOP",
-    logits="tokens COPIES LOGITS",
+    **{name: f"tokens COPIES {last}" for name, last in COLUMNS.items()},
 )
 DOWN = Kernel(
     "experts_down",
@@ -162,11 +186,13 @@ DOWN = Kernel(
     hidden="tokens TOP K",
     ids="tokens TOP",
     topk_weights="tokens TOP",
+    shared_hidden="tokens _",
 )
 
 
-def _fields(gpu: DeviceInfo, call: Experts[Tensor], is_up: bool) -> dict[str, Any]:
-    weight, table = (call.up.weight, "EXPERTS_UP") if is_up else (call.down, "EXPERTS_DOWN")
+def _tiles(
+    gpu: DeviceInfo, call: Experts[Tensor], table: str, weight: Weight[Tensor]
+) -> dict[str, Any]:
     (_, n, width), per_thread, rows = weight.shape, columns_per_thread(weight), len(call.x)
     # The longest step that wastes none of a warp's lanes.
     even_loads = next((loads for loads in (128, 64) if width % (loads * per_thread) == 0), 32)
@@ -175,7 +201,6 @@ def _fields(gpu: DeviceInfo, call: Experts[Tensor], is_up: bool) -> dict[str, An
     tiles = look_up(gpu, table, weight, **facts, gated=gated, outputs=rows * n)
     block_k = power_of_two(width, most=tiles.pop("block_k", even_loads * per_thread))
     return {
-        **stack_fields(gpu, call, is_up),
         **tiles,
         "block_k": max(block_k, weight.min_block_k, weight.columns_per_load),
         "thread_columns": per_thread,
@@ -185,6 +210,22 @@ def _fields(gpu: DeviceInfo, call: Experts[Tensor], is_up: bool) -> dict[str, An
     }
 
 
+def _with_shared(
+    gpu: DeviceInfo, call: Experts[Tensor], binding: Binding, down: DownConfig
+) -> DownConfig:
+    """A program takes the same rows of the shared expert's weight as of the others'."""
+    assert call.shared is not None
+    weight = call.shared.down.weight.map(lambda matrix: matrix[None])
+    fields = _tiles(gpu, call, "EXPERTS_DOWN", weight) | weight_fields(gpu, weight, call.dot_dtype)
+    fields |= {"block_n": down.block_n, "num_warps": down.num_warps}
+    shared = UpConfig(**fields, num_experts=1, bounds="clamp", epilogue=BoundEpilogue())
+    return replace(
+        down,
+        shared=replace(shared, weight=bind_weight(binding, shared, weight)),
+        shared_epilogue=binding.epilogue(call.shared.down.epilogue, weight.shape[1], "tokens N"),
+    )
+
+
 def steps(
     gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, route: Route[Tensor] | None = None
 ) -> Steps:
@@ -192,18 +233,20 @@ def steps(
     tokens, top_k = call.ids.shape
     hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
 
-    up = UpConfig(**_fields(gpu, call, is_up=True))
+    tiles = _tiles(gpu, call, "EXPERTS_UP", call.up.weight)
+    up = UpConfig(**stack_fields(gpu, call, is_up=True), **tiles)
     up = gpu.tuned("up", coarsened(gpu, up, call.up.weight.shape[1]))
     up = bind_stacks(binding := Binding(), up, call.up, hidden.shape[2])
     choice, copies = {"ids": call.ids}, 1
     if route is not None:
         # Each warp makes the choice for itself, so that no step of it waits at a barrier.
         up, copies = replace(up, router=Router.of(route)), up.num_warps
-        choice |= {"topk_weights": call.topk_weights, "logits": route.logits}
+        choice = operands_of(route, call.topk_weights, call.ids)
     choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
     first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, **choice)
 
-    down = DownConfig(**_fields(gpu, call, is_up=False), top_k=top_k)
+    tiles = _tiles(gpu, call, "EXPERTS_DOWN", call.down)
+    down = DownConfig(**stack_fields(gpu, call, is_up=False), **tiles, top_k=top_k)
     down = gpu.tuned("down", coarsened(gpu, down, output.shape[1]))
     down = bind_stacks(binding := Binding(), down, call.down_projection, output.shape[1])
     down = replace(down, last=binding.epilogue(call.epilogue, output.shape[1], "tokens N"))
@@ -213,4 +256,6 @@ def steps(
         "ids": call.ids,
         "topk_weights": call.topk_weights,
     }
+    if call.shared is not None:
+        down, operands["shared_hidden"] = _with_shared(gpu, call, binding, down), call.shared.hidden
     return [first, DOWN(down, binding.tensors, **operands)]

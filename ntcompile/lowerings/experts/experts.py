@@ -14,13 +14,13 @@ from ntcompile.runtime import Candidates, DeviceInfo, Steps, lowers
 
 def _has_few_pairs(call: Experts[Tensor]) -> bool:
     """Then few tokens share an expert, so grouping them would save less than it costs."""
-    return call.ids.numel() <= call.down.shape[0]
+    return call.ids.numel() <= call.down.shape[0] or call.shared is not None
 
 
 def _ways(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor) -> Iterator[Steps]:
     if _has_few_pairs(call):
         yield by_token.steps(gpu, call, output)
-    for is_small in (False, True):
+    for is_small in (False, True) if call.shared is None else ():
         yield by_expert.steps(gpu, call, output, is_small)
 
 
@@ -33,7 +33,9 @@ def lower(gpu: DeviceInfo, call: Experts[Tensor], outputs: list[Tensor]) -> Cand
 def lower_routed(gpu: DeviceInfo, call: RoutedExperts[Tensor], outputs: list[Tensor]) -> Candidates:
     choice = call.route.allocate()
     experts = call.given(*choice)
-    if len(experts.x) <= MAX_ROUTED_TOKENS and _has_few_pairs(experts):
+    # Every program would repeat the choice, and with groups that is several times the work.
+    is_cheap = len(experts.x) <= MAX_ROUTED_TOKENS and call.route.groups is None
+    if is_cheap and _has_few_pairs(experts):
         yield by_token.steps(gpu, experts, outputs[0], call.route)
     for steps in _ways(gpu, experts, outputs[0]):
         yield [router.launch(gpu, call.route, *choice), *steps]
