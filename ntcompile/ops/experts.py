@@ -100,17 +100,18 @@ def _best(keys: Tensor, count: int) -> Tensor:
 class ExpertGroups(Part[Any]):
     """`count` equal groups of neighbouring experts, each as good as the sum of its `top` keys.
 
-    The keys of all but the `kept` best groups become `fill`.
+    The sums are rounded to `dtype`. The keys of all but the `kept` best groups become `fill`.
     """
 
     count: int
     top: int
     kept: int
     fill: float
+    dtype: torch.dtype = torch.float32
 
     def is_kept(self, keys: Tensor) -> Tensor:
         grouped = keys.unflatten(1, (self.count, -1))
-        totals = grouped.topk(self.top).values.sum(2, dtype=keys.dtype)
+        totals = grouped.topk(self.top).values.sum(2).to(self.dtype)
         kept = torch.zeros_like(totals, dtype=torch.bool).scatter(1, _best(totals, self.kept), True)
         return kept.repeat_interleave(grouped.shape[2], 1)
 
@@ -121,7 +122,8 @@ class Route(CompositeOp[T]):
     """The routing weights and the places of each token's `top_k` largest keys, the largest first.
 
     The scores are the logits, or their "softmax" or "sigmoid". The keys are the scores rounded to
-    `score_dtype`, plus a `bias`, and then masked by `groups`. Among equal keys the first is taken.
+    `score_dtype`. A `bias` is added to them in `key_dtype`, and then `groups` may mask them. Among
+    equal keys the first is taken.
 
     The weights are the scores at those places, which are masked too if `masks_scores`. They may
     go through a "softmax", or be divided by their "sum" plus `eps`, which is at least `min_sum`.
@@ -132,6 +134,7 @@ class Route(CompositeOp[T]):
     before: str | None = None
     score_dtype: torch.dtype
     bias: T | None = None
+    key_dtype: torch.dtype = torch.float32
     groups: ExpertGroups | None = None
     masks_scores: bool = False
     top_k: int
@@ -150,8 +153,8 @@ class Route(CompositeOp[T]):
         scores = widen(self.logits)
         if self.before is not None:
             scores = scores.softmax(1) if self.before == "softmax" else scores.sigmoid()
-        keys = scores.to(self.score_dtype)
-        keys = keys if self.bias is None else keys + self.bias
+        keys = scores.to(self.score_dtype).float()
+        keys = keys if self.bias is None else (keys + self.bias).to(self.key_dtype).float()
         if self.groups is not None:
             is_kept = self.groups.is_kept(keys)
             keys = keys.where(is_kept, self.groups.fill)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import Compiled, assert_same_function, check, wide
-from numerics import randn
+from numerics import DEVICE, randn
 from tiny_models import tiny_model
 
 from ntcompile.ops import Route, RoutedExperts
@@ -137,6 +137,19 @@ def test_groups_give_eagers_choice_for_every_count_of_tokens():
     assert backend.compiles == 1 and routes(backend)[0].groups is not None
 
 
+def test_a_bias_is_added_in_the_type_that_eager_adds_it_in():
+    """In bfloat16 every key would be 300, and the first experts would be chosen."""
+
+    def router(logits, bias):
+        ids = (wide(scores := logits.sigmoid()) + bias).topk(TOP_K)[1]
+        return ids, scores.gather(1, ids)
+
+    x, _, _, *rest = inputs(1)
+    logits = torch.arange(EXPERTS, device=DEVICE).bfloat16()[None] / 4
+    compiled = check(with_router(router), x, logits, torch.full_like(logits[0], 300), *rest)
+    assert launches(compiled) == {"routed_experts": 1}
+
+
 def by_interleaved_groups(keys):
     totals = two_best(keys.view(len(keys), GROUPS, -1))
     mask = torch.zeros_like(totals).scatter_(1, totals.topk(2)[1], 1)
@@ -153,6 +166,7 @@ OTHER_GROUPS = {
     "their_worst": lambda keys: in_best_groups(keys, lambda g: g.topk(2, -1, False)[0].sum(-1)),
     "other_keys": lambda keys: in_best_groups(keys, lambda g: two_best(g.cos())),
     "strided": lambda keys: in_best_groups(keys, lambda g: g.view(-1, 3, GROUPS).amax(1)),
+    "softmax_of_each": lambda keys: in_best_groups(keys.view(-1, GROUPS, 3).softmax(2).flatten(1)),
     "interleaved": by_interleaved_groups,
     "the_others": by_the_other_groups,
 }

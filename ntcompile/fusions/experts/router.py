@@ -63,8 +63,9 @@ def _of_each_row(node: Any, reduction: Any, rows: Node) -> bool:
 
 def _divided_by_its_sum(node: Node) -> tuple[Node | None, Fields]:
     """The dividend, and what keeps the sum from being zero."""
-    pair: Any = operands(node) if calls(node, aten.div) else None
-    above, below = pair or (None, None)
+    if not (calls(node, aten.div) and operands(node)):
+        return None, {}
+    above, below = operands(node)
     guards: Fields = {}
     if calls(below, aten.clamp_min) and (least := constant(argument(below, 1))) is not None:
         below, guards["min_sum"] = first_input(below), least
@@ -107,10 +108,7 @@ def _gathered_scores(ids: Node, keys: Node, width: int) -> tuple[Node | None, Fi
         for term, bias in sums:
             is_row = is_weight(bias, total) and equal(shape(total)[-1:], [width])
             if is_row and exact(term) is exact(scores) and equal(shape(term), shape(total)):
-                fields = _before(scores)
-                # The op rounds the sum to the wider of its terms' types.
-                is_wider = dtype(total) != dtype(widened(bias)) != fields["score_dtype"]
-                return gather, fields | {"bias": bias if is_wider else widened(bias)}
+                return gather, _before(scores) | {"bias": widened(bias), "key_dtype": dtype(total)}
     return None, {}
 
 
@@ -129,6 +127,13 @@ def _normalised(chosen: Node) -> tuple[Node, Fields]:
     return chosen, {}
 
 
+def _table_of(factor: Any, ids: Node, width: int) -> Node | None:
+    """The table of `table[ids]`, which has a number for each expert."""
+    pair = indexed(widened(factor))
+    is_table = pair and pair[1] is ids and equal(shape(pair[0]), [width])
+    return widened(pair[0]) if pair and is_table and dtype(pair[0]) in FLOATS else None
+
+
 def _scaled(weights: Node, ids: Node, logits: Node) -> tuple[Node, Fields]:
     """The last of the casts and the multiplications that follow, and the factors so far."""
     fields: Fields = {"scale": 1.0}
@@ -139,13 +144,11 @@ def _scaled(weights: Node, ids: Node, logits: Node) -> tuple[Node, Fields]:
             break
         if is_product:
             factor = next((f for own, f in either_order(step, aten.mul) if own is weights), None)
-            pair: Any = indexed(widened(factor))
-            table, index = pair or (None, None)
-            is_by_expert = table and index is ids and equal(shape(table), shape(logits)[-1:])
+            table = _table_of(factor, ids, shape(logits)[-1])
             if (number := constant(factor)) is not None and math.isfinite(number):
                 fields["scale"] *= number
-            elif is_by_expert and dtype(table) in FLOATS and "expert_scales" not in fields:
-                fields["expert_scales"] = widened(table)
+            elif table is not None and "expert_scales" not in fields:
+                fields["expert_scales"] = table
             else:
                 break
         weights = step
@@ -183,10 +186,10 @@ def match(node: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(topk, late=late)
-        logits = edit.reshape(fields["logits"], [value(masked).numel() // count, count])
         views: Fields = {name: edit.reshape(row, [count]) for name, row in rows.items()}
+        views["logits"] = edit.reshape(fields["logits"], [value(masked).numel() // count, count])
         call: Route[Node] = Route(
-            **dict(fields, **views, logits=logits),
+            **fields | views,
             groups=groups,
             masks_scores=chosen is not None,
             top_k=argument(topk, 1),

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import ninetoothed.language as ntl
-import torch
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import power_of_two, tiled
@@ -65,13 +64,9 @@ class Router:
 
     @classmethod
     def of(cls, call: Route[Tensor]) -> Router:
-        bias_dtype = call.score_dtype if call.bias is None else call.bias.dtype
-        own: dict[str, Any] = {
-            "num_experts": call.logits.shape[1],
-            "score_dtype": str(call.score_dtype),
-            "key_dtype": str(torch.promote_types(call.score_dtype, bias_dtype)),
-        }
-        return cls(**{field.name: (vars(call) | own)[field.name] for field in fields(cls)})
+        given: dict[str, Any] = vars(call) | {"num_experts": call.logits.shape[1]}
+        given |= {name: str(given[name]) for name in ("score_dtype", "key_dtype")}
+        return cls(*(given[field.name] for field in fields(cls)))
 
     @property
     def block_n(self) -> int:
@@ -84,6 +79,10 @@ class Router:
     @property
     def block_groups(self) -> int:
         return power_of_two(self.groups.count)
+
+    @property
+    def group_dtype(self) -> str:
+        return str(self.groups.dtype)
 
     def width_of(self, operand: str) -> int:
         return self.slots if operand in ("topk_weights", "ids") else self.block_n
@@ -115,7 +114,7 @@ class Router:
             best = _best(members)
             totals += ntl.sum(_at(keys[:, None, :], best), 2)
             members = _without(members, best)
-        groups = _ranks(f32(cast_to(totals, self.key_dtype)), self.groups.count)
+        groups = _ranks(f32(cast_to(totals, self.group_dtype)), self.groups.count)
         for _ in range(self.groups.kept):
             groups = _without(groups, _best(groups))
         return ntl.max(ntl.cast(is_member & (groups == _LOWEST)[:, :, None], ntl.int32), 1) > 0
