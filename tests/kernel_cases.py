@@ -693,3 +693,6 @@ def sample(dtype, vocabulary):
     }
     tables = {name: torch.tensor(table, device=DEVICE) for name, table in tables.items()}
     return Sample(logits=logits, marks=marks, **tables)
+
+
+import kernel_cases_layers  # noqa: E402, F401  (It builds on the cases above.)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ntcompile.fusions import norm_backward, norms, rope_qk
-from ntcompile.fusions.experts import choice, router
+from ntcompile.fusions.experts import choice, router, shared
 from ntcompile.fusions.gemm import (
     epilogue,
     gated,
     group,
+    half_gate,
     lora,
     matmul,
     prologue,
@@ -38,9 +39,11 @@ _IN_ORDER = (
     norm_backward,  # It starts from a norm that has taken in no sum.
     # A decode step's fusions come before those that would take its norms and rotations.
     *(norms.match_centring, paged_reads, cache_write, matmul, scaled, lora, epilogue, gated, group),
+    *(half_gate, router, shared.match_up),  # Launches are joined before one of them takes a norm.
+    *(norms.match_sandwich, norms.match_scale, norms.match_addend, norms.match_sibling, prologue),
     # A sum that the experts take in is no near miss for the matmul that made its other term.
-    *(norms.match_sandwich, prologue, residual.match_experts, residual.match_matmul, skip_zeros),
-    *(router, choice, rope_qk, norms.match_residual),
+    *(residual.match_experts, residual.match_matmul, shared.match_down, skip_zeros),
+    *(choice, rope_qk, norms.match_residual),
     *(clean_up, descent),
 )
 _LISTED = (item for entry in _IN_ORDER for item in (entry, *vars(entry).values()))
