@@ -7,21 +7,22 @@ from dataclasses import dataclass
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import as_pointer, broadcast, power_of_two, tiled
+from ntcompile.lowerings.arranging import as_pointer, power_of_two, tiled
 from ntcompile.lowerings.attention.new_token import (
     SHAPES,
+    WEIGHT,
     NewTokenConfig,
+    NewTokens,
     assert_inside,
     capacity,
-    new_token_arguments,
     prepare,
     slot_of,
     table_row,
     write,
 )
-from ntcompile.lowerings.binding import Binding
 from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import CachedAttention
+from ntcompile.ops.attention.fused import FusedAttention
 from ntcompile.runtime import DeviceInfo, Kernel, Launch, Operands
 
 _ELEMENTS_PER_WARP = 512
@@ -43,35 +44,35 @@ def arrangement(config: AppendConfig, tensors: Operands) -> Operands:
         "new_key": (config.kv_heads, config.key_size),
         "new_value": (config.kv_heads, config.value_size),
     }
-    arranged = {}
-    for name, tensor in tensors.items():
-        if name in tiles:
-            arranged[name] = tiled(tensor, *tiles[name]).squeeze((2, 3))
-        elif name.startswith("norm"):
-            arranged[name] = broadcast(tiled(tensor, 1, config.key_size), arranged["new_key"].shape)
-        else:
-            arranged[name] = as_pointer(tensor)
-    return arranged
+    return {
+        name: tiled(tensor, *tile).squeeze((2, 3))
+        if (tile := tiles.get(name.removesuffix(WEIGHT)))
+        else as_pointer(tensor)
+        for name, tensor in tensors.items()
+    }
 
 
 def application(
     config, new_key, new_value, prepared, query, key, value, position, cos, sin
 ) -> None:
     pdl_begin(config)
-    batch = new_key.offsets(0)
-    token = new_key.offsets(1)
-    slots = capacity(key, config.paged)
-    slot = slot_of(config, position, batch, token, slots)
+    batch = query.offsets(0) if new_key is None else new_key.offsets(0)
+    token = query.offsets(1) if new_key is None else new_key.offsets(1)
     cosines = table_row(config, cos, batch, token)
     sines = table_row(config, sin, batch, token)
-    heads = ntl.arange(0, config.kv_heads)[:, None]
-    keys = prepare(config, new_key, config.kv_heads, config.key_norm, cosines, sines)
-    values = new_value
-    write(key, config.paged, batch, heads, slot, keys, config.key_size)
-    write(value, config.paged, batch, heads, slot, values, config.value_size)
     if query is not None:
-        prepared = prepare(config, query, config.heads, config.query_norm, cosines, sines)
-    assert_inside(position, slot, slots)
+        queries = prepare(config, query, query, config.query_norm, cosines, sines)
+    if new_key is not None:
+        slots = capacity(key, config.paged)
+        slot = slot_of(config, position, batch, token, slots)
+        heads = ntl.arange(0, config.kv_heads)[:, None]
+        keys = prepare(config, new_key, new_key, config.key_norm, cosines, sines)
+        values = prepare(config, new_value, None, config.value_norm, None, None)
+        write(key, config.paged, batch, heads, slot, keys, config.key_size)
+        write(value, config.paged, batch, heads, slot, values, config.value_size)
+        assert_inside(position, slot, slots)
+    if query is not None:
+        prepared = queries
 
 
 KERNEL = Kernel(
@@ -87,18 +88,18 @@ KERNEL = Kernel(
 )
 
 
-def append(gpu: DeviceInfo, call: CachedAttention[Tensor]) -> tuple[Launch, Tensor]:
+def append(gpu: DeviceInfo, call: FusedAttention[Tensor]) -> tuple[Launch, Tensor]:
     """The launch, and the queries to attend with."""
-    operands, fields = new_token_arguments(binding := Binding(), call)
+    new = NewTokens(call, KERNEL, lambda _, heads: heads.transpose(1, 2))
     batch, heads, tokens, size = call.query.shape
-    query = call.query
-    if call.cos is not None or call.query_norm is not None:
-        query = query.new_empty((batch, tokens, heads, size)).transpose(1, 2)
-        operands |= {"query": call.query, "prepared": query}
-    for name in operands.keys() & {"prepared", "query", "new_key", "new_value"}:
-        operands[name] = operands[name].transpose(1, 2)
+    operands, query = new.operands, call.query
+    if call.prepares_query:
+        operands["prepared"] = query.new_empty((batch, tokens, heads, size))
+        query = operands["prepared"].transpose(1, 2)
+    if isinstance(call, CachedAttention):
+        operands |= {"key": call.key, "value": call.value}
     config = AppendConfig(
-        **fields,
+        **new.fields,
         heads=power_of_two(heads),
         kv_heads=power_of_two(call.key.shape[1]),
         key_size=power_of_two(size),
@@ -107,4 +108,4 @@ def append(gpu: DeviceInfo, call: CachedAttention[Tensor]) -> tuple[Launch, Tens
         num_warps=power_of_two(heads * size // _ELEMENTS_PER_WARP, most=16),
         pdl=gpu.has_pdl and batch * tokens <= gpu.num_sms,
     )
-    return KERNEL(config, binding.tensors, **operands, key=call.key, value=call.value), query
+    return KERNEL(config, new.parts, **operands), query

@@ -31,6 +31,8 @@ class AttentionConfig(Config):
     unscaled: bool = False
     # Scores are summed in float64. A chain in float32 errs more than cuBLAS does for few queries.
     exact_scores: bool = False
+    # Matmuls are computed as their transposes. A warp group needs 64 rows, which the keys have.
+    transposed: bool = False
     largest_block: int = TILE
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from torch import Tensor
 
 from ntcompile.lowerings.attention.append import append
+from ntcompile.lowerings.attention.latent import expand, lower_absorbed
 from ntcompile.lowerings.attention.library import by_sdpa, why_faster
 from ntcompile.lowerings.attention.long_prefill import lower_long_sweeps
 from ntcompile.lowerings.attention.prefill import lower_many_queries
 from ntcompile.lowerings.attention.roll import roll
 from ntcompile.lowerings.attention.split_kv import lower_few_queries
 from ntcompile.ops import Attention, CachedAttention, Sdpa
+from ntcompile.ops.attention.fused import FusedAttention
 from ntcompile.ops.attention.masking import TILE
-from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, Library, lowers
+from ntcompile.runtime import LAST_RESORT, Candidates, DeviceInfo, Library, Steps, lowers
 
 
 @lowers(Attention)
@@ -27,19 +29,26 @@ def lower(gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]) -> Ca
     yield by_sdpa(call, LAST_RESORT)
 
 
+@lowers(FusedAttention)
 @lowers(CachedAttention)
-def lower_cached(
-    gpu: DeviceInfo, call: CachedAttention[Tensor], outputs: list[Tensor]
-) -> Candidates:
-    first = [roll(gpu, call)] if call.rolls else []
+def lower_fused(gpu: DeviceInfo, call: FusedAttention[Tensor], outputs: list[Tensor]) -> Candidates:
+    writes = isinstance(call, CachedAttention)
+    first: Steps = [roll(gpu, call)] if isinstance(call, CachedAttention) and call.rolls else []
     batch, _, tokens, _ = call.query.shape
     # A row may read a page that another row writes, so those writes need a launch of their own.
-    if tokens == 1 and (call.page_table is None or batch == 1):
-        yield from ([*first, *steps] for steps in lower_few_queries(gpu, call, outputs))  # type: ignore[misc]
-        return
-    launch, query = append(gpu, call)
-    for way in lower(gpu, call.attention(query), outputs):
+    is_inline = tokens == 1 and not (writes and call.page_table is not None and batch > 1)
+    if not is_inline and (writes or call.prepares_query):
+        launch, query = append(gpu, call)
+        first, call = [*first, launch], call.after_preparing(query)
+    if call.latent is None:
+        ways = lower(gpu, call, outputs)
+    elif tokens < TILE:
+        ways = lower_absorbed(gpu, call, call.latent, outputs)
+    else:
+        steps, attention = expand(call, call.latent)
+        first, ways = first + steps, lower(gpu, attention, outputs)
+    for way in ways:
         if not isinstance(way, Library):
-            yield [*first, launch, *way]
+            yield first + way
         elif (attend := way.function) is not None:
-            yield Library(way.reason, lambda call, attend=attend: attend(call.write()))  # type: ignore[misc]
+            yield Library(way.reason, lambda call, attend=attend: attend(call.unfused()))  # type: ignore[misc]

@@ -15,7 +15,7 @@ from ntcompile.lowerings.arranging import as_pointer, broadcast, looped, tiled
 from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.dropout import dropout_constants
 from ntcompile.lowerings.attention.masking import masking_operands
-from ntcompile.lowerings.attention.paging import load_pages
+from ntcompile.lowerings.attention.paging import load_pages, pages_of
 from ntcompile.ops.arithmetic import Tile
 from ntcompile.ops.attention.attention import Attending
 from ntcompile.runtime import Operands
@@ -27,7 +27,7 @@ SHAPES = {
     **dict.fromkeys(("query", "query_grad"), f"{HEADS} queries K"),
     **dict.fromkeys(("key", "key_grad"), f"{HEADS} keys K"),
     **dict.fromkeys(("value", "value_grad"), f"{HEADS} keys V"),
-    **dict.fromkeys(("output", "output_grad"), f"{HEADS} queries V"),
+    **dict.fromkeys(("output", "output_grad", "gate"), f"{HEADS} queries V"),
     **dict.fromkeys(_BY_QUERY, f"{HEADS} queries"),
     "key_noise": f"{HEADS} keys",
     "mask": f"{HEADS} queries keys",
@@ -106,6 +106,6 @@ def load_block(
     pool: Tile = None,
     page_table: Tile = None,
 ) -> Tile:
-    if page_table is not None:
-        return load_pages(swept, block, pool, page_table)
-    return swept[block] if descriptor is None else descriptor.load([block * step, 0])
+    if descriptor is not None:
+        return descriptor.load([block * step, 0])
+    return load_pages(swept, block, pool, pages_of(swept, block, pool, page_table))

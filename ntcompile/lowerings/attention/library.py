@@ -80,4 +80,4 @@ def _sdpa(call: Attention[Tensor]) -> list[Tensor]:
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=bool(causal), scale=call.scale, enable_gqa=grouped
     )
-    return [output]
+    return [call.gated(output)]

@@ -17,11 +17,13 @@ from torch import Tensor
 
 from ntcompile.lowerings.attention.config import attention_fields, stays_unscaled
 from ntcompile.lowerings.attention.grid import SHAPES, arrangement, head_descriptor, load_block
+from ntcompile.lowerings.attention.merge import epilogue_fields
 from ntcompile.lowerings.attention.prefill import ForwardConfig, grouped_operands
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, exponentials, start
 from ntcompile.lowerings.attention.sweep import as_partial, blocks_of_tile, sweep
 from ntcompile.ops import Attention
 from ntcompile.ops.arithmetic import INFINITY, Tile, dot, finite, rounded
+from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
 from ntcompile.ops.attention.masking import FULL, PARTIAL
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, has_aligned_rows
 
@@ -56,7 +58,9 @@ def _is_out_of_range(row_sum: Tile, acc: Tile) -> Tile:
     return ntl.min(ntl.cast(safe, ntl.int32)) == 0
 
 
-def application(config, output, query, key, value, sinks, scale, softcap, lower, upper) -> None:
+def application(
+    config, output, query, key, value, sinks, gate, scale, softcap, lower, upper
+) -> None:
     queries = query
     rows = query.offsets(3)
     keys = head_descriptor(key, query, config.block_n, config.key_size)
@@ -86,7 +90,7 @@ def application(config, output, query, key, value, sinks, scale, softcap, lower,
         )
     if config.unscaled:
         row_max *= scale
-    epilogue(config, row_max, row_sum, acc, sinks, output, None, None)
+    epilogue(config, row_max, row_sum, acc, sinks, gate, output, None, None)
 
 
 KERNEL = Kernel("long_attention", arrangement, application, **SHAPES)
@@ -101,6 +105,7 @@ def _can_run(gpu: DeviceInfo, call: Attention[Tensor]) -> bool:
         and is_inference
         and call.mask is None
         and call.page_table is None
+        and max(call.key.shape[3], call.value.shape[3]) <= MAX_HEAD_SIZE
         and all(has_aligned_rows(t) and t.stride(2) >= t.shape[3] for t in (call.key, call.value))
     )
 
@@ -128,7 +133,7 @@ def lower_long_sweeps(
         num_stages=3 if size <= 128 else 2,
         registers=128 if size <= 128 else None,
         unscaled=stays_unscaled(call, keeps_statistics=False),
-        empty_is_nan=call.empty_is_nan,
+        **epilogue_fields(call),
         largest_block=_BLOCK_M,
     )
     yield [KERNEL(gpu.tuned("long_attention", config), **grouped_operands(call, outputs))]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import power_of_two, tiled
+from ntcompile.lowerings.arranging import broadcast, power_of_two, tiled
 from ntcompile.lowerings.attention.softmax import epilogue
 from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import Attention
@@ -19,25 +20,31 @@ from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 class MergeConfig(Config):
     block_m: int
     splits: int
-    value_size: int
+    block_v: int
     empty_is_nan: bool
+    softplus: bool
 
 
 def arrangement(config: MergeConfig, tensors: Operands) -> Operands:
-    tiles = {
-        "output": (config.value_size,),
-        "split_acc": (config.splits, config.value_size),
-        "split_max": (config.splits,),
-        "split_sum": (config.splits,),
-    }
-    arranged = {}
+    """A program has some columns of some rows."""
+    arranged: Operands = {}
     for name, tensor in tensors.items():
-        rows = tiled(tensor.flatten(0, 3), config.block_m, *tiles.get(name, ()))
-        arranged[name] = rows.squeeze(tuple(range(1, rows.ndim)))
+        rows = tensor.flatten(0, 3)
+        if name == "split_acc":
+            tiles = tiled(rows, config.block_m, config.splits, config.block_v).squeeze(1)
+        elif name in ("output", "gate"):
+            tiles = tiled(rows, config.block_m, config.block_v)
+        elif name in ("split_max", "split_sum"):
+            tiles = tiled(rows, config.block_m, config.splits)
+        else:
+            tiles = tiled(rows, config.block_m).unsqueeze(1)
+        arranged[name] = broadcast(tiles, arranged["output"].shape) if arranged else tiles
     return arranged
 
 
-def application(config, output, maxes, log_sums, split_acc, split_max, split_sum, sinks) -> None:
+def application(
+    config, output, maxes, log_sums, split_acc, split_max, split_sum, sinks, gate
+) -> None:
     pdl_begin(config)
     exists = ntl.arange(0, config.splits)[None, :] < split_max.source.shape[3]
     split_maxes = ntl.where(exists, split_max, -INFINITY)
@@ -47,7 +54,7 @@ def application(config, output, maxes, log_sums, split_acc, split_max, split_sum
     decay = ntl.exp(split_maxes - finite(row_max)[:, None])
     row_sum = ntl.sum(sums * decay, 1)
     acc = ntl.sum(values * decay[:, :, None], 1)
-    epilogue(config, row_max, row_sum, acc, sinks, output, maxes, log_sums)
+    epilogue(config, row_max, row_sum, acc, sinks, gate, output, maxes, log_sums)
 
 
 _ROWS = "batch heads queries"
@@ -55,16 +62,21 @@ KERNEL = Kernel(
     "attention_merge",
     arrangement,
     application,
-    output=f"{_ROWS} V",
+    **dict.fromkeys(("output", "gate"), f"{_ROWS} V"),
     **dict.fromkeys(("maxes", "log_sums", "sinks"), _ROWS),
     split_acc=f"{_ROWS} splits V",
     **dict.fromkeys(("split_max", "split_sum"), f"{_ROWS} splits"),
 )
 
 
+def epilogue_fields(call: Attention[Tensor]) -> dict[str, Any]:
+    """The config fields that `epilogue` reads."""
+    return {"empty_is_nan": call.empty_is_nan, "softplus": call.softplus}
+
+
 def epilogue_operands(call: Attention[Tensor], outputs: list[Tensor]) -> Operands:
     """The operands of `epilogue`."""
-    operands = {"output": outputs[0]}
+    operands = {"output": outputs[0], "gate": call.gate}
     if call.keep_statistics:
         operands |= {"maxes": outputs[1][0], "log_sums": outputs[1][1]}
     if call.sinks is not None:
@@ -77,12 +89,14 @@ def merge(
 ) -> Steps:
     splits, value_size = (power_of_two(size) for size in parts["split_acc"].shape[3:])
     splits = max(splits, 4)
+    # Wide heads are few, so several programs share each.
+    block_v = value_size if value_size <= 128 else min(value_size, max(2048 // splits, 64))
     config = MergeConfig(
-        block_m=gpu.coarsened(max(512 // (splits * value_size), 1), 64),
+        block_m=gpu.coarsened(max(512 // (splits * block_v), 1), 64),
         splits=splits,
-        value_size=value_size,
-        empty_is_nan=call.empty_is_nan,
-        num_warps=power_of_two(splits * value_size // 1024, most=8),
+        block_v=block_v,
+        **epilogue_fields(call),
+        num_warps=power_of_two(splits * block_v // 1024, most=8),
         pdl=gpu.has_pdl,
     )
     return [KERNEL(config, **epilogue_operands(call, outputs), **parts)]

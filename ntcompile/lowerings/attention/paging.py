@@ -48,19 +48,27 @@ def row_address(cache: Tile, page: Tile, head: Tile, place: Tile) -> Tile:
 
 def look_up(
     pool: Tile, page_table: Tile, batch: Tile, keys: Tile, inside: Tile, volatile: bool = False
-) -> tuple[Tile, Tile]:
-    """The page of each of a row's `keys`, and the key's place in it."""
+) -> Tile:
+    """The page of each of a row's `keys`."""
     row = page_table.source.data_ptr() + batch * page_table.source.stride(0)
     entries = row + keys // pool.source.shape[2] * page_table.source.stride(1)
-    return ntl.load(entries, mask=inside, other=0, volatile=volatile), keys % pool.source.shape[2]
+    return ntl.load(entries, mask=inside, other=0, volatile=volatile)
 
 
-def load_pages(swept: Tile, block: Tile, pool: Tile, page_table: Tile) -> Tile:
-    """What `swept[block]` would be if the pages were gathered."""
+def pages_of(swept: Tile, block: Tile, pool: Tile, page_table: Tile) -> Tile:
+    """The page of each key of a block, or None if there are no pages."""
+    if page_table is None:
+        return None
+    keys = swept[block].offsets(-2)
+    return look_up(pool, page_table, swept[block].offsets(0), keys, keys < swept.source.shape[-2])
+
+
+def load_pages(swept: Tile, block: Tile, pool: Tile, pages: Tile) -> Tile:
+    """What `swept[block]` would be if any pages were gathered."""
+    if pages is None:
+        return swept[block]
     keys = swept[block].offsets(-2)
     elements = swept[block].offsets(-1)[None, :]
-    inside = keys < swept.source.shape[-2]
-    pages, places = look_up(pool, page_table, swept[block].offsets(0), keys, inside)
-    rows = row_address(pool, pages, swept[block].offsets(1), places)[:, None]
-    wanted = inside[:, None] & (elements < pool.source.shape[3])
+    rows = row_address(pool, pages, swept[block].offsets(1), keys % pool.source.shape[2])[:, None]
+    wanted = (keys < swept.source.shape[-2])[:, None] & (elements < pool.source.shape[3])
     return ntl.load(rows + elements * pool.source.stride(3), mask=wanted, other=0)

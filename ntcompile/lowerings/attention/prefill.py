@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -17,10 +19,11 @@ from ntcompile.lowerings.attention.config import (
 )
 from ntcompile.lowerings.attention.dropout import kept_in_block
 from ntcompile.lowerings.attention.grid import SHAPES, arrangement, attending_operands, by_group
-from ntcompile.lowerings.attention.merge import epilogue_operands
+from ntcompile.lowerings.attention.merge import epilogue_fields, epilogue_operands
 from ntcompile.lowerings.attention.softmax import accumulate, epilogue, start
 from ntcompile.lowerings.attention.sweep import blocks_of_tile, sweep
 from ntcompile.ops import Attention
+from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Kernel, Operands
 
@@ -30,10 +33,11 @@ _LONG_SWEEP = 4096
 @dataclass(frozen=True, kw_only=True)
 class ForwardConfig(AttentionConfig):
     empty_is_nan: bool
+    softplus: bool = False
 
 
 def application(
-    config, output, maxes, log_sums, query, key, value, mask, block_mask, sinks,
+    config, output, maxes, log_sums, query, key, value, mask, block_mask, sinks, gate,
     scale, softcap, fill, lower, upper, query_noise, key_noise, least_kept, rescale,
     key_pool, value_pool, page_table,
 ) -> None:  # fmt: skip
@@ -58,7 +62,7 @@ def application(
         row_max *= scale
     if rescale is not None:
         acc *= rescale
-    epilogue(config, row_max, row_sum, acc, sinks, output, maxes, log_sums)
+    epilogue(config, row_max, row_sum, acc, sinks, gate, output, maxes, log_sums)
 
 
 KERNEL = Kernel("attention", arrangement, application, **SHAPES, **paging.SHAPES)
@@ -85,9 +89,20 @@ def _for_long_sweeps(
     return replace(tall, num_stages=2 if size > 64 else 3, registers=128)
 
 
+def _by_columns(call: Attention[Tensor], outputs: list[Tensor]) -> Iterator[Any]:
+    """The calls and their outputs. The sums of wide values would not fit a program's registers."""
+    for first in range(0, call.value.shape[3], MAX_HEAD_SIZE):
+        columns = ..., slice(first, first + MAX_HEAD_SIZE)
+        gate = None if call.gate is None else call.gate[columns]
+        part = replace(call, value=call.value[columns], gate=gate)
+        yield part, [outputs[0][columns], *outputs[1:]]
+
+
 def lower_many_queries(
     gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
 ) -> Candidates:
+    launches = list(_by_columns(call, outputs))
+    call = launches[0][0]
     keys = fitting_tile(gpu, call, TILE, resident=4)
     fields = attention_fields(gpu, call)
     config = ForwardConfig(
@@ -97,10 +112,11 @@ def lower_many_queries(
         num_stages=3 if call.key.itemsize == 2 else 2,
         num_warps=8 if call.key.itemsize == 4 and keys == TILE else 4,
         unscaled=stays_unscaled(call, call.keep_statistics),
-        empty_is_nan=call.empty_is_nan,
+        **epilogue_fields(call),
         largest_block=128 if call.block_mask is None else TILE,
     )
     if gpu.has_async_mma and call.mask is None and call.lower is None and call.key.itemsize == 2:
         config = _for_long_sweeps(gpu, call, config)
     for smaller in shrinking(config):
-        yield [KERNEL(gpu.tuned("attention", smaller), **grouped_operands(call, outputs))]
+        tuned = gpu.tuned("attention", smaller)
+        yield [KERNEL(tuned, **grouped_operands(*launch)) for launch in launches]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -17,13 +18,13 @@ from ntcompile.lowerings.attention.config import (
     stays_unscaled,
 )
 from ntcompile.lowerings.attention.decode import KERNEL, DecodeConfig
-from ntcompile.lowerings.attention.grid import attending_operands
-from ntcompile.lowerings.attention.merge import merge
-from ntcompile.lowerings.attention.new_token import new_token_arguments
-from ntcompile.lowerings.binding import Binding
+from ntcompile.lowerings.attention.grid import attending_operands, by_group
+from ntcompile.lowerings.attention.merge import epilogue_fields, epilogue_operands, merge
+from ntcompile.lowerings.attention.new_token import NewTokens
 from ntcompile.ops import Attention
+from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
 from ntcompile.ops.attention.masking import TILE
-from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, has_aligned_rows
+from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, Symbol, has_aligned_rows
 
 _MAX_SPLITS = 64
 _LONG_CACHE = 8192
@@ -32,11 +33,24 @@ _UNEVEN_CACHE = 1024
 
 
 def lower_few_queries(
-    gpu: DeviceInfo, call: Attention[Tensor], outputs: list[Tensor]
+    gpu: DeviceInfo,
+    call: Attention[Tensor],
+    outputs: list[Tensor],
+    value_query: Tensor | None = None,
 ) -> Candidates:
+    """Any steps before the attention are for one token. See the kernel for `value_query`."""
     batch, heads, queries, head_size = call.query.shape
-    operands, fields = new_token_arguments(binding := Binding(), call)
-    operands |= paging.operands(call)
+    new = NewTokens(call, KERNEL, lambda name, t: by_group(call, t) if name == "query" else t)
+    operands, fields = new.operands | paging.operands(call), new.fields
+    for name, norm, source in (
+        ("all_queries", "query_norm", "query"),
+        ("all_keys", "key_norm", "new_key"),
+    ):
+        if fields.get(norm) and fields[norm].is_joint:
+            operands[name] = getattr(call, source).transpose(1, 2)
+    if value_query is not None:
+        operands["value_query"] = by_group(call, value_query)
+        fields["has_wide_query"] = value_query.dtype != call.value.dtype
     call = paging.by_row(call)
     _, kv_heads, keys, value_size = call.value.shape
     operands |= attending_operands(call) | {"key": call.key, "value": call.value}
@@ -68,8 +82,22 @@ def lower_few_queries(
     )
     if "page_table" in operands and not has_room and num_stages == 3:
         config = _for_many_paged_rows(config, keys)
+    if value_query is not None and gpu.has_wgmma and call.key.itemsize == 2:
+        rows = MIN_DOT if heads * queries <= MIN_DOT else 2 * MIN_DOT
+        config = replace(
+            config,
+            block_m=rows,
+            block_n=TILE,
+            transposed=True,
+            programs_per_sm=1,
+            num_stages=2,
+            num_warps=4,
+        )
+    elif max(head_size, value_size) > MAX_HEAD_SIZE:
+        config = replace(config, block_m=MIN_DOT)
     for smaller in shrinking(config):
-        yield _split_and_merge(gpu, call, outputs, gpu.tuned("decode", smaller), binding, operands)
+        tuned = gpu.tuned("decode", smaller)
+        yield _split_and_merge(gpu, call, outputs, tuned, new.parts, operands)
 
 
 def _for_many_paged_rows(config: DecodeConfig, keys: int) -> DecodeConfig:
@@ -86,7 +114,7 @@ def _split_and_merge(
     call: Attention[Tensor],
     outputs: list[Tensor],
     config: DecodeConfig,
-    binding: Binding,
+    norms: dict[Symbol, Any],
     operands: Operands,
 ) -> Steps:
     batch, heads, queries, _ = call.query.shape
@@ -95,6 +123,9 @@ def _split_and_merge(
     unsplit = batch * kv_heads * triton.cdiv(rows, config.block_m)
     wanted = triton.cdiv(config.programs_per_sm * gpu.num_sms, unsplit)
     splits = max(min(wanted, triton.cdiv(keys, config.block_n), _MAX_SPLITS), 1)
+    if splits == 1:
+        results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
+        return [KERNEL(replace(config, **epilogue_fields(call)), norms, **results, **operands)]
 
     # One allocation holds the three partial results.
     count = batch * heads * queries * splits
@@ -109,6 +140,6 @@ def _split_and_merge(
         }
 
     return [
-        KERNEL(config, binding.tensors, **parts(batch, kv_heads, rows), **operands),
+        KERNEL(config, norms, **parts(batch, kv_heads, rows), **operands),
         *merge(gpu, call, outputs, parts(batch, heads, queries)),
     ]

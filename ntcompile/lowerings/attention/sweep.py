@@ -1,4 +1,4 @@
-"""The loop of every attention kernel: the blocks that a program visits, and their scores.
+"""The loop of the attention kernels: the blocks that a program visits, and their scores.
 
 A program holds some positions of one side, and sweeps the other. Full blocks need no masking.
 Partial ones do, as do those on the last edge.
@@ -16,7 +16,8 @@ import ninetoothed.language as ntl
 from ntcompile.lowerings.attention.config import AttentionConfig
 from ntcompile.lowerings.attention.grid import load_block
 from ntcompile.lowerings.attention.masking import apply_mask
-from ntcompile.ops.arithmetic import Tile, dot, f32, tanh
+from ntcompile.lowerings.attention.softmax import matmul
+from ntcompile.ops.arithmetic import Tile, f32, tanh
 from ntcompile.ops.attention.masking import FULL, PARTIAL, TILE
 
 
@@ -82,7 +83,7 @@ def as_partial(blocks: Tile, most: Tile) -> tuple[Tile, Tile, Tile, Tile]:
     return full + moved, full_count - moved, partial, partial_count + moved
 
 
-def _block_at(
+def block_at(
     block_mask: Tile,
     index: Tile,
     step: int,
@@ -102,42 +103,49 @@ def _block_at(
     return ntl.load(entries + index // (TILE // step)) * (TILE // step) + index % (TILE // step)
 
 
-def _scores(config: AttentionConfig, held: Tile, other: Tile, scale: Tile, softcap: Tile) -> Tile:
-    if config.exact_scores:
-        scores = f32(ntl.dot(held.to(ntl.float64), ntl.trans(other).to(ntl.float64)))
-    else:
-        scores = dot(held, ntl.trans(other), None, config.tf32)
+def products(config: AttentionConfig, held: Tile, other: Tile, addend: Tile = None) -> Tile:
+    """`held @ other.T + addend`"""
+    if not config.exact_scores:
+        return matmul(config, held, ntl.trans(other), addend)
+    exact = f32(ntl.dot(held.to(ntl.float64), ntl.trans(other).to(ntl.float64)))
+    return exact if addend is None else exact + addend
+
+
+def as_scores(config: AttentionConfig, sums: Tile, scale: Tile, softcap: Tile) -> Tile:
     if softcap is not None:
-        return softcap * tanh(scores * (scale / softcap))
-    return scores if config.unscaled else scores * scale
+        return softcap * tanh(sums * (scale / softcap))
+    return sums if config.unscaled else sums * scale
+
+
+def masked(
+    config: AttentionConfig, scores: Tile, positions: Tile, swept: Tile, block: Tile,
+    mask: Tile, fill: Tile, lower: Tile, upper: Tile,
+) -> Tile:  # fmt: skip
+    """The scores of a partial block of `swept`, for rows at `positions`."""
+    others = swept[block].offsets(-2)[None, :]
+    distance, inside = others - positions[:, None], others < swept.source.shape[-2]
+    return apply_mask(config, scores, mask, block, fill, distance, lower, upper, inside)
 
 
 def sweep(
     config: AttentionConfig, blocks: Tile, step: int, held: Tile, positions: Tile, swept: Tile,
     mask: Tile, block_mask: Tile, scale: Tile, softcap: Tile, fill: Tile, lower: Tile, upper: Tile,
-    split: Tile = None, splits: Tile = None, descriptor: Tile = None, only: int | None = None,
-    pool: Tile = None, page_table: Tile = None,
+    descriptor: Tile = None, only: int | None = None, pool: Tile = None, page_table: Tile = None,
 ) -> Iterator[tuple[Tile, Tile, Tile, Tile]]:  # fmt: skip
     """For each of `blocks`: its index, its tile of `swept`, its scores, and any unmasked ones.
 
     The scores are those of the tile `held`, whose rows are at `positions`. Only a partial block
-    has unmasked ones. Several `splits` take the partial blocks in turns. They serve few queries,
-    which have no full ones. `only` limits the sweep to the `FULL` or to the `PARTIAL` blocks.
+    has unmasked ones. `only` limits the sweep to the `FULL` or to the `PARTIAL` blocks.
     """
     full, full_count, partial, partial_count = blocks
     for is_partial in (False, True):
-        if (is_partial or split is None) and only != (FULL if is_partial else PARTIAL):
-            count = partial_count if is_partial else full_count
-            for index in range(count) if split is None else range(split, count, splits):
-                block = _block_at(block_mask, index, step, is_partial, full, full_count, partial)
+        if only != (FULL if is_partial else PARTIAL):
+            for index in range(partial_count if is_partial else full_count):
+                block = block_at(block_mask, index, step, is_partial, full, full_count, partial)
                 tile = load_block(swept, descriptor, block, step, pool, page_table)
-                scores = _scores(config, held, tile, scale, softcap)
+                scores = as_scores(config, products(config, held, tile), scale, softcap)
                 if is_partial:
-                    others = swept[block].offsets(-2)[None, :]
-                    distance, inside = others - positions[:, None], others < swept.source.shape[-2]
-                    masked = apply_mask(
-                        config, scores, mask, block, fill, distance, lower, upper, inside
-                    )
-                    yield block, tile, masked, scores
+                    seen = masked(config, scores, positions, swept, block, mask, fill, lower, upper)
+                    yield block, tile, seen, scores
                 else:
                     yield block, tile, scores, None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ntcompile.ops.attention.dropout import is_kept, threshold
@@ -13,7 +14,14 @@ from ntcompile.ops.attention.masking import Masked
 from ntcompile.ops.base import LIBRARY, empty_in_order, operator, widen
 from ntcompile.ops.parts import T
 
-MAX_HEAD_SIZE = 256
+# Only the forward kernels take the wider heads.
+MAX_HEAD_SIZE, MAX_INFERENCE_HEAD_SIZE = 256, 576
+# Above it, PyTorch's softplus is its argument.
+SOFTPLUS_THRESHOLD = 20.0
+
+
+def gather_pages(pool: Tensor, page_table: Tensor, keys: int) -> Tensor:
+    return pool[page_table].transpose(1, 2).flatten(2, 3)[:, :, :keys]
 
 
 @dataclass(kw_only=True)
@@ -78,12 +86,16 @@ class Attention(Attending[T]):
     With a `page_table` of `[batch, pages]`, `key` and `value` are pools of `[pages, heads,
     page size, size]`, and each row attends to the pages that it lists, all of which must exist. A
     mask then has a column for each key, and may end before the last page does.
+
+    A `gate` has the output's shape. The output is scaled by its sigmoid, or by its `softplus`.
     """
 
     empty_is_nan: bool = False
     keep_statistics: bool = False
     from_unmasked_sdpa: bool = False
     page_table: T | None = None
+    gate: T | None = None
+    softplus: bool = False
     order: list[int]
 
     @property
@@ -93,19 +105,28 @@ class Attention(Attending[T]):
         listed = self.page_table.shape[1] * self.key.shape[2]
         return listed if self.mask is None else self.mask.shape[-1]
 
+    @property
+    def output_size(self: Any) -> int:
+        return self.value.shape[3]
+
+    def gated(self: Attention[Tensor], output: Tensor) -> Tensor:
+        if self.gate is None:
+            return output
+        gate = widen(self.gate)
+        return output * (F.softplus(gate) if self.softplus else gate.sigmoid())
+
     def gathered(self: Attention[Tensor]) -> Attention[Tensor]:
         """The same attention, on a copy of each row's pages."""
         if self.page_table is None:
             return self
         key, value = (
-            pool[self.page_table].transpose(1, 2).flatten(2, 3)[:, :, : self.num_keys]
-            for pool in (self.key, self.value)
+            gather_pages(pool, self.page_table, self.num_keys) for pool in (self.key, self.value)
         )
         return dataclasses.replace(self, key=key, value=value, page_table=None)
 
     def allocate(self: Attention[Tensor]) -> list[Tensor]:
         rows = self.query.shape[:3]
-        output = empty_in_order(self.query, (*rows, self.value.shape[3]), self.order)
+        output = empty_in_order(self.query, (*rows, self.output_size), self.order)
         if not self.keep_statistics:
             return [output]
         return [output, output.new_empty((2, *rows), dtype=torch.float32)]
@@ -122,7 +143,7 @@ class Attention(Attending[T]):
         if not self.empty_is_nan:
             total = total.masked_fill(empty, math.inf)
         weights = self.dropped((powers / total)[..., : self.key.shape[2]])
-        output = weights @ self.per_query_head(self.value)
+        output = self.gated(weights @ self.per_query_head(self.value))
         statistics = torch.stack([peak, total.log2()]).squeeze(-1)
         return [output, statistics] if self.keep_statistics else [output]
 
