@@ -129,7 +129,8 @@ def test_autocast_with_mixed_dtypes():
 @pytest.mark.parametrize(
     ("function", "inputs", "reason"),
     [
-        (plain, lambda: qkv(size=264), "more than 256"),
+        (plain, lambda: qkv(size=584), "more than 576"),
+        (plain, lambda: [x.requires_grad_() for x in qkv(size=264)], "256 elements, in training"),
         (plain, lambda: qkv(dtype=torch.float64), "float64"),
         (plain, lambda: qkv(queries=0), "empty"),
         (plain, lambda: [x[None] for x in qkv()], "four dimensions"),

@@ -1,7 +1,7 @@
 """An attention over a static cache takes in the work on its new tokens:
 
     k_cache[:, :, position] = rope(rms_norm(k))
-    v_cache[:, :, position] = v
+    v_cache[:, :, position] = rms_norm(v)
     attention(rope(rms_norm(q)), k_cache, v_cache)    ->  ntcompile::cached_attention
 
 The norms and the rotation are optional, and the caches may be pools of pages.
@@ -9,6 +9,7 @@ The norms and the rotation are optional, and the caches may be pools of pages.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch.fx import Node
@@ -32,6 +33,7 @@ from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, spanning_dims, unify
 from ntcompile.ops import Attention, CachedAttention
+from ntcompile.ops.attention.fused import FusedAttention
 
 _UPDATES = (aten.index_put, aten.scatter)
 _ANOTHER_READER = "the written cache has another reader"
@@ -87,9 +89,8 @@ def _final_states(
             else:
                 require(version.updates, "the cache is also read before the write")
                 require(is_size(user) and not finals, _ANOTHER_READER)
-    others = call_at(attention).arguments()
-    del others["key"], others["value"]
-    require(not any(operand in states for operand in others.values()), _ANOTHER_READER)
+    others = dataclasses.replace(call_at(attention), key=None, value=None).operands
+    require(not any(operand in states for operand in others), _ANOTHER_READER)
     source = input_of(base)
     is_stored = any(_stores_to(user, source) for user in source.users)
     require(finals and is_stored, "the cache is not written in place")
@@ -109,7 +110,7 @@ def _view_arguments(edit: Editor, name: str, cache: Version, bases: list[Node]) 
     }
 
 
-@rule("cache_write", Stage.FUSION, Attention)
+@rule("cache_write", Stage.FUSION, Attention, FusedAttention)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     versions = Versions()
@@ -145,11 +146,12 @@ def match(node: Node) -> Match | None:
     ]
 
     def rewrite(edit: Editor) -> None:
-        queries = Heads(call.query, lambda _, rows: rows)
-        keys = Heads(new_keys.tokens, new_keys.as_heads, int(new_keys.has_a_head_in_each_row))
+        tokens = (
+            Heads(new.tokens, new.as_heads, int(new.has_a_head_in_each_row))
+            for new in (new_keys, new_values)
+        )
         arguments = CachedAttention(
-            **call.arguments() | take_in(edit, queries, keys),
-            new_value=new_values.as_heads(edit, new_values.tokens),
+            **vars(call) | take_in(edit, Heads(call.query), *tokens),
             position=new_keys.positions(edit),
             consecutive=new_keys.consecutive,
             rolls=new_keys.rolls,

@@ -22,6 +22,7 @@ from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import equal, hint, known, unify
 from ntcompile.ops import Attention
+from ntcompile.ops.attention.fused import FusedAttention
 from ntcompile.ops.base import strides_in_order
 
 # The stride between two entries of the table. No stride within a page comes near it.
@@ -104,7 +105,7 @@ def _read(gather: Node, moves: list[Node], batch: Any) -> _Read:
     )
 
 
-@rule("paged_attention", Stage.FUSION, Attention)
+@rule("paged_attention", Stage.FUSION, Attention, FusedAttention)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     found = _gather_and_moves(call.key), _gather_and_moves(call.value)

@@ -12,10 +12,11 @@ from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.scalars import as_sympy
 from ntcompile.fx.sizes import known
 from ntcompile.ops import Attention, AttentionBackward, BlockMask
+from ntcompile.ops.attention.fused import FusedAttention
 from ntcompile.ops.attention.masking import TILE, Masked
 
 
-@rule("block_mask", Stage.PREPARE, Attention, AttentionBackward)
+@rule("block_mask", Stage.PREPARE, Attention, FusedAttention, AttentionBackward)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     queries, keys = shape(call.query)[2], shape(call.key)[2]

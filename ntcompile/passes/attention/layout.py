@@ -14,9 +14,10 @@ from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.search import first_input, follow_single_user, past_aliases, users
 from ntcompile.fx.views import is_view
 from ntcompile.ops import Attention, AttentionBackward
+from ntcompile.ops.attention.fused import FusedAttention
 
 
-@rule("attention_layout", Stage.PREPARE, Attention)
+@rule("attention_layout", Stage.PREPARE, Attention, FusedAttention)
 def match(node: Node) -> Match | None:
     call, outputs = call_at(node), outputs_of(node)
     if 0 not in outputs:

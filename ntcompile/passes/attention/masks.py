@@ -22,6 +22,7 @@ from ntcompile.fx.search import skip_while
 from ntcompile.fx.selections import as_selection, bias_where, where_kept
 from ntcompile.fx.views import is_broadcast
 from ntcompile.ops import Attention, AttentionBackward
+from ntcompile.ops.attention.fused import FusedAttention
 from ntcompile.ops.attention.masking import NEGLIGIBLE, Masked
 from ntcompile.passes.attention.bands import Band, narrow
 
@@ -85,7 +86,7 @@ def _split(
     return band, list(factors)
 
 
-@rule("masks", Stage.PREPARE, Attention, AttentionBackward)
+@rule("masks", Stage.PREPARE, Attention, FusedAttention, AttentionBackward)
 def match(node: Node) -> Match | None:
     call = call_at(node)
     if call.mask is None:

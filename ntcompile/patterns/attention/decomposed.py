@@ -237,7 +237,7 @@ def match(weights: Node) -> Match | None:
     require_supported(root, query, key, values)
     origins = map(view_root, (query, key))
     require(all(holds(dtype(root), dtype(n)) for n in origins), "q and k are wider than v")
-    require_head_sizes(head_size, shape(root)[-1])
+    require_head_sizes(head_size, shape(root)[-1], is_training=bool(gradients or dropout))
     scale = _scale(scores.scale * query_factor * key_factor, head_size)
     if scores.factors:
         # The query takes them, so it must have the scores' precision, and float32's range.

@@ -38,12 +38,14 @@ def was_declined(node: Node) -> bool:
     return any(getattr(target, "overloadpacket", target) in _SDPA for _, target in sources[-1:])
 
 
-def _require_tensors(node: Node, tensors: dict[str, torch.Tensor], grouped: bool) -> None:
+def _require_tensors(
+    node: Node, tensors: dict[str, torch.Tensor], grouped: bool, drops: bool
+) -> None:
     result, (query, key, values, *masks) = value(node), tensors.values()
     require_plain_autograd(node, tensors.values())
     require_supported(result, query, key, values, *(m for m in masks if m.dtype != torch.bool))
     require_supported(result, *masks, floats=False)
-    require_heads(query, key, values, grouped)
+    require_heads(query, key, values, grouped, is_training=result.requires_grad or drops)
     if static(values.shape[-1]) is None:  # AOTAutograd then makes sizes that it cannot guard on.
         aliases = inputs_by_storage(node.graph)[values.untyped_storage()]
         require(len(aliases) < 2, "its heads have a dynamic size, in inputs that share memory")
@@ -80,7 +82,7 @@ def match(node: Node) -> Match:
     tensors = {name: examples[name] for name in _TENSORS if examples.get(name) is not None}
     # SDPA's own argument parsing has already specialised any of these that was symbolic.
     dropout, causal, scale, grouped = map(examples.get, _PARAMETERS[4:])
-    _require_tensors(node, tensors, bool(grouped))
+    _require_tensors(node, tensors, bool(grouped), drops=isinstance(dropout, float) and dropout > 0)
     require(not isinstance(scale, torch.Tensor), "its scale is a tensor")
     require(not isinstance(dropout, torch.Tensor), "its rate of dropout is a tensor")
     if dropout:
