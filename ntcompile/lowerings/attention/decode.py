@@ -26,7 +26,7 @@ from ntcompile.lowerings.attention.new_token import (
     write,
 )
 from ntcompile.lowerings.attention.paging import load_pages, look_up, pages_of, row_address
-from ntcompile.lowerings.attention.softmax import advance, epilogue, in_two_parts, matmul, start
+from ntcompile.lowerings.attention.softmax import advance, epilogue, matmul, start
 from ntcompile.lowerings.attention.sweep import (
     as_scores,
     block_at,
@@ -43,7 +43,7 @@ _SHAPES = {
     **grid.SHAPES,
     **dict.fromkeys(("split_max", "split_sum"), "batch kv_heads rows splits"),
     "split_acc": "batch kv_heads rows splits V",
-    "value_query": f"{grid.HEADS} queries V",
+    "value_query": f"{grid.HEADS} queries TERMS V",
     "key": "batch kv_heads keys K",
     "value": "batch kv_heads keys V",
     "new_key": "batch kv_heads _ K",
@@ -60,8 +60,9 @@ class DecodeConfig(AttentionConfig, NewTokenConfig):
     # The bytes of a key and of a value, if they are fetched while the previous kernel runs.
     key_prefetch: int = 0
     value_prefetch: int = 0
-    # Whether `value_query` is wider than the values.
-    has_wide_query: bool = False
+    # Each row of `value_query` is given as a sum of this many.
+    terms: int = 1
+    max_splits: int = 64
     empty_is_nan: bool = False
     softplus: bool = False
 
@@ -82,6 +83,8 @@ def arrangement(config: DecodeConfig, tensors: Operands) -> Operands:
             return tiles.squeeze(4) if columns else tiles
         if name == "mask":
             return looped(tiled(tensor.flatten(2, 4), config.block_m, config.block_n), 3)
+        if name == "value_query":
+            return tiled(tensor.flatten(2, 5), config.block_m * config.terms, *columns)
         if "GROUP" in dims:
             tiles = tiled(tensor.flatten(2, 4), config.block_m, *columns)
             return tiles if columns else tiles.unsqueeze(3)
@@ -169,10 +172,7 @@ def application(
     if cos is not None or config.query_norm is not None:
         prepared = prepare(config, queries, all_queries, config.query_norm, cosines, sines)
         queries = rounded(prepared, key)
-    if config.has_wide_query:
-        value_queries, remainders = in_two_parts(value_query, value)
-    else:
-        value_queries = value_query
+    value_queries = value_query
     if new_key is not None:
         new_keys = prepare(config, new_key, all_keys, config.key_norm, cosines, sines)
         new_values = prepare(config, new_value, None, config.value_norm, None, None)
@@ -194,9 +194,8 @@ def application(
         values = load_pages(value, block, value_pool, pages)
         sums = products(config, queries, keys)
         if value_query is not None:
-            sums = products(config, value_queries, values, sums)
-        if config.has_wide_query:
-            sums = products(config, remainders, values, sums)
+            terms = products(config, value_queries, values)
+            sums += ntl.sum(ntl.reshape(terms, (config.block_m, config.terms, config.block_n)), 1)
         scores = as_scores(config, sums, scale, softcap)
         scores = masked(config, scores, rows, key, block, mask, fill, lower, upper)
         # A step ahead, or Triton would spend its stages on these small loads.

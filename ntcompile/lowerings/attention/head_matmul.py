@@ -8,9 +8,9 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, broadcast, looped, power_of_two, tiled
-from ntcompile.lowerings.attention.softmax import gated, in_two_parts, matmul
+from ntcompile.lowerings.attention.softmax import gated, matmul
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
-from ntcompile.ops.arithmetic import Tile
+from ntcompile.ops.arithmetic import INFINITY, Tile, f32, rounded
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Launch, Operands, has_aligned_rows
 
 
@@ -55,7 +55,13 @@ def _prefetch(config: HeadMatmulConfig, weight: Tile, head: Tile) -> None:
     prefetch_rows(weight.source.data_ptr() + offsets, wanted, config.prefetch)
 
 
-def application(config, output, x, weight, gate) -> None:
+def _in_two_terms(wide: Tile, narrow: Tile) -> tuple[Tile, Tile]:
+    """Two tiles in the dtype of the operand `narrow`, whose sum has twice its precision."""
+    leading = rounded(wide, narrow)
+    return leading, rounded(ntl.where(ntl.abs(wide) < INFINITY, wide - f32(leading), 0.0), narrow)
+
+
+def application(config, output, remainder, x, weight, gate) -> None:
     pdl_launch_dependents(config)
     if config.prefetch:
         _prefetch(config, weight, output.offsets(0))
@@ -65,18 +71,23 @@ def application(config, output, x, weight, gate) -> None:
         weights = weight[step]
         rows = x[step]
         if config.has_wide_input:
-            leading, remainders = in_two_parts(rows, weight)
+            leading, remainders = _in_two_terms(rows, weight)
             sums = matmul(config, leading, weights, matmul(config, remainders, weights, sums))
         else:
             sums = matmul(config, rows, weights, sums)
-    output = gated(config, sums, gate)
+    if remainder is None:
+        output = gated(config, sums, gate)
+    else:
+        leading_sums, remaining_sums = _in_two_terms(sums, output)
+        output = leading_sums
+        remainder = remaining_sums
 
 
 KERNEL = Kernel(
     "head_matmul",
     arrangement,
     application,
-    **dict.fromkeys(("output", "gate"), "heads batch tokens N"),
+    **dict.fromkeys(("output", "remainder", "gate"), "heads batch tokens N"),
     x="heads batch tokens K",
     weight="heads K N",
 )
@@ -90,8 +101,12 @@ def head_matmul(
     weight: Tensor,
     gate: Tensor | None = None,
     softplus: bool = False,
+    remainder: Tensor | None = None,
 ) -> Launch:
-    """`x @ weight` for `[batch, heads, tokens, size]`. A float32 x keeps its precision."""
+    """`x @ weight` for `[batch, heads, tokens, size]`. A float32 x keeps its precision.
+
+    Any `remainder` gets what is lost in rounding the output.
+    """
     batch, _, tokens, depth = x.shape
     block_k = power_of_two(
         depth, least=MIN_DOT, most=512 if gpu.has_wgmma and weight.itemsize == 2 else 64
@@ -111,6 +126,6 @@ def head_matmul(
         stored_rows=stored_rows,
         pdl=gpu.has_pdl,
     )
-    rows = {"output": output, "x": x, "gate": gate}
+    rows = {"output": output, "remainder": remainder, "x": x, "gate": gate}
     by_head = {name: t.transpose(0, 1) for name, t in rows.items() if t is not None}
     return KERNEL(gpu.tuned(name, config), **by_head, weight=weight)

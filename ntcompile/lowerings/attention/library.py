@@ -15,6 +15,8 @@ from ntcompile.runtime import DeviceInfo, Library
 _LONG = 192
 # Up to this head size, our causal kernel keeps up with cuDNN's.
 _SMALL_HEAD = 64
+# A wider head is padded to twice this.
+_WIDEST_TILE = 512
 
 
 def why_faster(gpu: DeviceInfo, call: Attention[Tensor]) -> str | None:
@@ -23,6 +25,8 @@ def why_faster(gpu: DeviceInfo, call: Attention[Tensor]) -> str | None:
         reason = "PyTorch's own kernel is faster for a long SDPA that has no mask"
     elif call.query.dtype == torch.float32 and not gpu.tf32:
         reason = "PyTorch is faster for a long attention in full float32"
+    elif min(call.key.shape[3], call.value.shape[3]) > _WIDEST_TILE:
+        reason = f"PyTorch is faster for a long attention with heads of over {_WIDEST_TILE}"
     else:
         return None
     return reason if call.query.shape[2] >= _LONG and call.num_keys >= _LONG else None

@@ -35,7 +35,7 @@ def arrangement(config: MergeConfig, tensors: Operands) -> Operands:
         elif name in ("output", "gate"):
             tiles = tiled(rows, config.block_m, config.block_v)
         elif name in ("split_max", "split_sum"):
-            tiles = tiled(rows, config.block_m, config.splits)
+            tiles = tiled(rows, config.block_m, config.splits).squeeze(1).unsqueeze(1)
         else:
             tiles = tiled(rows, config.block_m).unsqueeze(1)
         arranged[name] = broadcast(tiles, arranged["output"].shape) if arranged else tiles
@@ -90,7 +90,7 @@ def merge(
     splits, value_size = (power_of_two(size) for size in parts["split_acc"].shape[3:])
     splits = max(splits, 4)
     # Wide heads are few, so several programs share each.
-    block_v = value_size if value_size <= 128 else min(value_size, max(2048 // splits, 64))
+    block_v = value_size if value_size <= 128 else min(4096 // splits, 128)
     config = MergeConfig(
         block_m=gpu.coarsened(max(512 // (splits * block_v), 1), 64),
         splits=splits,

@@ -20,13 +20,6 @@ def matmul(config: Any, left: Tile, right: Tile, addend: Tile) -> Tile:
     return ntl.trans(dot(ntl.trans(right), ntl.trans(left), turned, config.tf32))
 
 
-def in_two_parts(wide: Tile, narrow: Tile) -> tuple[Tile, Tile]:
-    """Two tiles in the dtype of the operand `narrow`, whose sum has twice its precision."""
-    values = wide
-    leading = rounded(values, narrow)
-    return leading, rounded(ntl.where(leading == values, 0.0, values - f32(leading)), narrow)
-
-
 def start(config: AttentionConfig) -> tuple[Tile, Tile, Tile]:
     """Each row's greatest score, its sum of exponentials, and its sum of weighted values."""
     return (

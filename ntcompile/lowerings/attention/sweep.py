@@ -103,12 +103,10 @@ def block_at(
     return ntl.load(entries + index // (TILE // step)) * (TILE // step) + index % (TILE // step)
 
 
-def products(config: AttentionConfig, held: Tile, other: Tile, addend: Tile = None) -> Tile:
-    """`held @ other.T + addend`"""
-    if not config.exact_scores:
-        return matmul(config, held, ntl.trans(other), addend)
-    exact = f32(ntl.dot(held.to(ntl.float64), ntl.trans(other).to(ntl.float64)))
-    return exact if addend is None else exact + addend
+def products(config: AttentionConfig, held: Tile, other: Tile) -> Tile:
+    if config.exact_scores:
+        return f32(ntl.dot(held.to(ntl.float64), ntl.trans(other).to(ntl.float64)))
+    return matmul(config, held, ntl.trans(other), None)
 
 
 def as_scores(config: AttentionConfig, sums: Tile, scale: Tile, softcap: Tile) -> Tile:
