@@ -133,6 +133,18 @@ def test_a_read_of_pools_with_no_write_and_a_bias_for_each_head(count):
     assert compiled.report.fusions == {"paged_attention": 1, "attention_query": 1}
 
 
+def test_layers_share_a_bias_only_if_it_is_the_same():
+    def layers(q, keys, values, bias, visible):
+        q = heads_of(q)
+        for factor in (1, 1, 2, 1):
+            q = attend(q, keys, values, (bias * factor).masked_fill(~visible, -torch.inf))
+        return q
+
+    caches = randn(2, 2, 140, SIZE), randn(2, 2, 140, SIZE)
+    masks = randn(1, HEADS, 1, 140), randn(2, 1, 1, 140) > 0
+    assert check(layers, operands()[0], *caches, *masks).calls["ntcompile.block_mask"] == 2
+
+
 _GEMMA = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
