@@ -217,7 +217,7 @@ def _with_shared(
     assert call.shared is not None
     weight = call.shared.down.weight.map(lambda matrix: matrix[None])
     fields = _tiles(gpu, call, "EXPERTS_DOWN", weight) | weight_fields(gpu, weight, call.dot_dtype)
-    fields |= {"block_n": down.block_n, "num_warps": down.num_warps}
+    fields |= {name: getattr(down, name) for name in ("block_n", "block_k", "num_warps")}
     shared = UpConfig(**fields, num_experts=1, bounds="clamp", epilogue=BoundEpilogue())
     return replace(
         down,

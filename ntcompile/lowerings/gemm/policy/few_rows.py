@@ -25,16 +25,30 @@ _RESIDENT_BYTES = 150 << 10
 _SM_REGISTERS, _ROUND_REGISTERS = 1 << 16, 128
 
 
+def _is_resident(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
+    size = sum(weight.operands[0].nbytes for weight in call.weights)
+    return size <= _RESIDENT_BYTES * gpu.num_sms
+
+
+def repeats_prologue(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
+    """Whether repeating it in every program is faster than giving it a launch of its own.
+
+    One with a sum reads about as much as a program reads of the weights.
+    """
+    prologue = call.prologue
+    has_sum = prologue and (prologue.residual is not None or prologue.addend is not None)
+    return len(call.x) <= MAX_SEPARATE_ROWS and (not has_sum or _is_resident(gpu, call))
+
+
 def _facts(gpu: DeviceInfo, call: Gemm[Tensor]) -> dict[str, Any]:
     gated = len(call.weights) > len(call.projections)
-    size = sum(weight.operands[0].nbytes for weight in call.weights)
     return {
         "rows": len(call.x),
         "outputs": sum(weight.shape[0] for weight in call.weights),
         "gated": gated,
         "normed": call.prologue is not None,
         "busy": len(call.x) > 1 or (gated and call.has_adapter),
-        "resident": size <= _RESIDENT_BYTES * gpu.num_sms,
+        "resident": _is_resident(gpu, call),
         "float32": call.compute_dtype == torch.float32,
     }
 

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from ntcompile.lowerings.gemm.kernels import cublas, few_rows, skip_zeros
-from ntcompile.lowerings.gemm.policy.few_rows import MAX_SEPARATE_ROWS, choose_config
+from ntcompile.lowerings.gemm.policy.few_rows import (
+    MAX_SEPARATE_ROWS,
+    choose_config,
+    repeats_prologue,
+)
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.gemm import MAX_ROWS, MAX_SPARSE_ROWS
 from ntcompile.ops.gemm.weights import Dense
@@ -65,9 +69,9 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
         yield skip_zeros.steps(gpu, call, outputs[0])
     if reason is not None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, reason)
-    if m <= MAX_SEPARATE_ROWS:
+    if repeats_prologue(gpu, call):
         yield [few_rows.launch(choose_config(gpu, call), call, outputs)]
-    elif m <= MAX_ROWS:  # A prologue in every program would cost more than its share of the weight.
+    elif m <= MAX_ROWS:
         yield [*first, few_rows.launch(choose_config(gpu, rest), rest, outputs)]
     if reason is None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, "our kernel does not fit this GPU")
