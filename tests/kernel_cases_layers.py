@@ -13,6 +13,7 @@ from ntcompile.ops.gemm.epilogues import Activate, Add, SigmoidGate, Tanh
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.prologues import Prologue
 from ntcompile.ops.gemm.weights import Dense
+from ntcompile.ops.norm import Scale
 
 
 def steps_around_a_norm(names, x):
@@ -24,8 +25,8 @@ def steps_around_a_norm(names, x):
     fields = {
         "first": norm(offset=1.0),
         "residual_norm": norm(),
-        "scale": randn(1, dtype=x.dtype) + 3,
-        "siblings": (norm(scale=0.3), replace(norm(), weight=None, dtype=torch.float32)),
+        "scale": Scale(element=randn(1, dtype=x.dtype) + 3),
+        "siblings": (norm(scale=Scale(0.3)), replace(norm(), weight=None, dtype=torch.float32)),
         **{name: randn(*x.shape, dtype=x.dtype) for name in ("residual", "addend")},
     }
     return {name: fields[name] for name in names.split()}

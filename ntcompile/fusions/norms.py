@@ -23,7 +23,6 @@ from ntcompile.fx.nodes import (
     item_of,
     operands,
     shape,
-    tensor_pairs,
     value,
 )
 from ntcompile.fx.our_ops import call_at, outputs_of, producer
@@ -33,7 +32,7 @@ from ntcompile.fx.search import BUDGET, first_input, readers, skip_while, users
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import holds, is_cast, is_exact, keeps_columns, widened
 from ntcompile.ops import Gemm, Normalize
-from ntcompile.ops.norm import MAX_WHOLE_ROW
+from ntcompile.ops.norm import MAX_WHOLE_ROW, Scale
 from ntcompile.patterns.norm import uncentred
 
 _MAX_SIBLINGS = 3
@@ -79,7 +78,7 @@ def _with_sum(node: Node, parts: list[Any], call: Normalize[Node]) -> Match | No
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(total, like=node, late=late)
-        outputs = edit.op(replace(call, scale=call.scale and edit.reshape(call.scale, [1])))
+        outputs = edit.op(replace(call, scale=_as_operand(edit, call.scale)))
         edit.substitute(total, outputs[1])
         edit.replace(normed, outputs[0])
 
@@ -97,15 +96,33 @@ def match_residual(node: Node) -> Match | None:
     return _with_sum(node, parts, replace(call, x=parts[0], residual=parts[1]))
 
 
-def _unscaled(total: Node) -> tuple[Node, Node | None]:
-    """The sum and the scale, if `total` is a sum of its own type times a tensor of one element."""
+def _scale_in(product: Node, scaled: Node) -> Scale[Node] | None:
+    """The scale, if `product` is `scaled` times a number or a tensor of one element."""
+    pairs = list(either_order(product, aten.mul, aten.div))
+    is_quotient = calls(product, aten.div)
+    for own, factor in pairs[:1] if is_quotient else pairs:
+        if own is not scaled or factor is scaled:
+            continue
+        if number := constant(factor):
+            return Scale(1 / number if is_quotient else number) if math.isfinite(number) else None
+        is_one = is_tensor(factor) and known(value(factor).numel() == 1) and not is_quotient
+        if is_one and value(factor).device == value(scaled).device and dtype(factor) in FLOATS:
+            return Scale(element=widened(factor))
+    return None
+
+
+def _as_operand(edit: Editor, scale: Scale[Node] | None) -> Any:
+    return scale and scale.map(lambda element: edit.reshape(element, [1]))
+
+
+def _unscaled(total: Node) -> tuple[Node, Scale[Node] | None]:
+    """What `total` is the only use of, and the scale between the two. They are of one type."""
     product = first_input(total) if is_cast(total) else total  # As after `sum *= scale`.
-    is_product = calls(product, aten.mul) and holds(dtype(product), dtype(total))
-    for summed, scale in tensor_pairs(product) if is_product else ():
+    for summed in filter(is_tensor, operands(product)):
         is_alike = dtype(summed) == dtype(total) and equal(shape(summed), shape(total))
-        is_one = known(value(scale).numel() == 1) and value(scale).device == value(total).device
-        if is_alike and is_one and dtype(scale) in FLOATS and users(summed) == [product]:
-            return summed, widened(scale)
+        is_fine = holds(dtype(product), dtype(total))
+        if is_alike and is_fine and (scale := _scale_in(product, summed)):
+            return (summed, scale) if users(summed) == [product] else (total, None)
     return total, None
 
 
@@ -143,50 +160,52 @@ def match_sandwich(node: Node) -> Match | None:
     return _with_sum(node, parts, call)
 
 
-def _step_before_a_matmul(node: Node, operator: Any) -> tuple[Node, Any] | None:
-    """The only use of a lone norm, and its other operand.
+def _only_use(node: Node, *operators: Any) -> Node | None:
+    """The only use of a norm, if it calls one of `operators` and keeps the shape and the type.
 
-    Before anything but a matmul, Inductor may fuse that step with the next.
+    That must lead to a matmul or a norm. Inductor may fuse it with any other step that follows.
     """
-    call = call_at(node)
-    if call.residual is not None or call.addend is not None or is_training(node.graph):
+    if is_training(node.graph) or call_at(node).addend is not None:
         return None
-    normed = outputs_of(node)[0]
-    step, *other_uses = users(normed)
-    pairs = () if other_uses else either_order(step, operator)
-    operand = next((other for own, other in pairs if own is normed is not other), None)
-    if operand is None or dtype(step) != dtype(normed) or not equal(shape(step), shape(normed)):
+    step, *other_uses = users(normed := outputs_of(node)[0])
+    if other_uses or not calls(step, *operators):
+        return None
+    if dtype(step) != dtype(normed) or not equal(shape(step), shape(normed)):
         return None
     ends = itertools.islice(readers(step, is_exact), BUDGET)
-    if not any(calls(end, Gemm.overload, aten.mm, aten.addmm) for end in ends):
-        return None
-    _require_whole_rows(step)
-    return step, operand
+    launches = (Gemm.overload, Normalize.overload, aten.mm, aten.addmm)
+    return step if any(calls(end, *launches) for end in ends) else None
 
 
 @rule("scaled_norm", Stage.FUSION, Normalize)
 def match_scale(node: Node) -> Match | None:
-    """norm(x) * number  ->  one launch"""
-    if (found := _step_before_a_matmul(node, aten.mul)) is None:
+    """norm(x) * scale  ->  one launch"""
+    product = _only_use(node, aten.mul, aten.div)
+    if product is None or (scale := _scale_in(product, normed := outputs_of(node)[0])) is None:
         return None
-    product, number = found[0], constant(found[1])
-    if number is None or not math.isfinite(number):
-        return None
-    call = call_at(node)
-    call = replace(call, norm=replace(call.norm, scale=number))
-    return Match(root=product, rewrite=lambda edit: edit.replace(product, *edit.op(call)))
+    _require_whole_rows(product)
+    late = require_ready(scale.operands, node, "the scale is not ready when the norm is")
+
+    def rewrite(edit: Editor) -> None:
+        given = _as_operand(edit.at(node, late=late), scale)
+        edit.update(node, norm=replace(call_at(node).norm, scale=given))
+        edit.replace(product, normed)
+
+    return Match(root=product, rewrite=rewrite)
 
 
 @rule("norm_residual", Stage.FUSION, Normalize)
 def match_addend(node: Node) -> Match | None:
     """norm(x) + residual  ->  one launch"""
-    if (found := _step_before_a_matmul(node, aten.add)) is None:
+    call, total = call_at(node), _only_use(node, aten.add)
+    if total is None or call.residual is not None:
         return None
-    total, addend = found
-    if not (is_tensor(addend) and equal(shape(addend), shape(total))):
+    addends = [term for term in operands(total) if term is not outputs_of(node)[0]]
+    if not (addends and is_tensor(addends[0]) and equal(shape(addends[0]), shape(total))):
         return None
-    require_supported(total, addend)
-    call = replace(call_at(node), addend=addend)
+    _require_whole_rows(total)
+    require_supported(total, *addends)
+    call = replace(call, addend=addends[0])
     return Match(root=total, rewrite=lambda edit: edit.replace(total, *edit.op(call)))
 
 

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ninetoothed.language as ntl
@@ -12,7 +12,7 @@ from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Normalize
 from ntcompile.ops.arithmetic import Tile, f32, rounded
-from ntcompile.ops.norm import MAX_WHOLE_ROW, StoredNorm, only_element
+from ntcompile.ops.norm import MAX_WHOLE_ROW, StoredNorm
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 _BY_ROW = ("output", "total", "x", "residual", "addend")
@@ -26,6 +26,7 @@ class NormConfig(Config):
     norm: Any
     first: Any = None
     residual_norm: Any = None
+    scale: Any = None
     siblings: tuple[StoredNorm[Any], ...] = ()
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
@@ -57,23 +58,23 @@ def _term(norm: Any, rows: Tile, chunk: Tile) -> Tile:
 
 
 def _summed(
-    config: NormConfig, x: Tile, residual: Tile, scale: Tile, total: Tile, chunk: Tile, store: bool
+    config: NormConfig, x: Tile, residual: Tile, total: Tile, chunk: Tile, store: bool
 ) -> Tile:
     values = _term(config.first, x, chunk)
     if residual is None:
         return values
     values += _term(config.residual_norm, residual, chunk)
-    summed = rounded(values if scale is None else values * only_element(scale), total)
+    summed = rounded(values if config.scale is None else config.scale.apply(values), total)
     if store:
         total[chunk] = summed
     return f32(summed)
 
 
-def application(config, output, total, rstd, x, residual, addend, scale) -> None:
+def application(config, output, total, rstd, x, residual, addend) -> None:
     pdl_begin(config)
     width = x.source.shape[-1]
     if config.one_chunk:
-        values = _summed(config, x, residual, scale, total, 0, True)
+        values = _summed(config, x, residual, total, 0, True)
         normed, factor = config.norm.apply(values, width)
         output[0] = normed if addend is None else normed + f32(addend[0])
         for sibling in config.siblings:
@@ -81,11 +82,11 @@ def application(config, output, total, rstd, x, residual, addend, scale) -> None
     else:  # The row does not fit in registers, so it is read twice.
         squares = ntl.zeros((config.block_m, config.block_n), ntl.float32)
         for chunk in range(x.shape[0]):
-            values = _summed(config, x, residual, scale, total, chunk, True)
+            values = _summed(config, x, residual, total, chunk, True)
             squares += values * values
         factor = config.norm.factor(squares, width, 1)[:, None]
         for chunk in range(x.shape[0]):
-            values = _summed(config, x, residual, scale, total, chunk, False)
+            values = _summed(config, x, residual, total, chunk, False)
             output[chunk] = config.norm.weighted(values * factor, chunk)
     if rstd is not None:
         rstd = factor
@@ -97,17 +98,13 @@ KERNEL = Kernel(
     application,
     **dict.fromkeys(_BY_ROW, "*rows WIDTH"),
     rstd="*rows _",
-    scale="_ _",
 )
 
 
 @lowers(Normalize)
 def lower(gpu: DeviceInfo, call: Normalize[Tensor], outputs: list[Tensor]) -> Candidates:
     width, binding = call.x.shape[-1], Binding()
-    if (
-        width > MAX_WHOLE_ROW
-        and not replace(call, norm=replace(call.norm, dynamic_eps=None)).is_plain
-    ):
+    if width > MAX_WHOLE_ROW and not call.is_one_rms_norm:
         return
     total = None if call.residual is None else outputs[1]
     rstd = outputs[-1] if call.keep_rstd else None
@@ -125,8 +122,8 @@ def lower(gpu: DeviceInfo, call: Normalize[Tensor], outputs: list[Tensor]) -> Ca
         norm=binding.norm(call.norm),
         first=binding.norm(call.first),
         residual_norm=binding.norm(call.residual_norm),
+        scale=call.scale and call.scale.map(lambda one: binding.operand(one[None], "_ _", "scale")),
         siblings=tuple(siblings),
     )
     operands = dict(zip(_BY_ROW, by_row), rstd=rstd)
-    scale = None if call.scale is None else call.scale[None]
-    yield [KERNEL(gpu.tuned("norm", config), binding.tensors, **operands, scale=scale)]
+    yield [KERNEL(gpu.tuned("norm", config), binding.tensors, **operands)]

@@ -18,8 +18,23 @@ MAX_WHOLE_ROW = 1 << 14
 MAX_BACKWARD_ROW, MAX_OUTPUT_GRADS = 1 << 13, 3
 
 
-def only_element(operand: Tile) -> Tile:
+def _only_element(operand: Tile) -> Tile:
     return f32(ntl.load(operand.source.data_ptr()))
+
+
+@dataclass(frozen=True)
+class Scale(Part[T]):
+    """A number, or else the one element of a tensor."""
+
+    number: float = 1.0
+    element: T | None = None
+
+    def reference(self: Scale[Tensor], x: Tensor) -> Tensor:
+        return x * (self.number if self.element is None else self.element)
+
+    def apply(self, values: Tile) -> Tile:
+        """Kernel: the same on a float32 tile."""
+        return values * (self.number if self.element is None else _only_element(self.element))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +51,7 @@ class Norm(Part[T]):
     offset: float = 0.0
     bias: T | None = None
     centred: bool = False
-    scale: float = 1.0
+    scale: Scale[T] | None = None
     dtype: torch.dtype = torch.float32
 
     def rstd(self: Norm[Tensor], x: Tensor) -> Tensor:
@@ -49,10 +64,11 @@ class Norm(Part[T]):
             x = x - torch.var_mean(x, -1, correction=0, keepdim=True)[1]
         x = x * self.rstd(x)
         x = x if self.weight is None else x * (widen(self.weight) + self.offset)
-        return (x if self.bias is None else x + self.bias) * self.scale
+        x = x if self.bias is None else x + self.bias
+        return x if self.scale is None else self.scale.reference(x)
 
     def _eps(self: Norm[Tile]) -> Tile:
-        return self.eps if self.dynamic_eps is None else only_element(self.dynamic_eps)
+        return self.eps if self.dynamic_eps is None else _only_element(self.dynamic_eps)
 
     def factor(self, squares: Tile, width: int, axis: int | None) -> Tile:
         """Kernel: `rstd`, from squares that add up to a row's along `axis`."""
@@ -74,7 +90,7 @@ class Norm(Part[T]):
             values *= weights + self.offset if self.offset else weights
         if self.bias is not None:
             values += f32(self.bias if step is None else self.bias[step])
-        return values if self.scale == 1 else values * self.scale
+        return values if self.scale is None else self.scale.apply(values)
 
     def apply(self, values: Tile, width: int) -> tuple[Tile, Tile]:
         """Kernel: the norm of a float32 tile of whole rows, and their factors."""
@@ -105,9 +121,9 @@ class Normalize(CompositeOp[T]):
 
         (first(x) + residual_norm(residual)) * scale
 
-    The scale has one element. The `siblings` are further outputs: norms of the sum that differ
-    from `norm` only in their weights and scales. With `keep_rstd`, a last output holds each row's
-    `rstd` in float32, for a backward pass.
+    The `siblings` are further outputs: norms of the sum that differ from `norm` only in their
+    weights and scales. With `keep_rstd`, a last output holds each row's `rstd` in float32, for a
+    backward pass.
     """
 
     x: T
@@ -115,18 +131,21 @@ class Normalize(CompositeOp[T]):
     norm: Norm[T]
     first: Norm[T] | None = None
     residual_norm: Norm[T] | None = None
-    scale: T | None = None
+    scale: Scale[T] | None = None
     siblings: tuple[Norm[T], ...] = ()
     addend: T | None = None
     keep_rstd: bool = False
     order: Sequence[int]
 
     @property
+    def is_one_rms_norm(self) -> bool:
+        steps = (self.first, self.residual_norm, self.scale, self.siblings, self.norm.scale)
+        return not (self.norm.centred or any(steps)) and self.addend is None
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is one RMSNorm, with a constant eps."""
-        others = (self.first, self.residual_norm, self.scale, self.addend, self.norm.dynamic_eps)
-        is_alone = all(other is None for other in others) and not self.siblings
-        return is_alone and not self.norm.centred and self.norm.scale == 1
+        return self.is_one_rms_norm and self.norm.dynamic_eps is None
 
     def _sum_dtype(self: Normalize[Tensor], residual: Tensor) -> torch.dtype:
         terms = (self.first or self.x, self.residual_norm or residual)
@@ -145,7 +164,7 @@ class Normalize(CompositeOp[T]):
         x, further = self.x if self.first is None else self.first.reference(self.x), []
         if (residual := self.residual) is not None:
             x = x + (self.residual_norm.reference(residual) if self.residual_norm else residual)
-            x = x if self.scale is None else x * self.scale
+            x = x if self.scale is None else self.scale.reference(x)
             further.append(x := x.to(self._sum_dtype(residual)))
         further += [sibling.reference(x) for sibling in self.siblings]
         if self.keep_rstd:

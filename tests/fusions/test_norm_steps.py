@@ -51,6 +51,11 @@ def two_branches(a, b, r, w, scalar, matrix):
     return F.linear(norm(norm(a, w[0]) + norm(b, w[1]), w[2]), matrix)
 
 
+def scaled_norm_of_a_sum(a, b, r, w, scalar, matrix):
+    total = ((r + norm(a, w[0])) + b) / 2**0.5
+    return F.linear(norm(total, w[1]) * scalar, matrix), total
+
+
 def per_layer_input(a, b, r, w, scalar, matrix):
     return F.gelu(F.linear(a, matrix[:32]), approximate="tanh") * b
 
@@ -70,6 +75,7 @@ FUSED = {
     sum_after_a_layer_norm: {"gemm": 1},
     several_norms: {"gemm": 2},
     two_branches: {"gemm": 1, "norm": 1},
+    scaled_norm_of_a_sum: {"gemm": 1, "norm": 1},
     per_layer_input: {"gemm": 1},
     soft_cap: {"gemm": 1},
     gate_for_each_row: {"gemm": 1},
@@ -110,6 +116,9 @@ LOOK_ALIKES = {
     "the_unscaled_sum_is_used": also_unscaled,
     "a_scale_for_each_row": lambda a, b, r, w, s, m: F.linear(
         norm((r + norm(a, w[0])) * b[..., :1], w[1]), m
+    ),
+    "a_divided_number": lambda a, b, r, w, s, m: F.linear(
+        torch.div(2, norm(a.exp(), w[0].exp())), m
     ),
     "a_wider_scale": lambda a, b, r, w, s, m: norm((r + norm(a, w[0])) * wide(s), w[1]),
     "a_row_after_the_norm": lambda a, b, r, w, s, m: F.linear(norm(a, w[0]) + w[1], m),

@@ -19,12 +19,16 @@ def sandwich(w):
     total = w.let(f"{residual} + {branch}", f"{branch} + {residual}")
     if w.chance(0.5):
         scale = w.tensor("scale", w.pick("1", "1", "1, 1, 1", "D"))
-        total = w.let(f"{total} * {scale}", f"{scale} * {total}", f"{total}.mul_({scale})")
+        total = w.let(
+            f"{total} * {scale}", f"{scale} * {total}", f"{total}.mul_({scale})", f"{total} / 1.5"
+        )
     w.program.outputs += [total] * w.chance(0.6)
     y = _linear(w, _normed(w, total) if w.chance(0.65) else total)
     for _ in range(w.pick(0, 0, 1, 2)):
         other = _normed(w, w.let(total, f"{total}.flatten(0, 1)"))
-        w.program.outputs.append(_linear(w, w.let(other, f"{other} * 0.25")))
+        w.program.outputs.append(
+            _linear(w, w.let(other, f"{other} * 0.25", f"{other} * {w.tensor('s', '1')}"))
+        )
     gate = w.tensor("u", w.pick("B, S, D", "B, S, D", "B, S, 1"))
     return w.let(y, f"F.gelu({y}) * {gate}", f"{gate}.sigmoid() * {y}", f"({y} / 3).tanh() * 3")
 

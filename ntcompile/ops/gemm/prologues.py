@@ -8,7 +8,7 @@ from typing import Any
 import ninetoothed.language as ntl
 
 from ntcompile.ops.arithmetic import Tile, f32, rounded
-from ntcompile.ops.norm import Norm, Normalize, StoredNorm, only_element
+from ntcompile.ops.norm import Norm, Normalize, Scale, StoredNorm
 from ntcompile.ops.parts import Part, T
 
 _SHARED_FIELDS = ("norm", "first", "residual", "scale", "siblings", "addend")
@@ -24,7 +24,7 @@ class Prologue(Part[T]):
     norm: Norm[T]
     first: Norm[T] | None = None
     residual: T | None = None
-    scale: T | None = None
+    scale: Scale[T] | None = None
     siblings: tuple[Norm[T], ...] = ()
     addend: T | None = None
     is_shared: bool = False
@@ -95,7 +95,7 @@ class Prologue(Part[T]):
             values = self.first.weighted(values * statistics[1], step)
         values += f32(self.residual[step])
         if self.scale is not None:
-            values *= only_element(self.scale)
+            values = self.scale.apply(values)
         return f32(rounded(values, self.total))
 
     def _normed(
