@@ -695,4 +695,5 @@ def sample(dtype, vocabulary):
     return Sample(logits=logits, marks=marks, **tables)
 
 
+import kernel_cases_attention  # noqa: E402, F401
 import kernel_cases_layers  # noqa: E402, F401  (It builds on the cases above.)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ntcompile.fusions import norm_backward, norms, rope_qk
+from ntcompile.fusions import attention_gate, norm_backward, norms, rope_qk
 from ntcompile.fusions.experts import choice, router, shared
 from ntcompile.fusions.gemm import (
     epilogue,
@@ -16,12 +16,12 @@ from ntcompile.fusions.gemm import (
     scaled,
     skip_zeros,
 )
-from ntcompile.fusions.kv_cache import cache_write, paged_reads
+from ntcompile.fusions.kv_cache import cache_write, paged_reads, stored_keys
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up, descent, saved_rstd, saved_tensors
-from ntcompile.passes.attention import block_mask, gqa, layout, masks
+from ntcompile.passes.attention import biases, block_mask, gqa, layout, masks
 from ntcompile.patterns import activation, norm, rope
-from ntcompile.patterns.attention import decomposed, dropout, library, preserve_sdpa
+from ntcompile.patterns.attention import decomposed, dropout, latent, library, preserve_sdpa
 from ntcompile.patterns.counts import rule as counts
 from ntcompile.patterns.cross_entropy import losses
 from ntcompile.patterns.cross_entropy import rule as cross_entropy
@@ -34,11 +34,13 @@ _IN_ORDER = (
     *(cross_entropy, losses, preserve_sdpa.match, library, decomposed, dropout, counts, dequantize),
     *(norm.match_layer_norm, norm.match_rms_norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
+    latent,  # Its weight may be one that `dequantize` writes out.
     saved_rstd,  # `saved_tensors` guards the op that it makes too.
-    *(gqa, masks, layout, saved_tensors, block_mask),
+    *(gqa, biases, masks, layout, saved_tensors, block_mask),
     norm_backward,  # It starts from a norm that has taken in no sum.
     # A decode step's fusions come before those that would take its norms and rotations.
-    *(norms.match_centring, paged_reads, cache_write, matmul, scaled, lora, epilogue, gated, group),
+    *(norms.match_centring, attention_gate, paged_reads, cache_write, stored_keys),
+    *(matmul, scaled, lora, epilogue, gated, group),
     *(half_gate, router, shared.match_up),  # Launches are joined before one of them takes a norm.
     *(norms.match_sandwich, norms.match_scale, norms.match_addend, norms.match_sibling, prologue),
     # A sum that the experts take in is no near miss for the matmul that made its other term.

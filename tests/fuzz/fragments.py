@@ -6,7 +6,7 @@ batch, S the queries, T the keys, and D is H heads of E. To fuzz a new rule, add
 
 import math
 
-from fuzz import layers
+from fuzz import attention_steps, layers
 from fuzz.program import Program, Writer
 
 SDPA = "F.scaled_dot_product_attention"
@@ -681,6 +681,8 @@ FRAGMENTS = {
     loss: (1, 0),
     mlp: (0.7, 4),
     cached_attention: (0.8, 5),
+    attention_steps.normed_and_gated: (0.5, 2),
+    attention_steps.latent: (0.4, 1.5),
     experts: (0.7, 1.5),
     layers.sandwich: (0.5, 1.5),
     layers.shared_experts: (0.3, 1.2),

@@ -35,6 +35,7 @@ CALLS = [
     "cached_attention-several:bfloat16",
     "paged_attention-single_slots:bfloat16",
     "paged_attention-chunk:bfloat16",
+    "latent_attention-one_row:bfloat16",
     "sample-odd:bfloat16",
     "checksum-words:float32",
 ]
@@ -65,6 +66,7 @@ PORTABLE = {
     "decode_attention",
     "attention_merge",
     "append_tokens",
+    "head_matmul",
     "roll_cache",
     "summarise_scores",
     "choose_token",

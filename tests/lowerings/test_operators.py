@@ -43,6 +43,7 @@ ONE_OF_EACH = [
     "attention-bool_3",
     "attention_backward-one_query",
     "cached_attention-normed",
+    "shared_attention-step",
     "sample-small",
     "checksum-words",
 ]
