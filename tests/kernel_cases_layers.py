@@ -26,6 +26,7 @@ def steps_around_a_norm(names, x):
         "first": norm(offset=1.0),
         "residual_norm": norm(),
         "scale": Scale(element=randn(1, dtype=x.dtype) + 3),
+        "last_scale": Scale(0.7),
         "siblings": (norm(scale=Scale(0.3)), replace(norm(), weight=None, dtype=torch.float32)),
         **{name: randn(*x.shape, dtype=x.dtype) for name in ("residual", "addend")},
     }
@@ -35,13 +36,13 @@ def steps_around_a_norm(names, x):
 _STEPS = {
     "scaled": "residual scale",
     "siblings": "first residual scale siblings",
-    "addend": "addend",
+    "addend": "addend last_scale",
 }
 
 
 @cases(
     **{name: {"names": names} for name, names in _STEPS.items()},
-    everything={"names": "first residual residual_norm scale siblings addend"},
+    everything={"names": "first residual residual_norm scale siblings addend last_scale"},
 )
 def norm_with_steps(dtype, names):
     call = rms_norm(dtype, layout="transposed")

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ntcompile.fx.algebra import either_order
+from ntcompile.fx.algebra import either_order, is_mul
 from ntcompile.fx.checks import require_no_gradients, require_ready, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_strides
@@ -28,7 +28,7 @@ from ntcompile.fx.nodes import (
 from ntcompile.fx.our_ops import call_at, outputs_of, producer
 from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.scalars import constant
-from ntcompile.fx.search import BUDGET, first_input, readers, skip_while, users
+from ntcompile.fx.search import BUDGET, first_input, follow_single_user, readers, skip_while, users
 from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import holds, is_cast, is_exact, keeps_columns, widened
 from ntcompile.ops import Gemm, Normalize
@@ -74,7 +74,7 @@ def _with_sum(node: Node, parts: list[Any], call: Normalize[Node]) -> Match | No
     same_block = total.meta.get("ac_graph_id") == node.meta.get("ac_graph_id")
     require(same_block, "the sum is in another checkpointed block")
     # The sum may be used before the norm, so the op goes where the sum was.
-    late = require_ready([*call.norm.operands, call.addend], total, _LATE_WEIGHT)
+    late = require_ready(call.operands, total, _LATE_WEIGHT)
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(total, like=node, late=late)
@@ -135,6 +135,12 @@ def _private_norm(term: Any, total: Node) -> Normalize[Node] | None:
     return call
 
 
+def _takes_an_addend(normed: Any, total: Node) -> bool:
+    """Whether `normed` is all that is read of its launch, and `total` is its only use."""
+    node = item_of(normed, 0, Normalize.overload)
+    return node is not None and len(outputs_of(node)) == 1 and users(normed) == [total]
+
+
 @rule("sandwich_norm", Stage.FUSION, Normalize)
 def match_sandwich(node: Node) -> Match | None:
     """total = (rms_norm(x) + residual) * scale; rms_norm(total)  ->  one launch that gives both
@@ -152,7 +158,7 @@ def match_sandwich(node: Node) -> Match | None:
     call = replace(call, x=x, residual=residual, scale=scale)
     if first := _private_norm(x, total):
         call = replace(call, x=first.x, first=first.norm)
-    elif scale is None:
+    elif scale is None or any(_takes_an_addend(part, total) for part in parts):
         return None
     if is_inference and (second := _private_norm(residual, total)):
         call = replace(call, residual=second.x, residual_norm=second.norm)
@@ -161,27 +167,25 @@ def match_sandwich(node: Node) -> Match | None:
 
 
 def _only_use(node: Node, *operators: Any) -> Node | None:
-    """The only use of a norm, if it calls one of `operators` and keeps the shape and the type.
-
-    That must lead to a matmul or a norm. Inductor may fuse it with any other step that follows.
-    """
-    if is_training(node.graph) or call_at(node).addend is not None:
-        return None
+    """The only use of a norm, if it calls one of `operators` and keeps the shape and the type."""
     step, *other_uses = users(normed := outputs_of(node)[0])
-    if other_uses or not calls(step, *operators):
+    if other_uses or not calls(step, *operators) or is_training(node.graph):
         return None
-    if dtype(step) != dtype(normed) or not equal(shape(step), shape(normed)):
-        return None
+    return step if dtype(step) == dtype(normed) and equal(shape(step), shape(normed)) else None
+
+
+def _is_written_out(step: Node) -> bool:
+    """Whether a matmul or a norm reads it. Inductor may fuse it with any other step after it."""
     ends = itertools.islice(readers(step, is_exact), BUDGET)
-    launches = (Gemm.overload, Normalize.overload, aten.mm, aten.addmm)
-    return step if any(calls(end, *launches) for end in ends) else None
+    return any(calls(end, Gemm.overload, Normalize.overload, aten.mm, aten.addmm) for end in ends)
 
 
 @rule("scaled_norm", Stage.FUSION, Normalize)
 def match_scale(node: Node) -> Match | None:
     """norm(x) * scale  ->  one launch"""
     product = _only_use(node, aten.mul, aten.div)
-    if product is None or (scale := _scale_in(product, normed := outputs_of(node)[0])) is None:
+    scale = product and _scale_in(product, normed := outputs_of(node)[0])
+    if not (product and scale and _is_written_out(product)):
         return None
     _require_whole_rows(product)
     late = require_ready(scale.operands, node, "the scale is not ready when the norm is")
@@ -196,17 +200,25 @@ def match_scale(node: Node) -> Match | None:
 
 @rule("norm_residual", Stage.FUSION, Normalize)
 def match_addend(node: Node) -> Match | None:
-    """norm(x) + residual  ->  one launch"""
-    call, total = call_at(node), _only_use(node, aten.add)
-    if total is None or call.residual is not None:
+    """(norm(x) + residual) * scale  ->  one launch. The scale may be missing."""
+    total = _only_use(node, aten.add)
+    if total is None or not _takes_an_addend(normed := outputs_of(node)[0], total):
         return None
-    addends = [term for term in operands(total) if term is not outputs_of(node)[0]]
-    if not (addends and is_tensor(addends[0]) and equal(shape(addends[0]), shape(total))):
+    addend = next((term for term in operands(total) if term is not normed), None)
+    if not (is_tensor(addend) and equal(shape(addend), shape(total))):  # type: ignore[arg-type]
+        return None
+    following = follow_single_user(total, is_mul)[1:3]
+    result = next((step for step in following if _unscaled(step)[0] is total), total)
+    if not _is_written_out(result):
         return None
     _require_whole_rows(total)
-    require_supported(total, *addends)
-    call = replace(call, addend=addends[0])
-    return Match(root=total, rewrite=lambda edit: edit.replace(total, *edit.op(call)))
+    require_supported(total, addend)
+
+    def rewrite(edit: Editor) -> None:
+        scale = None if result is total else _as_operand(edit, _unscaled(result)[1])
+        edit.replace(result, edit.op(replace(call_at(node), addend=addend, last_scale=scale))[0])
+
+    return Match(root=result, rewrite=rewrite)
 
 
 @rule("sibling_norm", Stage.FUSION, Normalize)

@@ -12,7 +12,7 @@ from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops import Normalize
 from ntcompile.ops.arithmetic import Tile, f32, rounded
-from ntcompile.ops.norm import MAX_WHOLE_ROW, StoredNorm
+from ntcompile.ops.norm import MAX_WHOLE_ROW, Scale, StoredNorm, scaled_tile
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 _BY_ROW = ("output", "total", "x", "residual", "addend")
@@ -27,6 +27,7 @@ class NormConfig(Config):
     first: Any = None
     residual_norm: Any = None
     scale: Any = None
+    last_scale: Any = None
     siblings: tuple[StoredNorm[Any], ...] = ()
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
@@ -64,7 +65,7 @@ def _summed(
     if residual is None:
         return values
     values += _term(config.residual_norm, residual, chunk)
-    summed = rounded(values if config.scale is None else config.scale.apply(values), total)
+    summed = rounded(scaled_tile(values, config.scale), total)
     if store:
         total[chunk] = summed
     return f32(summed)
@@ -76,7 +77,8 @@ def application(config, output, total, rstd, x, residual, addend) -> None:
     if config.one_chunk:
         values = _summed(config, x, residual, total, 0, True)
         normed, factor = config.norm.apply(values, width)
-        output[0] = normed if addend is None else normed + f32(addend[0])
+        normed = normed if addend is None else normed + f32(addend[0])
+        output[0] = scaled_tile(normed, config.last_scale)
         for sibling in config.siblings:
             sibling.output[0] = sibling.norm.weighted(values * factor)
     else:  # The row does not fit in registers, so it is read twice.
@@ -101,6 +103,10 @@ KERNEL = Kernel(
 )
 
 
+def _bind_scale(binding: Binding, scale: Scale[Tensor] | None) -> Any:
+    return scale and scale.map(lambda element: binding.operand(element[None], "_ _", "scale"))
+
+
 @lowers(Normalize)
 def lower(gpu: DeviceInfo, call: Normalize[Tensor], outputs: list[Tensor]) -> Candidates:
     width, binding = call.x.shape[-1], Binding()
@@ -122,7 +128,8 @@ def lower(gpu: DeviceInfo, call: Normalize[Tensor], outputs: list[Tensor]) -> Ca
         norm=binding.norm(call.norm),
         first=binding.norm(call.first),
         residual_norm=binding.norm(call.residual_norm),
-        scale=call.scale and call.scale.map(lambda one: binding.operand(one[None], "_ _", "scale")),
+        scale=_bind_scale(binding, call.scale),
+        last_scale=_bind_scale(binding, call.last_scale),
         siblings=tuple(siblings),
     )
     operands = dict(zip(_BY_ROW, by_row), rstd=rstd)

@@ -29,12 +29,15 @@ class Scale(Part[T]):
     number: float = 1.0
     element: T | None = None
 
-    def reference(self: Scale[Tensor], x: Tensor) -> Tensor:
-        return x * (self.number if self.element is None else self.element)
 
-    def apply(self, values: Tile) -> Tile:
-        """Kernel: the same on a float32 tile."""
-        return values * (self.number if self.element is None else _only_element(self.element))
+def scaled(x: Tensor, scale: Scale[Tensor] | None) -> Tensor:
+    return x if scale is None else x * (scale.number if scale.element is None else scale.element)
+
+
+def scaled_tile(values: Tile, scale: Scale[Tile] | None) -> Tile:
+    if scale is None:
+        return values
+    return values * (scale.number if scale.element is None else _only_element(scale.element))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +67,7 @@ class Norm(Part[T]):
             x = x - torch.var_mean(x, -1, correction=0, keepdim=True)[1]
         x = x * self.rstd(x)
         x = x if self.weight is None else x * (widen(self.weight) + self.offset)
-        x = x if self.bias is None else x + self.bias
-        return x if self.scale is None else self.scale.reference(x)
+        return scaled(x if self.bias is None else x + self.bias, self.scale)
 
     def _eps(self: Norm[Tile]) -> Tile:
         return self.eps if self.dynamic_eps is None else _only_element(self.dynamic_eps)
@@ -90,7 +92,7 @@ class Norm(Part[T]):
             values *= weights + self.offset if self.offset else weights
         if self.bias is not None:
             values += f32(self.bias if step is None else self.bias[step])
-        return values if self.scale is None else self.scale.apply(values)
+        return scaled_tile(values, self.scale)
 
     def apply(self, values: Tile, width: int) -> tuple[Tile, Tile]:
         """Kernel: the norm of a float32 tile of whole rows, and their factors."""
@@ -117,7 +119,7 @@ class StoredNorm(Part[T]):
 @operator("norm")
 @dataclass(kw_only=True)
 class Normalize(CompositeOp[T]):
-    """`norm(x) + addend`. With a residual, this sum takes the place of x, and is the second output:
+    """`(norm(x) + addend) * last_scale`. With a residual, x is this sum, the second output:
 
         (first(x) + residual_norm(residual)) * scale
 
@@ -134,13 +136,15 @@ class Normalize(CompositeOp[T]):
     scale: Scale[T] | None = None
     siblings: tuple[Norm[T], ...] = ()
     addend: T | None = None
+    last_scale: Scale[T] | None = None
     keep_rstd: bool = False
     order: Sequence[int]
 
     @property
     def is_one_rms_norm(self) -> bool:
-        steps = (self.first, self.residual_norm, self.scale, self.siblings, self.norm.scale)
-        return not (self.norm.centred or any(steps)) and self.addend is None
+        others = (self.first, self.residual_norm, self.siblings)
+        scales = (self.scale, self.norm.scale, self.last_scale)
+        return not (self.norm.centred or any(others) or any(scales)) and self.addend is None
 
     @property
     def is_plain(self) -> bool:
@@ -164,13 +168,13 @@ class Normalize(CompositeOp[T]):
         x, further = self.x if self.first is None else self.first.reference(self.x), []
         if (residual := self.residual) is not None:
             x = x + (self.residual_norm.reference(residual) if self.residual_norm else residual)
-            x = x if self.scale is None else self.scale.reference(x)
-            further.append(x := x.to(self._sum_dtype(residual)))
+            further.append(x := scaled(x, self.scale).to(self._sum_dtype(residual)))
         further += [sibling.reference(x) for sibling in self.siblings]
         if self.keep_rstd:
             further.append(self.norm.rstd(x))
         normed = self.norm.reference(x)
-        return [normed if self.addend is None else normed + self.addend, *further]
+        normed = normed if self.addend is None else normed + self.addend
+        return [scaled(normed, self.last_scale), *further]
 
 
 @operator("rms_norm_backward")

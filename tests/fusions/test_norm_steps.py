@@ -8,6 +8,8 @@ from numerics import randn
 from spellings import RMS_NORMS
 from tiny_models import tiny_model
 
+from ntcompile.ops import Gemm
+
 norm = RMS_NORMS["llama"]
 BF16 = {"dtype": torch.bfloat16}
 
@@ -48,7 +50,8 @@ def several_norms(a, b, r, w, scalar, matrix):
 
 
 def two_branches(a, b, r, w, scalar, matrix):
-    return F.linear(norm(norm(a, w[0]) + norm(b, w[1]), w[2]), matrix)
+    total = (r + norm(norm(a, w[0]) + norm(b, w[1]), w[2])) * scalar
+    return F.linear(norm(total, w[0]), matrix), total
 
 
 def scaled_norm_of_a_sum(a, b, r, w, scalar, matrix):
@@ -88,6 +91,12 @@ FUSED = {
 def test_nothing_is_left_between_the_matmuls(block, rows):
     compiled = check(block, *inputs(rows))
     assert launches(compiled) == FUSED[block], compiled.reasons
+
+
+def test_a_matmul_after_two_branches_repeats_no_sum():
+    (graph,) = check(two_branches, *inputs(1)).graphs
+    (call,) = (Gemm.from_arguments(node.args) for node in graph if node.target is Gemm.overload)
+    assert call.prologue.as_op(call.x).is_plain and call.prologue.residual is None
 
 
 @pytest.mark.parametrize("block", [scaled_sandwich, sum_after_a_norm, several_norms])
@@ -148,7 +157,7 @@ def test_a_look_alike_keeps_its_own_step(name):
 
 @pytest.mark.parametrize("block", [scaled_sandwich, sum_after_a_norm, several_norms, two_branches])
 def test_training_keeps_what_the_backward_reads(block):
-    a, b, r, w, scalar, matrix = (tensor.float() for tensor in inputs(3))
+    a, b, r, w, scalar, matrix = inputs(3)
     scalar.requires_grad_(block is scaled_sandwich)
     compiled = check(block, a.requires_grad_(), b, r, w.requires_grad_(), scalar, matrix)
     assert compiled.norms

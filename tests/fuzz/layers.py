@@ -17,6 +17,8 @@ def sandwich(w):
     residual = w.tensor("r", "B, S, D")
     residual = _normed(w, residual) if w.chance(0.25) else residual
     total = w.let(f"{residual} + {branch}", f"{branch} + {residual}")
+    if w.chance(0.2):
+        total = w.let(f"{x} + {_normed(w, total)}")
     if w.chance(0.5):
         scale = w.tensor("scale", w.pick("1", "1", "1, 1, 1", "D"))
         total = w.let(

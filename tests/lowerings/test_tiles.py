@@ -22,7 +22,7 @@ TABLES = list(filter(str.isupper, vars(sm_90)))
 ROWS = [(table, index) for table in TABLES for index in range(len(rows_of(GPU.arch, table)))]
 # For each table of a matmul: the rows of x, the formats, and the widths to try.
 CALLS = {
-    "DENSE": ((1, 2), [None], (520, 1096, 2056, 4104)),
+    "DENSE": ((1, 2), [None], (520, 1096, 2056, 4096, 4104)),
     "DENSE_TRANSPOSED": ((1,), [None], (1096,)),
     "DECODED": ((2, 1), ["nibbles", "halves", "words_across", "int8"], (384, 16512)),
     "SCALED_SUMS": ((1,), ["nibbles_wide", "int8"], (768, 8448)),
@@ -54,6 +54,7 @@ def matmuls(table, conditions):
             layout="transposed" if transposed else None,
             gate=(Activate("silu"),) * gated,
             offset=0.0 if normed and rows <= 2 else None,
+            norm="sandwich" if "after_norm" in words else "rms",
             rank=4 * (busy and gated),
         )
         yield call.map(by_columns) if transposed and codes == "int8" else call
@@ -65,7 +66,7 @@ def by_columns(tensor):
 
 def mixtures():
     layouts = [{}, {"layout": "transposed"}, {"codes": "nibbles"}]
-    sizes = [(56, 40), (264, 40), (512, 8)]
+    sizes = [(56, 40), (264, 40), (512, 8), (8, 512), (8, 1544)]
     for size, layout, gated, tokens in itertools.product(sizes, layouts, (True, False), (1, 2)):
         yield experts(BF16, tokens, gated, **layout, **{} if "codes" in layout else {"sizes": size})
 

@@ -67,7 +67,8 @@ def match(node: Node) -> Match | None:
     if not any(calls(matmul, Gemm.overload) for matmul in matmuls):
         return None
     require_constant_eps(norm)
-    require(norm.residual_norm is None, "both terms of the sum before the norm are norms")
+    if norm.residual_norm is not None or None not in (norm.residual, norm.addend):
+        return None  # Each program would go over its rows three times.
     gemms: list[Any] = [as_op(matmul, Gemm) for matmul in matmuls]
     takers = [call for call in gemms if _reads_only_as_x(call, outputs[0])]
     whole_rows = all(known(shape(call.x)[1] == shape(norm.x)[-1]) for call in takers)

@@ -68,6 +68,7 @@ def look_up(gpu: DeviceInfo, table: str, weight: Weight[Tensor], **facts: float)
     own = {
         "width": weight.shape[-1],
         "row_loads": weight.shape[-1] / per_thread,
+        "ragged": weight.shape[-1].bit_count() > 1,
         "transposed": weight.is_transposed,
         "quantised": weight.is_quantised,
         "nibbles": weight.columns_per_load > LOAD_BYTES,

@@ -6,35 +6,42 @@
 # One or two rows of x. Where a program is `busy`, wider tiles share out what it does once.
 # With at most one output for each SM, as in an adapter, only latency counts, so they are narrow.
 DENSE = """
-when                                      | block_n chunks loads num_warps unroll pdl
+when                                         | block_n chunks loads num_warps unroll pdl
 # Long rows are few, so several warps share each.
-row_loads>512 outputs_per_sm<=1           | 1       2      256   8         1      .
-row_loads>512 !resident gated rows=2      | 2       2      256   8         1      .
-row_loads>512 busy                        | 4       2      256   8         1      .
-row_loads>512                             | 2       2      256   8         1      .
+row_loads>512 outputs_per_sm<=1              | 1       2      256   8         1      .
+row_loads>512 !resident gated rows=2         | 2       2      256   8         1      .
+row_loads>512 busy                           | 4       2      256   8         1      .
+row_loads>512                                | 2       2      256   8         1      .
+# Short steps waste little of a row that is no power of two.
+row_loads>256 ragged !resident gated !normed | 2       1      64    2         5      .
+row_loads>256 ragged !resident gated !busy   | 8       2      32    4         1      .
 # Many small programs keep the memory busy to the end.
-row_loads>256 !resident gated busy        | 2       2      128   4         3      .
-row_loads>256 !resident gated             | 1       2      128   4         3      .
-row_loads>128 !resident gated busy rows=1 | 4       1      128   4         3      .
-row_loads>128 !resident gated             | 2       1      128   4         3      .
+row_loads>256 !resident gated busy           | 2       2      128   4         3      .
+row_loads>256 !resident gated                | 1       2      128   4         3      .
+row_loads>128 !resident gated busy rows=1    | 4       1      128   4         3      .
+row_loads>128 !resident gated                | 2       1      128   4         3      .
+row_loads>=256 !resident after_norm !busy    | 4       1      256   8         3      .
 # These follow an attention, whose programs would crowd early ones.
-row_loads>128 !resident !normed busy      | 16      1      128   4         3      0
-row_loads>128 !resident !normed           | 8       1      128   4         3      0
-row_loads>=256 !resident busy             | 8       1      256   8         3      .
-row_loads>=256 !resident                  | 4       1      256   8         3      .
-row_loads>128 !resident busy              | 8       1      128   4         3      .
-row_loads>128 !resident                   | 4       1      128   4         3      .
-!normed !resident gated rows=2            | 4       8      32    4         1      .
-!normed busy outputs_per_sm>1             | 8       8      32    4         1      .
-!normed                                   | 4       8      32    4         1      .
+row_loads>128 !resident !normed busy         | 16      1      128   4         3      0
+row_loads>128 !resident !normed              | 8       1      128   4         3      0
+row_loads>=256 !resident busy                | 8       1      256   8         3      .
+row_loads>=256 !resident                     | 4       1      256   8         3      .
+row_loads>128 !resident busy                 | 8       1      128   4         3      .
+row_loads>128 !resident                      | 4       1      128   4         3      .
+!normed row_loads>256 outputs_per_sm<=1      | 1       4      128   4         1      .
+!normed !resident gated rows=2               | 4       8      32    4         1      .
+!normed busy outputs_per_sm>1                | 8       8      32    4         1      .
+!normed                                      | 4       8      32    4         1      .
 # Each program repeats the norm, so few large ones do less.
-gated !resident rows=2                    | 8       4      32    4         1      .
-gated busy outputs_per_sm>1               | 16      4      32    4         1      .
-gated                                     | 8       4      32    4         1      .
-!resident busy                            | 16      4      32    4         1      .
-!resident                                 | 8       4      32    4         1      .
-outputs_per_sm<=1                         | 8       4      32    8         1      .
-                                          | 32      4      32    8         1      .
+gated !resident rows=2                       | 8       4      32    4         1      .
+gated busy outputs_per_sm>1                  | 16      4      32    4         1      .
+gated row_loads>128 outputs_per_sm<=16       | 4       8      32    4         1      .
+gated                                        | 8       4      32    4         1      .
+!resident busy                               | 16      4      32    4         1      .
+!resident                                    | 8       4      32    4         1      .
+outputs_per_sm<=2                            | 2       4      128   4         1      .
+row_loads>256 ragged !busy                   | 8       4      32    4         1      .
+                                             | 32      4      32    8         1      .
 """
 
 # The widest tile that leaves most SMs a program. With more programs, two share an SM's registers.
@@ -118,22 +125,28 @@ outputs_per_sm>32          | 32      2      4          .
 
 # Experts for few tokens. Without `loads`, a step is `even_loads`.
 EXPERTS_UP = """
-when                                           | block_n n_bytes loads registers
+when                                           | block_n n_bytes loads num_warps registers
 # Whole lines of L2.
-transposed !quantised !gated                   | .       128     128   .
-transposed                                     | .       64      128   .
+transposed !quantised !gated                   | .       128     128   4         .
+transposed                                     | .       64      128   4         .
 # The assembler would take fewer registers, and load in turns.
-!quantised rows=1 steps<=2 gated even_loads>32 | 2       .       .     64
-!quantised rows=1 steps<=2                     | 4       .       .     64
-gated even_loads>32                            | 2       .       .     .
-                                               | 4       .       .     .
+!quantised rows=1 steps<=2 gated even_loads>32 | 2       .       .     4         64
+!quantised rows=1 steps<=2                     | 4       .       .     4         64
+# With short steps a warp has whole rows. It takes two, since each warp repeats the choice.
+!quantised even_loads=32 !gated                | 4       .       .     2         .
+!quantised even_loads=32 rows<=2               | 4       .       .     2         .
+gated even_loads>32                            | 2       .       .     4         .
+                                               | 4       .       .     4         .
 """
 
 # With fewer than two programs for each SM, each needs more loads.
 EXPERTS_DOWN = """
-when                                     | block_n n_bytes loads num_warps registers
-transposed !quantised n_bytes_per_sm<128 | .       64      256   16        .
-transposed                               | .       64      128   4         .
-!quantised                               | 8       .       .     8         128
-                                         | 8       .       .     8         .
+when                                          | block_n n_bytes loads num_warps registers
+transposed !quantised n_bytes_per_sm<128      | .       64      256   16        .
+transposed                                    | .       64      128   4         .
+# One step for each expert.
+!quantised rows=1 row_loads>192 row_loads<256 | 1       .       256   4         64
+!quantised rows=1 row_loads=64                | 4       .       .     8         64
+!quantised                                    | 8       .       .     8         128
+                                              | 8       .       .     8         .
 """

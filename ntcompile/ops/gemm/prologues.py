@@ -8,17 +8,18 @@ from typing import Any
 import ninetoothed.language as ntl
 
 from ntcompile.ops.arithmetic import Tile, f32, rounded
-from ntcompile.ops.norm import Norm, Normalize, Scale, StoredNorm
+from ntcompile.ops.norm import Norm, Normalize, Scale, StoredNorm, scaled_tile
 from ntcompile.ops.parts import Part, T
 
-_SHARED_FIELDS = ("norm", "first", "residual", "scale", "siblings", "addend")
+_SHARED_FIELDS = ("norm", "first", "residual", "scale", "siblings", "addend", "last_scale")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prologue(Part[T]):
     """The fields of a `Normalize`, whose further outputs are the matmul's last ones.
 
-    Its first output is among them if it `is_shared`.
+    Its first output is among them if it `is_shared`. With a residual it is an RMSNorm, and has no
+    addend. Without an addend it has no `last_scale`.
     """
 
     norm: Norm[T]
@@ -27,6 +28,7 @@ class Prologue(Part[T]):
     scale: Scale[T] | None = None
     siblings: tuple[Norm[T], ...] = ()
     addend: T | None = None
+    last_scale: Scale[T] | None = None
     is_shared: bool = False
     # In a kernel, those outputs.
     total: Any = None
@@ -93,9 +95,7 @@ class Prologue(Part[T]):
             return values
         if self.first is not None:
             values = self.first.weighted(values * statistics[1], step)
-        values += f32(self.residual[step])
-        if self.scale is not None:
-            values = self.scale.apply(values)
+        values = scaled_tile(values + f32(self.residual[step]), self.scale)
         return f32(rounded(values, self.total))
 
     def _normed(
@@ -106,7 +106,8 @@ class Prologue(Part[T]):
             return norm.weighted(values, step)
         mean, factor = statistics
         values = norm.weighted((values - mean) * factor, step)
-        return values if self.addend is None else values + f32(self.addend[step])
+        values = values if self.addend is None else values + f32(self.addend[step])
+        return scaled_tile(values, self.last_scale)
 
     def apply(self, values: Tile, step: Tile, statistics: Tile) -> tuple[Tile, Tile]:
         """Kernel: what the weights multiply, given one step's float32 tile, and squares to sum."""

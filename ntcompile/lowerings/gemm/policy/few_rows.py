@@ -33,11 +33,13 @@ def _is_resident(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
 def repeats_prologue(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     """Whether repeating it in every program is faster than giving it a launch of its own.
 
-    One with a sum reads about as much as a program reads of the weights.
+    One with a sum reads four rows, which is as much as a program reads of a plain weight.
     """
-    prologue = call.prologue
+    prologue, rows = call.prologue, len(call.x)
     has_sum = prologue and (prologue.residual is not None or prologue.addend is not None)
-    return len(call.x) <= MAX_SEPARATE_ROWS and (not has_sum or _is_resident(gpu, call))
+    if has_sum and not any(weight.is_quantised or weight.is_transposed for weight in call.weights):
+        return rows == 1 and _is_resident(gpu, call)
+    return rows <= MAX_SEPARATE_ROWS
 
 
 def _facts(gpu: DeviceInfo, call: Gemm[Tensor]) -> dict[str, Any]:
@@ -122,8 +124,10 @@ def _on_tensor_cores(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any])
     return tiles | {"num_stages": max(min(tiles["num_stages"], fitting), 1)}
 
 
-def choose_config(gpu: DeviceInfo, call: Gemm[Tensor]) -> FewRowsConfig:
-    facts, is_by_row = _facts(gpu, call), len(call.x) <= MAX_SEPARATE_ROWS
+def choose_config(gpu: DeviceInfo, call: Gemm[Tensor], after_norm: bool = False) -> FewRowsConfig:
+    """`after_norm` says that the launch before is the call's own prologue."""
+    facts = _facts(gpu, call) | {"after_norm": after_norm}
+    is_by_row = len(call.x) <= MAX_SEPARATE_ROWS
     tiles = (_elementwise if is_by_row else _on_tensor_cores)(gpu, call, facts)
     # Programs that start early land unevenly on the SMs, which a long matmul cannot afford.
     starts_early = bool(tiles.pop("pdl", is_by_row or facts["resident"]))

@@ -72,6 +72,6 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
     if repeats_prologue(gpu, call):
         yield [few_rows.launch(choose_config(gpu, call), call, outputs)]
     elif m <= MAX_ROWS:
-        yield [*first, few_rows.launch(choose_config(gpu, rest), rest, outputs)]
+        yield [*first, few_rows.launch(choose_config(gpu, rest, bool(first)), rest, outputs)]
     if reason is None:
         yield first + cublas.gemm_steps(gpu, rest, outputs, "our kernel does not fit this GPU")
