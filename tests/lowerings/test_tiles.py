@@ -87,7 +87,7 @@ def test_a_row_is_reached_and_right(table, index, monkeypatch):
         if any(used):
             break
     assert any(used)
-    (actual,) = plan.load(call.x.device)(call.operands)
+    actual, *_ = plan.load(call.x.device)(call.operands)
     with torch.autocast(DEVICE, BF16, enabled=call.dtype == BF16):
         eager = call.reference()[0].to(call.dtype)
     assert_within_promise(actual, eager, call.map(in_float64).reference()[0])
