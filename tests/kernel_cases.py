@@ -671,13 +671,14 @@ def checksum(dtype, kind=torch.int32):
     return Checksum(words=randn(140_002, dtype=dtype).view(kind))
 
 
-@cases(small={"vocabulary": 70}, odd={"vocabulary": 9001})
-def sample(dtype, vocabulary):
+@cases(small={"vocabulary": 70}, odd={"vocabulary": 9001}, drafts={"vocabulary": 70, "places": 3})
+def sample(dtype, vocabulary, places=1):
     """Each row's settings leave it one token, so the kernel must agree with the reference."""
     logits = randn(7, vocabulary, dtype=dtype)
-    marks = torch.randint(4, (8, vocabulary), dtype=torch.uint8, device=DEVICE)
+    marks = torch.randint(16, (8, vocabulary), dtype=torch.uint8, device=DEVICE)
     logits[:, [3, 40, 69]] = logits.new_tensor([20, 21, 19])
     marks[:, [3, 40, 69]] = marks.new_tensor([1, 2, 0])
+    marks[:, 60], marks[3, 69] = 0, 8
     logits[5, 50], logits[6, 60] = math.nan, 21
     tables = {
         "min_lengths": [0, 0, 7, 7, 6, 0, 7, 0],
@@ -688,9 +689,17 @@ def sample(dtype, vocabulary):
         "min_ps": [0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0],
         "seeds": list(range(8)),
         "last": [5] * 8,
+        "stops": [0, 9, 9, 9, 7, 9, 5, 9],
+        "is_marked": [0, 1, 0, 1, 1, 1, 1, 1],
         "recent": [[9] * 4] * 8,
+        "texts": [[9] * 12] * 8,
         "rows": [2, 3, 4, 5, 0, 7, 1],
     }
+    if places > 1:
+        logits = logits.repeat_interleave(places, 0)
+        tables["starts"] = [5, 5, 5, 4, 5, 5, 5]
+        drafts = [40, 40], [69, 69], [40, 40], [9, 3], [40, 40], [50, 50], [40, 7]
+        tables["inputs"] = [[9, *pair] for pair in drafts]
     tables = {name: torch.tensor(table, device=DEVICE) for name, table in tables.items()}
     return Sample(logits=logits, marks=marks, **tables)
 

@@ -69,7 +69,23 @@ _EXTRAS = {
         "n_groups": 2,
         "chunk_size": 8,
     },
+    "mamba": {"state_size": 8},
+    "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 8},
+    "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
     "gpt_oss": {**_EXPERTS, "head_dim": 16, "sliding_window": 6},
+}
+# RoPE that changes past 12 tokens.
+_LONGROPE = {"short_factor": [1.0, 1.5] * 4, "long_factor": [3.0, 7.0] * 4, "factor": 4.0}
+STRETCHED = {
+    "dynamic": {
+        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0},
+        "max_position_embeddings": 12,
+    },
+    "longrope": {
+        "rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 12}
+        | _LONGROPE
+    },
 }
 
 
@@ -83,6 +99,25 @@ def tiny_model(family, attention="sdpa", dtype=torch.float32, **overrides):
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return randomised(model, dtype)
+
+
+_BART = {"d_model": 32, "max_position_embeddings": 96}
+for _side in ("encoder", "decoder"):
+    _BART |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 32}
+_AUDIO = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 96}
+ENCODER_DECODERS = {
+    "t5": {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "num_layers": 2},
+    "bart": _BART | {"forced_eos_token_id": None},
+    "whisper": _BART | _AUDIO | {"begin_suppress_tokens": [5, 2], "suppress_tokens": [7, 8]},
+}
+
+
+def tiny_encoder_decoder(family):
+    ids = {name: value for name, value in SIZES.items() if "token_id" in name or "vocab" in name}
+    settings = ids | {"decoder_start_token_id": 1} | ENCODER_DECODERS[family]
+    config = transformers.AutoConfig.for_model(family, **settings)
+    kind = "AutoModelForSpeechSeq2Seq" if family == "whisper" else "AutoModelForSeq2SeqLM"
+    return randomised(getattr(transformers, kind).from_config(config))
 
 
 IMAGE, _PATCH = 127, 4

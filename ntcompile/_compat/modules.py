@@ -30,6 +30,14 @@ def own_attributes(names: tuple[str, ...]) -> Callable[[dict[str, Any]], tuple[A
     return operator.itemgetter("training", *(name for name in names if name not in _BOOKKEEPING))
 
 
+def shallow_copy(module: nn.Module) -> Any:
+    """Its children, buffers and attributes can be replaced, with no effect on `module`."""
+    copy = object.__new__(type(module))
+    tables = {name: dict(vars(module)[name]) for name in ("_modules", "_buffers")}
+    vars(copy).update(vars(module) | tables)
+    return copy
+
+
 def global_hooks() -> tuple[dict[int, Any], ...]:
     return nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 

@@ -14,24 +14,35 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ntcompile._compat.modules import LEFTOVER
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
-# The cache's name among the arguments and the results of `generate`.
+# The cache's name among the results of `generate`.
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+CACHE_NAMES = "cache", "cache_params", "past_key_values"
 _LOOP = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
 # PEFT's wrappers and `generate` itself remove these before it looks for typos.
 _TAKEN_ON_THE_WAY = ("adapter_names", "alora_offsets", "assistant_tokenizer", "trust_remote_code")
 
 
 def cache_parameter(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    """The cache's name among the arguments of the model's `forward`."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
+
+
+def cache_keyword(model: Any) -> str:
+    """Its name among the arguments of `generate`."""
+    return CACHE if CACHE == "cache" else cache_parameter(model)
+
+
+def decoder_name(model: Any, name: str) -> str:
+    return f"decoder_{name}" if model.config.is_encoder_decoder else name
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
     return {cache_parameter(model): cache}
 
 
-def supports_a_static_cache(model: Any) -> bool:
-    quantizer = getattr(model, "hf_quantizer", None)
-    return model._can_compile_fullgraph and (quantizer is None or quantizer.is_compileable)
+def declares_a_static_cache(model: Any) -> bool:
+    return model._can_compile_fullgraph
 
 
 def attention_of(model: Any) -> str:
@@ -109,17 +120,15 @@ def position_limit(model: Any) -> int:
     """How many tokens the model can take at all. RoPE goes on past what it was trained on."""
     config = model.config.get_text_config(decoder=True)
     is_rotary = getattr(config, "rope_parameters", None) is not None
-    return (not is_rotary and getattr(config, "max_position_embeddings", None)) or sys.maxsize
-
-
-def scales_rope_by_length(model: Any) -> bool:
-    parameters = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    each = (p for p in (parameters, *parameters.values()) if isinstance(p, dict))
-    return any(p.get("rope_type") in ("dynamic", "longrope") for p in each)
+    names = "max_position_embeddings", "max_target_positions", "max_seq_len"
+    limits = filter(None, (getattr(config, name, None) for name in names))
+    return sys.maxsize if is_rotary else next(limits, sys.maxsize)
 
 
 def num_embeddings(model: Any) -> int:
-    size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    """Of the tokens that it generates."""
+    decoder = model.get_decoder() if model.config.is_encoder_decoder else model
+    size = getattr(decoder.get_input_embeddings(), "num_embeddings", None)
     return size or model.config.get_text_config(decoder=True).vocab_size
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import types
 import warnings
@@ -10,14 +11,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 import ntcompile
 from ntcompile._compat import transformers as compat
-from ntcompile.errors import FallbackWarning, Unsupported
+from ntcompile.errors import FallbackWarning, Unsupported, require_support
 from ntcompile.generation.adapters import calls
 from ntcompile.generation.adapters.loop import Loop
-from ntcompile.generation.adapters.models import Served, unwrapped
+from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.rows import seed
+from ntcompile.generation.adapters.wrappers import (
+    has_its_own_generate,
+    unwrapped,
+    with_stock_generate,
+)
 from ntcompile.generation.engine import Engine
 from ntcompile.generation.request import Request
 
@@ -66,16 +73,46 @@ def running(engine: Engine, requests: Sequence[Request]) -> Iterator[None]:
 
 
 def _loop_for(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loop:
-    served = Served(unwrapped(their_generate(model)))
-    call = calls.prepare(served.model, calls.by_name(args, kwargs))
+    served = Served(model)
+    call = calls.prepare(model, calls.by_name(args, kwargs))
     engine = served.engine(call.config.compile_config)
     loop = Loop(served, engine, call)
+    served.compile(engine, len(loop.requests))
+    loop.read_prompt()
     longest, length = loop.longest
     if not engine.call(lambda: engine.fits(longest, length)):
         raise ValueError(f"the cache for a text of {length:,} tokens does not fit in memory")
-    served.compile(engine, len(loop.requests))
-    loop.read_media()
     return loop
+
+
+def _serve(loop: Loop) -> Any:
+    loop.start()
+    with running(loop.engine, loop.requests):
+        while not loop.is_done:
+            loop.engine.run_until(loop.is_ready)
+            loop.advance()
+        return loop.result()
+
+
+def _within_its_own_generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the model's own `generate`, such as Whisper's, and serve its calls of the stock one."""
+    # For each of those calls, why it was handed over, if it was.
+    reasons: list[str | None] = []
+
+    def stock_generate(*args: Any, **kwargs: Any) -> Any:
+        try:
+            loop = _loop_for(model, args, kwargs)
+        except Unsupported as unsupported:
+            reasons.append(str(unsupported))
+        else:
+            reasons.append(None)
+            return _serve(loop)
+        return GenerationMixin.generate(model, *args, **kwargs)
+
+    result = with_stock_generate(model, stock_generate)(*args, **kwargs)
+    for reason in filter(None, dict.fromkeys(reasons or ["the model has a `generate` of its own"])):
+        warn_of_hand_over(reason, stacklevel=5)
+    return result
 
 
 @torch.compiler.disable  # A caller that is compiled must not trace the loop.
@@ -85,15 +122,15 @@ def generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             "ntcompile.generate is no `custom_generate`: call it in place of `model.generate`"
         )
     try:
-        loop = _loop_for(model, args, kwargs)
+        base = unwrapped(their_generate(model))
+        if has_its_own_generate(base):
+            require_support("adapter_names" not in kwargs, "it passes the model adapter_names")
+            serve = functools.partial(_within_its_own_generate, base, args, kwargs)
+        else:
+            serve = functools.partial(_serve, _loop_for(base, args, kwargs))
     except Unsupported as unsupported:
         reason = str(unsupported)
     else:
-        loop.start()
-        with running(loop.engine, loop.requests):
-            while not loop.is_done:
-                loop.engine.run_until(loop.is_ready)
-                loop.advance()
-            return loop.result()
+        return serve()
     warn_of_hand_over(reason, stacklevel=4)
     return hand_over(model, *args, **kwargs)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ntcompile._compat.dynamo import check
-from ntcompile.generation.cache.pages import slots_of
+from ntcompile.generation.cache.pages import slots_of, source_slots
 from ntcompile.generation.cache.pools import writable
 from ntcompile.generation.cache.spec import EMPTY_SLOT
 from ntcompile.generation.scheduler import Chunk
-from ntcompile.generation.tables import LAST, POSITION_SHIFT, RECENT, RING
+from ntcompile.generation.tables import LAST, POSITION_SHIFT, RECENT, RING, SOURCE_LAST, STOP
+from ntcompile.ops.sampling import NO_ROW
 
 # The columns of `Prefill.queries`. After them come, for each group of layers, the token's slot and
 # the first and the last of the step's keys that it sees.
@@ -38,9 +39,13 @@ class Batch(NamedTuple):
     length: Tensor
     # The tokens whose logits are wanted, in a step of one row.
     outputs: Tensor | None = None
-    # Where each row's states are kept, and whether they hold any earlier tokens.
-    rows: Tensor | None = None
-    has_past: bool = True
+    # The rows of the pools that each text's states are read from, and written to.
+    read_rows: Any = None
+    written_rows: Any = None
+    # The slots of the encoder's output, as [rows, keys].
+    source: Any = None
+    # Whether the states must skip some of its tokens. Its keys then end with its last token.
+    hides_tokens: bool = False
 
 
 class Decode(NamedTuple):
@@ -51,18 +56,29 @@ class Decode(NamedTuple):
     state: Tensor
     slots: Tensor
 
+    def _reads(self, group: int, indices: Tensor, last: Tensor) -> Tensor:
+        slots = self.slots[group][self.rows[:, None], indices.minimum(last)]
+        return slots.where(indices <= last, EMPTY_SLOT)
+
     def batch(self, windows: Sequence[int | None]) -> Batch:
         check(self.state.shape[0] == self.slots.shape[1])
         rows = self.rows[:, None]
         last = self.state[rows, LAST]
         token = self.state[rows, RECENT + last % RING]
         groups = []
-        for table, keys, window in zip(self.slots, self.keys, windows):
+        for group, (keys, window) in enumerate(zip(self.keys, windows)):
             indices = keys + (0 if window is None else (last + 1 - window).clamp(min=0))
-            reads = table[rows, indices.minimum(last)].where(indices <= last, EMPTY_SLOT)
-            groups.append(Access(writable(table[rows, last]), reads, reads[:, None] != EMPTY_SLOT))
+            writes, reads = self.slots[group][rows, last], self._reads(group, indices, last)
+            groups.append(Access(writable(writes), reads, reads[:, None] != EMPTY_SLOT))
+        source = None
+        if len(self.keys) > len(windows):
+            source = self._reads(-1, self.keys[-1], self.state[rows, SOURCE_LAST])
         positions = last + self.state[rows, POSITION_SHIFT]
-        return Batch(token.maximum(~token), positions, groups, last[0, 0], rows=self.rows)
+        # The host launches a step before it knows that the text has ended.
+        written = self.rows.where((last < self.state[rows, STOP])[:, 0], NO_ROW)
+        return Batch(
+            token.maximum(~token), positions, groups, last[0, 0], None, self.rows, written, source
+        )
 
 
 class Prefill(NamedTuple):
@@ -71,20 +87,31 @@ class Prefill(NamedTuple):
     queries: Tensor
     keys: list[Tensor]
     outputs: Tensor
-    # As in `Batch`. With states, the chunk is one text's, and has no padding.
-    rows: Tensor | None = None
-    has_past: bool = True
+    # With states, the chunk is one text's, and has no padding. This is its row.
+    row: Tensor | None
+    hides_tokens: bool
 
     def batch(self, windows: Sequence[int | None]) -> Batch:
         columns, groups = self.queries.T[:, None], []
-        for group, keys in enumerate(self.keys):
+        for group, keys in enumerate(self.keys[: len(windows)]):
             slots, first, last = columns[_GROUPS + 3 * group :][:3]
             places = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
             is_own = (places >= first[..., None]) & (places <= last[..., None])
             groups.append(Access(writable(slots), keys[None], is_own & (keys != EMPTY_SLOT)))
         tokens, positions = columns[_TOKEN].long(), columns[_POSITION].long()
         length = columns[_INDEX, 0, 0].long()
-        return Batch(tokens, positions, groups, length, self.outputs, self.rows, self.has_past)
+        source = self.keys[-1][None] if len(self.keys) > len(windows) else None
+        return Batch(
+            tokens,
+            positions,
+            groups,
+            length,
+            self.outputs,
+            self.row,
+            self.row,
+            source,
+            self.hides_tokens,
+        )
 
 
 def pack(
@@ -109,4 +136,5 @@ def pack(
             keys[group].append(slots)
             counts[group] += len(slots)
         queries.append(np.stack(columns, 1).astype(np.int32))
+    keys += [[source_slots(request)] for request, _, _ in chunks if request.source_length]
     return np.concatenate(queries), [np.concatenate(parts) for parts in keys]

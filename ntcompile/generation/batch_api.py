@@ -18,9 +18,11 @@ from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation.adapters import calls, media
 from ntcompile.generation.adapters.loop import Loop
-from ntcompile.generation.adapters.models import Served, unwrapped
+from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.processors import read_sampling
-from ntcompile.generation.adapters.prompts import require_known_tokens
+from ntcompile.generation.adapters.prompts import require_known_tokens, stretch_for
+from ntcompile.generation.adapters.steps import require_usual_steps
+from ntcompile.generation.adapters.wrappers import has_its_own_generate, unwrapped
 from ntcompile.generation.api import hand_over, running, their_generate, warn_of_hand_over
 from ntcompile.generation.engine import Engine
 from ntcompile.generation.request import Request, Sampling
@@ -36,12 +38,14 @@ _FOR_ONE_PROMPT = (
     "cache",
 )
 _DEFAULT_NEW_TOKENS = 20
+# Prompts that transformers reads are served this many at a time, since each then holds a cache.
+_WAVE = 64
 _QUIET_SECONDS, _REFRESH_SECONDS = 2, 0.25
 
 
 @dataclasses.dataclass
 class _Job:
-    """One prompt. It has a loop if it needs the host, and no request if it is handed over."""
+    """One prompt. It has a loop if it needs the host."""
 
     name: str
     prompt: np.ndarray
@@ -147,8 +151,21 @@ class _Planner:
         self._templates.append((rest, template))
         return template
 
-    def plan(self, job: _Job) -> None:
+    def plan_all(self, jobs: list[_Job], reasons: dict[str, None]) -> list[_Job]:
+        """Those that the engine serves. For the others, it adds to `reasons`."""
+        ours = []
+        for job in jobs:
+            try:
+                self._plan(job)
+                ours.append(job)
+            except Unsupported as reason:
+                reasons[str(reason)] = None
+        return ours
+
+    def _plan(self, job: _Job) -> None:
         served = self.served
+        if not served.interface.reads_prompts:
+            return self._plan_a_loop(job)
         least, most = _lengths(served.model, job)
         if most > served.interface.max_length and most > compat.position_limit(served.model):
             limit = compat.position_limit(served.model)
@@ -156,25 +173,40 @@ class _Planner:
                 f"{job.name} may reach {most:,} tokens, but the model has {limit:,} positions"
             )
         if (template := self._template(job)) is None:
-            call = calls.prepare(served.model, job.arguments(served.device))
-            job.loop = Loop(served, self.engine, call)
-            require_support(not job.loop.media, "it has inputs other than tokens")
-            (job.request,) = job.loop.requests
-        else:
-            require_support(
-                most <= served.interface.max_length, "it may outgrow the model's positions"
-            )
-            served.require_usual_steps(most)
-            (sampling, ends), tokens = template, job.prompt.tolist()
-            penalised = tuple(tokens) if sampling.penalty != 1 else ()
-            sampling = dataclasses.replace(
-                sampling, penalised=penalised, min_length=least, banned=tuple(ends)
-            )
-            job.request = Request(tokens, most, ends, sampling)
+            return self._plan_a_loop(job)
+        require_support(most <= served.interface.max_length, "it may outgrow the model's positions")
+        require_usual_steps(served.model, len(job.prompt), most)
+        (sampling, ends), tokens = template, job.prompt.tolist()
+        penalised = tuple(tokens) if sampling.penalty != 1 else ()
+        sampling = dataclasses.replace(
+            sampling, penalised=penalised, min_length=least, banned=tuple(ends)
+        )
+        stretch = stretch_for(served.interface, len(tokens), most - len(tokens))
+        is_uncached = calls.setting(served.model, job.settings, "use_cache") is False
+        require_support(not (stretch and is_uncached), "it turns the cache off")
+        job.request = Request(tokens, most, ends, sampling, stretch=stretch)
+        self._require_room(job, most)
+
+    def _plan_a_loop(self, job: _Job) -> None:
+        call = calls.prepare(self.served.model, job.arguments(self.served.device))
+        job.loop = Loop(self.served, self.engine, call)
+        require_support(not job.loop.media, "it has inputs other than tokens")
+        (job.request,) = job.loop.requests
+        job.loop.read_prompt()
+        self._require_room(job, call.max_length)
+
+    def _require_room(self, job: _Job, most: int) -> None:
         if not self.engine.call(lambda: self.engine.fits(job.request, most - 1)):  # type: ignore[arg-type]
             raise ValueError(
                 f"{job.name} may reach {most:,} tokens, which the cache can never hold"
             )
+
+
+def _planner_for(method: Any, job: _Job, max_cached_tokens: int | None) -> _Planner:
+    model = unwrapped(method)
+    require_support(not has_its_own_generate(model), "the model has a `generate` of its own")
+    served, config = Served(model), calls.setting(model, job.settings, "compile_config")
+    return _Planner(served, served.engine(config, max_cached_tokens))
 
 
 def _needs_attention(jobs: list[_Job], loops: list[Loop], deadline: float) -> bool:
@@ -216,38 +248,27 @@ def generate_batch(
         raise ValueError(f"max_cached_tokens is a positive integer, not {max_cached_tokens!r}")
     if not (jobs := _jobs(model, prompts, configs, settings)):
         return []
+    texts: dict[str, list[int]] = {}
     reasons: dict[str, None] = {}
-    try:
-        served = Served(unwrapped(method))
-        engine = served.engine(
-            calls.setting(model, jobs[0].settings, "compile_config"), max_cached_tokens
-        )
-        planner = _Planner(served, engine)
-        for job in jobs:
-            try:
-                planner.plan(job)
-            except Unsupported as reason:
-                job.request, reasons[str(reason)] = None, None
-        if ours := [job for job in jobs if job.request is not None]:
-            served.compile(engine, len(ours))
-    except Unsupported as reason:
-        ours, reasons = [], {str(reason): None}
-    for message in reasons:
-        warn_of_hand_over(message, stacklevel=4)
-
     with tqdm(
         total=len(jobs), unit="prompt", delay=_QUIET_SECONDS, disable=None, leave=False
     ) as bar:
-        if ours:
-            _serve(engine, ours, bar)
-        results = []
-        for job in jobs:
-            if ours and job.request is not None:
-                results.append(job.result())
-            else:
-                text = hand_over(model, **job.arguments(model.device))
-                results.append(
-                    text[0, 0 if model.config.is_encoder_decoder else len(job.prompt) :].tolist()
-                )
-                bar.update()
-    return results
+        try:
+            planner = _planner_for(method, jobs[0], max_cached_tokens)
+            size = len(jobs) if planner.served.interface.reads_prompts else _WAVE
+            for start in range(0, len(jobs), size):
+                if ours := planner.plan_all(jobs[start : start + size], reasons):
+                    planner.served.compile(planner.engine, len(ours))
+                    _serve(planner.engine, ours, bar)
+                for job in ours:
+                    texts[job.name], job.loop, job.request = job.result(), None, None
+        except Unsupported as reason:
+            reasons[str(reason)] = None
+        for message in reasons:
+            warn_of_hand_over(message, stacklevel=4)
+        for job in (job for job in jobs if job.name not in texts):
+            text = hand_over(model, **job.arguments(model.device))
+            start = 1 if model.config.is_encoder_decoder else len(job.prompt)
+            texts[job.name] = text[0, start:].tolist()
+            bar.update()
+    return [texts[job.name] for job in jobs]

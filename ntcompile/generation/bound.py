@@ -28,6 +28,8 @@ class Graph:
     # Its calls of our ops, and the sizes that their layouts name.
     calls: Sequence[ahead.Template] = ()
     sizes: dict[str, Size] = dataclasses.field(default_factory=dict)
+    # Whether it serves only some counts of tokens, as when Dynamo has unrolled a loop over them.
+    is_unrolled: bool = False
 
     def build_kernels_later(self) -> None:
         ahead.build_later(self.calls, {name: size.usual for name, size in self.sizes.items()})

@@ -40,3 +40,7 @@ _USUAL = {
 def usual_sizes(expression: str) -> list[int] | None:
     """The buckets of the field of `Prefill` or `Decode` that `expression` takes a size of."""
     return next((sizes for name, sizes in _USUAL.items() if f"].{name}" in expression), None)
+
+
+def counts_tokens(expression: str) -> bool:
+    return "].queries" in expression

@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ntcompile._compat import artifacts, dynamo, guards, inductor
+from ntcompile._compat import artifacts, dynamo, guards, inductor, shapes
 from ntcompile._compat.fx import called_namespace
 from ntcompile.errors import Unsupported
 from ntcompile.generation.bound import Bound, Graph, Size
-from ntcompile.generation.buckets import usual_sizes
+from ntcompile.generation.buckets import counts_tokens, usual_sizes
 from ntcompile.generation.saved import SavedGraphs
 from ntcompile.heap import seldom_collected
 from ntcompile.progress import showing
@@ -33,6 +33,7 @@ from ntcompile.runtime import ahead
 _LOG = logging.getLogger("ntcompile")
 # PyTorch's own operators do not wait for the host, but for those that read a value back.
 _PLAIN_NAMESPACES = (None, "aten", "prims", "ntcompile", "torchao")
+_ODD_COUNTS = 2, 5, 63, 65, 200
 
 _handed_over = threading.local()
 
@@ -147,7 +148,13 @@ class CompiledStep:
         }
         with ahead.collecting() as calls, artifacts.bundling():
             compiled = self.backend.compile(module, inputs)
-        graph = Graph(compiled, obstacle, list(calls.values()), sizes)
+        tokens = (
+            x
+            for x, s in zip(inputs, sources)
+            if isinstance(x, torch.SymInt) and counts_tokens(s.name)
+        )
+        is_unrolled = not all(shapes.allows(count, _ODD_COUNTS) for count in tokens)
+        graph = Graph(compiled, obstacle, list(calls.values()), sizes, is_unrolled)
         graph.build_kernels_later()
         with self._saving():
             if not artifacts.can_serialise(compiled):

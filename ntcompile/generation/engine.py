@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ntcompile.generation.cache.pages import Pages
-from ntcompile.generation.cache.pools import Cached, past_of
+from ntcompile.generation.cache.pools import past_of
 from ntcompile.generation.cache.spec import pages_for
 from ntcompile.generation.compiled import Backend
-from ntcompile.generation.request import Request
+from ntcompile.generation.request import Cached, Request
 from ntcompile.generation.runner import ONE_ROW, ROWS, Interface, Launched, Runner
 from ntcompile.generation.scheduler import CacheFull, Limits, Scheduler
 from ntcompile.generation.turns import Turns
@@ -60,12 +60,15 @@ class Engine(Turns):
     def add(self, requests: Sequence[Request]) -> None:
         salt = uuid.uuid4().bytes
         is_long = any(len(r.tokens) >= _LONG_PROMPT and not r.past_length for r in requests)
-        if is_long and not self.has_states:
+        shares_pages = self.interface.reads_prompts and not self.has_states
+        if is_long and shares_pages:
             if (weights := self.runner.model_identity()) != self._weights:
                 self._weights, self._salt = weights, salt
             salt = self._salt
         for request in requests:
-            request.salt, request.is_isolated = salt, self.has_states
+            request.salt, request.is_isolated = salt, not shares_pages
+            if not self.interface.reads_prompts:
+                request.max_chunk = 1
             self.requests[request] = None
             self.scheduler.add(request)
 
@@ -142,7 +145,9 @@ class Engine(Turns):
         if self.has_states:
             most = self.runner.pools.affordable_bytes() // self.interface.cache.state_bytes
             limits = limits._replace(rows=min(limits.rows, power_of_two(most // 2 + 1)))
-        self.scheduler = Scheduler(pages, limits, self.interface.is_packed)
+        self.scheduler = Scheduler(
+            pages, limits, self.interface.is_packed, self.interface.masks_sources
+        )
         for request in self.requests:
             request.evict()
             request.update()
@@ -190,7 +195,7 @@ class Engine(Turns):
             if request.revision != launched.revisions[place]:
                 continue
             request.in_flight -= 1
-            if request.is_finished:  # This step ran past its end.
+            if request.is_finished:  # This step ran past its end, and changed no state.
                 continue
             if token < 0 and not request.is_isolated:
                 # Hidden values are multiplied by zero, so the NaN may be another prompt's.
@@ -204,5 +209,7 @@ class Engine(Turns):
                 if launched.logits is not None and request.keeps_logits:
                     request.logits = launched.logits[place]
                 request.append(token if token >= 0 else ~token)
+            if request.is_finished:
+                request.cached = min(request.cached, len(request.tokens) - 1)
             if request.revisable_from is None and request.is_finished:
                 self.scheduler.remove(request)

@@ -5,9 +5,18 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+
+
+class Cached(NamedTuple):
+    """Of one text: its states, and each layer's keys and values as [heads, tokens, size]."""
+
+    layers: Sequence[Sequence[Tensor]] = ()
+    states: Sequence[Tensor] = ()
+    cross: Sequence[Sequence[Tensor]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +34,18 @@ class Sampling:
     # A text that is shorter than `min_length` gets none of the `banned` tokens.
     min_length: int = 0
     banned: Sequence[int] = ()
+    # No text gets these.
+    suppressed: Sequence[int] = ()
+
+
+class Stretch(NamedTuple):
+    """RoPE depends on the length of the call's longest text, once that is over `limit`."""
+
+    limit: int
+    # That length while the prompt is read.
+    length: int
+    # Whether each greater length has frequencies of its own.
+    is_gradual: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,9 +60,9 @@ class Request:
     positions: np.ndarray | None = None
     # The indices of the prompt's tokens that nothing attends to.
     hidden: np.ndarray | None = None
-    # Keys and values of the first `past_length` tokens, for each layer: [heads, tokens, size].
-    past: Sequence[tuple[Tensor, Tensor]] = ()
-    past_states: Sequence[Tensor] = ()
+    stretch: Stretch | None = None
+    # What is cached of the first `past_length` tokens, and of the source that an encoder has read.
+    past: Cached = dataclasses.field(default_factory=Cached)
     past_length: int = 0
     max_chunk: int = sys.maxsize
     # Whether `logits` receives those from which the last token was chosen.
@@ -75,6 +96,7 @@ class Request:
         self.in_flight = 0
         # How many of its pages the device's tables list. With none, they lack its settings too.
         self.listed_pages = 0
+        self.is_past_loaded = False
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -92,6 +114,18 @@ class Request:
     @property
     def is_runnable(self) -> bool:
         return not self.is_finished and len(self.tokens) + self.in_flight < self.max_length
+
+    @property
+    def source_length(self) -> int:
+        return self.past.cross[0][0].shape[1] if self.past.cross else 0
+
+    def rope_length(self, index: int) -> int:
+        """The length that RoPE is stretched to while a token is read, or zero."""
+        if self.stretch is None:
+            return 0
+        limit, length, is_gradual = self.stretch
+        length += max(index + 1 - self.prompt_length, 0)
+        return 0 if length <= limit else length if is_gradual else limit + 1
 
     @property
     def position_shift(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import logging
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
@@ -24,13 +25,25 @@ from ntcompile.generation.compiled import Backend, CompiledStep
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
 from ntcompile.generation.request import Request
 from ntcompile.generation.scheduler import Step
-from ntcompile.generation.tables import RECENT, RING, Tables, staged, upload
+from ntcompile.generation.tables import RECENT, RING, Tables, staged
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.ops import Checksum
 
+_LOG = logging.getLogger("ntcompile")
 PREFILL, ONE_ROW, ROWS = "prefill", "the decode step for one row", "the decode step"
 # A step with a larger mask keeps the GPU busy for long, and a CUDA graph would keep its memory.
 _MAX_RECORDED_MASK = 1 << 25
+# A longer chunk that cannot be padded seldom comes twice, and hides the host's time by itself.
+_MAX_RECORDED_CHUNK = 256
+_TYPICAL = 64
+
+
+class Overlay(Protocol):
+    """The modules that the engine runs in place of some of the model's own."""
+
+    def applied_to(self, model: Any) -> Any: ...
+    def stretch_to(self, model: Any, length: int) -> None:
+        """Set RoPE's frequencies for the next steps."""
 
 
 class Interface(Hashable, Protocol):
@@ -48,6 +61,19 @@ class Interface(Hashable, Protocol):
     def is_packed(self) -> bool:
         """Whether a step may hold texts of different lengths."""
 
+    @property
+    def pads_keys(self) -> bool:
+        """If not, each length is a size of its own, and so no step is recorded."""
+
+    @property
+    def masks_sources(self) -> bool:
+        """Whether it may also hold encoder's outputs of different lengths, and pad them."""
+
+    @property
+    def reads_prompts(self) -> bool:
+        """Whether a step may read several tokens of a text."""
+
+    def new_overlay(self) -> Overlay: ...
     def forward(
         self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch
     ) -> Tensor:
@@ -81,6 +107,8 @@ class _Call(NamedTuple):
     sizes: tuple[int, ...]
     # A replay needs neither the inputs nor the rows that are sampled, so they are made on demand.
     tensors: Callable[[], tuple[Decode | Prefill, Tensor]]
+    is_compiled: bool = True
+    is_recorded: bool = True
 
 
 class Launched(NamedTuple):
@@ -104,10 +132,10 @@ class Runner:
         self._model, self.interface = weakref.ref(model), interface
         self.device, self.backend, self.is_eager = device, backend, backend is None
         self.windows = interface.cache.windows
-        # A recurrent layer reads a prompt in a Python loop, so each length would be a graph.
-        self.reads_in_eager = bool(interface.cache.states)
+        self._compiles_prefill = interface.reads_prompts
+        self._overlay, self._rope_length = interface.new_overlay(), -1
         self.pools = Pools(interface.cache, device)
-        self.tables = Tables(len(self.windows), interface.vocabulary, device)
+        self.tables = Tables(interface.cache, interface.vocabulary, device)
         self.graphs = Graphs(device)
         self._buffers: dict[Hashable, Tensor] = {}
         self._decoding: list[Any] = []
@@ -115,11 +143,12 @@ class Runner:
         self._bound: dict[str, tuple[Bound, Hashable]] = {}
         self._checked: dict[tuple[Hashable, str], Graph] = {}
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._reserve([1] * len(self.windows), rows=1, length=1)
+        self._reserve([1] * len(self.pools.capacities), rows=1, length=1)
 
     def forget_model(self) -> None:
         """The next step of each kind goes through Dynamo's guards, and so sees any change."""
         self._bound.clear()
+        self._rope_length = -1
 
     def check(self, kind: str, state: Hashable) -> bool:
         """Compile now, while a request can still be handed over. Tells whether the code is new."""
@@ -127,11 +156,12 @@ class Runner:
         if self.is_eager or (state, kind) in self._checked:
             return False
         self.tables.build_kernels(self.interface.logits_dtype)
-        first = self._bind(self._padding(kind if self.reads_in_eager else PREFILL))
-        if not isinstance(first, Bound):
+        if self._compiles_prefill:
+            self._check_prefill()
+        if not isinstance(first := self._bind(self._padding(kind)), Bound):
             return False
-        if not self.reads_in_eager:
-            self._bind(self._padding(kind))
+        if not self.interface.pads_keys:
+            _LOG.warning("ntcompile records no CUDA graph, because the model has no static cache.")
         is_new = first.graph not in self._checked.values()
         self._checked[state, kind] = first.graph
         # Loading is quick, and now it delays no request but the first.
@@ -139,6 +169,12 @@ class Runner:
         if is_new and self._compiled(other).load(*self._arguments(other)):
             self._checked[state, other.kind] = first.graph
         return is_new
+
+    def _check_prefill(self) -> None:
+        bound = self._bind(self._padding(PREFILL))
+        if isinstance(bound, Bound) and bound.graph.is_unrolled and self.pools.states:
+            self._compiles_prefill = False
+            _LOG.warning("ntcompile reads prompts in eager, because each length would be a graph.")
 
     def model_identity(self) -> Hashable:
         """Of the code and of every bit of the weights that prefill reads, if that is known."""
@@ -159,13 +195,16 @@ class Runner:
 
     def launch(self, step: Step, capacities: list[int], rows: int) -> Launched:
         unlisted = [r for r in step.sampled if r.listed_pages != len(r.pages[0])]
-        pages = max((len(request.pages[0]) for request in unlisted), default=0)
+        pages = max((len(own) for request in unlisted for own in request.pages), default=0)
         self._reserve(capacities, rows, pages * PAGE_SIZE)
         if unlisted:
             self.tables.update(unlisted)
-        for request, start, _ in step.chunks:
-            if start and start == request.past_length:
+        for request in (*unlisted, *(chunk.request for chunk in step.chunks)):
+            if not request.is_past_loaded:
                 self.pools.load_past(request)
+        if step.rope_length != self._rope_length:
+            self._overlay.stretch_to(self._model(), step.rope_length)
+            self._rope_length = step.rope_length
 
         count, kept = len(step.sampled), None
         if any(request.keeps_logits for request in step.sampled):
@@ -220,18 +259,18 @@ class Runner:
     def _padding(self, kind: str) -> _Call:
         """A step that changes nothing. The compiler takes its sizes as typical."""
         if kind == PREFILL:
-            return self._prefill(Step([], [], []), least=64)
+            return self._prefill(Step([], [], []), least=_TYPICAL)
         return self._decode(Step([], [], []), least=1 if kind == ONE_ROW else 2)
 
     def _prefill(self, step: Step, least: int = 1) -> _Call:
         queries, keys = pack(step.chunks, self.windows)
-        tokens = token_bucket(max(len(queries), least))
+        is_exact = bool(self.pools.states) or not self.interface.reads_prompts
+        tokens = max(len(queries), least)
+        tokens = tokens if is_exact else token_bucket(tokens)  # Padding would enter the states.
         widths = [key_bucket(len(part) + tokens - len(queries)) for part in keys]
-        of_states: tuple[Any, ...] = ()
-        if self.reads_in_eager:  # Padding would enter the states.
-            ((request, start, _),) = step.chunks
-            tokens, widths = len(queries), list(map(len, keys))
-            of_states = upload(np.array([request.row]), self.device), start > 0
+        hides_tokens = is_exact and any(chunk.hides_tokens for chunk in step.chunks)
+        if is_exact and step.chunks and (hides_tokens or not self.interface.is_packed):
+            widths = list(map(len, keys))
         elif not self.interface.is_packed:  # The model takes a key's place for its position.
             tokens = min(tokens, self.interface.max_length - len(keys[0]) + len(queries))
             widths = [min(widths[0], self.interface.max_length)]
@@ -242,11 +281,20 @@ class Runner:
         parts = queries, ends[is_sampled], [request.row for request in step.sampled], *keys
         buffers = [self._fill((PREFILL, i), *pair) for i, pair in enumerate(zip(parts, sizes))]
 
+        row = None
+        if self.pools.states:
+            row = self._fill("row", [chunk.request.row for chunk in step.chunks], 1)[:1].detach()
+        hides_tokens &= self.interface.is_packed  # Any other model always gets such a mask.
+
         def tensors() -> tuple[Prefill, Tensor]:
             queries, ends, rows, *keys = map(_first, buffers, sizes)
-            return Prefill(queries, keys, ends, *of_states), rows
+            return Prefill(queries, keys, ends, row, hides_tokens), rows
 
-        return _Call(PREFILL, sizes, tensors)
+        # A model takes another branch for these, and they are too rare for graphs of their own.
+        is_compiled = self._compiles_prefill and not (hides_tokens or tokens == 1)
+        is_short = tokens * max(widths) <= _MAX_RECORDED_MASK
+        is_short &= not is_exact or tokens <= _MAX_RECORDED_CHUNK
+        return _Call(PREFILL, sizes, tensors, is_compiled, is_short)
 
     def _decode(self, step: Step, least: int = 1) -> _Call:
         rows = [request.row for request in step.sampled]
@@ -259,7 +307,13 @@ class Runner:
         width = key_bucket(max(step.indices, default=1))
         if not self.interface.is_packed:
             width = min(width, self.interface.max_length)
+        if not self.interface.pads_keys:
+            width = max(step.indices, default=_TYPICAL - 1)
         widths = [min(width, key_bucket(window or width)) for window in self.windows]
+        if self.interface.cache.cross:
+            source = max((request.source_length for request in step.sampled), default=_TYPICAL)
+            widths.append(key_bucket(source) if self.interface.masks_sources else source)
+        width = max(widths)
         if len(self._buffers.get("indices", ())) < width:
             self._fill("indices", np.arange(power_of_two(width, 4096)), power_of_two(width, 4096))
 
@@ -268,14 +322,16 @@ class Runner:
             keys = [_first(self._buffers["indices"], width) for width in widths]
             return Decode(rows, keys, self.tables.state, self.tables.slots), rows
 
-        return _Call(ONE_ROW if is_lone else ROWS, (size, *widths), tensors)
+        return _Call(
+            ONE_ROW if is_lone else ROWS, (size, *widths), tensors, True, self.interface.pads_keys
+        )
 
     def _lacks_one_row_graph(self) -> bool:
         return not any(kind == ONE_ROW for _, kind in self._checked)
 
     def _arguments(self, call: _Call) -> tuple[Any, ...]:
         return (
-            self._model(),
+            self._overlay.applied_to(self._model()),
             self.interface,
             self.pools.layers,
             self.pools.states,
@@ -287,7 +343,7 @@ class Runner:
         return _compiled(call.kind, model_type, self.interface, self.backend, self.device)
 
     def _bind(self, call: _Call) -> Bound | Tensor:
-        if self.is_eager or (self.reads_in_eager and call.kind == PREFILL):
+        if self.is_eager or not call.is_compiled:
             return _step(*self._arguments(call))
         bound = self._compiled(call).bind(*self._arguments(call))
         if isinstance(bound, Bound):
@@ -304,7 +360,7 @@ class Runner:
         def key() -> Hashable:
             return self._bound[call.kind][1], call.sizes, kept is None
 
-        if call.kind in self._bound and self.graphs.replay(key()):
+        if call.is_compiled and call.kind in self._bound and self.graphs.replay(key()):
             return
         try:
             bound = self._bind(call)
@@ -323,8 +379,7 @@ class Runner:
             if kept is not None:
                 kept[: len(logits)] = logits
 
-        is_short = call.kind != PREFILL or call.sizes[0] * max(call.sizes[3:]) <= _MAX_RECORDED_MASK
-        if not (isinstance(bound, Bound) and is_short and self.graphs.can_record):
+        if not (isinstance(bound, Bound) and call.is_recorded and self.graphs.can_record):
             launch()
         elif bound.graph.obstacle is None:
             self.graphs.run(key(), launch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
+from bisect import bisect
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -31,6 +32,11 @@ class Chunk(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def hides_tokens(self) -> bool:
+        hidden = self.request.hidden
+        return hidden is not None and bool(((hidden >= self.start) & (hidden < self.stop)).any())
+
 
 @dataclasses.dataclass
 class Step:
@@ -40,16 +46,20 @@ class Step:
     # The requests that get a token, and the index of that token in each.
     sampled: list[Request]
     indices: list[int]
+    # All its tokens have the same.
+    rope_length: int = 0
 
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest request gives up its own.
 
-    Unless the model can be `packed`, a step has one prompt, or texts that are equally long.
+    Unless the model can be `packed`, a step has one prompt, or texts that are equally long. Unless
+    it `masks_sources`, so are their encoder's outputs.
     """
 
-    def __init__(self, pages: Pages, limits: Limits, packed: bool) -> None:
-        self.pages, self.limits, self.packed = pages, limits, packed
+    def __init__(self, pages: Pages, limits: Limits, packed: bool, masks_sources: bool) -> None:
+        self.pages, self.limits = pages, limits
+        self.packed, self.masks_sources = packed, masks_sources
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         # The requests that hold a row and pages, the oldest first.
         self.resident: dict[Request, None] = {}
@@ -123,7 +133,7 @@ class Scheduler:
             reading or (self.waiting and running < self.limits.rows)
         ):
             request = reading[0] if reading else next(iter(self.waiting))
-            is_alone = request.is_isolated or not self.packed
+            is_alone = request.is_isolated or request.stretch is not None or not self.packed
             if tokens and (is_alone or tokens * (keys + len(request.tokens)) > _MAX_MASK):
                 break
             if reading:
@@ -133,9 +143,17 @@ class Scheduler:
             else:
                 break
             start = request.cached
+            if start + 1 == len(request.tokens):  # A decode step reads that one.
+                if self._extend(request, start + 1, may_preempt and not tokens):
+                    continue
+                self.preempt(request)
+                break
             stop = min(
                 len(request.tokens), start + min(self.limits.tokens - tokens, request.max_chunk)
             )
+            step.rope_length = request.rope_length(start)
+            if request.rope_length(stop - 1) != step.rope_length:  # It reads its own tokens again.
+                stop = start + bisect(range(start, stop), step.rope_length, key=request.rope_length)
             if not self._extend(request, stop, may_preempt and not tokens):
                 break
             self.pages.publish(request, start, stop)
@@ -149,9 +167,19 @@ class Scheduler:
                 break
         return step if tokens else None
 
+    def _kind(self, request: Request) -> tuple[int, int, int]:
+        """What all the texts of a decode step have in common."""
+        return (
+            request.rope_length(request.cached),
+            0 if self.packed else request.cached,
+            0 if self.masks_sources else request.source_length,
+        )
+
     def _decode(self, requests: list[Request], may_preempt: bool) -> Step | None:
-        if not self.packed:
-            requests = [request for request in requests if request.cached == requests[0].cached]
+        if not requests:
+            return None
+        kind = self._kind(requests[0])
+        requests = [request for request in requests if self._kind(request) == kind]
         requests = requests[: self.limits.rows]
         for request in requests:
             has_room = request.cached % PAGE_SIZE != 0
@@ -163,7 +191,8 @@ class Scheduler:
         for request in sampled:
             request.cached += 1
             request.in_flight += 1
-        return Step([], sampled, [request.cached for request in sampled]) if sampled else None
+        indices = [request.cached for request in sampled]
+        return Step([], sampled, indices, rope_length=kind[0]) if sampled else None
 
 
 class CacheFull(torch.OutOfMemoryError):

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from ntcompile._compat.dynamo import maybe_mark_dynamic
-from ntcompile.generation.cache.spec import EMPTY_SLOT, PAGE_SIZE, SPARE_SLOT
+from ntcompile.generation.cache.pages import source_slots
+from ntcompile.generation.cache.spec import EMPTY_SLOT, PAGE_SIZE, SPARE_SLOT, CacheSpec
 from ntcompile.generation.request import Request
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.ops import Sample
 from ntcompile.ops.devices import runs_on
-from ntcompile.ops.sampling import ENDS, NO_ROW, SEEN
+from ntcompile.ops.sampling import BANNED, BANNED_EARLY, ENDS, NO_ROW, SEEN
 from ntcompile.runtime import ahead
 from ntcompile.runtime.device import device_info
 
 # The columns of `Tables.state`. From `RECENT` on they hold the last tokens, in a ring.
-LAST, POSITION_SHIFT, MIN_LENGTH, TOP_K, SEED, RECENT = range(6)
+LAST, STOP, SOURCE_LAST, POSITION_SHIFT, IS_MARKED, MIN_LENGTH, TOP_K, SEED, RECENT = range(9)
 RING = 4
 
 _LEAST_ROWS, _LEAST_LENGTH = 16, 4096
@@ -50,11 +51,14 @@ class Tables:
     `slots[group, row, i]` is where token `i` is cached. The others are for `ntcompile::sample`.
     """
 
-    def __init__(self, groups: int, vocabulary: int, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, spec: CacheSpec, vocabulary: int, device: torch.device) -> None:
+        self.device, self._text_groups, groups = device, len(spec.windows), len(spec.page_bytes)
+        # Otherwise only the host looks for end tokens: a step past the end harms no keys.
+        self._finds_ends = bool(spec.states)
         self.state = torch.zeros(0, RECENT + RING, dtype=torch.int64, device=device)
         self.numbers = torch.zeros(0, 4, dtype=torch.float32, device=device)
         self.marks = torch.zeros(0, vocabulary, dtype=torch.uint8, device=device)
+        self.texts = torch.zeros(0, 0, dtype=torch.int32, device=device)
         self.slots = torch.zeros(groups, 0, 0, dtype=torch.int32, device=device)
 
     def reserve(self, rows: int, length: int) -> bool:
@@ -68,6 +72,7 @@ class Tables:
         )
         length = power_of_two(length, least=max(old_length, _LEAST_LENGTH))
         self.slots = _grown(self.slots, groups, rows, length)
+        self.texts = _grown(self.texts, rows, length)
         self.slots[:, NO_ROW, 0].fill_(SPARE_SLOT)
         self.numbers[NO_ROW, 0].fill_(1)
         for table, dim in ((self.state, 0), (self.slots, 1), (self.slots, 2)):
@@ -78,7 +83,10 @@ class Tables:
         """List their new pages, and the settings and the last token of those that have none."""
         if fresh := [request for request in requests if not request.listed_pages]:
             self._write_settings(fresh)
-            self._write_marks(fresh)
+            self._write_marks(list(filter(self._is_marked, fresh)))
+        for request in (request for request in fresh if request.source_length):
+            slots = upload(source_slots(request), self.device)
+            self.slots[-1, request.row, : len(slots)] = slots
         width, hidden = self.slots.shape[2], []
         pages: list[tuple[int, ...]] = []
         for request in requests:
@@ -87,7 +95,7 @@ class Tables:
                 hidden.append(start + request.hidden)
             request.listed_pages = count = len(request.pages[0])
             places = range(start + first * PAGE_SIZE, start + count * PAGE_SIZE, PAGE_SIZE)
-            pages += zip(places, *(own[first:] for own in request.pages))
+            pages += zip(places, *(own[first:] for own in request.pages[: self._text_groups]))
         firsts = np.array(pages, np.int32).T
         firsts[1:] *= PAGE_SIZE
         entries = (firsts[:, :, None] + np.arange(PAGE_SIZE, dtype=np.int32)).reshape(
@@ -96,13 +104,19 @@ class Tables:
         if hidden:
             entries[1:, np.isin(entries[0], np.concatenate(hidden))] = EMPTY_SLOT
         listed = upload(entries, self.device)
-        self.slots.flatten(1)[:, listed[0]] = listed[1:]
+        self.slots.flatten(1)[: self._text_groups, listed[0]] = listed[1:]
+
+    def _is_marked(self, request: Request) -> bool:
+        s = request.sampling
+        has_bans = bool(s.suppressed) or s.min_length > len(request.tokens)
+        return has_bans or s.penalty != 1 or (self._finds_ends and bool(request.ends))
 
     def _write_settings(self, requests: Sequence[Request]) -> None:
         integers, numbers = [], []
         for request in requests:
             s, last = request.sampling, len(request.tokens) - 1
-            row = [last, request.position_shift, s.min_length, s.top_k, s.seed]
+            row = [last, request.max_length - 1, request.source_length - 1, request.position_shift]
+            row += [self._is_marked(request), s.min_length, s.top_k, s.seed]
             integers.append([request.row, *row, *[request.tokens[last]] * RING])
             numbers.append([s.penalty, s.temperature, s.top_p, s.min_p])
         state = upload(np.array(integers, np.int64), self.device)
@@ -110,18 +124,20 @@ class Tables:
         self.numbers[state[:, 0]] = upload(np.array(numbers, np.float32), self.device)
 
     def _write_marks(self, requests: Sequence[Request]) -> None:
-        """Only for the requests that read them."""
-        rows, vocabulary = [], self.marks.shape[1]
+        vocabulary = self.marks.shape[1]
         entries: list[Any] = []
         for request in requests:
             s = request.sampling
-            if s.penalty != 1 or s.min_length > len(request.tokens):
-                seen = (*s.penalised, *request.tokens[request.prompt_length :])
-                marks = dict.fromkeys(seen, SEEN)
-                marks |= {token: marks.get(token, 0) | ENDS for token in s.banned}
-                rows.append(request.row)
-                entries += ((request.row, *m) for m in marks.items() if 0 <= m[0] < vocabulary)
-        if rows:
+            seen = (*s.penalised, *request.tokens[request.prompt_length :])
+            marks = dict.fromkeys(seen, SEEN)
+            for bit, tokens in (
+                (BANNED_EARLY, s.banned),
+                (BANNED, s.suppressed),
+                (ENDS, request.ends),
+            ):
+                marks |= {token: marks.get(token, 0) | bit for token in tokens}
+            entries += ((request.row, *m) for m in marks.items() if 0 <= m[0] < vocabulary)
+        if rows := [request.row for request in requests]:
             self.marks.index_fill_(0, upload(np.array(rows), self.device), 0)
             listed = upload(np.array(entries, np.int64).reshape(-1, 3), self.device)
             self.marks[listed[:, 0], listed[:, 1]] = listed[:, 2].to(torch.uint8)
@@ -140,8 +156,11 @@ class Tables:
             logits=logits.float() if logits.dtype == torch.float64 else logits,
             rows=rows,
             last=self.state[:, LAST],
+            stops=self.state[:, STOP],
             recent=self.state[:, RECENT:],
+            texts=self.texts,
             marks=self.marks,
+            is_marked=self.state[:, IS_MARKED],
             min_lengths=self.state[:, MIN_LENGTH],
             top_ks=self.state[:, TOP_K],
             seeds=self.state[:, SEED],

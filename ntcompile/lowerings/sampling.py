@@ -3,13 +3,14 @@
 The first kernel gives each tile of the vocabulary its greatest score and its probability mass. The
 second, with one program for each row, draws a tile and then a token of it. Top-k finds its
 threshold by bisection. Top-p and min-p reject a draw that they would have cut, and draw again among
-the tokens that rank ahead of it. Each reads only the tiles whose greatest score can matter.
+the tokens that rank ahead of it. Each reads only the tiles whose greatest score can matter. With
+drafts, the second kernel goes on to the next row of logits for as long as it chooses the draft.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ninetoothed.language as ntl
 import torch
@@ -20,7 +21,7 @@ from ntcompile.lowerings.arranging import as_pointer, power_of_two, tiled
 from ntcompile.lowerings.pdl import pdl_begin, pdl_wait
 from ntcompile.ops import Sample
 from ntcompile.ops.arithmetic import INFINITY, Tile, f32, finite, in_order_of
-from ntcompile.ops.sampling import ENDS, NO_ROW, SEEN
+from ntcompile.ops.sampling import BANNED, BANNED_EARLY, ENDS, SEEN
 from ntcompile.runtime import Candidates, Config, DeviceInfo, Kernel, Operands, lowers
 
 TILE = 128
@@ -32,32 +33,51 @@ class SampleConfig(Config):
     # How many tiles a program reads at once, and a power of two that covers all of them.
     step: int
     tiles: int
+    # How many rows of logits a text has.
+    places: int
 
 
 def _entry(table: Tile, row: Tile) -> Tile:
     return table.source.data_ptr() + row * table.source.stride(0)
 
 
-def _read_settings(
-    batch: Tile, rows: Tile, last: Tile, min_lengths: Tile, penalties: Tile, temperatures: Tile
-) -> tuple[Tile, Tile, Tile]:
-    """The row of the tables, its temperature, and what `_scores` needs."""
-    row = ntl.cast(ntl.load(_entry(rows, batch)), ntl.int64)
-    is_short = ntl.load(_entry(last, row)) + 1 < ntl.load(_entry(min_lengths, row))
-    rules = batch, row, ntl.load(_entry(penalties, row)), is_short
-    return row, ntl.load(_entry(temperatures, row)), rules
+def _cell(table: Tile, row: Tile, column: Tile) -> Tile:
+    return _entry(table, row) + column * table.source.stride(1)
 
 
-def _scores(logits: Tile, marks: Tile, rules: Tile, tokens: Tile, wanted: Tile) -> Tile:
-    """The logits of `tokens` after the penalty and the minimum length. NaN counts as infinity."""
-    batch, row, penalty, is_short = rules
+def _start(batch: Tile, row: Tile, starts: Tile, last: Tile) -> Tile:
+    """The index of the first token that the step has read."""
+    return ntl.load(_entry(last, row)) if starts is None else ntl.load(_entry(starts, batch))
+
+
+def _rules(
+    config: SampleConfig, batch: Tile, place: Tile, index: Tile, row: Tile,
+    is_marked: Tile, min_lengths: Tile, penalties: Tile,
+) -> Tile:  # fmt: skip
+    """What `_scores` needs for the token after `index`, whose logits are at `place` in the step."""
+    is_short = index + 1 < ntl.load(_entry(min_lengths, row))
+    banned = ntl.where(is_short, BANNED + BANNED_EARLY, BANNED)
+    has_marks = ntl.load(_entry(is_marked, row)) != 0
+    line = batch * config.places + place
+    return line, batch, place, row, has_marks, banned, ntl.load(_entry(penalties, row))
+
+
+def _scores(
+    logits: Tile, marks: Tile, inputs: Tile, rules: Tile, tokens: Tile, wanted: Tile
+) -> Tile:
+    """The logits of `tokens` after the penalty and the bans. NaN counts as infinity."""
+    line, batch, place, row, has_marks, banned, penalty = rules
     inside = wanted & (tokens < logits.source.shape[1])
-    values = ntl.load(_entry(logits, batch) + tokens * logits.source.stride(1), mask=inside)
+    values = ntl.load(_entry(logits, line) + tokens * logits.source.stride(1), mask=inside)
     scores = ntl.where(inside, f32(values), -INFINITY)
-    if is_short | (penalty != 1):
+    if has_marks:
         bits = ntl.load(_entry(marks, row) + tokens * marks.source.stride(1), mask=inside, other=0)
-        scores *= ntl.where(bits & SEEN != 0, ntl.where(scores < 0, penalty, 1 / penalty), 1.0)
-        scores = ntl.where(is_short & (bits & ENDS != 0), -INFINITY, scores)
+        is_seen = bits & SEEN != 0
+        if inputs is not None:  # The drafts before this place are in the text, if it is reached.
+            for earlier in range(1, place + 1):
+                is_seen |= tokens == ntl.load(_cell(inputs, batch, earlier))
+        scores *= ntl.where(is_seen, ntl.where(scores < 0, penalty, 1 / penalty), 1.0)
+        scores = ntl.where(bits & banned != 0, -INFINITY, scores)
     return ntl.where(scores == scores, scores, INFINITY)
 
 
@@ -73,14 +93,18 @@ def summary_arrangement(config: SampleConfig, tensors: Operands) -> Operands:
 
 
 def summary_application(
-    config, maxes, masses, logits, rows, last, marks, min_lengths, penalties, temperatures
-) -> None:
+    config, maxes, masses, logits, rows, inputs, starts, last, marks,
+    is_marked, min_lengths, penalties, temperatures,
+) -> None:  # fmt: skip
     pdl_begin(config)
-    _row, temperature, rules = _read_settings(
-        maxes.offsets(0), rows, last, min_lengths, penalties, temperatures
-    )
+    batch = maxes.offsets(0) // config.places
+    place = maxes.offsets(0) % config.places
+    row = ntl.cast(ntl.load(_entry(rows, batch)), ntl.int64)
+    index = _start(batch, row, starts, last) + place
+    rules = _rules(config, batch, place, index, row, is_marked, min_lengths, penalties)
+    temperature = ntl.load(_entry(temperatures, row))
     tokens = maxes.offsets(1)[:, None] * TILE + ntl.arange(0, TILE)[None, :]
-    scores = _scores(logits, marks, rules, tokens, True)
+    scores = _scores(logits, marks, inputs, rules, tokens, True)
     greatest = ntl.max(scores, 1)
     maxes = greatest
     if temperature > 0:
@@ -88,7 +112,13 @@ def summary_application(
 
 
 def _reaching(
-    config: SampleConfig, logits: Tile, marks: Tile, rules: Tile, lists: Tile, reaches: Tile
+    config: SampleConfig,
+    logits: Tile,
+    marks: Tile,
+    inputs: Tile,
+    rules: Tile,
+    lists: Tile,
+    reaches: Tile,
 ) -> Iterator[tuple[Tile, Tile, Tile, Tile]]:
     """The tiles that `reaches` flags, a few at a time: their indices, tokens and scores."""
     line = _entry(lists, ntl.program_id(0))
@@ -102,7 +132,7 @@ def _reaching(
         listed = places < count
         tiles = ntl.load(line + places, mask=listed, other=0)
         tokens = tiles[:, None] * TILE + ntl.arange(0, TILE)[None, :]
-        yield tiles, listed, tokens, _scores(logits, marks, rules, tokens, listed[:, None])
+        yield tiles, listed, tokens, _scores(logits, marks, inputs, rules, tokens, listed[:, None])
 
 
 def _around(ranks: Tile, pivot: Tile) -> tuple[Tile, Tile, Tile]:
@@ -114,7 +144,14 @@ def _around(ranks: Tile, pivot: Tile) -> tuple[Tile, Tile, Tile]:
 
 
 def _kth_score(
-    config: SampleConfig, logits: Tile, marks: Tile, rules: Tile, lists: Tile, maxes: Tile, k: Tile
+    config: SampleConfig,
+    logits: Tile,
+    marks: Tile,
+    inputs: Tile,
+    rules: Tile,
+    lists: Tile,
+    maxes: Tile,
+    k: Tile,
 ) -> Tile:
     tile_ranks = in_order_of(maxes)
     low = in_order_of(ntl.full((), -INFINITY, ntl.float32))
@@ -125,7 +162,7 @@ def _kth_score(
         if count < k:  # Otherwise the tiles' greatest scores are enough.
             count *= 0
             for _tiles, _listed, _tokens, scores in _reaching(
-                config, logits, marks, rules, lists, tile_ranks >= pivot
+                config, logits, marks, inputs, rules, lists, tile_ranks >= pivot
             ):
                 more, least, greatest = _around(in_order_of(scores), pivot)
                 count += more
@@ -145,12 +182,14 @@ def _weights_ahead(scores: Tile, tokens: Tile, pivot: Tile, greatest: Tile, heat
 
 
 def _masses_ahead(
-    config: SampleConfig, logits: Tile, marks: Tile, rules: Tile, lists: Tile, masses: Tile,
-    maxes: Tile, pivot: Tile, greatest: Tile, temperature: Tile,
+    config: SampleConfig, logits: Tile, marks: Tile, inputs: Tile, rules: Tile, lists: Tile,
+    masses: Tile, maxes: Tile, pivot: Tile, greatest: Tile, temperature: Tile,
 ) -> Tile:  # fmt: skip
-    line = _entry(masses, ntl.program_id(0))
+    line = _entry(masses, rules[0])
     reaches = (maxes >= pivot[0]) & (maxes > -INFINITY)
-    for tiles, listed, tokens, scores in _reaching(config, logits, marks, rules, lists, reaches):
+    for tiles, listed, tokens, scores in _reaching(
+        config, logits, marks, inputs, rules, lists, reaches
+    ):
         weights = _weights_ahead(scores, tokens, pivot, greatest, temperature)
         ntl.store(line + tiles, ntl.sum(weights, 1), mask=listed)
     ntl.debug_barrier()
@@ -168,24 +207,18 @@ def _draw(weights: Tile, size: int, seed: Tile, counter: Tile) -> Tile:
     return _first(speeds == ntl.max(speeds), size)
 
 
-def choice_arrangement(config: SampleConfig, tensors: Operands) -> Operands:
-    arranged = {name: as_pointer(tensors[name]) for name in tensors.keys() - {"maxes"}}
-    return arranged | {"maxes": tiled(tensors["maxes"], config.tiles)}
-
-
-def choice_application(
-    config, maxes, masses, lists, results, logits, rows, last, recent, marks,
-    min_lengths, penalties, temperatures, top_ks, top_ps, min_ps, seeds,
-) -> None:  # fmt: skip
-    pdl_wait(config)
-    batch = ntl.program_id(0)
-    row, temperature, rules = _read_settings(
-        batch, rows, last, min_lengths, penalties, temperatures
-    )
-    index = ntl.load(_entry(last, row)) + 1
+def _choose(
+    config: SampleConfig, logits: Tile, marks: Tile, inputs: Tile, rules: Tile, lists: Tile,
+    maxes: Tile, masses: Tile, temperatures: Tile, top_ks: Tile, top_ps: Tile, min_ps: Tile,
+    seed: Tile,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    """A token, and whether the scores were finite."""
+    line = rules[0]
+    row = rules[3]
+    temperature = ntl.load(_entry(temperatures, row))
     tiles = ntl.arange(0, config.tiles)
     exists = tiles < maxes.source.shape[1]
-    tile_maxes = ntl.where(exists, maxes, -INFINITY)
+    tile_maxes = ntl.load(_entry(maxes, line) + tiles, mask=exists, other=-INFINITY)
     greatest = ntl.max(tile_maxes)
     is_sound = ntl.abs(greatest) < INFINITY
     token = ntl.full((), -1, ntl.int32)
@@ -194,22 +227,21 @@ def choice_application(
         top_k = ntl.load(_entry(top_ks, row))
         top_p = ntl.load(_entry(top_ps, row))
         least = greatest + temperature * ntl.log(ntl.load(_entry(min_ps, row)))
-        seed = ntl.load(_entry(seeds, row)) + index
         pivot = ntl.full((), -INFINITY, ntl.float32), token
-        ahead = ntl.load(_entry(masses, batch) + tiles, mask=exists, other=0.0)
+        ahead = ntl.load(_entry(masses, line) + tiles, mask=exists, other=0.0)
         ahead *= _weights(tile_maxes, greatest, temperature)
         if (top_k > 0) & (top_k < logits.source.shape[1]):
-            threshold = _kth_score(config, logits, marks, rules, lists, tile_maxes, top_k)
+            threshold = _kth_score(config, logits, marks, inputs, rules, lists, tile_maxes, top_k)
             pivot = threshold, token
             ahead = _masses_ahead(
-                config, logits, marks, rules, lists, masses,
+                config, logits, marks, inputs, rules, lists, masses,
                 tile_maxes, pivot, greatest, temperature,
             )  # fmt: skip
         limit = top_p * ntl.sum(ahead)
         counter = ntl.zeros((), ntl.int32)
         while token < 0:
             drawn = _draw(ahead, config.tiles, seed, counter) * TILE + ntl.arange(0, TILE)
-            scores = _scores(logits, marks, rules, drawn, True)
+            scores = _scores(logits, marks, inputs, rules, drawn, True)
             weights = _weights_ahead(scores, drawn, pivot, greatest, temperature)
             is_drawn = ntl.arange(0, TILE) == _draw(weights, TILE, seed, counter + config.tiles)
             counter += config.tiles + TILE
@@ -220,7 +252,7 @@ def choice_application(
             is_kept = pivot[0] >= least
             if (top_p < 1) | (pivot[0] < least):
                 ahead = _masses_ahead(
-                    config, logits, marks, rules, lists, masses,
+                    config, logits, marks, inputs, rules, lists, masses,
                     tile_maxes, pivot, greatest, temperature,
                 )  # fmt: skip
                 mass = ntl.sum(ahead)
@@ -228,28 +260,62 @@ def choice_application(
             token = ntl.where(is_kept, pivot[1], -1)
     else:
         start = _first(tile_maxes == greatest, config.tiles) * TILE
-        best = _scores(logits, marks, rules, start + ntl.arange(0, TILE), True)
+        best = _scores(logits, marks, inputs, rules, start + ntl.arange(0, TILE), True)
         token = start + _first(best == greatest, TILE)
+    return token, is_sound
 
-    result = ntl.cast(ntl.where(is_sound, token, -1 - token), ntl.int64)
-    ntl.store(_entry(results, batch), result)
-    ntl.debug_barrier()  # Every warp has read the tables.
-    if row != NO_ROW:
+
+def choice_arrangement(config: SampleConfig, tensors: Operands) -> Operands:
+    arranged = {name: as_pointer(tensors[name]) for name in tensors.keys() - {"results"}}
+    return arranged | {"results": tiled(tensors["results"], 1)}
+
+
+def choice_application(
+    config, results, maxes, masses, lists, logits, rows, inputs, starts, last, stops, recent, texts,
+    marks, is_marked, min_lengths, penalties, temperatures, top_ks, top_ps, min_ps, seeds,
+) -> None:  # fmt: skip
+    pdl_wait(config)
+    batch = ntl.program_id(0)
+    row = ntl.cast(ntl.load(_entry(rows, batch)), ntl.int64)
+    index = ntl.load(_entry(last, row))
+    stop = ntl.load(_entry(stops, row))
+    start = _start(batch, row, starts, last)
+    result = ntl.load(_cell(recent, row, index % recent.source.shape[1]))
+    is_due = index < stop
+    while is_due:
+        rules = _rules(config, batch, index - start, index, row, is_marked, min_lengths, penalties)
+        index += 1
+        token, is_sound = _choose(
+            config, logits, marks, inputs, rules, lists, maxes, masses,
+            temperatures, top_ks, top_ps, min_ps, ntl.load(_entry(seeds, row)) + index,
+        )  # fmt: skip
+        result = ntl.cast(ntl.where(is_sound, token, -1 - token), ntl.int64)
+        mark = ntl.load(_cell(marks, row, token))
+        stop = ntl.where(rules[4] & (mark & ENDS != 0), index, stop)
+        ntl.debug_barrier()  # Every warp has read the tables.
         ntl.store(_entry(last, row), index)
-        place = index % recent.source.shape[1] * recent.source.stride(1)
-        ntl.store(_entry(recent, row) + place, result)
-        mark = _entry(marks, row) + token * marks.source.stride(1)
-        ntl.store(mark, ntl.load(mark) | SEEN)
+        ntl.store(_entry(stops, row), stop)
+        ntl.store(_cell(recent, row, index % recent.source.shape[1]), result)
+        ntl.store(_cell(texts, row, index % texts.source.shape[1]), token)
+        ntl.store(_cell(marks, row, token), mark | SEEN)
+        is_due = (index < stop) & (index - start < config.places)
+        if inputs is not None:
+            is_due &= token == ntl.load(_cell(inputs, batch, index - start), mask=is_due)
+            ntl.debug_barrier()
+    results = result
 
 
 _SHAPES = {
-    **dict.fromkeys(("maxes", "masses", "lists"), "batch TILES"),
-    **dict.fromkeys(("rows", "results"), "batch"),
-    **dict.fromkeys(("last", "min_lengths", "penalties", "temperatures"), "texts"),
-    **dict.fromkeys(("top_ks", "top_ps", "min_ps", "seeds"), "texts"),
-    "logits": "batch VOCABULARY",
-    "marks": "texts VOCABULARY",
-    "recent": "texts RECENT",
+    **dict.fromkeys(("maxes", "masses"), "lines TILES"),
+    **dict.fromkeys(("rows", "starts", "results"), "batch"),
+    **dict.fromkeys(("last", "stops", "is_marked", "min_lengths", "penalties"), "count"),
+    **dict.fromkeys(("temperatures", "top_ks", "top_ps", "min_ps", "seeds"), "count"),
+    "lists": "batch TILES",
+    "logits": "lines VOCABULARY",
+    "inputs": "batch PLACES",
+    "marks": "count VOCABULARY",
+    "recent": "count RECENT",
+    "texts": "count length",
 }
 SUMMARY_KERNEL = Kernel("summarise_scores", summary_arrangement, summary_application, **_SHAPES)
 CHOICE_KERNEL = Kernel("choose_token", choice_arrangement, choice_application, **_SHAPES)
@@ -257,16 +323,16 @@ CHOICE_KERNEL = Kernel("choose_token", choice_arrangement, choice_application, *
 
 @lowers(Sample)
 def lower(gpu: DeviceInfo, call: Sample[Tensor], outputs: list[Tensor]) -> Candidates:
-    batch, vocabulary = call.logits.shape
-    sizes = batch, triton.cdiv(vocabulary, TILE)
+    (lines, vocabulary), batch = call.logits.shape, len(call.rows)
+    sizes = lines, triton.cdiv(vocabulary, TILE)
     scratch = {
         name: call.logits.new_empty(sizes, dtype=torch.float32) for name in ("maxes", "masses")
     }
     operands = call.arguments() | scratch
     tiles = power_of_two(sizes[1], least=2)
-    summary = SampleConfig(step=min(tiles, 16), tiles=tiles, pdl=gpu.has_pdl)
-    choice = SampleConfig(step=min(tiles, 64), tiles=tiles, num_warps=16, pdl=gpu.has_pdl)
-    lists = call.logits.new_empty(sizes, dtype=torch.int32)
+    summary = SampleConfig(step=min(tiles, 16), tiles=tiles, places=lines // batch, pdl=gpu.has_pdl)
+    choice = replace(summary, step=min(tiles, 64), num_warps=16)
+    lists = call.logits.new_empty(batch, sizes[1], dtype=torch.int32)
     yield [
         SUMMARY_KERNEL(summary, **{name: operands[name] for name in SUMMARY_KERNEL.operands}),
         CHOICE_KERNEL(choice, **operands, lists=lists, results=outputs[0]),

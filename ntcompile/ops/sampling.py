@@ -9,9 +9,10 @@ from torch import Tensor
 from ntcompile.ops.base import Op, operator
 from ntcompile.ops.parts import T
 
-# The bits of a mark: the token is in the row's text, or it would end that text.
-SEEN, ENDS = 1, 2
-# The row of the tables that a batch is padded with.
+# The bits of a mark. The token is in the text, may not be chosen while the text is short, may never
+# be chosen, or ends the text.
+SEEN, BANNED_EARLY, BANNED, ENDS = 1, 2, 4, 8
+# The row of the tables that a batch is padded with. Its text has ended.
 NO_ROW = 0
 
 
@@ -25,25 +26,33 @@ def _uniform(keys: Tensor) -> Tensor:
 @operator("sample")
 @dataclass(kw_only=True)
 class Sample(Op[T]):
-    """Choose a token for each row of `logits`, and append it to the text that `rows` names.
+    """Append a token to each text that `rows` names, unless it has ended. Gives their last tokens.
 
-    The other tensors are tables with a row for each text. `last` is the index of its last token,
-    and token `i` is kept in `recent[i % width]`. A text of fewer than `min_lengths` tokens cannot
-    end. The other settings act as in transformers, and in its order. A temperature of zero is
-    greedy, and a top-k of zero keeps every token.
+    The tensors from `last` on are tables with a row for each text. `last` is the index of its last
+    token, and it ends at the index `stops`. Token `i` is kept at `i % width` in `recent` and in
+    `texts`. Its `marks` count only if it `is_marked`. The other settings act as in transformers,
+    and in its order. A temperature of zero is greedy, and a top-k of zero keeps every token.
+
+    With `inputs`, the model has read those tokens of each text, from the index `starts` on, and
+    `logits` has a row for each. Those past `last` are drafts. A text grows while they are right.
 
     The draw is a function of the seed and the length, which is not the same in the kernel and in
-    the reference. Where the greatest score is not finite, the result is `~argmax`.
+    the reference. Where the greatest score is not finite, the token is `~argmax`.
     """
 
-    mutates = ("last", "recent", "marks")
+    mutates = ("last", "stops", "recent", "marks", "texts")
     returns = "Tensor"
 
     logits: T
     rows: T
+    inputs: T | None = None
+    starts: T | None = None
     last: T
+    stops: T
     recent: T
+    texts: T
     marks: T
+    is_marked: T
     min_lengths: T
     penalties: T
     temperatures: T
@@ -53,15 +62,14 @@ class Sample(Op[T]):
     seeds: T
 
     def allocate(self: Sample[Tensor]) -> list[Tensor]:
-        return [self.logits.new_empty(len(self.logits), dtype=torch.int64)]
+        return [self.logits.new_empty(len(self.rows), dtype=torch.int64)]
 
-    def _scores(self: Sample[Tensor]) -> Tensor:
-        scores, marks = self.logits.float(), self.marks[self.rows]
-        penalty = self.penalties[self.rows, None].float()
+    def _scores(self: Sample[Tensor], logits: Tensor, marks: Tensor) -> Tensor:
+        scores, penalty = logits.float(), self.penalties[self.rows, None].float()
         penalised = (scores * penalty).where(scores < 0, scores / penalty)
         scores = penalised.where(marks & SEEN != 0, scores)
         is_short = (self.last + 1 < self.min_lengths)[self.rows, None]
-        return scores.masked_fill(is_short & (marks & ENDS != 0), -math.inf)
+        return scores.masked_fill(marks & (BANNED + is_short * BANNED_EARLY) != 0, -math.inf)
 
     def _draw(self: Sample[Tensor], scores: Tensor) -> Tensor:
         temperature, top_k, top_p, min_p = (
@@ -76,14 +84,34 @@ class Sample(Op[T]):
         point = _uniform((self.seeds + self.last)[self.rows, None]) * sums[:, -1:]
         return tokens.gather(1, (sums[:, :-1] <= point).sum(1, keepdim=True))[:, 0]
 
-    def reference(self: Sample[Tensor]) -> list[Tensor]:
-        scores, rows = self._scores(), self.rows.long()
-        is_sound, is_real = scores.amax(-1).isfinite(), rows != NO_ROW
+    def _last_tokens(self: Sample[Tensor]) -> Tensor:
+        return self.recent[self.rows, self.last[self.rows] % self.recent.shape[1]]
+
+    def _append(self: Sample[Tensor], logits: Tensor, is_due: Tensor) -> None:
+        rows = self.rows.long()
+        marks = self.marks[rows] * (self.is_marked[rows, None] != 0)
+        scores = self._scores(logits, marks)
+        is_sound = scores.amax(-1).isfinite()
         draws = is_sound & (self.temperatures[rows] > 0)
         tokens = self._draw(scores).where(draws, scores.argmax(-1))
-        results = tokens.where(is_sound, ~tokens)
-        self.last[rows] += is_real
-        places = rows, self.last[rows] % self.recent.shape[1]
-        self.recent[places] = results.where(is_real, self.recent[places])
-        self.marks[rows, tokens] |= is_real.to(torch.uint8) * SEEN
-        return [results]
+        self.last[rows] += is_due
+        last = self.last[rows]
+        for table, results in (
+            (self.recent, tokens.where(is_sound, ~tokens)),
+            (self.texts, tokens),
+        ):
+            places = rows, last % table.shape[1]
+            table[places] = results.to(table.dtype).where(is_due, table[places])
+        ends = is_due & (marks.gather(1, tokens[:, None])[:, 0] & ENDS != 0)
+        self.stops[rows] = last.where(ends, self.stops[rows])
+        self.marks[rows, tokens] |= is_due.to(torch.uint8) * SEEN
+
+    def reference(self: Sample[Tensor]) -> list[Tensor]:
+        for place, logits in enumerate(self.logits.unflatten(0, (len(self.rows), -1)).unbind(1)):
+            is_due = (self.last < self.stops)[self.rows]
+            if self.inputs is not None and self.starts is not None:
+                is_due &= self.starts + place == self.last[self.rows]
+                token = self._last_tokens()
+                is_due &= self.inputs[:, place] == token.maximum(~token)
+            self._append(logits, is_due)
+        return [self._last_tokens()]

@@ -44,6 +44,11 @@ def led_along(tokens, generate):
 
 
 def _assert_same_cache(ours, theirs, mask):
+    if hasattr(theirs, "cross_attention_cache"):
+        assert ours.is_updated == theirs.is_updated
+        for name in ("self_attention_cache", "cross_attention_cache"):
+            _assert_same_cache(getattr(ours, name), getattr(theirs, name), mask[:, :0])
+        return
     assert type(ours) is type(theirs) and len(ours.layers) == len(theirs.layers)
     for index, (mine, other) in enumerate(zip(ours.layers, theirs.layers)):
         assert type(mine) is type(other)

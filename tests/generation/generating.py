@@ -41,4 +41,4 @@ def engine_of(model):
 
 def cached_tokens(model):
     """How many the pool of each layer has room for."""
-    return [len(keys) for keys, _ in engine_of(model).runner.pools.layers]
+    return [len(keys) for keys, *_ in engine_of(model).runner.pools.layers]

@@ -50,7 +50,7 @@ def test_each_prompt_has_its_own_settings(model, steps):
     configs = [transformers.GenerationConfig(**own) for own in settings]
     texts = ntcompile.generate_batch(model, prompts, configs)
     assert texts == [alone(model, p, generation_config=c) for p, c in zip(prompts, configs)]
-    assert steps[0] == (sum(map(len, prompts)), len(prompts))
+    assert steps[0] == (sum(map(len, prompts)) - 1, len(prompts) - 1)  # One is a lone token.
 
 
 def test_requests_join_and_leave_beside_running_ones(model, steps, monkeypatch):
@@ -76,7 +76,7 @@ def test_a_common_prefix_is_read_once(model, steps):
     ntcompile.generate(
         model, tokens(1, 65), do_sample=True, num_return_sequences=5, max_new_tokens=2
     )
-    assert tokens_read(steps) == 65 + 4
+    assert tokens_read(steps) == 65  # The others' last tokens are read by a decode step.
 
 
 def _swap_two_columns(model):

@@ -31,7 +31,7 @@ def test_images(family, traced, steps):
     model, prompt = tiny_vision_model(family), prompt_for(family, rows=3, images=2)
     text = agree(model, **prompt, **LOGITS)
     agree(model, **prompt, repetition_penalty=1.5)
-    assert sum(read for read, _ in steps) == 2 * 3 and (0, 3) in steps
+    assert set(steps) == {(0, 3)}
 
     for ends in ([int(text[0, 12]), int(text[1, 14])], text[:, 12].tolist()):
         settings = prompt | GREEDY | {"eos_token_id": ends, "return_dict_in_generate": True}

@@ -50,21 +50,10 @@ def test_learned_positions_are_a_limit(reports):
     assert len(reports) == 2
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "reason"),
-    [
-        (
-            "llama",
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
-            "depends on the length",
-        ),
-        ("mamba", {}, "static cache|cache"),
-    ],
-)
-def test_a_model_that_cannot_be_served_is_handed_over(family, changes, reason):
-    model, ids = tiny_model(family, None, **changes), tokens(1, 4)
+def test_a_model_that_cannot_be_served_is_handed_over():
+    model, ids = tiny_model("openai-gpt", None), tokens(1, 4)
     for _ in range(2):
-        with pytest.warns(UserWarning, match=reason):
+        with pytest.warns(UserWarning, match="its own way"):
             assert torch.equal(
                 ntcompile.generate(model, ids, **GREEDY), model.generate(ids, **GREEDY)
             )

@@ -12,14 +12,14 @@ from ntcompile._compat.transformers import CACHE
 from ntcompile.generation import engine
 from ntcompile.generation.scheduler import Limits
 
-FAMILIES = ["qwen3_5_text", "lfm2", "nemotron_h"]
+FAMILIES = ["qwen3_5_text", "lfm2", "nemotron_h", pytest.param("falcon_h1", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_padded_batch_and_its_next_turn(family, traced, steps):
     model, prompt = tiny_model(family), padded()
     text = agree(model, **prompt, **LOGITS)
-    assert steps[:4] == [(9, 1), (7, 1), (5, 1), (0, 3)] and len(traced) == 1
+    assert steps[:4] == [(9, 1), (7, 1), (5, 1), (0, 3)] and len(traced) == 2
 
     # One row ends early, and the others' last step runs past their end.
     ends = [int(text[0, 10]), int(text[1, 12]), int(text[2, 12])]
@@ -36,6 +36,27 @@ def test_a_padded_batch_and_its_next_turn(family, traced, steps):
     theirs = model.generate(ids, **settings, **{CACHE: cache_of(outputs[1])})
     torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
     assert_same_caches(ours, theirs, mask)
+
+
+def test_a_step_past_the_end_touches_no_state(traced, steps):
+    model, ids = tiny_model("lfm2"), tokens(1, 5)
+    settings = GREEDY | {"return_dict_in_generate": True}
+    settings["eos_token_id"] = int(model.generate(ids, **GREEDY)[0, 7])
+    outputs = ntcompile.generate(model, ids, **settings), model.generate(ids, **settings)
+    assert_same_caches(*outputs, torch.ones_like(ids))
+    assert steps == [(5, 1)] + [(0, 1)] * (outputs[0].sequences.shape[1] - 5)
+
+
+@pytest.mark.parametrize("family", ["mamba", pytest.param("mamba2", marks=pytest.mark.slow)])
+def test_no_attention_at_all(family, traced):
+    model, prompt = tiny_model(family, None), padded()
+    settings = prompt | GREEDY | LOGITS
+    outputs = ntcompile.generate(model, **settings), model.generate(**settings)
+    torch.testing.assert_close(*(output.logits for output in outputs), atol=1e-4, rtol=1e-4)
+    assert_same_caches(*outputs, prompt["attention_mask"])
+    prompts = [[5], [9] * 20]
+    expected = [alone(model, prompt, **GREEDY) for prompt in prompts]
+    assert ntcompile.generate_batch(model, prompts, **GREEDY) == expected
 
 
 def test_texts_come_and_go_and_are_preempted(traced, steps, monkeypatch):

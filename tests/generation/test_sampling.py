@@ -9,6 +9,7 @@ from numerics import DEVICE, randn
 
 import ntcompile.lowerings  # noqa: F401
 from ntcompile.generation.adapters.processors import read_sampling
+from ntcompile.generation.cache.spec import CacheSpec
 from ntcompile.generation.request import Request
 from ntcompile.generation.tables import RECENT, RING, Tables
 
@@ -16,6 +17,7 @@ PENALTY = transformers.RepetitionPenaltyLogitsProcessor(1.8)
 WARM, TOP_K = transformers.TemperatureLogitsWarper(1.7), transformers.TopKLogitsWarper(12)
 TOP_P, MIN_P = transformers.TopPLogitsWarper(0.7), transformers.MinPLogitsWarper(0.2)
 SHORT = transformers.MinLengthLogitsProcessor(9, [0, 5], DEVICE)
+SUPPRESS = transformers.SuppressTokensLogitsProcessor([1, 200], DEVICE)
 CASES = {
     "plain": [],
     "penalty": [transformers.RepetitionPenaltyLogitsProcessor(3.0)],
@@ -24,14 +26,14 @@ CASES = {
     "top_p": [TOP_P],
     "top_p_of_zero": [transformers.TopPLogitsWarper(0.0)],
     "min_p": [WARM, MIN_P],
-    "everything": [PENALTY, SHORT, WARM, TOP_K, TOP_P, MIN_P],
+    "everything": [PENALTY, SHORT, SUPPRESS, WARM, TOP_K, TOP_P, MIN_P],
 }
 PROMPT = [1, 3, 150]
 
 
 def draws(logits, samplings):
     """A token for each of `samplings`, all from one row of logits."""
-    tables, requests = Tables(1, logits.shape[1], logits.device), []
+    tables, requests = Tables(CacheSpec(()), logits.shape[1], logits.device), []
     for row, sampling in enumerate(samplings, 1):
         requests.append(Request(PROMPT, 99, (), dataclasses.replace(sampling, seed=row << 20)))
         requests[-1].row = row
@@ -110,6 +112,7 @@ def test_each_row_has_its_own_settings():
     [
         [TOP_P, TOP_K],
         [TOP_K, TOP_K],
+        [TOP_K, SUPPRESS],
         [transformers.TopKLogitsWarper(5, filter_value=-10.0)],
         [transformers.TopPLogitsWarper(0.5, min_tokens_to_keep=3)],
         [transformers.TypicalLogitsWarper(0.5)],

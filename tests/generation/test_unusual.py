@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from generating import GREEDY, LOGITS, agree, engine_of
+from generating import GREEDY, LOGITS, agree, engine_of, padded
 from numerics import DEVICE
 from tiny_models import tiny_model, tokens
 
@@ -72,17 +72,31 @@ def test_unusual_arguments(model, given, reason):
     handed_over(reason, model, tokens(2, 9), **given, **LOGITS)
 
 
+def test_a_model_that_drops_its_cache_at_some_length():
+    model = tiny_model("phi3", original_max_position_embeddings=11)
+    handed_over("its own way", model, tokens(2, 9), **LOGITS)
+    agree(model, tokens(2, 12), **LOGITS)
+
+
 @pytest.mark.parametrize(
-    ("family", "changes", "reason"),
+    ("family", "changes"),
     [
-        ("gemma3_text", {"use_bidirectional_attention": True}, "later tokens"),
-        ("llama", {"sliding_window": 4}, "its mask has none"),
-        ("llama", {"sliding_window": 12}, "outgrow"),
-        ("phi3", {"original_max_position_embeddings": 11}, "its own way"),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("llama", {"sliding_window": 4}),
+        ("gpt_neo", {}),
     ],
+    ids=["bidirectional", "window_of_the_cache", "query_is_last"],
 )
-def test_unusual_models(family, changes, reason):
-    handed_over(reason, tiny_model(family, **changes), tokens(2, 9), **LOGITS)
+def test_models_whose_prompts_transformers_reads(family, changes):
+    model = tiny_model(family, None, **changes)
+    agree(model, **padded(), **LOGITS)
+    assert not engine_of(model).interface.reads_prompts
+    if family != "gpt_neo":
+        handed_over("turns the cache off", model, tokens(2, 9), use_cache=False)
+
+
+def test_no_cache_is_asked_for(model):
+    agree(model, **padded(), **LOGITS, use_cache=False)
 
 
 def test_a_scale_of_the_whole_batch(model):
@@ -156,20 +170,15 @@ def test_an_overridden_loop(model):
     handed_over("its own way", model, tokens(1, 5))
 
 
-def test_an_encoder_runs_once_on_its_features():
-    sizes = {"d_model": 16, "num_mel_bins": 8, "max_source_positions": 10, "vocab_size": 64}
-    for side in ("encoder", "decoder"):
-        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 16}
-    ids = dict.fromkeys(
-        ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1
-    )
-    config = transformers.WhisperConfig(**sizes, **ids, begin_suppress_tokens=None)
-    model, runs = transformers.WhisperForConditionalGeneration(config).eval(), []
-    model.model.encoder.register_forward_hook(lambda *_: runs.append(1))
-    features = torch.randn(1, 8, 20)
-    with pytest.warns(FallbackWarning):
-        ours = ntcompile.generate(model, features, max_new_tokens=3)
-    assert len(runs) == 1 and torch.equal(ours, model.generate(features, max_new_tokens=3))
+def test_a_generate_of_its_own(model):
+    class Shouting(type(model)):
+        def generate(self, ids, **kwargs):
+            return ids if ids.shape[1] == 1 else super().generate(ids + 1, **kwargs) * 2
+
+    model.__class__ = Shouting
+    agree(model, tokens(1, 5).clamp(max=99))
+    handed_over("beam search", model, tokens(1, 5).clamp(max=99), num_beams=2)
+    handed_over("of its own", model, tokens(1, 1))
 
 
 @pytest.mark.parametrize("bind", [types.MethodType, functools.partial])

@@ -23,10 +23,16 @@ from transformers.generation import GenerationMode
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import require_support
+from ntcompile.generation.adapters import caches
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
-_CACHES = (compat.CACHE, "past_key_values")
-_MODEL_INPUTS = {"input_ids", "attention_mask", "position_ids", "logits_to_keep", *_CACHES}
+_MODEL_INPUTS = {
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "logits_to_keep",
+    *compat.CACHE_NAMES,
+}
 _KNOWN = {*_SIGNATURE.parameters, *_MODEL_INPUTS, "tokenizer"}
 
 
@@ -40,16 +46,16 @@ class Call:
     criteria: Any
     model_inputs: dict[str, Any]
     streamer: Any = None
+    # An empty one if the call turns it off.
+    cache: Any = None
     # Whether the caller passed the cache.
     owns_cache: bool = False
 
     @property
     def wants_cache(self) -> bool:
-        return self.owns_cache or bool(self.config.return_dict_in_generate)
-
-    @property
-    def cache(self) -> Any:
-        return self.model_inputs.get(compat.CACHE)
+        return self.owns_cache or bool(
+            self.config.return_dict_in_generate and self.config.use_cache
+        )
 
     @property
     def max_length(self) -> int:
@@ -96,6 +102,8 @@ def _require_known_arguments(model: Any, kwargs: dict[str, Any]) -> None:
     for name in ("assistant_model", "custom_generate", "synced_gpus"):
         require_support(kwargs.get(name) in (None, False), f"it has `{name}`")
     require_support(not setting(model, kwargs, "token_healing"), "it asks for token healing")
+    # Before any encoder has run.
+    require_support((setting(model, kwargs, "num_beams") or 1) == 1, "it asks for beam search")
     kind = setting(model, kwargs, "cache_implementation")
     require_support(kind in (None, "dynamic", "static", "hybrid"), f"it asks for a {kind} cache")
 
@@ -137,14 +145,18 @@ def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
     call: Call = GenerationMixin.generate(model, **kwargs | {"custom_generate": _capture})
     compat.loosen_leftovers(model)
     config, call.streamer = call.config, streamer
-    call.owns_cache = any(kwargs.get(name) is not None for name in _CACHES)
+    call.owns_cache = any(kwargs.get(name) is not None for name in compat.CACHE_NAMES)
+
+    call.cache = call.model_inputs.get(compat.cache_keyword(model))
+    if call.cache is None:
+        call.cache = caches.new_cache(model)
 
     mode = config.get_generation_mode()
     is_plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
     require_support(is_plain, f"it asks for {mode.value.replace('_', ' ')}")
     for name in ("disable_compile", "output_attentions", "output_hidden_states", "is_assistant"):
         require_support(not getattr(config, name), f"it sets `{name}`")
-    require_support(config.use_cache, "it turns the cache off")
+    require_support(config.use_cache or not call.owns_cache, "it turns its own cache off")
     has_limit = any(type(criterion) is MaxLengthCriteria for criterion in call.criteria)
     require_support(has_limit, "it has no maximum length")
     kept = call.model_inputs.get("logits_to_keep")

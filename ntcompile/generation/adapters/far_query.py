@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import StaticLayer
 
 from ntcompile._compat.modules import WatchedTensor
 from ntcompile.generation.adapters.interface import CausalLM
+from ntcompile.generation.adapters.layers import PagedLayer
 from ntcompile.generation.cache.spec import Heads
 
 # A longer window is not tried. It becomes the longest text that the model is served for.
 _LONGEST_WINDOW = 1 << 15
-_LEAST_LENGTH = 256
+_SOURCE_LENGTH = 4
 
 
 def errors_of(found: Tensor, expected: Tensor) -> Tensor:
@@ -29,19 +29,13 @@ def is_same(found: Tensor, expected: Tensor) -> bool:
     return bool(errors_of(found, expected).median() <= max(torch.finfo(expected.dtype).eps, 1e-5))
 
 
-class _FilledLayer(StaticLayer):
-    def __init__(self, states: list[Tensor], is_sliding: bool, length: Tensor) -> None:
-        self.states, self.is_sliding, self.cumulative_length = states, is_sliding, length
-        self.max_cache_len, self.is_initialized = states[0].shape[2], True
-
-    def update(self, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        return tuple(self.states)
-
-
 class FarQuery:
-    """All keys are padding but the first, the last, and the two at the edge of each window."""
+    """All keys are padding but the first, the last, and the two at the edge of each window.
 
-    def __init__(self, model: Any, interface: CausalLM, device: torch.device) -> None:
+    The key at each distance from the query is in the slot of that number, plus one.
+    """
+
+    def __init__(self, model: Any, interface: CausalLM, device: torch.device, least: int) -> None:
         config = model.config.get_text_config(decoder=True)
         declared = (getattr(config, n, None) for n in ("sliding_window", "attention_chunk_size"))
         windows = {w for w in (*interface.cache.windows, *declared) if isinstance(w, int) and w > 0}
@@ -49,51 +43,70 @@ class FarQuery:
         windows = {window for window in windows if window < limit}
         self.model, self.device = model, device
         self.interface = dataclasses.replace(interface, max_length=limit)
-        self.length = min(max([_LEAST_LENGTH, *(window + 8 for window in windows)]), limit)
+        self.length = min(max([least, *(window + 8 for window in windows)]), limit)
         self.distances = torch.arange(self.length, device=device).flip(0)
         edges = [0, self.length - 1, *windows, *(window - 1 for window in windows)]
         self.is_present = torch.isin(self.distances, torch.tensor(edges, device=device))
         self.random = torch.Generator(device).manual_seed(0)
-        # The layers of a group share their keys and values.
-        self.states = {
-            kv: [self._draw(kv.key), self._draw(kv.value)] for kv in interface.cache.layers
-        }
+        # Layers of one kind share their keys and values.
+        kinds = dict.fromkeys(interface.cache.layers + interface.cache.cross)
+        self.pools = {kv: list(map(self._draw, kv.parts)) for kv in kinds}
 
     def _draw(self, heads: Heads) -> Tensor:
-        sizes = 1, heads.heads, self.length, heads.size
+        sizes = self.length + 1, heads.heads, heads.size
         return torch.randn(sizes, generator=self.random, device=self.device, dtype=heads.dtype) / 4
 
     def _in_window(self, window: int | None) -> Tensor:
         return self.distances < (window or self.length)
 
-    def _logits(self, states: dict[Any, list[Tensor]], mask: Any, length: Any = None) -> Tensor:
+    def _logits(
+        self, mask: Any, length: Any = None, reads: Any = None, pools: Any = None
+    ) -> Tensor:
         length = self.distances[0].clone() if length is None else length
-        layers = self.interface.cache.layers
-        filled = [_FilledLayer(states[kv], bool(kv.window), length) for kv in layers]
-        zeros = [
-            torch.zeros(1, *shape, dtype=dtype, device=self.device)
-            for shape, dtype in self.interface.cache.states
-        ]
-        cache = self.interface.cache_of(filled, zeros, length)
+        reads = (self.distances + 1 if reads is None else reads)[None]
+        spec, pools = self.interface.cache, pools or self.pools
         token = torch.ones(1, 1, dtype=torch.int64, device=self.device)
-        return self.interface.logits(self.model, token, token, mask, cache)
+        layers = [PagedLayer(pools[kv], token - 1, reads, length) for kv in spec.layers]
+        for layer, kv in zip(layers, spec.layers):
+            layer.is_sliding = bool(kv.window)
+        source = self.distances[None, :_SOURCE_LENGTH] + 1
+        cross = [PagedLayer(self.pools[kv], None, source, _SOURCE_LENGTH) for kv in spec.cross]
+        zeros = [torch.zeros(1, *s, dtype=dtype, device=self.device) for s, dtype in spec.states]
+        cache = self.interface.cache_of(layers, zeros, length)
+        return self.interface.logits(self.model, token, token, mask, cache, cross)
 
-    def takes_our_masks(self) -> bool:
-        """Whether its own masks are the same as ours, and it has no other use for the length."""
+    def _our_masks(self, is_present: Tensor, shift: int = 0) -> Any:
+        visible = (is_present & self._in_window(w) for w in self.interface.cache.windows)
+        return self.interface.masks([mask.roll(shift)[None, None] for mask in visible])
+
+    def takes_our_masks(self, drops_keys: bool) -> bool:
+        """Whether its own masks are the same as ours, and it has no other use for the length.
+
+        With `drops_keys`, it may rely on transformers' cache to apply its one window.
+        """
         length = self.distances[0].clone().as_subclass(WatchedTensor)
-        visible = (self.is_present & self._in_window(w) for w in self.interface.cache.windows)
-        ours = self._logits(
-            self.states, self.interface.masks([v[None, None] for v in visible]), length
-        )
-        theirs = self._logits(self.states, self.is_present[None].long())
+        ours = self._logits(self._our_masks(self.is_present), length)
+        windows = self.interface.cache.windows
+        kept = self._in_window(windows[0] if drops_keys and len(windows) == 1 else None)
+        theirs = self._logits((self.is_present & kept)[None].long())
         return not length.is_read and is_same(ours, theirs)
 
     def applies_its_windows(self) -> bool:
         """If not, only transformers' cache does, by dropping keys between two steps."""
+        slots = torch.arange(self.length + 1, device=self.device)[:, None, None]
         changed = {
-            kv: [tensor.where(self._in_window(kv.window)[:, None], -tensor) for tensor in pair]
-            for kv, pair in self.states.items()
+            kv: [pool.where(slots <= (kv.window or self.length), -pool) for pool in pools]
+            for kv, pools in self.pools.items()
         }
-        return is_same(
-            *(self._logits(s, self.is_present[None].long()) for s in (changed, self.states))
-        )
+        mask = self.is_present[None].long()
+        return is_same(self._logits(mask, pools=changed), self._logits(mask))
+
+    def error_among_other_keys(self) -> float:
+        """A model that knows only a dynamic cache may take the last key for the query's own."""
+        half = self.length // 2
+        length, reads = self.distances[half].clone(), self.distances + 1
+        is_present = self.is_present & (self.distances < length) | (self.distances == length)
+        theirs = self._logits(is_present[None, half:].long(), length, reads[half:])
+        shift = -(half // 2)
+        ours = self._logits(self._our_masks(is_present, shift), length, reads.roll(shift))
+        return float(errors_of(ours, theirs))

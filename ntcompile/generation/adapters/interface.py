@@ -9,28 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
-from transformers.cache_utils import StaticLayer
+from transformers import Cache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
 
 from ntcompile._compat.dynamo import check
 from ntcompile._compat.recurrent import Slots, StateLayer
-from ntcompile.generation.batch import Access, Batch
+from ntcompile.generation.adapters import rope
+from ntcompile.generation.adapters.layers import HybridLayer, PagedLayer
+from ntcompile.generation.batch import Batch
 from ntcompile.generation.cache.spec import EMPTY_SLOT, CacheSpec
-
-
-class _PagedLayer(StaticLayer):
-    """This is plain PyTorch. The backend fuses it into the attention that follows."""
-
-    def __init__(self, pools: list[Tensor], access: Access, length: Tensor) -> None:
-        self.pools, self.access, self.cumulative_length = pools, access, length
-        self.batch_size, self.max_cache_len = access.reads.shape
-        self.dtype, self.device, self.is_initialized = pools[0].dtype, pools[0].device, True
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        for pool, new in zip(self.pools, (keys, values)):
-            # Under autocast the two may differ in type, and a dynamic cache then widens the values.
-            pool[self.access.writes] = new.transpose(1, 2).to(pool.dtype)
-        return tuple(pool[self.access.reads].transpose(1, 2).contiguous() for pool in self.pools)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +37,24 @@ class CausalLM:
     vocabulary: int
     logits_dtype: torch.dtype
     is_packed: bool = False
+    # Whether it may be shown keys that do not exist yet, as a static cache would show it.
+    pads_keys: bool = True
+    # If not, only a step of one token is right on our cache, so transformers reads each prompt.
+    reads_prompts: bool = True
+    masks_sources: bool = False
+    # Whether it gives the same logits with no cache.
+    is_cache_optional: bool = False
     max_length: int = sys.maxsize
     # That of an additive mask, or bool.
     mask_dtype: torch.dtype = torch.bool
     # Where the groups of layers are several, the model takes a mask for each type of layer.
     layer_types: tuple[tuple[str, int], ...] = ()
-    # The layers of the model's cache that hold no keys, by their places. They share out the states.
+    # The layers of the model's cache that have states or no keys, by their places.
     state_layers: tuple[tuple[int, Slots], ...] = ()
+    rope_tables: tuple[rope.Table, ...] = ()
+
+    def new_overlay(self) -> rope.Frequencies:
+        return rope.Frequencies(self.rope_tables)
 
     def share_out(self, states: Sequence[Any]) -> list[tuple[int, Slots, Sequence[Any]]]:
         shares, start = [], 0
@@ -68,11 +66,14 @@ class CausalLM:
     def states_in(self, cache: Any) -> list[Tensor]:
         return [s for place, slots in self.state_layers for s in slots.read(cache.layers[place])]
 
-    def cache_of(self, attention: Sequence[Any], states: Sequence[Tensor], length: Tensor) -> Cache:
+    def cache_of(self, paged: Sequence[PagedLayer], states: Sequence[Tensor], length: Any) -> Cache:
         """The model's cache, given its attention layers."""
-        layers = list(attention)
+        layers: list[Any] = list(paged)
         for place, slots, own in self.share_out(states):
-            layers.insert(place, StateLayer(slots, own, length))
+            if slots.has_keys:
+                layers[place] = HybridLayer(layers[place], slots, own)
+            else:
+                layers.insert(place, StateLayer(slots, own, length))
         return Cache(layers=layers)
 
     def masks(self, visible: list[Tensor]) -> Any:
@@ -83,38 +84,71 @@ class CausalLM:
             masks = [torch.where(mask, zero, torch.finfo(self.mask_dtype).min) for mask in masks]
         return {name: masks[group] for name, group in self.layer_types} or masks[0]
 
+    def inputs(
+        self, tokens: Tensor, positions: Any, mask: Any, cache: Any, cross: Sequence[PagedLayer]
+    ) -> dict[str, Any]:
+        inputs = {"input_ids": tokens, "attention_mask": mask, self.cache_parameter: cache}
+        return inputs | ({"position_ids": positions} if self.takes_positions else {})
+
     def logits(
-        self, model: Any, tokens: Tensor, positions: Tensor, mask: Any, cache: Any, **more: Any
-    ) -> Tensor:
-        inputs = {"input_ids": tokens, "attention_mask": mask, self.cache_parameter: cache, **more}
-        if self.takes_positions:
-            inputs["position_ids"] = positions
-        return model(**inputs, use_cache=True, return_dict=True).logits
+        self, model: Any, tokens: Tensor, positions: Any, mask: Any, cache: Any,
+        cross: Sequence[PagedLayer] = (), **more: Any,
+    ) -> Tensor:  # fmt: skip
+        inputs = self.inputs(tokens, positions, mask, cache, cross)
+        return model(**inputs, **more, use_cache=True, return_dict=True).logits
+
+    def _mask(self, batch: Batch) -> Any:
+        # A recurrent layer finds a prompt's hidden tokens only in a mask of two dimensions.
+        if batch.hides_tokens or not self.is_packed:
+            is_visible = batch.groups[0].reads != EMPTY_SLOT
+            return is_visible if self.pads_keys else is_visible.long()
+        return self.masks([access.mask for access in batch.groups]) if self.cache.layers else None
 
     def forward(
         self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch
     ) -> Tensor:
-        groups, layers = self.cache.groups, []
-        for pair, group in zip(pools, groups):
-            for pool in pair:
+        groups, layers, cross = self.cache.groups, [], []
+        length = batch.length if self.pads_keys else batch.groups[0].reads.shape[1] - 1
+        for parts, group in zip(pools, groups):
+            for pool in parts:
                 check(pool.shape[0] == pools[groups.index(group)][0].shape[0])
-            layers.append(_PagedLayer(pair, batch.groups[group], batch.length))
-        # A recurrent layer finds a prompt's hidden tokens only in a mask of two dimensions.
-        if self.is_packed and not (states and batch.outputs is not None):
-            mask = self.masks([access.mask for access in batch.groups])
-        else:
-            mask = batch.groups[0].reads != EMPTY_SLOT
+            if group < len(batch.groups):
+                writes, reads, _ = batch.groups[group]
+                layers.append(PagedLayer(parts, writes, reads, length))
+            else:
+                cross.append(PagedLayer(parts, None, batch.source, batch.source.shape[1]))
         for pool in states:
             check(pool.shape[0] == states[0].shape[0])
-        earlier = [pool[batch.rows] for pool in states if batch.has_past]
-        cache = self.cache_of(layers, earlier, batch.length)
-        inputs = model, batch.tokens, batch.positions, mask, cache
+        cache = self.cache_of(layers, [pool[batch.read_rows] for pool in states], length)
+        inputs = model, batch.tokens, batch.positions, self._mask(batch), cache, cross
         if batch.outputs is None:
-            logits = self.logits(*inputs)[:, 0]
+            logits = self.logits(*inputs).flatten(0, 1)
         elif self.takes_logits_to_keep:
             logits = self.logits(*inputs, logits_to_keep=batch.outputs)[0]
         else:
             logits = self.logits(*inputs)[0, batch.outputs]
         for pool, state in zip(states, self.states_in(cache)):
-            pool[batch.rows] = state
+            pool[batch.written_rows] = state
         return logits
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderDecoder(CausalLM):
+    """Its decoder. The encoder's output is the source, of which only keys and values are kept."""
+
+    source_width: int
+    ignores_source_mask: bool = False
+
+    def inputs(
+        self, tokens: Tensor, positions: Any, mask: Any, cache: Any, cross: Sequence[PagedLayer]
+    ) -> dict[str, Any]:
+        reads = cross[0].reads
+        # With its keys and values cached, only its shape is read.
+        source = cross[0].pools[0].new_zeros(()).expand(*reads.shape, self.source_width)
+        return ({"decoder_position_ids": positions} if self.takes_positions else {}) | {
+            "decoder_input_ids": tokens,
+            "decoder_attention_mask": mask,
+            "encoder_outputs": BaseModelOutput(last_hidden_state=source),
+            "attention_mask": reads != EMPTY_SLOT if self.masks_sources else None,
+            self.cache_parameter: EncoderDecoderCache(cache, Cache(layers=list(cross))),
+        }

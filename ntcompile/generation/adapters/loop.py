@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import MaxLengthCriteria, PrefixConstrainedLogitsProcessor
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ntcompile._compat import transformers as compat
 from ntcompile._compat.torch import tree_map
-from ntcompile.generation.adapters import caches, media
+from ntcompile.generation.adapters import caches, media, reading
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.prompts import require_known_tokens
@@ -61,7 +61,10 @@ class Loop:
         # Steps that ran ahead of a change could not be taken out of a state.
         needs_logits = bool(self.kept) or (self._may_change_model and engine.has_states)
         self.media = media.inputs_of(served, call)
-        self.requests = requests_of(served, call, self.prompt, needs_logits, bool(self.media))
+        # Whether transformers reads the prompt, and the cache that it then fills.
+        self.is_read = bool(self.media) or not served.interface.reads_prompts
+        self._read: Any = None
+        self.requests = requests_of(served, call, self.prompt, needs_logits, self.is_read)
         self.host_chooses = self.requests[0].keeps_logits
         self.is_watched = self.host_chooses or bool(self.criteria) or call.streamer is not None
         self.limit = call.max_length - self.prompt.shape[1]
@@ -83,14 +86,10 @@ class Loop:
         least = request.sampling.min_length if self.ends else request.prompt_length + self.limit
         return request, max(request.prompt_length, 0 if self.is_watched else least - 1)
 
-    def read_media(self) -> None:
+    def read_prompt(self) -> None:
         """Nothing is drawn or shown yet, so the call can still be handed over."""
-        if self.media:
-            logits, cache = media.read_prompt(self.served, self.call, self.media)
-            for row, request in enumerate(self.requests):
-                padding = self.prompt.shape[1] - request.prompt_length
-                caches.give_past(request, cache, self.served.interface, row, padding)
-                request.logits = logits[row]
+        if self.is_read:
+            self._read = reading.read_prompt(self.served, self.call, self.requests, self.media)
 
     @torch.no_grad()
     def start(self) -> None:
@@ -99,10 +98,10 @@ class Loop:
             self._watch = Watch(self.served.model)
         if self.call.streamer is not None:
             self.call.streamer.put(self.call.prompt.cpu())
-            if self._notice_change() and self.media:
+            if self._notice_change() and self.is_read:
                 self.served.state = Watch(self.served.model)
-                self.read_media()
-        if self.media:  # If the host chooses, it does so later, as it does after every step.
+                self.read_prompt()
+        if self.is_read:  # If the host chooses, it does so later, as it does after every step.
             first = [0] * len(self.requests) if self.host_chooses else self._choose()
             for request, token in zip(self.requests, first):
                 request.append(token)
@@ -216,7 +215,7 @@ class Loop:
 
     def _extend_cache(self) -> None:
         """Leave it as transformers would: with all but the last token, the rows' padding too."""
-        engine, known = self.engine, int(self.call.cache.get_seq_length())
+        engine, known = self.engine, caches.length_of(self.call.cache)
         spans = []
         for request, new in zip(self.requests, zip(*self.columns)):
             require_known_tokens(np.array(new[:-1]), self.served.num_embeddings, "the padding")
@@ -226,7 +225,8 @@ class Loop:
             )
             length = request.prompt_length + len(new)
             self._post(engine.revise, request, request.prompt_length + alike, new[alike:], length)
-            spans.append((request, 0 if self.media else request.past_length, length - 1))
+            padding = self.prompt.shape[1] - request.prompt_length
+            spans.append((request, max(known - padding, 0), length - 1))
         rows: dict[Any, Any] = {}
         while spans:
             found = engine.call(lambda spans=spans: [engine.read_cache(*span) for span in spans])  # type: ignore[misc]
@@ -240,6 +240,7 @@ class Loop:
         cached = [tree_map(self._own, rows.pop(request)) for request in self.requests]
         count = self.prompt.shape[1] + len(self.columns) - 1 - known
         caches.extend(self.call.cache, self.served.interface, cached, count)
+        caches.copy_source(self.call.cache, self._read)
 
     def result(self) -> Any:
         call = self.call
@@ -253,7 +254,8 @@ class Loop:
         if call.streamer is not None:
             call.streamer.end()
         if call.config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(
-                sequences=tokens, **self.kept, **{compat.CACHE: call.cache}
-            )
+            has_encoder = self.served.interface.cache.cross
+            output = GenerateEncoderDecoderOutput if has_encoder else GenerateDecoderOnlyOutput
+            cache = call.cache if call.wants_cache else None
+            return output(sequences=tokens, **self.kept, **{compat.CACHE: cache})
         return tokens

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import require_support
@@ -18,10 +17,9 @@ from ntcompile.generation.adapters import caches
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.far_query import is_same
 from ntcompile.generation.adapters.models import Served
-from ntcompile.generation.adapters.state import ModelState
 
 _PLAIN = {"input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache"}
-_PLAIN |= {compat.CACHE, "past_key_values"}
+_PLAIN |= {"decoder_attention_mask", "encoder_outputs", *compat.CACHE_NAMES}
 
 
 def _is_integers(value: Any) -> bool:
@@ -57,9 +55,11 @@ def inputs_of(served: Served, call: Call) -> list[str]:
     ]
     if names:
         reason = f"it passes the model {', '.join(names)}"
-        require_support(not call.cache.get_seq_length(), f"{reason}, and a cache that is in use")
+        require_support(not served.interface.cache.cross, f"{reason}, beside its encoder's output")
+        require_support(not caches.length_of(call.cache), f"{reason}, and a cache that is in use")
+        require_support(call.config.use_cache, f"{reason}, with no cache")
         require_support(not call.config.prefill_chunk_size, f"{reason}, in chunks")
-        later = _others(_second_step(served, call, DynamicCache(config=served.model.config)))
+        later = _others(_second_step(served, call, caches.new_cache(served.model)))
         # Such as an image's grid. A faint effect of features might pass for rounding.
         are_labels = all(value is False or _is_integers(value) for value in later.values())
         require_support(are_labels, f"{reason}, at every step")
@@ -69,10 +69,11 @@ def inputs_of(served: Served, call: Call) -> list[str]:
 def _second_step(served: Served, call: Call, cache: Any) -> dict[str, Any]:
     """The model's inputs, if the first new token were the prompt's first."""
     ids = torch.cat([call.prompt, call.prompt[:, :1]], 1)
-    return compat.next_inputs(served.model, ids, call.model_inputs | {compat.CACHE: cache})
+    inputs = call.model_inputs | {compat.cache_keyword(served.model): cache}
+    return compat.next_inputs(served.model, ids, inputs)
 
 
-def _goes_on_as_text(served: Served, call: Call, cache: Any) -> bool:
+def _second_steps_agree(served: Served, call: Call, cache: Any) -> bool:
     inputs = _second_step(served, call, copy.deepcopy(cache))
     theirs = served.model(**inputs, return_dict=True).logits
     positions = inputs.get("position_ids")
@@ -82,20 +83,9 @@ def _goes_on_as_text(served: Served, call: Call, cache: Any) -> bool:
     return is_same(served.interface.logits(served.model, *plain)[:, -1], theirs[:, -1])
 
 
-@torch.no_grad()
-def read_prompt(served: Served, call: Call, names: list[str]) -> tuple[Tensor, Any]:
-    """The logits of the first new token, and a cache that holds the prompt."""
-    model, cache = served.model, DynamicCache(config=served.model.config)
-    inputs = call.model_inputs | {compat.CACHE: cache}
-    logits = compat.prefill(model, call.prompt, call.config, inputs).logits[:, -1]
-    reason = f"it passes the model {', '.join(names)}, which"
-    before, after = (list(map(id, state.tensors)) for state in (served.state, ModelState(model)))
-    require_support(before == after, f"{reason} the model keeps for itself")
-    is_usual = caches.holds_only(cache, served.interface, call.prompt.shape[1])
-    require_support(is_usual, f"{reason} the model caches in its own way")
-    positions = inputs.get("position_ids")
+def goes_on_as_text(served: Served, call: Call, names: list[str], cache: Any) -> bool:
+    """`cache` holds the prompt."""
+    positions = call.model_inputs.get("position_ids")
     last = () if positions is None else positions[..., 0, -1].flatten().tolist()
     key = "goes on as text", *names, len(set(last))
-    is_plain = served.holds(key, lambda: _goes_on_as_text(served, call, cache))
-    require_support(is_plain, f"{reason} changes its later steps")
-    return logits.to(torch.float32, copy=True), cache
+    return served.holds(key, lambda: _second_steps_agree(served, call, cache))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -11,16 +10,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationMixin
 
-import ntcompile
 from ntcompile._compat import dynamo, inductor
 from ntcompile._compat import transformers as compat
 from ntcompile._compat.artifacts import hardware
 from ntcompile._compat.guards import NotPortable
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation.adapters.interface import CausalLM
-from ntcompile.generation.adapters.probe import holds, probe, step_inputs
+from ntcompile.generation.adapters.probe import holds, probe
 from ntcompile.generation.adapters.state import ModelState, PortableState
 from ntcompile.generation.compiled import Backend
 from ntcompile.generation.engine import Engine
@@ -31,42 +28,13 @@ from ntcompile.runtime import cache
 _MAX_STATES = 32
 
 
-def unwrapped(method: Any) -> Any:
-    """The transformers model whose stock `generate` the bound `method` comes down to."""
-    function = getattr(method, "__func__", None)
-    model: Any = getattr(method, "__self__", None)
-    if function is ntcompile.generate:  # It was set on a model that PEFT then wrapped.
-        function = type(model).generate
-    if function is GenerationMixin.generate:
-        return model
-    peft: Any = sys.modules.get("peft")
-    wrappers = (peft.PeftModel, peft.PeftModelForCausalLM, peft.PeftMixedModel) if peft else ()
-    is_peft = any(function is wrapper.generate for wrapper in wrappers)
-    require_support(is_peft, "the model has a `generate` of its own")
-    for config in model.peft_config.values():
-        needs_wrapper = config.is_prompt_learning or getattr(
-            config, "alora_invocation_tokens", None
-        )
-        needs_wrapper = needs_wrapper or config.peft_type in ("POLY", "XLORA")
-        require_support(not needs_wrapper, "its PEFT adapter changes the prompt, or depends on it")
-    base = unwrapped(model.base_model.generate)
-    if function is peft.PeftModelForCausalLM.generate:  # As that does.
-        base.generation_config = model.generation_config
-    return base
-
-
 def _require_plain_model(model: Any) -> None:
     require_support(
         not dynamo.skips_every_frame(), "Dynamo is disabled, or a dispatch mode is active"
     )
-    require_support(not model.config.is_encoder_decoder, "the model has an encoder")
-    require_support(
-        compat.supports_a_static_cache(model), "the model does not support a static cache"
-    )
     require_support(
         not compat.has_its_own_steps(model), "the model prepares each step in its own way"
     )
-    require_support(not compat.scales_rope_by_length(model), "its RoPE depends on the length")
     attention = compat.attention_of(model)
     require_support(attention in ("sdpa", "eager"), f"the model's attention is {attention}")
     is_checkpointed = model.training and compat.is_checkpointed(model)
@@ -181,11 +149,3 @@ class Served:
         if key not in self._finding.facts:
             self._finding.facts[key] = holds(test)
         return self._finding.facts[key]
-
-    def require_usual_steps(self, length: int) -> None:
-        """Some models prepare their steps differently once a text is `length` tokens long."""
-        if compat.prepares_its_own_inputs(self.model):
-            ones = torch.ones((), dtype=torch.int64, device=self.device).expand(
-                1, max(length - 1, 2)
-            )
-            step_inputs(self.model, ones, ones, ones, 1, DynamicCache(config=self.model.config))

@@ -24,10 +24,24 @@ _KNOWN = (
 _EXTREME = 1e30
 
 
+def without_first_token_bans(processors: list[Any], width: int) -> list[Any]:
+    """Those that still act once a token has followed a prompt of `width`."""
+    kind = transformers.SuppressTokensAtBeginLogitsProcessor
+    return [p for p in processors if type(p) is not kind or p.begin_index > width]
+
+
 def read_sampling(processors: list[Any], samples: bool) -> Sampling | None:
     """None if the processors ask for more, or for another order. The host then runs them."""
-    remaining, settings = iter(_KNOWN), {"temperature": 1.0}
+    remaining = iter(_KNOWN)
+    settings: dict[str, Any] = {"temperature": 1.0}
     for processor in processors:
+        # A ban may come anywhere before the tokens are cut.
+        if type(processor) is transformers.SuppressTokensLogitsProcessor and not (
+            settings.keys() & {"top_k", "top_p", "min_p"}
+        ):
+            tokens = processor.suppress_tokens.flatten().tolist()
+            settings["suppressed"] = (*settings.get("suppressed", ()), *tokens)
+            continue
         if type(processor) not in remaining:
             return None
         fields = vars(processor)
@@ -39,7 +53,7 @@ def read_sampling(processors: list[Any], samples: bool) -> Sampling | None:
         settings |= {name: fields[name] for name in names}
         if (ends := fields.get("eos_token_id")) is not None:
             banned = tuple(ends.flatten().tolist())
-            if ends.is_floating_point() or settings.setdefault("banned", banned) != banned:  # type: ignore[arg-type, comparison-overlap]
+            if ends.is_floating_point() or settings.setdefault("banned", banned) != banned:
                 return None
             least = fields.get("min_length", fields.get("min_new_tokens"))
             least += fields.get("prompt_length_to_skip", 0)
@@ -48,4 +62,4 @@ def read_sampling(processors: list[Any], samples: bool) -> Sampling | None:
         return None
     if not samples and settings.keys() & {"top_p"}:  # Among tied scores it may cut the first.
         return None
-    return Sampling(**settings | ({} if samples else {"temperature": 0.0}))  # type: ignore[arg-type]
+    return Sampling(**settings | ({} if samples else {"temperature": 0.0}))

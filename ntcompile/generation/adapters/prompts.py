@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ntcompile.generation.adapters.interface import CausalLM
-from ntcompile.generation.request import Request
+from ntcompile.generation.request import Request, Stretch
 
 
 def request_for(
@@ -24,6 +24,15 @@ def request_for(
     if positions is not None and not np.array_equal(positions[padding:], np.arange(length)):
         request.positions = positions[padding:].astype(np.int64)
     return request
+
+
+def stretch_for(interface: CausalLM, length: int, new_tokens: int) -> Stretch | None:
+    """For the texts of a call whose positions reach `length` in the prompt, if RoPE may change."""
+    limits = {table.limit for table in interface.rope_tables}
+    if not limits or length + new_tokens - 1 <= min(limits):
+        return None
+    is_gradual = len(limits) > 1 or any(table.kind == "dynamic" for table in interface.rope_tables)
+    return Stretch(min(limits), length, is_gradual)
 
 
 def require_known_tokens(tokens: np.ndarray, count: int, what: str) -> None:

@@ -13,8 +13,9 @@ from ntcompile.errors import require_support
 from ntcompile.generation.adapters import caches
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.models import Served
-from ntcompile.generation.adapters.processors import read_sampling
-from ntcompile.generation.adapters.prompts import request_for, require_known_tokens
+from ntcompile.generation.adapters.processors import read_sampling, without_first_token_bans
+from ntcompile.generation.adapters.prompts import request_for, require_known_tokens, stretch_for
+from ntcompile.generation.adapters.steps import require_usual_steps
 from ntcompile.generation.request import Request
 
 
@@ -41,7 +42,8 @@ def _mask_and_positions(served: Served, call: Call, is_read: bool) -> tuple[np.n
     width, interface = call.prompt.shape[1], served.interface
     is_whole = compat.dropped_mask_length(call.config) in (None, width)
     require_support(is_whole, "its prompt leaves out the tokens that are cached")
-    mask, positions = map(call.model_inputs.get, ("attention_mask", "position_ids"))
+    names = (compat.decoder_name(served.model, n) for n in ("attention_mask", "position_ids"))
+    mask, positions = map(call.model_inputs.get, names)
     if getattr(positions, "ndim", 0) == 3:
         require_support(compat.has_position_axes(served.model), "its position_ids is no matrix")
         positions = _of_one_axis(positions, is_read)
@@ -53,10 +55,15 @@ def _mask_and_positions(served: Served, call: Call, is_read: bool) -> tuple[np.n
         ((mask == 0) | (mask == 1)).all(), "its attention_mask is not of zeros and ones"
     )
     require_support(mask.any(1).all(), "a row of its prompt is all padding")
-    has_window = any(map(caches.window_of, call.cache.layers)) or any(interface.cache.windows)
+    counts_its_mask = interface.takes_positions and interface.cache.cross
+    if counts_its_mask:
+        positions = (mask.cumsum(1) - 1) * mask
+    has_window = any(map(caches.window_of, caches.attention_layers(call.cache)))
+    has_window = has_window or any(interface.cache.windows)
     has_states = bool(interface.cache.states)
     require_support(
-        mask[:, -1].all() or not (has_window or has_states), "it is padded on the right"
+        mask[:, -1].all() or not (has_window or has_states or counts_its_mask),
+        "it is padded on the right",
     )
     # A recurrent layer ignores the mask in a step of one token.
     is_cut = has_states and call.config.prefill_chunk_size
@@ -71,7 +78,9 @@ def _mask_and_positions(served: Served, call: Call, is_read: bool) -> tuple[np.n
         # The model never reads the last new token.
         longest = max(longest, positions.max() + 1, positions[:, -1].max() + new)
     require_support(longest <= interface.max_length, "it may outgrow the model's positions")
-    served.require_usual_steps(call.max_length)
+    require_usual_steps(
+        served.model, caches.length_of(call.cache) if call.owns_cache else width, call.max_length
+    )
     return mask, positions
 
 
@@ -91,11 +100,24 @@ def requests_of(
     (rows, width), interface = prompt.shape, served.interface
     if call.owns_cache:
         caches.require_fitting_cache(call.cache, served.model, interface, rows, call.max_length - 1)
-    cached = int(call.cache.get_seq_length())
+    cached = caches.length_of(call.cache)
     require_support(cached < width, "its whole prompt is cached")
     mask, positions = _mask_and_positions(served, call, is_read)
 
-    sampling = None if needs_logits else read_sampling(call.processors, call.config.do_sample)
+    length = width if positions is None else int(positions.max()) + 1
+    if stretch := stretch_for(interface, length, call.max_length - width):
+        ends_there = positions is None or positions[:, -1].max() == positions.max()
+        is_plain = ends_there and not call.config.prefill_chunk_size
+        require_support(
+            is_plain, "its RoPE depends on the length, which its steps do not raise by one"
+        )
+    # Without a cache, transformers reads the whole text again for each token.
+    is_alike = call.config.use_cache or (interface.is_cache_optional and not stretch)
+    require_support(is_alike, "it turns the cache off, which changes this model's results")
+
+    # The host chooses the first token after a prompt that transformers has read.
+    processors = without_first_token_bans(call.processors, width) if is_read else call.processors
+    sampling = None if needs_logits else read_sampling(processors, call.config.do_sample)
     new_tokens, ends = 1 if sampling is None else call.max_length - width, call.ends
     requests = []
     for row in range(rows):
@@ -103,8 +125,8 @@ def requests_of(
         request = request_for(interface, prompt[row], mask[row], own_positions, new_tokens)
         padding = width - request.prompt_length
         request.max_chunk = call.config.prefill_chunk_size or request.max_chunk
-        request.keeps_logits = sampling is None
-        caches.give_past(request, call.cache, interface, row, padding)
+        request.keeps_logits, request.stretch = sampling is None, stretch
+        caches.give_past(request, call.cache, interface, row, padding, cached)
         if sampling is not None:
             request.ends = ends
             request.sampling = dataclasses.replace(

@@ -14,14 +14,23 @@ from ntcompile.generation.request import Request
 _LEAST_CAPACITY = 64
 
 
+def _slots(pages: Sequence[int]) -> np.ndarray:
+    firsts = np.array(pages, np.int32)[:, None] * PAGE_SIZE
+    return (firsts + np.arange(PAGE_SIZE, dtype=np.int32)).ravel()
+
+
 def slots_of(request: Request, group: int, start: int, stop: int) -> np.ndarray:
     """Where the keys and values of the tokens from `start` to `stop` are read."""
-    pages = np.array(request.pages[group][start // PAGE_SIZE : pages_for(stop)], np.int32)
-    slots = (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)).ravel()
+    slots = _slots(request.pages[group][start // PAGE_SIZE : pages_for(stop)])
     slots = slots[start % PAGE_SIZE :][: stop - start]
     if (hidden := request.hidden) is not None:
         slots[hidden[(hidden >= start) & (hidden < stop)] - start] = EMPTY_SLOT
     return slots
+
+
+def source_slots(request: Request) -> np.ndarray:
+    """Where the keys and values of the encoder's output are read."""
+    return _slots(request.pages[-1])[: request.source_length]
 
 
 def _prefixes(request: Request) -> list[bytes]:
@@ -31,7 +40,8 @@ def _prefixes(request: Request) -> list[bytes]:
     layout = [
         b"" if part is None else part.tobytes() for part in (request.positions, request.hidden)
     ]
-    digest = hashlib.blake2b(repr((request.salt, layout)).encode(), digest_size=16)
+    key = request.salt, layout, request.rope_length(0)
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=16)
     whole = request.prompt_length // PAGE_SIZE * PAGE_SIZE
     prefixes = []
     for page in np.array(request.tokens[:whole], np.int64).reshape(-1, PAGE_SIZE):
@@ -45,7 +55,7 @@ class Pages:
 
     def __init__(self, spec: CacheSpec, budget: Callable[[], int]) -> None:
         self.windows, self.page_bytes, self.budget = spec.windows, spec.page_bytes, budget
-        self.allocators = [Allocator() for _ in self.windows]
+        self.allocators = [Allocator() for _ in self.page_bytes]
         self._prefixes: dict[Request, list[bytes]] = {}
 
     @property
@@ -57,7 +67,7 @@ class Pages:
 
     def _first_needed(self, request: Request, group: int, cached: int) -> int:
         """The first page that a later step may read, once `cached` tokens are cached."""
-        if (window := self.windows[group]) is None:
+        if group == len(self.windows) or (window := self.windows[group]) is None:
             return 0
         if request.revisable_from is not None:
             cached = min(cached, request.revisable_from - 1)
@@ -71,7 +81,11 @@ class Pages:
         for group in range(len(self.windows)):
             in_window = whole - self._first_needed(request, group, length - chunk) + 1
             peaks.append(min(max(in_window, loaded), whole))
-        return peaks
+        return peaks + self._of_source(request)
+
+    def _of_source(self, request: Request) -> list[int]:
+        """The pages for the group of cross-attention, if there is one."""
+        return [pages_for(request.source_length)] * (len(self.allocators) - len(self.windows))
 
     def fits_alone(self, request: Request, length: int, chunk: int) -> bool:
         wanted = [count + 1 for count in self._peak(request, length, chunk)]
@@ -91,7 +105,7 @@ class Pages:
             return False
         for allocator, capacity, size in zip(self.allocators, least, self.page_bytes):
             if capacity > allocator.capacity:  # Doubling keeps the copies of the pool few.
-                spare = (self.budget() - self._bytes(least)) // len(least) // size
+                spare = (self.budget() - self._bytes(least)) // len(least) // max(size, 1)
                 allocator.grow(
                     min(max(2 * allocator.capacity, capacity, _LEAST_CAPACITY), capacity + spare)
                 )
@@ -135,10 +149,11 @@ class Pages:
             for index in range(request.dropped[group], first):
                 allocator.release(pages[index])
                 pages[index], request.dropped[group] = 0, index + 1
-        count = pages_for(length) - len(request.pages[0])
-        if not self._make_room([count] * len(self.allocators)):
+        wanted = [pages_for(length)] * len(self.windows) + self._of_source(request)
+        counts = [count - len(pages) for count, pages in zip(wanted, request.pages)]
+        if not self._make_room(counts):
             return False
-        for allocator, pages in zip(self.allocators, request.pages):
+        for allocator, pages, count in zip(self.allocators, request.pages, counts):
             pages += (allocator.take() for _ in range(count))
         return True
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ntcompile._compat.dynamo import maybe_mark_dynamic
-from ntcompile.generation.cache.pages import slots_of
+from ntcompile.generation.cache.pages import slots_of, source_slots
 from ntcompile.generation.cache.spec import EMPTY_SLOT, PAGE_SIZE, SPARE_SLOT, CacheSpec
-from ntcompile.generation.request import Request
+from ntcompile.generation.request import Cached, Request
 from ntcompile.lowerings.arranging import power_of_two
 
 # Of the memory that is left, the rest is for the steps themselves.
@@ -33,25 +31,18 @@ def writable(slots: Tensor) -> Tensor:
     return slots.where(slots != EMPTY_SLOT, SPARE_SLOT)
 
 
-class Cached(NamedTuple):
-    """Of one text: each layer's keys and values, as [heads, tokens, size], and its states."""
-
-    layers: list[list[Tensor]]
-    states: list[Tensor]
-
-
 class Pools:
-    """`layers` has each layer's keys and values, as [slots, heads, size].
+    """`layers` has the parts of each attention layer, as [slots, heads, size].
 
-    Each of `states` has a row for each row of the tables.
+    Cross-attention comes last. Each of `states` has a row for each row of the tables.
     """
 
     def __init__(self, spec: CacheSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
-        self.capacities = [0] * len(spec.windows)
+        self.capacities = [0] * len(spec.page_bytes)
         self.layers = [
-            [torch.empty(0, heads, size, dtype=dtype, device=device) for heads, size, dtype in pair]
-            for pair in ((layer.key, layer.value) for layer in spec.layers)
+            [torch.empty(0, *shape, dtype=dtype, device=device) for *shape, dtype in layer.parts]
+            for layer in spec.layers + spec.cross
         ]
         self.states = [torch.empty(0, *s, dtype=dtype, device=device) for s, dtype in spec.states]
 
@@ -77,24 +68,27 @@ class Pools:
             _grow(self.states, power_of_two(rows - 1) + 1)
         return is_short
 
-    def _slots(self, request: Request, start: int, stop: int) -> Sequence[Tensor]:
+    def _slots(self, request: Request, start: int, stop: int) -> list[Tensor]:
         """For each layer."""
-        groups = range(len(self.capacities))
-        slots = np.stack([slots_of(request, group, start, stop) for group in groups])
-        on_device = torch.from_numpy(slots).to(self.device)
+        slots = [slots_of(request, group, start, stop) for group in range(len(self.spec.windows))]
+        slots += [source_slots(request)] if self.spec.cross else []
+        on_device = [torch.from_numpy(own).to(self.device) for own in slots]
         return [on_device[group] for group in self.spec.groups]
 
     def load_past(self, request: Request) -> None:
-        slots = self._slots(request, 0, request.past_length)
-        for layer, past, places in zip(self.layers, past_of(request).layers, slots):
-            for pool, cached in zip(layer, past):
-                pool[writable(places)] = cached.transpose(0, 1).to(pool)
-        for pool, state in zip(self.states, request.past_states, strict=True):
+        """Before its first step. A text with no past starts from states of zero."""
+        past, request.is_past_loaded = past_of(request), True
+        if past.layers:
+            slots = self._slots(request, 0, request.past_length)
+            for layer, parts, places in zip(self.layers, (*past.layers, *past.cross), slots):
+                for pool, part in zip(layer, parts, strict=True):
+                    pool[writable(places)] = part.transpose(0, 1).to(pool)
+        for pool, state in zip(self.states, past.states or itertools.repeat(0)):
             pool[request.row] = state
 
     def read(self, request: Request, start: int, stop: int) -> Cached:
         """A copy."""
-        pairs = zip(self.layers, self._slots(request, start, stop))
+        pairs = zip(self.layers[: len(self.spec.layers)], self._slots(request, start, stop))
         layers = [[pool[slots].transpose(0, 1) for pool in layer] for layer, slots in pairs]
         return Cached(layers, [pool[request.row].clone() for pool in self.states])
 
@@ -106,4 +100,4 @@ def past_of(request: Request) -> Cached:
         missing = request.past_length - cached.shape[1]
         return torch.nn.functional.pad(cached, (0, 0, missing, 0)) if missing else cached
 
-    return Cached([list(map(whole, pair)) for pair in request.past], list(request.past_states))
+    return request.past._replace(layers=[list(map(whole, parts)) for parts in request.past.layers])

@@ -26,11 +26,15 @@ class Heads(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PagedKV:
-    """An attention layer's keys and values. A query sees the last `window` tokens, its own too."""
+    """An attention layer. A query sees the last `window` tokens, its own too."""
 
-    key: Heads
-    value: Heads
+    # Its keys, its values, and the keys of its indexer if its attention is sparse.
+    parts: tuple[Heads, ...]
     window: int | None = None
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_SIZE * sum(heads * size * dtype.itemsize for heads, size, dtype in self.parts)
 
 
 class State(NamedTuple):
@@ -46,6 +50,8 @@ class CacheSpec:
 
     layers: tuple[PagedKV, ...]
     states: tuple[State, ...] = ()
+    # The layers that attend to an encoder's output. They are one more group, which never grows.
+    cross: tuple[PagedKV, ...] = ()
 
     @property
     def state_bytes(self) -> int:
@@ -53,18 +59,19 @@ class CacheSpec:
 
     @property
     def windows(self) -> list[int | None]:
-        return list(dict.fromkeys(layer.window for layer in self.layers))
+        """Of each group. A model with no attention has one all the same, which takes no memory."""
+        return list(dict.fromkeys(layer.window for layer in self.layers)) or [None]
 
     @property
     def groups(self) -> list[int]:
-        """The group of each layer."""
+        """The group of each layer, and then of each cross-attention layer."""
         windows = self.windows
-        return [windows.index(layer.window) for layer in self.layers]
+        own = [windows.index(layer.window) for layer in self.layers]
+        return own + [len(windows)] * len(self.cross)
 
     @property
     def page_bytes(self) -> list[int]:
-        sizes = [0] * len(self.windows)
-        for layer, group in zip(self.layers, self.groups):
-            for heads, size, dtype in (layer.key, layer.value):
-                sizes[group] += PAGE_SIZE * heads * size * dtype.itemsize
+        sizes = [0] * (len(self.windows) + bool(self.cross))
+        for layer, group in zip(self.layers + self.cross, self.groups):
+            sizes[group] += layer.page_bytes
         return sizes

@@ -1,0 +1,78 @@
+"""Have transformers read a prompt that the engine cannot. The engine goes on from its cache.
+
+That is a prompt with images, one that follows an encoder, and any prompt of a model whose steps of
+several tokens are wrong on our cache.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntcompile._compat import transformers as compat
+from ntcompile.errors import require_support
+from ntcompile.generation.adapters import caches, media
+from ntcompile.generation.adapters.calls import Call
+from ntcompile.generation.adapters.interface import EncoderDecoder
+from ntcompile.generation.adapters.models import Served
+from ntcompile.generation.adapters.state import ModelState
+from ntcompile.generation.request import Request
+
+
+def _source_mask(interface: EncoderDecoder, call: Call) -> Tensor | None:
+    """Which of the encoder's outputs each row attends to, on the host. None stands for all."""
+    states, *others = call.model_inputs["encoder_outputs"][:]
+    masks = [x for x in others if isinstance(x, Tensor) and not x.is_floating_point()]
+    require_support(all(mask.all() for mask in masks), "its encoder gives a mask of its own")
+    mask = call.model_inputs.get("attention_mask")
+    if mask is None or interface.ignores_source_mask or (mask := mask.cpu()).all():
+        return None
+    is_plain = interface.masks_sources and mask.shape == states.shape[:2] and mask.any(1).all()
+    require_support(is_plain, "the model hides the padding of its input in its own way")
+    return mask != 0
+
+
+def _prefill(served: Served, call: Call, cache: Any, length: int) -> Tensor:
+    frequencies = served.interface.new_overlay()
+    frequencies.stretch_to(served.model, length)
+    inputs = call.model_inputs | {compat.cache_keyword(served.model): cache, "use_cache": True}
+    model = frequencies.applied_to(served.model)
+    return compat.prefill(model, call.prompt, call.config, inputs).logits[:, -1]
+
+
+@torch.no_grad()
+def read_prompt(served: Served, call: Call, requests: Sequence[Request], names: list[str]) -> Any:
+    """Give the requests their pasts and their first logits. Returns the cache that holds those.
+
+    `names` are the call's other inputs. The caller's own cache stays as it is.
+    """
+    interface, width = served.interface, call.prompt.shape[1]
+    mask = _source_mask(interface, call) if isinstance(interface, EncoderDecoder) else None
+    cache = caches.new_cache(served.model)
+    if requests[0].past.states or caches.length_of(call.cache):
+        is_dynamic = type(caches.of_text(call.cache)) is type(caches.of_text(cache))
+        require_support(is_dynamic, "it continues from a static cache")
+        cache = copy.deepcopy(call.cache)
+    logits = _prefill(served, call, cache, requests[0].rope_length(0)).to(torch.float32, copy=True)
+    reason = f"it passes the model {', '.join(names) or 'a prompt'}, which"
+    if names:
+        tensors = (state.tensors for state in (served.state, ModelState(served.model)))
+        before, after = (list(map(id, own)) for own in tensors)
+        require_support(before == after, f"{reason} the model keeps for itself")
+    is_usual = caches.holds_only(cache, interface, width)
+    require_support(is_usual, f"{reason} the model caches in its own way")
+    if names:
+        is_plain = media.goes_on_as_text(served, call, names, cache)
+        require_support(is_plain, f"{reason} changes its later steps")
+    for row, request in enumerate(requests):
+        caches.give_past(request, cache, interface, row, width - request.prompt_length, width)
+        request.logits = logits[row]
+        if mask is not None:
+            visible = mask[row].nonzero()[:, 0].to(served.device)
+            cross = [[part[:, visible] for part in layer] for layer in request.past.cross]
+            request.past = request.past._replace(cross=cross)
+    return cache
