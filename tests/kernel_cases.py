@@ -678,7 +678,7 @@ def sample(dtype, vocabulary, places=1):
     marks = torch.randint(16, (8, vocabulary), dtype=torch.uint8, device=DEVICE)
     logits[:, [3, 40, 69]] = logits.new_tensor([20, 21, 19])
     marks[:, [3, 40, 69]] = marks.new_tensor([1, 2, 0])
-    marks[:, 60], marks[3, 69] = 0, 8
+    marks[:, [50, 60]], marks[3, 69] = 0, 8
     logits[5, 50], logits[6, 60] = math.nan, 21
     tables = {
         "min_lengths": [0, 0, 7, 7, 6, 0, 7, 0],

@@ -100,7 +100,7 @@ class _Probe:
         if self.source is None:
             return interface
         require_support(spec.cross, "the model does not cache what its encoder gives")
-        fields = vars(interface) | {"masks_sources": holds(self._masks_sources)}
+        fields: Any = vars(interface) | {"masks_sources": holds(self._masks_sources)}
         ignores = holds(self._ignores_source_mask)
         return EncoderDecoder(
             **fields, source_width=self.source.shape[2], ignores_source_mask=ignores

@@ -62,4 +62,6 @@ def read_sampling(processors: list[Any], samples: bool) -> Sampling | None:
         return None
     if not samples and settings.keys() & {"top_p"}:  # Among tied scores it may cut the first.
         return None
-    return Sampling(**settings | ({} if samples else {"temperature": 0.0}))
+    if not samples:
+        settings["temperature"] = 0.0
+    return Sampling(**settings)

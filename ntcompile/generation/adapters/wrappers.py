@@ -58,7 +58,7 @@ def _intercepting(kind: type) -> type:
 
 def with_stock_generate(model: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """The `generate` of the model's class, in which `super().generate` is `function`."""
-    twin: Any = object.__new__(_intercepting(type(model)))
+    twin: Any = object.__new__(_intercepting(model.__class__))
     object.__setattr__(twin, "__dict__", vars(model))
     twin.stock_generate = function
     return functools.partial(type(model).generate, twin)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 
 import torch
@@ -83,8 +82,8 @@ class Pools:
             for layer, parts, places in zip(self.layers, (*past.layers, *past.cross), slots):
                 for pool, part in zip(layer, parts, strict=True):
                     pool[writable(places)] = part.transpose(0, 1).to(pool)
-        for pool, state in zip(self.states, past.states or itertools.repeat(0)):
-            pool[request.row] = state
+        for index, pool in enumerate(self.states):
+            pool[request.row] = past.states[index] if past.states else 0
 
     def read(self, request: Request, start: int, stop: int) -> Cached:
         """A copy."""
