@@ -25,6 +25,7 @@ from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
 from ntcompile.options import parse
 from ntcompile.passes.manager import Passes
 from ntcompile.passes.registry import REPEATED_LAYERS
+from ntcompile.patterns.recurrent.functions import calls
 from ntcompile.progress import showing
 from ntcompile.repairs import torch_bugs
 from ntcompile.report import Report
@@ -56,6 +57,9 @@ def compile_graph(
     if not _has_a_usable_device(module, inputs) and report is None:
         with torch_bugs.caching_only_if_sound(module):
             return inductor.compile_fx(module, inputs, inner_compile, patches)
+    declined = calls.retrace_if_unrolled(module, ours.disable)
+    if report is not None:
+        report.declined += declined
     theirs = patches.get(_HOOK, getattr(inductor.config, _HOOK)) or []
     theirs = list(theirs) if isinstance(theirs, (list, tuple)) else [theirs]
     # Whoever looks at the graph, or at what was done to it, gets every layer.
@@ -65,6 +69,11 @@ def compile_graph(
             passes = Passes(short.module, ours, [], None, short.expansion)
             return _compile(short.module, inputs, passes, patches, short.checked(inner_compile))
     return _compile(module, inputs, Passes(module, ours, theirs, report), patches, inner_compile)
+
+
+def tracing(options: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """For a caller that knows when Dynamo will trace. The backend then needs no second trace."""
+    return calls.recognising(parse(None, options)[0].disable)
 
 
 def _compile(

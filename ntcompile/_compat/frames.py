@@ -1,0 +1,199 @@
+"""Step in as Dynamo starts to trace a call of a Python function, and give the call's result."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.callback import callback_handler
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource, GlobalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables.base import AttributeMutationExisting, VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._guards import TracingContext
+from torch.utils._pytree import tree_map_only
+
+from ntcompile._compat.overrides import patched
+
+# They set a frame up, before its first statement.
+_PROLOGUE = ("MAKE_CELL", "COPY_FREE_VARS", "RESUME", "NOP")
+
+
+class Unknown(Exception):
+    """Dynamo has no Python object for a value, or no way to guard it."""
+
+
+class Frame:
+    """A call that Dynamo is about to trace. A tensor in its graph is called a handle."""
+
+    def __init__(self, translator: Any) -> None:
+        self._tx = translator
+        self.code, self.globals = translator.f_code, translator.f_globals
+
+    def _local(self, name: str) -> Any:
+        found = getattr(self._tx, "symbolic_cellvars", {}).get(name)
+        found = self._tx.symbolic_locals[name] if found is None else found
+        if issubclass(type(found), variables.CellVariable):
+            found = self._tx.output.side_effects.load_cell(found)
+        return found
+
+    def count_tensors(self, names: Sequence[str]) -> int:
+        """Unlike a look at their values, it adds no guard."""
+        found = map(self._local, names)
+        kinds = (type(x.unwrap()) if x.is_realized() else x.peek_type() for x in found)
+        return sum(issubclass(kind, (variables.TensorVariable, torch.Tensor)) for kind in kinds)
+
+    def handle(self, name: str) -> Any:
+        """That of an argument, or of a variable of an enclosing function."""
+        return self._local(name).realize()
+
+    def value(self, name: str) -> Any:
+        """A tensor is fake, and a number may be symbolic."""
+        return _value_of(self.handle(name))
+
+    def changed_names(self) -> set[str]:
+        """The globals and attributes that the trace has assigned to, which the objects lack yet."""
+        changes = self._tx.output.side_effects.store_attr_mutations.items()
+        existing = (
+            c for owner, c in changes if isinstance(owner.mutation_type, AttributeMutationExisting)
+        )
+        return {name for names in existing for name in names}
+
+    def _source(self, path: Sequence[tuple[str, Any]]) -> Any:
+        (kind, name), *steps = path
+        if kind == "local":
+            source = self.handle(name).source
+        elif self.globals is self._tx.output.global_scope:
+            source = GlobalSource(name)
+        else:
+            source = self._tx.get_globals_source_and_value(name)[2]
+        if source is None:
+            raise Unknown(name)
+        for kind, name in steps:
+            if kind == "global":
+                source = DictGetItemSource(AttrSource(source, "__globals__"), name)
+            elif kind == "cell":
+                source = GetItemSource(AttrSource(source, "__closure__"), name)
+                source = AttrSource(source, "cell_contents")
+            else:
+                source = AttrSource(source, name)
+        return source
+
+    def guard(self, reads: Sequence[tuple[Sequence[tuple[str, Any]], Any]]) -> None:
+        """Paths, and what they lead to. A step is a "local", "global", "cell" or "attribute"."""
+
+        def check(value: Any) -> Any:
+            if not callable(value):
+                return (
+                    GuardBuilder.EQUALS_MATCH
+                    if isinstance(value, tuple)
+                    else GuardBuilder.CONSTANT_MATCH
+                )
+            return (
+                GuardBuilder.CLOSURE_MATCH if hasattr(value, "__code__") else GuardBuilder.ID_MATCH
+            )
+
+        for guard in [self._source(path).make_guard(check(value)) for path, value in reads]:
+            install_guard(guard)
+
+    def call(self, target: Any, *arguments: Any) -> Any:
+        """Add a node to the graph."""
+        proxies = tree_map_only(VariableTracker, lambda handle: handle.as_proxy(), arguments)
+        result = wrap_fx_proxy(
+            self._tx, self._tx.output.create_proxy("call_function", target, proxies, {})
+        )
+        return result.items if isinstance(result, variables.BaseListVariable) else result
+
+    def finish(self, result: Any) -> None:
+        """Skip the function's body. `result` is a handle, None, or a tuple or a list of these."""
+        tx = self._tx
+        while tx.instructions[tx.instruction_pointer].opname in _PROLOGUE:
+            tx.step()
+        tx.push(_variable(result))
+        tx.instruction_pointer = [i.opname for i in tx.instructions].index("RETURN_VALUE")
+
+
+def _variable(result: Any) -> Any:
+    if type(result) in (tuple, list):
+        kind = variables.TupleVariable if type(result) is tuple else variables.ListVariable
+        return kind(list(map(_variable, result)), mutation_type=variables.base.ValueMutationNew())
+    return variables.ConstantVariable.create(None) if result is None else result
+
+
+def _value_of(variable: Any) -> Any:
+    kind = type(variable := variable.realize())
+    if kind in (variables.TensorVariable, variables.SymNodeVariable):
+        return variable.as_proxy().node.meta["example_value"]
+    if kind in (variables.TupleVariable, variables.ListVariable):
+        return variable.python_type()(map(_value_of, variable.items))
+    if isinstance(variable, variables.UserDefinedObjectVariable) and variable.source:
+        return variable.value
+    try:
+        return variable.as_python_constant()
+    except NotImplementedError:
+        raise Unknown from None
+
+
+_here = threading.local()
+_lock = threading.Lock()
+_patch = contextlib.ExitStack()
+_users = 0
+_run = InstructionTranslatorBase.run
+
+
+def _intercepted_run(translator: Any) -> None:
+    if (handle := interceptor()) is not None and translator.instruction_pointer == 0:
+        handle(Frame(translator))
+    _run(translator)
+
+
+def interceptor() -> Any:
+    return getattr(_here, "handle", None)
+
+
+@contextlib.contextmanager
+def intercepting(handle: Callable[[Frame], None]) -> Iterator[None]:
+    """Show `handle` each call that this thread traces meanwhile."""
+    global _users
+    with _lock:
+        if (_users := _users + 1) == 1:
+            _patch.enter_context(patched(InstructionTranslatorBase, run=_intercepted_run))
+    earlier, _here.handle = interceptor(), handle
+    try:
+        yield
+    finally:
+        _here.handle = earlier
+        with _lock:
+            if (_users := _users - 1) == 0:
+                _patch.close()
+
+
+def retrace_intercepting(handle: Callable[[Frame], None]) -> NoReturn:
+    """From a backend: have Dynamo trace the frame again, until this compile ends in any way."""
+    InstructionTranslator.current_tx().speculation_log.clear()
+    (stack := contextlib.ExitStack()).enter_context(intercepting(handle))
+
+    def end(*_: Any) -> None:
+        stack.close()
+        callback_handler.remove_end_callback(end)
+
+    callback_handler.register_end_callback(end)
+    raise TensorifyScalarRestartAnalysis
+
+
+def traced_codes() -> list[Any]:
+    """Those of the frame that is being compiled, and of the functions that it calls."""
+    return list(dict.fromkeys(TracingContext.get_traced_code() or ()))
+
+
+def is_plain_tensor(fake: torch.Tensor) -> bool:
+    """No subclass, and under no transform."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(fake)
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return type(fake) is torch._subclasses.FakeTensor and not (is_wrapped or is_dual)

@@ -1,0 +1,1 @@
+"""The kernels of convolutions and recurrences. `recurrence.py` chooses among the latter."""

@@ -1,0 +1,1 @@
+"""Find short causal convolutions, the gated delta rule and the selective scan."""
