@@ -45,6 +45,11 @@ class Backend:
     # Options may hold lists and functions, so they are compared by this.
     key: Hashable = ()
 
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        from ntcompile.backend import tracing
+
+        return tracing(self.options) if self.name == "ntops" else contextlib.nullcontext()
+
     def compile(self, module: GraphModule, inputs: list[Any]) -> Any:
         from ntcompile.backend import backend as ntops  # Not sooner: a restart needs no rules.
 
@@ -123,7 +128,8 @@ class CompiledStep:
             backend = functools.partial(self._compile, self._copy.__name__)
             self._traced = torch.compile(self._copy, backend=backend, fullgraph=True, dynamic=False)
         try:
-            return self._traced(*arguments)
+            with self.backend.tracing():
+                return self._traced(*arguments)
         except dynamo.RecompileLimitHit:  # Those were for models that may be long gone.
             self._start_afresh()
             return self._trace(arguments)

@@ -12,3 +12,4 @@ from ntcompile.lowerings import (
 from ntcompile.lowerings.attention import backward, block_mask, forward
 from ntcompile.lowerings.experts import experts, router
 from ntcompile.lowerings.gemm.policy import gemm, matmul_nnz
+from ntcompile.lowerings.recurrent import conv, recurrence

@@ -17,6 +17,9 @@ from ntcompile.fusions.gemm import (
     skip_zeros,
 )
 from ntcompile.fusions.kv_cache import cache_write, paged_reads, stored_keys
+from ntcompile.fusions.recurrent import conv as recurrence_conv
+from ntcompile.fusions.recurrent import in_place
+from ntcompile.fusions.recurrent import norm as recurrence_norm
 from ntcompile.fx.rule import Rule
 from ntcompile.passes import clean_up, descent, saved_rstd, saved_tensors
 from ntcompile.passes.attention import biases, block_mask, gqa, layout, masks
@@ -27,17 +30,20 @@ from ntcompile.patterns.cross_entropy import losses
 from ntcompile.patterns.cross_entropy import rule as cross_entropy
 from ntcompile.patterns.dequantize import rule as dequantize
 from ntcompile.patterns.experts import rule as experts
+from ntcompile.patterns.recurrent import conv, step, whole
 
 # A module stands for the rules that it defines, from the top down.
 _IN_ORDER = (
     # The larger patterns come first, so that a smaller one takes no node out of them.
     *(cross_entropy, losses, preserve_sdpa.match, library, decomposed, dropout, counts, dequantize),
+    *(conv, whole, step),
     *(norm.match_layer_norm, norm.match_rms_norm, rope, activation),
     experts,  # It takes in a gate that is an op already.
     latent,  # Its weight may be one that `dequantize` writes out.
     saved_rstd,  # `saved_tensors` guards the op that it makes too.
     *(gqa, biases, masks, layout, saved_tensors, block_mask),
     norm_backward,  # It starts from a norm that has taken in no sum.
+    *(recurrence_conv, recurrence_norm, in_place),
     # A decode step's fusions come before those that would take its norms and rotations.
     *(norms.match_centring, attention_gate, paged_reads, cache_write, stored_keys),
     *(matmul, scaled, lora, epilogue, gated, group),
