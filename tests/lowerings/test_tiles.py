@@ -19,7 +19,18 @@ BF16 = torch.bfloat16
 # With one SM, a small weight reaches the rows that a large one does on a real GPU.
 GPU = dataclasses.replace(device_info(torch.device(DEVICE)), num_sms=1, is_coarse=False)
 TABLES = list(filter(str.isupper, vars(sm_90)))
-ROWS = [(table, index) for table in TABLES for index in range(len(rows_of(GPU.arch, table)))]
+
+
+def is_wide(table, row):
+    """Wide experts take the interpreter many programs."""
+    return table == "EXPERTS_DOWN" and "row_loads" in row.conditions
+
+
+ROWS = [
+    pytest.param(table, index, marks=[pytest.mark.slow] * is_wide(table, row))
+    for table in TABLES
+    for index, row in enumerate(rows_of(GPU.arch, table))
+]
 # For each table of a matmul: the rows of x, the formats, and the widths to try.
 CALLS = {
     "DENSE": ((1, 2), [None], (520, 1096, 2056, 4096, 4104)),
