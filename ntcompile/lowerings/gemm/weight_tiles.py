@@ -10,10 +10,11 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import Arranged, evict_first, power_of_two
+from ntcompile.lowerings.arranging import Arranged, evict_first, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding
-from ntcompile.ops.arithmetic import Tile, cast_to, dot, f32
+from ntcompile.ops.arithmetic import Tile, dot, f32
 from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.rounding import Rounding
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.runtime import Config, DeviceInfo, Operands, Symbol
 
@@ -43,6 +44,8 @@ class WeightConfig(Config):
     thread_columns: int = 1
     # Scales and offsets go on the sums of neighbouring codes, and not on each code.
     scales_sums: bool = False
+    # For rows of x that are taken one by one, what is done to each step's columns first.
+    rounding: Rounding[Any] | None = None
 
     @property
     def num_sums(self) -> int:
@@ -77,6 +80,14 @@ class WeightConfig(Config):
         """Kernel: the place along K of each element of a tile, as it broadcasts."""
         return step * self.block_k + ntl.arange(0, self.block_k)[None, :]
 
+    def rounded(self, x: Tile) -> Tile:
+        """Kernel: one step of a row of x, as the weights multiply it."""
+        if self.rounding is None:
+            return x
+        groups = ntl.reshape(x, (x.numel // self.rounding.group, self.rounding.group))
+        codes, scale = self.rounding.quantise(groups, None, None, False)
+        return ntl.reshape(codes * scale, x.shape)
+
 
 @dataclass(frozen=True)
 class Matrix(Symbol):
@@ -89,6 +100,8 @@ class Matrix(Symbol):
     is_streamed: bool = True
     # What a load gives past the end.
     padding: int = 0
+    # If given, the last dimensions are one line of elements, which is cut into rows as text is.
+    wrapped: tuple[int, int] | None = None
 
     def arranged(self, tensors: Operands, is_read_once: bool = True) -> Arranged:
         matrix = tensors[self.name]
@@ -97,15 +110,18 @@ class Matrix(Symbol):
             matrix = evict_first(matrix)
         if self.column_dims > 1:
             matrix = matrix.flatten(matrix.ndim - self.column_dims)
+        if self.wrapped is not None:
+            rows, length = self.wrapped
+            return tiled(matrix, length).ravel()[..., :rows, :]
         if self.row_dims > 1:
             matrix = matrix.flatten(matrix.ndim - 1 - self.row_dims, matrix.ndim - 1)
         return matrix
 
 
 def bind_weight(binding: Binding, config: WeightConfig, weight: Weight[Tensor]) -> Weight[Matrix]:
-    def bind(view: Tensor, **layout: int) -> Matrix:
+    def bind(view: Tensor, **layout: Any) -> Matrix:
         shape = " ".join("_" * view.ndim)
-        matrix = Matrix(f"weight{len(binding.tensors)}", shape, **layout)  # type: ignore[arg-type]
+        matrix = Matrix(f"weight{len(binding.tensors)}", shape, **layout)
         binding.tensors[matrix] = view
         return matrix
 
@@ -114,6 +130,9 @@ def bind_weight(binding: Binding, config: WeightConfig, weight: Weight[Tensor]) 
 
 def partial_sums(config: WeightConfig, weight: Any, tile: Tile, step: Tile, x: Tile) -> Tile:
     """A tile's weights times one row, summed as far as that needs no other thread."""
+    if weight.always_scales_sums and not config.scales_sums:
+        sums, _ = weight.row_sums(tile, config, x)
+        return sums
     products = f32(weight.decode(tile, step, config)) * x
     if config.thread_columns == 1:
         return ntl.sum(products, 1) if config.has_chunks else products
@@ -126,7 +145,7 @@ def partial_sums(config: WeightConfig, weight: Any, tile: Tile, step: Tile, x: T
 def add_dot(
     config: WeightConfig, weight: Weight[Matrix], tile: Tile, step: Tile, x: Tile, acc: Tile
 ) -> Tile:
-    weights = cast_to(weight.decode(tile, step, config), config.dot_dtype)
+    weights = weight.for_dot(tile, step, config)
     # One long float32 chain has several times the error of cuBLAS, and Triton would fold a sum
     # back into the dot.
     if config.dot_dtype == "torch.float32" and not config.tf32:

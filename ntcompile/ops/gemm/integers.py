@@ -9,8 +9,8 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.ops.arithmetic import INFINITY, Tile
-from ntcompile.ops.gemm.quantised import Bind, Quantised, as_words, by_load, in_groups
+from ntcompile.ops.arithmetic import INFINITY, Tile, cast_to
+from ntcompile.ops.gemm.quantised import Bind, Quantised, as_words, in_groups, in_runs
 from ntcompile.ops.gemm.weights import LOAD_BYTES
 
 # A GPU converts integers to floats too slowly to keep up with its memory. Under this exponent, a
@@ -23,16 +23,61 @@ _BFLOAT16_OF_128, _FLOAT16_OF_1024 = 0x4300, 0x6400
 _SUBNORMAL_BITS, _X_POWER = 24, 88
 _UNSCALE = 2.0 ** (149 - _X_POWER)
 _AND_XOR = "lop3.b32 $0, $1, 0x000F000F, $2, 0x6A;"
+# `($1 + $2) * $3` on pairs. Before sm_90, bfloat16 has no other instruction than the fused one.
+_SHIFT_AND_SCALE_FLOAT16 = "{ .reg .b32 sum; add.rn.f16x2 sum, $1, $2; mul.rn.f16x2 $0, sum, $3; }"
+_SHIFT_AND_SCALE_BFLOAT16 = (
+    "{ .reg .b32 sum, ones, zeros; mov.b32 ones, 0x3F803F80; mov.b32 zeros, 0x80008000; "
+    "fma.rn.bf16x2 sum, $1, ones, $2; fma.rn.bf16x2 $0, sum, $3, zeros; }"
+)
 _RISING = tuple(range(0, 32, 4))
 
 
-def _in_halves(config: Any, words: Tile, rest: int) -> Tile:
-    if config.has_ptx:  # With two constants, the compiler would take two instructions.
-        rests = ntl.full(words.shape, rest * 0x10001, ntl.int32)
-        both = ntl.inline_asm_elementwise(_AND_XOR, "=r,r,r", [words, rests], ntl.int32, True, 1)
-    else:
-        both = (words & 0x000F000F) ^ (rest * 0x10001)
-    return ntl.join(ntl.cast(both, ntl.int16), ntl.cast(both >> 16, ntl.int16))
+def _half_bias(config: Any) -> float:
+    return 128.0 if config.dot_dtype == "torch.bfloat16" else 1024.0
+
+
+def _with_bias(config: Any, words: Tile, sign_bit: int) -> Tile:
+    """Words whose halves read as the bias plus their lowest nibbles, made unsigned."""
+    if config.dot_dtype == "torch.bfloat16":
+        return _masked(config, words, _BFLOAT16_OF_128 + sign_bit)
+    return _masked(config, words, _FLOAT16_OF_1024 + sign_bit)
+
+
+def _masked(config: Any, words: Tile, rest: int) -> Tile:
+    if not config.has_ptx:
+        return (words & 0x000F000F) ^ (rest * 0x10001)
+    # With two constants, the compiler would take two instructions.
+    rests = ntl.full(words.shape, rest * 0x10001, ntl.int32)
+    return ntl.inline_asm_elementwise(_AND_XOR, "=r,r,r", [words, rests], ntl.int32, True, 1)
+
+
+def _apart(config: Any, words: Tile) -> Tile:
+    """The two numbers of each word, along a new dimension."""
+    halves = ntl.join(ntl.cast(words, ntl.int16), ntl.cast(words >> 16, ntl.int16))
+    if config.dot_dtype == "torch.bfloat16":
+        return ntl.cast(halves, ntl.bfloat16, bitcast=True)
+    return ntl.cast(halves, ntl.float16, bitcast=True)
+
+
+def _twice(config: Any, values: Tile) -> Tile:
+    """Words with a value in each half."""
+    bits = ntl.cast(cast_to(values, config.dot_dtype), ntl.uint16, bitcast=True)
+    return ntl.cast(bits, ntl.uint32) * 0x10001
+
+
+def _scaled_pair(config: Any, words: Tile, shift: Tile, factor: Tile) -> Tile:
+    """On whole words, since Triton would pair the halves in an order of its own."""
+    both = ntl.inline_asm_elementwise(
+        _SHIFT_AND_SCALE_BFLOAT16
+        if config.dot_dtype == "torch.bfloat16"
+        else _SHIFT_AND_SCALE_FLOAT16,
+        "=r,r,r,r",
+        [_with_bias(config, words, 0), shift, factor],
+        ntl.int32,
+        True,
+        1,
+    )
+    return _apart(config, both)
 
 
 def _unscale(size: Tile) -> Tile:
@@ -169,11 +214,11 @@ class Integers(Quantised):
     def _row_in_stored_order(self, x: Tile, config: Any) -> Tile:
         return x
 
-    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
-        inputs = by_load(config, self._row_in_stored_order(x, config), 1)
+    def sums_by_run(self, tile: Tile, config: Any, x: Tile, run: int) -> tuple[Tile, Tile, Tile]:
+        inputs = in_runs(config, self._row_in_stored_order(x, config), 1, run)
         unsigned = ntl.cast(tile, ntl.int32) ^ self.sign_bits
-        values = by_load(config, self._fields(unsigned, True), config.block_n)
-        shifts = self._shift_of(ntl.arange(0, config.thread_columns))[None, None, :]
+        values = in_runs(config, self._fields(unsigned, True), config.block_n, run)
+        shifts = self._shift_of(ntl.arange(0, run))[None, None, :]
         places = ntl.where(shifts < _SUBNORMAL_BITS, shifts, shifts - 8)
         powers = ntl.cast((127 + _X_POWER - places) << _EXPONENT_PLACE, ntl.float32, bitcast=True)
         totals, sizes = ntl.sum(inputs, 2), ntl.sum(ntl.abs(inputs), 2)
@@ -182,38 +227,30 @@ class Integers(Quantised):
 
     def _pair(self, config: Any, words: Tile) -> Tile:
         """The lowest nibbles of each word's halves, along a new dimension."""
-        if config.dot_dtype == "torch.bfloat16":
-            halves = _in_halves(config, words, _BFLOAT16_OF_128 + self.sign_bit)
-            return ntl.cast(halves, ntl.bfloat16, bitcast=True) - (128.0 + self.sign_bit)
-        halves = _in_halves(config, words, _FLOAT16_OF_1024 + self.sign_bit)
-        return ntl.cast(halves, ntl.float16, bitcast=True) - (1024.0 + self.sign_bit)
+        biased = _apart(config, _with_bias(config, words, self.sign_bit))
+        return biased - (_half_bias(config) + self.sign_bit)
 
     def as_halves(self, tile: Tile, config: Any) -> Tile:
         byte = ntl.cast(tile, ntl.int32)
         apart = byte * 0x1001 if self.shifts[0] == 0 else byte * 0x100001 >> 4
         return ntl.reshape(self._pair(config, apart), config.tile_shape)
 
+    def in_column_order(self, values: Tile, size: int) -> Tile:
+        """Kernel: `size` values, one for each code of a tile, as the weight has them."""
+        return values
+
 
 @dataclass(frozen=True)
-class TilePacked(Integers):
-    """The layout of PyTorch's `_weight_int4pack_mm`, which is that of a tensor core's operand.
+class Interleaved(Integers):
+    """Nibbles in the order in which the tensor cores deal an operand out to their threads.
 
-    `words` is (N / 8, K / (32 * depth), 8 rows x 4 lanes, depth). Nibble `4 * e + p` of a lane's
-    word `d` is column `32 * d + 8 * p + 2 * lane + e` of those `32 * depth`.
+    `words` is (N, K / 8). Each `32 * depth` columns are 4 lanes of `depth` words, and nibble
+    `4 * e + p` of a lane's word `d` is column `32 * d + 8 * p + 2 * lane + e` of those.
     """
 
     bits: int = 4
     shifts: tuple[int, ...] = _RISING
     depth: int = 4
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        *stack, tiles_n, tiles_k, _, _ = self.words.shape
-        return *stack, 8 * tiles_n, self.min_block_k * tiles_k
-
-    @property
-    def row_block(self) -> int:
-        return 8
 
     @property
     def min_block_k(self) -> int:
@@ -227,20 +264,31 @@ class TilePacked(Integers):
     def has_nibble_pairs(self) -> bool:
         return True
 
+    @property
+    def is_in_dot_order(self) -> bool:
+        return True
+
+    @staticmethod
+    def words_of(codes: Tensor, depth: int) -> Tensor:
+        """Pack codes that have a byte each."""
+        by_column = codes.unflatten(-1, (-1, depth, 4, 4, 2))
+        stored = by_column.movedim((-2, -1), (-4, -2)).flatten(-5)
+        return (stored[..., ::2] | stored[..., 1::2] << 4).contiguous().view(torch.int32)
+
     def _by_row(self) -> Tensor:
-        """(N / 8, 8, K / (32 * depth), lane, depth)"""
-        return self.words.unflatten(-2, (8, 4)).transpose(-4, -3)
+        """(N, K / (32 * depth), lane, depth). N may be several dimensions."""
+        return self.words.unflatten(-1, (-1, 4, self.depth))
 
     def reference(self) -> Tensor:
-        nibbles = torch.stack([(self._by_row() >> shift) & 15 for shift in self.shifts], -1)
-        by_column = nibbles.unflatten(-1, (2, 4)).movedim((-4, -2), (-2, -1))
-        return by_column.reshape(self.shape).float()
+        pairs = self._by_row().contiguous().flatten(-2).view(torch.uint8)
+        nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+        stored = nibbles.unflatten(-1, (4, self.depth, 2, 4))
+        return stored.movedim((-4, -2), (-2, -1)).reshape(self.shape).float()
 
-    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> TilePacked:
-        words = bind(self._by_row().flatten(-2), row_dims=2, column_dims=2, columns=8)
-        return replace(self, words=words)
+    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> Interleaved:
+        return replace(self, words=bind(self.words, columns=8))
 
-    def _by_column(self, values: Tile, size: int) -> Tile:
+    def in_column_order(self, values: Tile, size: int) -> Tile:
         stored = ntl.reshape(values, (size // self.min_block_k, 4, self.depth, 2, 4))
         return ntl.permute(stored, (0, 2, 4, 1, 3))
 
@@ -249,9 +297,8 @@ class TilePacked(Integers):
         return ntl.permute(by_column, (0, 3, 1, 4, 2))
 
     def affine(self, tile: Tile, step: Tile, config: Any, group: int, a: Tile, b: Tile) -> Tile:
-        values = in_groups(
-            config, self._by_column(self._fields(tile, False), config.tile_size), group
-        )
+        by_column = self.in_column_order(self._fields(tile, False), config.tile_size)
+        values = in_groups(config, by_column, group)
         return self._unbiased(values, ntl.arange(0, group) // 8 % 2 > 0, a, b)
 
     def in_stored_order(self, values: Tile, config: Any) -> Tile:
@@ -260,9 +307,48 @@ class TilePacked(Integers):
     def _row_in_stored_order(self, x: Tile, config: Any) -> Tile:
         return self._as_stored(x, config.chunks * config.block_k)
 
+    def _from_pairs(self, config: Any, a: Tile, b: Tile, c: Tile, d: Tile) -> Tile:
+        """A tile of weights, given the pair at each of the four places of its words."""
+        stored = ntl.join(ntl.join(a, c), ntl.join(b, d))
+        return ntl.reshape(self.in_column_order(stored, config.tile_size), config.tile_shape)
+
     def as_halves(self, tile: Tile, config: Any) -> Tile:
-        evens = ntl.join(self._pair(config, tile), self._pair(config, tile >> 8))
-        odds = ntl.join(self._pair(config, tile >> 4), self._pair(config, tile >> 12))
-        return ntl.reshape(
-            self._by_column(ntl.join(evens, odds), config.tile_size), config.tile_shape
-        )
+        a, b = self._pair(config, tile), self._pair(config, tile >> 4)
+        c, d = self._pair(config, tile >> 8), self._pair(config, tile >> 12)
+        return self._from_pairs(config, a, b, c, d)
+
+    def scaled_halves(self, tile: Tile, config: Any, group: int, zero: Tile, scale: Tile) -> Tile:
+        """Kernel: `(codes - zero) * scale` in 16 bits. A group has whole runs of the lanes."""
+        words = ntl.reshape(tile, (config.tile_rows, config.block_k // group, group // 8))
+        # Triton loads words in the tensor cores' layout only if all that meets them is loaded too.
+        shift = _twice(config, scale * 0.0 - _half_bias(config) - zero)
+        factor = _twice(config, scale)
+        a = _scaled_pair(config, words, shift, factor)
+        b = _scaled_pair(config, words >> 4, shift, factor)
+        c = _scaled_pair(config, words >> 8, shift, factor)
+        d = _scaled_pair(config, words >> 12, shift, factor)
+        return self._from_pairs(config, a, b, c, d)
+
+
+@dataclass(frozen=True)
+class TilePacked(Interleaved):
+    """The layout of PyTorch's `_weight_int4pack_mm`, in which eight rows take turns.
+
+    `words` is (N / 8, K / (32 * depth), 8 rows x 4 lanes, depth).
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, tiles_n, tiles_k, _, _ = self.words.shape
+        return *stack, 8 * tiles_n, self.min_block_k * tiles_k
+
+    @property
+    def row_block(self) -> int:
+        return 8
+
+    def _by_row(self) -> Tensor:
+        return self.words.unflatten(-2, (8, 4)).transpose(-4, -3)
+
+    def bound_in_groups(self, bind: Bind, group: int, in_bytes: bool) -> TilePacked:
+        words = bind(self._by_row().flatten(-2), row_dims=2, column_dims=2, columns=8)
+        return replace(self, words=words)

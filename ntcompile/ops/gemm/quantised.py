@@ -17,7 +17,7 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.ops.arithmetic import INFINITY, Tile, dot, f32
+from ntcompile.ops.arithmetic import INFINITY, Tile, cast_to, dot, f32
 from ntcompile.ops.gemm.weights import Weight
 
 Bind = Callable[..., Any]
@@ -44,12 +44,17 @@ class Quantised(Weight[Any]):
 
     @property
     def load_extent(self) -> int | None:
-        """The stretch of columns that one load lies in, or None if others share its words."""
+        """The least group that can scale a thread's sums, or None if others share its words."""
         return self.columns_per_load
 
     @property
     def has_nibble_pairs(self) -> bool:
         """Whether `as_halves` can take two neighbouring columns from a word at once."""
+        return False
+
+    @property
+    def is_in_dot_order(self) -> bool:
+        """Whether each word has codes that one thread of the tensor cores wants."""
         return False
 
     @property
@@ -63,7 +68,7 @@ class Quantised(Weight[Any]):
 
     @property
     def sign_bit(self) -> int:
-        """What `sums_by_load` adds to each code, to make it unsigned."""
+        """What `sums_by_run` adds to each code, to make it unsigned."""
         return 0
 
     @property
@@ -89,6 +94,11 @@ class Quantised(Weight[Any]):
     @property
     def shortens_scales(self) -> bool:
         return self.is_biased and self.scale_bits > SHORT_BITS and self.has_one_scale
+
+    @property
+    def decodes_in_halves(self) -> bool:
+        """Once bound, whether `in_halves` rounds no more than a formula in 16 bits does."""
+        return False
 
     @property
     def innermost(self) -> Quantised:
@@ -129,6 +139,15 @@ class Quantised(Weight[Any]):
         """Kernel: the weights by their formula's own steps, shaped by `in_groups`."""
         return self.affine(tile, step, config, group, 1.0, -0.0)
 
+    def in_halves(self, tile: Tile, config: Any) -> Tile:
+        """Kernel: the weights, computed two at a time in the matmul's dtype of 16 bits."""
+        raise NotImplementedError
+
+    def for_dot(self, tile: Tile, step: Tile, config: Any) -> Tile:
+        if self.decodes_in_halves and config.has_ptx and config.dot_dtype != "torch.float32":
+            return ntl.reshape(self.in_halves(tile, config), config.tile_shape)
+        return cast_to(self.decode(tile, step, config), config.dot_dtype)
+
     def decode(self, tile: Tile, step: Tile, config: Any) -> Tile:
         weights = self._in_groups(tile, step, config, self.group or config.block_k)
         return ntl.reshape(weights, config.tile_shape)
@@ -156,9 +175,14 @@ class Quantised(Weight[Any]):
         Margins add up, and their total is negative if too much has cancelled.
         """
         codes, a, b = self.scale_and_offset(tile, config, 3)
+        if 0 < self.group < config.thread_columns:
+            sums = self._sums_by_group(codes, config, x, a)
+            return sums, ntl.abs(sums)
         if self.group:
             a, b = _for_each_load(config, a, self.group), _for_each_load(config, b, self.group)
-        products, totals, sizes = self.innermost.sums_by_load(codes, config, x)
+        products, totals, sizes = self.innermost.sums_by_run(
+            codes, config, x, config.thread_columns
+        )
         sums = products * a + totals * b if self.has_offset else products * a
         if not self.may_cancel:
             return sums, ntl.abs(sums)
@@ -166,6 +190,17 @@ class Quantised(Weight[Any]):
         if self.innermost.sign_bit:
             offset += ntl.abs(f32(a)) * self.innermost.sign_bit
         return sums, ntl.abs(sums) - sizes * (1 / _room(config)) * offset
+
+    def _sums_by_group(self, codes: Tile, config: Any, x: Tile, a: Tile) -> Tile:
+        """Where a load has several groups. Only codes with which nothing cancels allow that."""
+        products, _, _ = self.innermost.sums_by_run(codes, config, x, self.group)
+        scaled = products * ntl.reshape(a, products.shape)
+        return ntl.sum(
+            ntl.reshape(
+                scaled, (config.block_n, config.num_sums, config.thread_columns // self.group)
+            ),
+            2,
+        )
 
     def row_margins(self, sums: Tile, margins: Tile) -> Tile:
         """Kernel: where nothing can cancel, the steps' own are left unused, and so cost nothing."""
@@ -190,8 +225,8 @@ class Quantised(Weight[Any]):
             return greatest == INFINITY
         return (greatest == INFINITY) | (ntl.max(terms) > greatest * _room(config))
 
-    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
-        """Kernel: over the columns of each load, the sums of `codes * x`, of `x` and of `|x|`."""
+    def sums_by_run(self, tile: Tile, config: Any, x: Tile, run: int) -> tuple[Tile, Tile, Tile]:
+        """Kernel: over each `run` stored columns, the sums of `codes * x`, of `x` and of `|x|`."""
         raise NotImplementedError
 
     def as_halves(self, tile: Tile, config: Any) -> Tile:
@@ -234,8 +269,24 @@ def in_groups(config: Any, tile: Tile, group: int) -> Tile:
     return ntl.reshape(tile, (config.tile_rows, config.block_k // group, group))
 
 
-def by_load(config: Any, tile: Tile, rows: int) -> Tile:
-    return ntl.reshape(tile, (rows, config.num_sums, config.thread_columns))
+def in_runs(config: Any, tile: Tile, rows: int, run: int) -> Tile:
+    return ntl.reshape(tile, (rows, config.chunks * config.block_k // run, run))
+
+
+def sums_of(config: Any, values: Tile, x: Tile, run: int) -> tuple[Tile, Tile, Tile]:
+    """`sums_by_run`, given the codes' values in the order of x."""
+    inputs = in_runs(config, x, 1, run)
+    products = in_runs(config, values, config.block_n, run) * inputs
+    return ntl.sum(products, 2), ntl.sum(inputs, 2), ntl.sum(ntl.abs(inputs), 2)
+
+
+def from_e4m3(config: Any, bits: Tile) -> Tile:
+    if config.has_fp8:
+        return f32(ntl.cast(bits, ntl.float8e4nv, bitcast=True))
+    # The same fields in a float16, whose exponent has a bias of 8 more.
+    byte = ntl.cast(bits, ntl.int32)
+    half = ntl.where(byte & 0x7F == 0x7F, 0x7E00, (byte & 0x7F) << 7 | (byte & 0x80) << 8)
+    return f32(ntl.cast(ntl.cast(half, ntl.uint16), ntl.float16, bitcast=True)) * 256.0
 
 
 def as_words(codes: Tensor) -> Tensor | None:
@@ -271,17 +322,10 @@ class Float8(Quantised):
         if self.in_words:
             evens, odds = ntl.join(tile, tile >> 16), ntl.join(tile >> 8, tile >> 24)
             tile = ntl.cast(ntl.join(evens, odds), ntl.uint8)
-        if config.has_fp8:
-            return f32(ntl.cast(tile, ntl.float8e4nv, bitcast=True))
-        # The same fields in a float16, whose exponent has a bias of 8 more.
-        byte = ntl.cast(tile, ntl.int32)
-        bits = ntl.where(byte & 0x7F == 0x7F, 0x7E00, (byte & 0x7F) << 7 | (byte & 0x80) << 8)
-        return f32(ntl.cast(ntl.cast(bits, ntl.uint16), ntl.float16, bitcast=True)) * 256.0
+        return from_e4m3(config, tile)
 
     def affine(self, tile: Tile, step: Tile, config: Any, group: int, a: Tile, b: Tile) -> Tile:
         return in_groups(config, self._values(tile, config), group) * a + b
 
-    def sums_by_load(self, tile: Tile, config: Any, x: Tile) -> tuple[Tile, Tile, Tile]:
-        inputs = by_load(config, x, 1)
-        products = by_load(config, self._values(tile, config), config.block_n) * inputs
-        return ntl.sum(products, 2), ntl.sum(inputs, 2), ntl.sum(ntl.abs(inputs), 2)
+    def sums_by_run(self, tile: Tile, config: Any, x: Tile, run: int) -> tuple[Tile, Tile, Tile]:
+        return sums_of(config, self._values(tile, config), x, run)

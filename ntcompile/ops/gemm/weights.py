@@ -10,7 +10,7 @@ import ninetoothed.language as ntl
 import torch
 from torch import Tensor
 
-from ntcompile.ops.arithmetic import Tile
+from ntcompile.ops.arithmetic import Tile, cast_to
 from ntcompile.ops.parts import Part, T
 
 LOAD_BYTES = 16
@@ -23,6 +23,8 @@ class Weight(Part[T]):
     """
 
     is_quantised = False
+    # Once bound, whether `row_sums` needs no second pass, so that any kernel can use it.
+    always_scales_sums = False
 
     @property
     def shape(self: Any) -> tuple[int, ...]:
@@ -55,6 +57,10 @@ class Weight(Part[T]):
     def reference(self) -> Tensor:
         raise NotImplementedError
 
+    def of_stack(self, index: int) -> Weight[Tensor]:
+        """One matrix of a stack. An operand may have one entry for them all."""
+        return self.map(lambda stack: stack[index % len(stack)])
+
     def bound(self, bind: Callable[..., Any], config: Any) -> Weight[Any]:
         """This part as a kernel reads it. `bind` turns a view of an operand into its name."""
         return self.map(bind)
@@ -74,6 +80,10 @@ class Weight(Part[T]):
     def decode(self, tile: Any, step: Any, config: Any) -> Any:
         """Kernel: the values of a tile from `load`. Its last dimension runs along K."""
         raise NotImplementedError
+
+    def for_dot(self, tile: Any, step: Any, config: Any) -> Any:
+        """Kernel: the same as an operand of the tensor cores."""
+        return cast_to(self.decode(tile, step, config), config.dot_dtype)
 
     def in_stored_order(self, values: Any, config: Any) -> Any:
         """Kernel: a tile like the decoded one, with the columns of each load side by side."""
