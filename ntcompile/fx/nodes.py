@@ -37,8 +37,10 @@ class _Named:
         return isinstance(target, OpOverload) and str(target) == self.name
 
 
-# transformers defines it when it is imported, which may be never.
+# Their libraries define them when they are imported, which may be never.
 GROUPED_MM_FALLBACK = _Named("transformers.grouped_mm_fallback.default")
+BITSANDBYTES_GEMM = _Named("bitsandbytes.gemm_4bit.default")
+_PURE = (GROUPED_MM_FALLBACK, BITSANDBYTES_GEMM)
 
 
 def value(node: Node) -> Any:
@@ -136,7 +138,7 @@ def is_pure(node: Node) -> bool:
     target = node.target
     return (
         isinstance(target, OpOverload)
-        and (target.namespace in ("aten", "prims") or target == GROUPED_MM_FALLBACK)
+        and (target.namespace in ("aten", "prims", "ntcompile") or target in _PURE)
         and torch.Tag.nondeterministic_seeded not in target.tags
         and not node.is_impure()
     )

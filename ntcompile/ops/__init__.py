@@ -13,8 +13,9 @@ from ntcompile.ops.base import OPS, Op
 from ntcompile.ops.checksum import Checksum
 from ntcompile.ops.cross_entropy import LinearCrossEntropy
 from ntcompile.ops.experts import Experts, Route, RoutedExperts
-from ntcompile.ops.gemm import integers, scales  # A saved graph names their parts.
+from ntcompile.ops.gemm import codebooks, integers, scales  # A saved graph names their parts.
 from ntcompile.ops.gemm.gemm import Dequantize, Gemm
+from ntcompile.ops.gemm.rounding import Round
 from ntcompile.ops.matmul_nnz import MatmulNnz
 from ntcompile.ops.norm import Norm, Normalize, RmsNormBackward
 from ntcompile.ops.rope import Rope

@@ -11,6 +11,7 @@ from torch import Tensor
 from ntcompile.ops.base import CompositeOp, operator, widen
 from ntcompile.ops.gemm.epilogues import Add, Epilogue, reference_of
 from ntcompile.ops.gemm.gemm import Projection
+from ntcompile.ops.gemm.rounding import Rounding
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.ops.parts import Part, T, map_operands
 
@@ -35,6 +36,8 @@ class Experts(CompositeOp[T]):
     for all. Where gate and up are alternate rows of one weight, `gate_parity` says which are the
     gate's. The inner projection then has no weight, and the outer has that one.
 
+    `rounding` applies to what `down` multiplies.
+
     The result of a `shared` expert joins the sum. That is only for `MAX_ROUTED_TOKENS` tokens.
 
     An id past the last expert is an error under `bounds="wrap"`, where a negative one counts from
@@ -46,6 +49,7 @@ class Experts(CompositeOp[T]):
     topk_weights: T
     up: Projection[T]
     gate_parity: int | None = None
+    rounding: Rounding[T] | None = None
     down: Weight[T]
     down_bias: T | None = None
     bounds: str
@@ -73,6 +77,8 @@ class Experts(CompositeOp[T]):
             gate = reference_of(up.inner.epilogue, both[..., self.gate_parity])
             steps = map_operands(up.epilogue, lambda v: gate if v is up.inner else v, Projection)
             hidden = reference_of(steps, both[..., 1 - self.gate_parity])
+        if self.rounding is not None:
+            hidden = self.rounding.reference(hidden)
         return self.down_projection.map(own).reference(hidden)
 
     def reference(self: Experts[Tensor]) -> list[Tensor]:

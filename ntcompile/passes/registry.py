@@ -13,6 +13,7 @@ from ntcompile.fusions.gemm import (
     matmul,
     prologue,
     residual,
+    rounding,
     scaled,
     skip_zeros,
 )
@@ -48,6 +49,7 @@ _IN_ORDER = (
     *(norms.match_centring, attention_gate, paged_reads, cache_write, stored_keys),
     *(matmul, scaled, lora, epilogue, gated, group),
     *(half_gate, router, shared.match_up),  # Launches are joined before one of them takes a norm.
+    rounding,  # Until here, matmuls that round their input have another x than those that do not.
     *(norms.match_sandwich, norms.match_scale, norms.match_addend, norms.match_sibling, prologue),
     # A sum that the experts take in is no near miss for the matmul that made its other term.
     *(residual.match_experts, residual.match_matmul, shared.match_down, skip_zeros),

@@ -27,6 +27,7 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
     stack_fields,
 )
+from ntcompile.lowerings.gemm.kernels import rounding
 from ntcompile.lowerings.gemm.kernels.output import OutputConfig, arrange_output, output_tile
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, coarsened
 from ntcompile.ops import Experts
@@ -215,4 +216,4 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
         ids=call.ids.T[..., None],
         topk_weights=call.topk_weights.T[..., None],
     )
-    return [group, up, down, combine]
+    return [group, up, *rounding.in_place(gpu, call.rounding, hidden), down, combine]

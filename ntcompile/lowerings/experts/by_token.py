@@ -23,6 +23,7 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
     stack_fields,
 )
+from ntcompile.lowerings.gemm.kernels import rounding
 from ntcompile.lowerings.gemm.weight_tiles import (
     bind_weight,
     coarsened,
@@ -258,4 +259,5 @@ def steps(
     }
     if call.shared is not None:
         down, operands["shared_hidden"] = _with_shared(gpu, call, binding, down), call.shared.hidden
-    return [first, DOWN(down, binding.tensors, **operands)]
+    rounded = rounding.in_place(gpu, call.rounding, hidden.flatten(0, 1))
+    return [first, *rounded, DOWN(down, binding.tensors, **operands)]

@@ -20,6 +20,7 @@ from ntcompile.ops.gemm.epilogues import (
     reference_of,
 )
 from ntcompile.ops.gemm.prologues import Prologue
+from ntcompile.ops.gemm.rounding import Rounding
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.ops.parts import Part, T, leaves_of, map_operands
 
@@ -90,6 +91,7 @@ class Gemm(CompositeOp[T]):
     """One output of `dtype` for each projection of `prologue(x)`, then the prologue's own.
 
     `dtypes` has one for each projection, if they differ.
+    `rounding` applies to what the weights multiply, after the prologue.
     `dot_dtype` is the one in which eager multiplies, if that is not `dtype`.
     `preload_weights` promises that no kernel that may still be running writes to the weights.
     With `skips_zeros`, the weights that meet only zeros of x need not be read.
@@ -97,6 +99,7 @@ class Gemm(CompositeOp[T]):
 
     x: T
     prologue: Prologue[T] | None = None
+    rounding: Rounding[T] | None = None
     projections: tuple[Projection[T], ...]
     dtype: torch.dtype
     dtypes: tuple[torch.dtype, ...] = ()
@@ -134,4 +137,6 @@ class Gemm(CompositeOp[T]):
         if self.prologue is not None:
             results = self.prologue.as_op(x).reference()
             x, further = results[0], self.prologue.further_outputs(results)
+        if self.rounding is not None:
+            x = self.rounding.reference(x)
         return [*(projection.reference(widen(x)) for projection in self.projections), *further]

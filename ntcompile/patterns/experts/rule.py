@@ -35,6 +35,7 @@ from ntcompile.ops import Experts, GatedActivation
 from ntcompile.ops.gemm.epilogues import Activate, Add, Square
 from ntcompile.ops.gemm.gemm import Projection, gated
 from ntcompile.patterns.activation import lone_activation
+from ntcompile.patterns.dequantize.declared import before_rounding
 from ntcompile.patterns.dequantize.formula import build_weight, is_as_fine
 from ntcompile.patterns.experts.operands import count, sources
 from ntcompile.patterns.experts.projections import Reader, Stacked, is_routed_matmul
@@ -131,7 +132,8 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
     down = reader.projection(summed.results)
     require(reader.matmuls[0] is matmul, "a routing weight comes from another expert")
     require(count(down.rows) == reader.pairs * down.shape[2], "a token's experts share a row")
-    parts, build = _first_half(reader, down.rows)
+    hidden, rounding = before_rounding(down.rows)
+    parts, build = _first_half(reader, hidden)
     # An einsum gives a token's row to all of its experts at once.
     copies = 1 if summed.topk_weights else reader.pairs * parts[0].shape[2] // count(parts[0].rows)
     require(copies < SYMBOLIC, "its count of experts for a token is dynamic")
@@ -156,6 +158,7 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
             topk_weights=edit.reshape(topk_weights, [*rows, top_k]),
             up=up,
             gate_parity=gate_parity,
+            rounding=rounding,
             down=build_weight(edit, down.weight),
             down_bias=_bias(edit, down),
             bounds=bounds,

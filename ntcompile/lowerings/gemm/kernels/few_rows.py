@@ -176,7 +176,7 @@ def _inputs_of(config: FewRowsConfig, row: Any, step: Tile) -> tuple[Tile, Tile]
     if config.masks_x and config.width % (config.chunks * config.block_k):
         # In three dimensions, Triton would go on to sum x across threads.
         values = ntl.where(config.columns_by_chunk(step) < config.width, values, 0.0)
-    return values[None, :, :], terms
+    return config.rounded(values)[None, :, :], terms
 
 
 def _step_sums(
