@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.fx import Graph, Node, map_arg
 
 from ntcompile._compat.fx import expression_of
 from ntcompile._compat.modules import version_of
-from ntcompile.fx.nodes import value
+from ntcompile.fx.nodes import argument, calls, is_tensor, value
 
 # The path of a module that is one of a numbered list, as in "model.layers.3".
 _NUMBERED = re.compile(r"(.*?)(?:\.|\['?)(\d+)(?:'?\])?$")
@@ -85,6 +86,48 @@ def _cut(body: list[Node]) -> list[Layer]:
     return [*layers, Layer(between)]
 
 
+def _adopt_states(layers: list[Layer], graph: Graph) -> None:
+    """A state that is made or gathered before all layers joins the only one that uses it.
+
+    So does the `pool[rows] = state` after all layers.
+    """
+    place = {node: index for index, layer in enumerate(layers) for node in layer.nodes}
+    users: dict[Any, set[Node]] = defaultdict(set)
+    strided = [
+        node for node in graph.nodes if is_tensor(node) and value(node).layout == torch.strided
+    ]
+    for node in strided:
+        users[value(node).untyped_storage()].update(node.users)
+
+    def is_by_rows(node: Node, access: Any) -> bool:
+        rows: Any = argument(node, 1) if calls(node, access) else None
+        return is_tensor(rows) and place.get(rows, 0) == 0 and not is_mutated(rows)
+
+    def stores_of(state: Node) -> set[Node] | None:
+        """None if it may have another value in another place."""
+        if calls(state, torch.tensor, torch.zeros):
+            return None if state.all_input_nodes else set()
+        pool = argument(state, 0)
+        if not (
+            is_by_rows(state, operator.getitem) and is_tensor(pool) and pool.op == "placeholder"
+        ):
+            return None
+        stores = users[value(pool).untyped_storage()] - {state}
+        is_last = all(
+            is_by_rows(n, operator.setitem) and place[n] == len(layers) - 1 for n in stores
+        )
+        return stores if is_last and all(n.args[::2] == (pool, state) for n in stores) else None
+
+    for state in (node for node in strided if place.get(node) == 0 and is_mutated(node)):
+        if (stores := stores_of(state)) is None:
+            continue
+        owners = {place.get(user) for user in users[value(state).untyped_storage()] - stores}
+        if len(owners) == 1 and (owner := owners.pop()):
+            layers[0].nodes.remove(state)
+            layers[-1].nodes = [node for node in layers[-1].nodes if node not in stores]
+            layers[owner].nodes = [state, *layers[owner].nodes, *sorted(stores)]
+
+
 def _connect(layers: list[Layer], inputs: list[Node]) -> None:
     place = {node: index for index, layer in enumerate(layers) for node in layer.nodes}
 
@@ -132,6 +175,8 @@ def _signature(layer: Layer, before: Layer) -> Hashable:
 
 def find_layers(graph: Graph) -> list[Layer]:
     layers = _cut([node for node in graph.nodes if node.op not in ("placeholder", "output")])
+    if layers:
+        _adopt_states(layers, graph)
     _connect(layers, graph.find_nodes(op="placeholder"))
     kinds: dict[Hashable, int] = {}
     for index, layer in enumerate(layers):

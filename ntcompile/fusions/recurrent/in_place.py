@@ -6,6 +6,7 @@ pool[write_rows] = step(pool[read_rows])
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -53,6 +54,11 @@ def _copies(node: Node) -> list[Node]:
     return [node] if source is None else [node, *_copies(source)]
 
 
+def _spanning(node: Node) -> list[Any]:
+    """An assignment drops its value's leading ones."""
+    return list(itertools.dropwhile(lambda size: known(size == 1), shape(node)))
+
+
 def _pool(old: Node | None, new: Node | None) -> _Pool | None:
     """None unless `new` takes the place of `old` in an input."""
     if old is None or new is None:
@@ -81,7 +87,9 @@ def _pool(old: Node | None, new: Node | None) -> _Pool | None:
     require(is_exact, "the new state is rounded on its way to the pool")
     is_alike = all(equal(shape(gathered), shape(node)) for node in (old, new))
     is_alike = is_alike and (write is None or unify(shape(write), shape(new)[:1]))
-    is_alike = is_alike and (write is None or equal(shape(argument(put, 2)), shape(new)))
+    is_alike = is_alike and (
+        write is None or equal(*(_spanning(n) for n in (argument(put, 2), new)))
+    )
     require(is_alike, "the state is stored in another shape than it is used in")
     order = memory_order(value(pool))
     has_rows = is_dense(pool, order) and (order[0] == 0 or known(shape(pool)[0] == 1))

@@ -216,7 +216,7 @@ def _emit(frame: frames.Frame, proof: Proof) -> None:
 
 
 def recognising(disabled: Collection[str]) -> contextlib.AbstractContextManager[None]:
-    """The functions that Dynamo may have unrolled, the tensors they take, and if they train."""
+    """For a caller that runs Dynamo itself. It saves the first trace, which unrolls the loops."""
     return frames.intercepting(Recogniser(disabled))
 
 
