@@ -7,10 +7,19 @@ from ntcompile import registration
 from ntcompile.errors import VerificationError
 from ntcompile.explain import explain
 from ntcompile.generation import generate, generate_batch
+from ntcompile.loading import from_pretrained
 from ntcompile.pattern import Pattern
 from ntcompile.report import Report
 
-__all__ = ["Pattern", "Report", "VerificationError", "explain", "generate", "generate_batch"]
+__all__ = [
+    "Pattern",
+    "Report",
+    "VerificationError",
+    "explain",
+    "from_pretrained",
+    "generate",
+    "generate_batch",
+]
 __version__ = "0.2.0"
 
 registration.register()

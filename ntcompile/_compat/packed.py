@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+_FP8 = torch.float8_e4m3fn
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -24,7 +25,10 @@ class KeepsDtypes(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain `pickle` cannot load a tensor of fp8."""
-        stored = {n: (t.view(_INTEGERS[t.itemsize]), t.dtype) for n, t in self.named_buffers()}
+        stored = {
+            name: (tensor.view(torch.uint8) if tensor.dtype == _FP8 else tensor, tensor.dtype)
+            for name, tensor in self.named_buffers()
+        }
         return super().__getstate__() | {"_buffers": stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

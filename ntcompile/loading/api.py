@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 from pathlib import Path
@@ -19,7 +20,7 @@ from transformers.utils import (
 
 from ntcompile.dependencies import require_module
 from ntcompile.loading import quantizer
-from ntcompile.loading.files import CheckpointError, require_whole_files
+from ntcompile.loading.files import CheckpointError, require_scheme, require_whole_files
 
 _HUB = (
     "cache_dir",
@@ -101,8 +102,11 @@ def _require_loaded(source: str, report: dict[str, Any], may_mismatch: bool) -> 
 
 def _load_model(source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     config = _config_of(source, kwargs)
-    if kwargs.get("quantization_config") is None:
-        quantizer.take_over(config, kwargs.get("key_mapping"))
+    is_ours = kwargs.get("quantization_config") is None
+    if is_ours and quantizer.take_over(config, kwargs.get("key_mapping")):
+        is_whole = not any(map(kwargs.get, ("tp_plan", "tp_size", "distributed_config")))
+        require_scheme(is_whole, "sharding packed weights among processes")
+        kwargs.setdefault("use_kernels", False)  # The hub's kernels read a weight's memory.
     kind = model_class(config, kwargs.get("trust_remote_code"))
     options = kwargs | {"ignore_mismatched_sizes": True, "output_loading_info": True}
     return kind.from_pretrained(source, *args, config=config, **options)
@@ -132,8 +136,9 @@ def from_pretrained(source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         else:
             model, report = _load_adapted(source, adapter, args, kwargs)
     except (SafetensorError, RuntimeError):  # They do not say which file is broken.
-        beside = cached_file(source, ADAPTER_CONFIG_NAME if adapter else CONFIG_NAME, **hub)
-        require_whole_files(Path(beside).parent)
+        with contextlib.suppress(OSError):
+            beside = cached_file(source, ADAPTER_CONFIG_NAME if adapter else CONFIG_NAME, **hub)
+            require_whole_files(Path(beside).parent)
         raise
     _require_loaded(source, report, may_mismatch)
     return (model, report) if wants_report else model

@@ -24,17 +24,18 @@ _LEFT_TO_TRANSFORMERS = ("torchao",)
 _CANNOT_SAVE = "packed weights are saved by copying them from the files that they came from, but"
 
 
-def take_over(config: Any, key_mapping: dict[str, str] | None) -> None:
+def take_over(config: Any, key_mapping: dict[str, str] | None) -> bool:
     """Have transformers use our quantizer, if `config` is that of a quantised checkpoint."""
     holders = (config, config.get_text_config(decoder=True))
     found = filter(None, (getattr(holder, "quantization_config", None) for holder in holders))
-    if (settings := next(found, None)) is None:
-        return
+    settings: Any = next(found, {})
     settings = settings if isinstance(settings, dict) else settings.to_dict()
-    if settings.get("quant_method") not in _LEFT_TO_TRANSFORMERS:
-        format_of(settings)  # Before any weight is downloaded.
-        own = {"settings": settings, "key_mapping": key_mapping}
-        config.quantization_config = {"quant_method": _METHOD, **own}
+    if not settings or settings.get("quant_method") in _LEFT_TO_TRANSFORMERS:
+        return False
+    format_of(settings)  # It refuses a scheme before any weight is downloaded.
+    own = {"settings": settings, "key_mapping": key_mapping}
+    config.quantization_config = {"quant_method": _METHOD, **own}
+    return True
 
 
 @register_quantization_config(_METHOD)
@@ -129,7 +130,7 @@ class PackedQuantizer(HfQuantizer):
                 if hasattr(module, "packed"):
                     fill(module, target.attribute, packed)
                     continue
-                is_plain = packed.rounding is None or target.attribute == "weight"
+                is_plain = packed.rounding is None or target.is_embedding
                 require_scheme(is_plain, f"rounded activations in {target.module}")
                 rows = packed.unpacked(compat.dtype_of(model, target.name, module.like.dtype))
                 weight = (rows.mT if target.is_transposed else rows).contiguous()

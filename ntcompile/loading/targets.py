@@ -124,8 +124,9 @@ def find_targets(
     for name in dict.fromkeys([*by_role, *filter(files.holds_bytes, files.handles)]):
         if (place := names.place_of(name)) is None:
             # Such as the scales by which AWQ may divide an activation.
-            is_within = name.endswith(".weight") and name.rsplit(".", 2)[0] in modules
-            require_scheme(not is_within, f"quantised tensors in {name.removesuffix('.weight')}")
+            keys = [key for role in format.roles if (key := key_of(name, role)) in files.handles]
+            is_lone = len(keys) == 1 and name not in files.handles and name.endswith(".weight")
+            require_scheme(not (is_lone and name.rsplit(".", 2)[0] in modules), "".join(keys))
             continue
         if place.parameter not in targets:
             targets[place.parameter] = _target(model, place.parameter)

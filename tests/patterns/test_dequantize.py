@@ -339,8 +339,7 @@ def test_pytorchs_int4_product_of_a_padded_weight(depth, rows, tile_packing):
     def product(x, words, pairs):
         return torch._weight_int4pack_mm(F.pad(x, (0, K)), words, GROUP, pairs)
 
-    runners = ["ntcompile.gemm"] if rows <= 32 else ["ntcompile.dequantize", "aten.mm"]
-    assert runs_only(agrees(product, exact, x, words, pairs), *runners)
+    assert runs_only(agrees(product, exact, x, words, pairs), "ntcompile.gemm")
 
 
 def to_fp8(x):

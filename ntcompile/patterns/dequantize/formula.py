@@ -14,16 +14,30 @@ from ntcompile._compat.torch import outside_tracing
 from ntcompile.fx.checks import require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import Layout, generic_shape, is_gather, is_move, moved_from, static_shape
-from ntcompile.fx.matmuls import since_last_matmul
-from ntcompile.fx.nodes import FLOATS, aten, calls, dtype, is_index, is_tensor, operands, value
+from ntcompile.fx.matmuls import MATMULS
+from ntcompile.fx.nodes import (
+    BITSANDBYTES_GEMM,
+    FLOATS,
+    GROUPED_MM_FALLBACK,
+    aten,
+    calls,
+    dtype,
+    is_index,
+    is_tensor,
+    operands,
+    value,
+)
 from ntcompile.fx.rule import require
 from ntcompile.fx.scalars import constant
-from ntcompile.fx.search import first_input, skip_while
+from ntcompile.fx.search import first_input, skip_while, upstream
 from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import is_cast, is_view
+from ntcompile.ops import Gemm
+from ntcompile.ops.declared import PACKED_LINEAR, UNPACK
 from ntcompile.ops.gemm.quantised import Float8, Quantised
 from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.ops.gemm.weights import Dense, Weight
+from ntcompile.patterns.dequantize.declared import declared_rows
 from ntcompile.patterns.dequantize.unpacking import (
     WORD_DTYPES,
     Codes,
@@ -37,6 +51,8 @@ from ntcompile.patterns.dequantize.unpacking import (
 _OPERATIONS = {aten.add: "add", aten.sub: "sub", aten.mul: "mul", aten.div: "div"}
 _FLOAT8 = torch.float8_e4m3fn
 _MIN_GROUP = 8
+_PACKED_MATMULS = (PACKED_LINEAR, BITSANDBYTES_GEMM, Gemm.overload)
+_MATMULS = (*MATMULS, *_PACKED_MATMULS, aten._grouped_mm, GROUPED_MM_FALLBACK)
 
 
 class Step(NamedTuple):
@@ -66,7 +82,8 @@ def _count(node: Node) -> int:
 
 def is_made_of_codes(weight: Node) -> bool:
     """Whether a stored tensor of codes that is large enough lies shortly before `weight`."""
-    for node in filter(is_stored, filter(is_tensor, since_last_matmul(weight))):
+    sources = upstream([weight], lambda step: not calls(step, *_MATMULS))
+    for node in filter(is_stored, filter(is_tensor, sources)):
         is_narrow = dtype(node) in WORD_DTYPES or dtype(node).itemsize == 1
         if is_narrow and dtype(node) != torch.bool and 16 * _count(node) >= _count(weight):
             return True
@@ -129,7 +146,7 @@ def _step(node: Node, dot_dtype: torch.dtype) -> tuple[Node, Step] | None:
 def _read(node: Node, dot_dtype: torch.dtype) -> Formula:
     if moves_weights(node):
         return _read(moved_from(node), dot_dtype).map(lambda layout: layout.moved(node))
-    if value(node).is_floating_point() and is_stored(node):
+    if value(node).is_floating_point() and (is_stored(node) or calls(node, UNPACK)):
         require(dtype(node) in (_FLOAT8, *FLOATS), f"its codes are stored as {dtype(node)}")
         return Formula(Layout.whole(node, static_shape(node)))
     if value(node).is_floating_point():
@@ -154,7 +171,7 @@ def _rescaled(codes: Quantised, step: Step, edit: Editor) -> Rescaled:
     require(blocks[1] % _MIN_GROUP == 0, group)
     if len(layout.shape) > 2:
         layout = layout.without_repeats(0)[0]
-    return Rescaled(codes, step.operation, layout.view(edit), *blocks)
+    return Rescaled(codes, step.operation, layout.view(edit), blocks[0], blocks[1])
 
 
 def read_formula(node: Node) -> Formula:
@@ -168,6 +185,8 @@ def build_weight(edit: Editor, formula: Formula) -> Weight[Node]:
     if isinstance(formula.codes, Codes):
         with outside_tracing():
             weight = as_weight(formula.codes, edit)
+    elif calls(formula.codes.base, UNPACK):
+        weight = declared_rows(edit, formula.codes)
     elif dtype(formula.codes.base) == _FLOAT8:
         weight = Float8(formula.codes.view(edit))
     else:

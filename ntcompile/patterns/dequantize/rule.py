@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -17,16 +18,21 @@ from ntcompile.fx.checks import require_no_gradients, require_supported
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.layouts import gather_before, static_shape
 from ntcompile.fx.matmuls import MATMULS, Matmul, as_matrix, as_rows
-from ntcompile.fx.nodes import argument, aten, calls, dtype, shape, value
+from ntcompile.fx.nodes import BITSANDBYTES_GEMM, argument, aten, calls, dtype, shape, value
 from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input
 from ntcompile.fx.sizes import known, static
-from ntcompile.ops import Dequantize
+from ntcompile.ops import Dequantize, Gemm
+from ntcompile.ops.declared import PACKED_LINEAR
 from ntcompile.ops.devices import runs_on
-from ntcompile.ops.gemm.gemm import MAX_ROWS
+from ntcompile.ops.gemm.codebooks import BITSANDBYTES_VALUES, Blockwise, Codebook
+from ntcompile.ops.gemm.epilogues import Add
+from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
 from ntcompile.ops.gemm.integers import Integers, TilePacked
 from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.ops.gemm.weights import Weight
+from ntcompile.ops.parts import unflatten
+from ntcompile.patterns.dequantize.declared import first_alike
 from ntcompile.patterns.dequantize.formula import build_weight, is_made_of_codes, read_formula
 
 
@@ -35,6 +41,7 @@ def _match(
     operands: Callable[[Editor], tuple[Node, Weight[Node]]],
     few_rows_only: bool = True,
     is_transposed: bool = False,
+    bias: Node | None = None,
 ) -> Match | None:
     rows = shape(matmul)[-1] if is_transposed else math.prod(shape(matmul)[:-1])
     if (few_rows_only and known(rows > MAX_ROWS)) or not known(rows > 0):
@@ -42,17 +49,19 @@ def _match(
     if not runs_on(value(matmul).device):
         return None
     require_no_gradients(matmul)
-    require(all(scale == 1 for scale in matmul.kwargs.values()), "the matmul is scaled")
+    require(all(matmul.kwargs.get(n, 1) == 1 for n in ("alpha", "beta")), "the matmul is scaled")
     require_supported(*matmul.all_input_nodes, floats=False)
     require_supported(matmul)
 
     def rewrite(edit: Editor) -> None:
         x, weight = operands(edit)
-        matrix = edit.permute(edit.op(Dequantize(weight=weight, dtype=dtype(x)))[0], (1, 0))
-        if calls(matmul, aten.addmm):
-            result = edit.call(aten.addmm.default, first_input(matmul), x, matrix)
+        if known(rows > MAX_ROWS):  # `linear` would leave it.
+            projection: Any = Projection(weight, (Add(bias),) if bias else ())
+            (result,) = edit.op(Gemm(x=x, projections=(projection,), dtype=dtype(x)))
         else:
-            result = edit.call(aten.mm.default, x, matrix)
+            matrix = edit.permute(edit.op(Dequantize(weight=weight, dtype=dtype(x)))[0], (1, 0))
+            target = aten.addmm.default if bias else aten.mm.default
+            result = edit.call(target, *filter(None, (bias, x, matrix)))
         edit.replace(matmul, edit.permute(result, (1, 0)) if is_transposed else result)
 
     return Match(root=matmul, inputs=matmul.all_input_nodes, rewrite=rewrite)
@@ -92,9 +101,41 @@ def match_formula(node: Node) -> Match | None:
         return None
     if not _is_quantised(matmul.matrix):
         return _match_on_the_left(node)
-    return _match(
-        node, lambda edit: (as_rows(edit, matmul.x), _weight(edit, matmul.matrix, (1, 0)))
-    )
+
+    def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
+        return as_rows(edit, matmul.x), _weight(edit, matmul.matrix, (1, 0))
+
+    return _match(node, operands, bias=matmul.bias)
+
+
+@rule("dequantize", Stage.PATTERN, PACKED_LINEAR)
+def match_declared(matmul: Node) -> Match | None:
+    x, tensors, text, is_gradient = (argument(matmul, index) for index in range(4))
+
+    def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
+        return as_rows(edit, first_alike(x)), unflatten(tensors, text)[0]
+
+    return None if is_gradient else _match(matmul, operands, few_rows_only=False)
+
+
+@rule("dequantize", Stage.PATTERN, BITSANDBYTES_GEMM)
+def match_bitsandbytes(matmul: Node) -> Match | None:
+    x, packed, sizes, scales, block, kind = (argument(matmul, index) for index in range(6))
+    names = ("bias", "absmax_8bit", "absmax_code", "absmax_offset")
+    bias, codes, table, offset = (argument(matmul, i, name) for i, name in enumerate(names, 6))
+
+    def operands(edit: Editor) -> tuple[Node, Weight[Node]]:
+        is_static = all(isinstance(number, int) for number in (*sizes, block))
+        require(is_static, "the weight's sizes are dynamic")
+        require(sizes[1] % 2 == 0, "the weight's rows do not begin at a byte")
+        require(kind in BITSANDBYTES_VALUES, f"its codes are of the type {kind}")
+        require(dtype(packed) == torch.uint8, f"its codes are stored as {dtype(packed)}")
+        nibbles = Integers(edit.reshape(packed, [sizes[0], sizes[1] // 2]), 4, shifts=(4, 0))
+        stored = (scales,) if codes is None else (codes, table, scales, offset)
+        codebook = Codebook(nibbles, BITSANDBYTES_VALUES[kind])
+        return as_rows(edit, x), Blockwise.of(codebook, sizes, block, edit.reshape, *stored)
+
+    return _match(matmul, operands, few_rows_only=False, bias=bias)
 
 
 @rule("dequantize", Stage.PATTERN, aten._weight_int8pack_mm.default)
@@ -145,5 +186,5 @@ def match_int4(matmul: Node) -> Match | None:
             weight = Rescaled(weight, operation, operand, 1, group)
         return x, weight
 
-    # PyTorch's kernel reads the weight again for every few rows. Writing it out once is faster.
+    # PyTorch's kernel reads the weight again for every few rows. Ours read it once.
     return _match(matmul, operands, few_rows_only=False)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.gemm.kernels import cublas, few_rows, skip_zeros
+from ntcompile.lowerings.gemm.kernels import cublas, few_rows, fp8, rounding, skip_zeros, split_k
+from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
 from ntcompile.lowerings.gemm.policy.few_rows import (
     MAX_SEPARATE_ROWS,
     choose_config,
@@ -26,6 +30,8 @@ _CUBLAS_START, _CUBLAS_RATE = 3.0, 2.7e6
 _SMALL_WEIGHT_BYTES = 1 << 20
 # Skipping zeros takes a second launch and has no PDL. A smaller weight is read whole in that time.
 _SPARSE_WEIGHT_BYTES = 1 << 25
+# With more rows, writing a quantised weight out costs less than decoding it for each tile of them.
+_MAX_SPLIT_ROWS = 256
 
 
 def _prologue_apart(
@@ -57,10 +63,49 @@ def _why_cublas(call: Gemm[Tensor]) -> str | None:
     return None
 
 
+def _rounds_in_kernel(call: Gemm[Tensor], config: FewRowsConfig) -> bool:
+    """Each step must hold whole groups. An RMSNorm's factor comes later, and must scale them."""
+    how: Any = call.rounding
+    is_local = how.scale is None and how.is_symmetric and not how.power_of_two
+    return is_local and how.group > 0 and config.block_k % how.group == 0
+
+
+def _with_rounding(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candidates:
+    if len(call.x) <= MAX_SEPARATE_ROWS and _rounds_in_kernel(
+        call, config := choose_config(gpu, call)
+    ):
+        yield [few_rows.launch(replace(config, rounding=call.rounding), call, outputs)]
+    first, rest = _prologue_apart(gpu, call, outputs)
+    if len(call.x) > MAX_ROWS and fp8.can_multiply(gpu, rest):
+        yield first + fp8.gemm_steps(gpu, rest, outputs)
+    x = rest.x.new_empty(rest.x.shape)
+    first.append(rounding.launch(gpu, call.rounding, rest.x, x))  # type: ignore[arg-type]
+    for way in lower(gpu, replace(rest, x=x, rounding=None), outputs[: len(call.projections)]):
+        if isinstance(way, list):
+            yield first + way
+
+
+def _of_codes(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Iterator[Steps]:
+    """Many rows. The call has no prologue."""
+    if len(call.x) <= _MAX_SPLIT_ROWS and call.compute_dtype != torch.float32:
+        yield cublas.gemm_steps(gpu, call, outputs, partial(split_k.multiply, gpu))
+    yield cublas.gemm_steps(gpu, call, outputs, partial(cublas.by_cublas, gpu, None))
+
+
 @lowers(Gemm)
 def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candidates:
+    if call.rounding is not None:
+        yield from _with_rounding(gpu, call, outputs)
+        return
     m, reason = len(call.x), _why_cublas(call)
     first, rest = _prologue_apart(gpu, call, outputs)
+    if m > MAX_ROWS and all(weight.is_quantised for weight in call.weights):
+        yield from (first + steps for steps in _of_codes(gpu, rest, outputs))
+        return
+
+    def by_cublas(why: str) -> Steps:
+        return first + cublas.gemm_steps(gpu, rest, outputs, partial(cublas.by_cublas, gpu, why))
+
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a matmul of many rows whose sizes are odd", None)
     if call.skips_zeros and m <= MAX_SPARSE_ROWS:
@@ -68,10 +113,10 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
             yield Library("a weight this small is read whole as fast", None)
         yield skip_zeros.steps(gpu, call, outputs[0])
     if reason is not None:
-        yield first + cublas.gemm_steps(gpu, rest, outputs, reason)
+        yield by_cublas(reason)
     if repeats_prologue(gpu, call):
         yield [few_rows.launch(choose_config(gpu, call), call, outputs)]
     elif m <= MAX_ROWS:
         yield [*first, few_rows.launch(choose_config(gpu, rest, bool(first)), rest, outputs)]
     if reason is None:
-        yield first + cublas.gemm_steps(gpu, rest, outputs, "our kernel does not fit this GPU")
+        yield by_cublas("our kernel does not fit this GPU")
