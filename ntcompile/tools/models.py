@@ -1,4 +1,4 @@
-"""Load a transformers causal LM from a hub name, a folder, or a config.json alone."""
+"""Load a model that generates text: by a hub name, from a folder, or from a config.json alone."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 
 from ntcompile.dependencies import require_module
 from ntcompile.errors import UsageError
+from ntcompile.loading import from_pretrained
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -46,16 +47,26 @@ def blame_the_model(failure: str, config: Any = None) -> Iterator[None]:
         raise UsageError(f"{failure}: {_reason(error, config)}") from None
 
 
+def _auto_class(config: Any) -> Any:
+    transformers = require_module("transformers", extra="models")
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    has_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if has_images else None
+
+
 def load_config(source: str) -> Any:
     transformers = require_module("transformers", extra="models")
     is_path = source.endswith(".json") or source.startswith((".", "/", "~"))
     if is_path and not Path(source).exists():
         raise UsageError(f"{source} does not exist")
-    with blame_the_model(f"cannot read a model config from {source}"):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    from ntcompile.loading.api import adapter_config
 
-    causal_lms = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) not in causal_lms or config.is_encoder_decoder:
+    with blame_the_model(f"cannot read a model config from {source}"):
+        base = (adapter_config(source) or {}).get("base_model_name_or_path", source)
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+
+    if _auto_class(config) is None or config.is_encoder_decoder:
         raise UsageError(f"{source} is a {config.model_type} model, which is not a causal LM")
     # BERT and its kin have a causal head, but are causal only when configured as decoders.
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
@@ -66,7 +77,7 @@ def load_config(source: str) -> Any:
 
 
 def random_model(config: Any, device: str, dtype: torch.dtype, attention: str | None = None) -> Any:
-    models = require_module("transformers", extra="models").AutoModelForCausalLM
+    models = _auto_class(config)
     torch.manual_seed(0)
     with torch.device(device):
         return models.from_config(config, dtype=dtype, attn_implementation=attention).eval()
@@ -78,11 +89,13 @@ def load_model(source: str, device: str, dtype: torch.dtype, attention: str | No
     if path.is_file() or (path.is_dir() and [f.name for f in path.iterdir()] == ["config.json"]):
         with blame_the_model(f"cannot build {source}", config):
             return random_model(config, device, dtype, attention)
-    models = require_module("transformers", extra="models").AutoModelForCausalLM
+    options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": False}
+    named = getattr(require_module("transformers"), (config.architectures or [""])[0], None)
+    if not hasattr(named, "generate"):  # Such as a model without its head, whose weights are tied.
+        options["architectures"] = None
     try:
         with blame_the_model(f"cannot load {source}", config):
-            model = models.from_pretrained(source, dtype=dtype, attn_implementation=attention)
-            return model.to(device).eval()
+            return from_pretrained(source, **options).to(device).eval()
     except UsageError as error:
         if pointers := ", ".join(file.name for file in path.glob("*") if _is_lfs_pointer(file)):
             hint = f"These are Git LFS pointers, so run `git lfs pull`: {pointers}"

@@ -135,6 +135,8 @@ FORMATS = {
 
 def quantize(model: Any, name: str) -> Any:
     """In place, each `nn.Linear` but the vocabulary's."""
+    if getattr(model, "is_quantized", False):
+        raise UsageError("--quantize is for a checkpoint that is not quantised already")
     head = model.get_output_embeddings()
     paths = [p for p, m in model.named_modules() if type(m) is nn.Linear and m is not head]
     if not paths:

@@ -81,7 +81,9 @@ class Vllm:
     def __init__(self, model: Any, cache_bytes: int, max_length: int) -> None:
         """It starts in a process of its own, while this one goes on."""
         self._folder = tempfile.TemporaryDirectory()
-        model.save_pretrained(self._folder.name)
+        source = model.name_or_path if getattr(model, "is_quantized", False) else self._folder.name
+        if source == self._folder.name:
+            model.save_pretrained(source)
         settings = {
             "dtype": str(model.dtype).removeprefix("torch."),
             "skip_tokenizer_init": True,
@@ -91,7 +93,7 @@ class Vllm:
             "gpu_memory_utilization": 0.05,  # With a cache size, it only has to be free.
         }
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._started = self._process.submit(_start_vllm, self._folder.name, settings)
+        self._started = self._process.submit(_start_vllm, source, settings)
 
     @staticmethod
     def is_installed() -> bool:

@@ -15,6 +15,7 @@ import torch
 from ntcompile.dependencies import require_module
 from ntcompile.tools.bench.compare import Result, progress
 from ntcompile.tools.bench.jobs import Job, error_of
+from ntcompile.tools.bench.routing import expert_layers
 from ntcompile.tools.bench.servers import Ours, Texts, Vllm
 
 _MAX_CACHED_TOKENS = 1 << 18
@@ -27,8 +28,30 @@ class ServingCase:
     name: str
     build: Callable[[], Any]
     job: Job
-    # vLLM loads the model from its `save_pretrained`.
+    # vLLM loads the model from its `save_pretrained`, or a quantised one from its checkpoint.
     can_be_saved: bool = True
+
+
+def _bytes_of(module: Any) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
+def bytes_read(model: Any) -> float:
+    """The weights that one token needs: its own experts, and an embedding that is the head too."""
+    config, embedding = model.config.get_text_config(), model.get_input_embeddings()
+    top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0)
+    layers: list[Any] = expert_layers(model)
+    unused = sum(_bytes_of(experts) * (1 - top_k / experts.num_experts) for experts in layers)
+    is_tied = model.get_output_embeddings().weight is embedding.weight
+    return _bytes_of(model) - unused - (0 if is_tied else _bytes_of(embedding))
+
+
+def _use_of_memory(model: Any, token_ms: float) -> str:
+    peak, source = torch.cuda.max_memory_allocated(), torch.empty(1 << 28, device=model.device)
+    copy_ms = require_module("triton.testing").do_bench(source.clone, return_mode="median")
+    rate, bandwidth = bytes_read(model) / token_ms / 1e6, 2 * source.nbytes / copy_ms / 1e6
+    share = f"{rate:.0f} GB/s, {rate / bandwidth:.0%} of a copy's {bandwidth:.0f}"
+    return f"a token reads its weights at {share}; {peak / 1e9:.1f} GB were held at most"
 
 
 @torch.no_grad()
@@ -46,10 +69,9 @@ def _bytes_per_token(model: Any) -> int:
 def servers_for(model: Any, cases: Sequence[ServingCase]) -> Iterator[list[Any]]:
     """Each gets a KV cache of the same size."""
     tokens, token_bytes = _MAX_CACHED_TOKENS, _bytes_per_token(model)
-    has_peer = cases[0].can_be_saved and Vllm.is_installed()
+    has_peer = cases[0].can_be_saved and not hasattr(model, "peft_config") and Vllm.is_installed()
     if model.device.type == "cuda":
-        weights = sum(weight.nbytes for weight in model.parameters())
-        free = torch.cuda.mem_get_info()[0] - has_peer * weights
+        free = torch.cuda.mem_get_info()[0] - has_peer * _bytes_of(model)
         tokens = min(tokens, int(0.7 * free / (1 + has_peer)) // token_bytes)
     with contextlib.ExitStack() as stack:
         servers: list[Any] = [Ours(model, tokens)]
@@ -101,8 +123,9 @@ def measure(model: Any, servers: list[Any], case: ServingCase) -> list[Result]:
         result.tokens, later = sum(job.new_tokens), max(job.new_tokens) - 1
         result.token_ms = (result.milliseconds - result.first_token_ms) / later if later else None
         if on_gpu and result.ours:
-            weights = sum(weight.nbytes for weight in model.parameters())
-            result.peak_mib = (torch.cuda.max_memory_allocated() - weights) / 2**20
+            result.peak_mib = (torch.cuda.max_memory_allocated() - _bytes_of(model)) / 2**20
+            if len(job.new_tokens) == 1 and result.token_ms:
+                progress(f"{case.name}: {_use_of_memory(model, result.token_ms)}")
     return list(results.values())
 
 

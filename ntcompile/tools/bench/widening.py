@@ -32,7 +32,8 @@ def widened(model: Any) -> Any:
         id(w): nn.Parameter(w.new_empty(0) if id(w) in sources else w.detach().to(dtype, copy=True))
         for w in weights
     }
-    wide = copy.deepcopy(model, dict(copies)).to(dtype)
+    codes = {id(buffer): buffer for buffer in model.buffers() if not buffer.is_floating_point()}
+    wide = copy.deepcopy(model, copies | codes).to(dtype)
     if dtype == torch.float64 and expert_layers(wide):  # `grouped_mm` has no float64.
         wide.set_experts_implementation("eager")
     narrow = {id(copies[key]): source for key, source in sources.items()}
