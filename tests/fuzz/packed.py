@@ -1,0 +1,56 @@
+"""A fragment for weights whose format is declared, as `ntcompile.from_pretrained` declares it."""
+
+import ntcompile.backend  # noqa: F401
+from fuzz import fragments
+from ntcompile.ops.gemm.codebooks import E2M1, Codebook
+from ntcompile.ops.gemm.integers import Integers
+from ntcompile.ops.gemm.rounding import Rounding
+from ntcompile.ops.gemm.scales import Rescaled
+from ntcompile.ops.parts import flatten
+
+_OPS = "torch.ops.ntcompile"
+
+
+def _stored(w, stem, expression):
+    name = w.input(stem, expression)
+    w.program.before.append(f"torch._dynamo.mark_static_address({name})")
+    return name
+
+
+def _linear(w, x):
+    seed, group = w.random.randrange(1000), w.pick(8, 16)
+    pairs = _stored(w, "codes", f"words({seed}, D, D // 2)")
+    # Bytes, so that nothing asks for their gradient.
+    scales = _stored(w, "scales", f"words({seed}, D, D // {group}) % 3")
+    codes = Integers(..., 4, shifts=w.pick((0, 4), (4, 0)))
+    codes = w.pick(Codebook(codes, E2M1), Rescaled(codes, "sub", 8.0))
+    weight = Rescaled(Rescaled(codes, "mul", ..., 1, group), "div", 16.0)
+    declared = f"[{pairs}, {scales}], {flatten((weight,))[1]!r}"
+    unpacked = f"{_OPS}.unpack({declared}, DTYPE)"
+    return w.let(
+        *[f"{_OPS}.packed_linear({x}, {declared}, False)"] * 4,
+        f"{_OPS}.packed_linear({x}, {declared}, True)",
+        f"F.linear({x}, {unpacked})",
+        f"{x} @ {unpacked}",
+        f"F.linear({x}, {unpacked}[8:]).repeat(1, 1, 2)[..., : {x}.shape[-1]]",
+    )
+
+
+def _rounded(w, x):
+    """Integers to steps of 4 / 3, so that none lies between two codes."""
+    scale = _stored(w, "scale", "torch.full((1, 1), 4 / 3, device=DEVICE, dtype=torch.float32)")
+    rounding = Rounding(is_float=w.chance(0.5), scale=...)
+    return w.let(f"{_OPS}.round_input({x}, [{scale}], {flatten(rounding)[1]!r})")
+
+
+def declared(w):
+    w.program.before.append("__import__('ntcompile.backend')")  # It defines the operators.
+    if w.chance(0.3):
+        x = w.tensor("x", "B, S, D", "integers")
+        w.program.outputs += [w.stream] * bool(w.stream)
+        inputs = [_rounded(w, x), w.pick(x, None) or _rounded(w, x)]
+    else:
+        x = w.operand("x", "B, S, D")
+        inputs = [fragments._normed(w, x, "D") if w.chance(0.5) else x] * 2
+    y, other = (_linear(w, each) for each in inputs)
+    return w.let(f"F.silu({y}) * {other}", f"{y} + {other}", f"{y} + {x}")

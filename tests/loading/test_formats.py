@@ -1,0 +1,173 @@
+"""Each format gives the weights and the results that its makers' code gives."""
+
+import pytest
+import torch
+import transformers
+from makers import MAKERS, Maker, bitsandbytes, edit_config, gptq, library, mxfp4, write
+from numerics import DEVICE
+from tiny_models import tiny_model, tiny_vision_model, tokens
+
+import ntcompile
+
+# No multiple of 128, so the last group or block of a row is partial.
+SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 1}
+
+
+def load(folder, **options):
+    return ntcompile.from_pretrained(folder, device_map=DEVICE, **options)
+
+
+@torch.no_grad()
+def assert_same_logits(model, twin):
+    ids = tokens(2, 5)
+    torch.testing.assert_close(model(ids).logits, twin(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def size_of(model):
+    return sum(
+        {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values()
+    )
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_dense_layers(name, tmp_path):
+    folder = tmp_path / name
+    twin = write(tiny_model("qwen2", **SIZES), MAKERS[name](), folder, shards=3)
+    model = load(folder)
+    for path, own in twin.named_modules():
+        if path.endswith("_proj"):
+            layer, x = model.get_submodule(path), torch.randn(7, own.in_features, device=DEVICE)
+            torch.testing.assert_close(layer.weight.clone(), own.weight, rtol=1e-6, atol=1e-8)
+            torch.testing.assert_close(layer(x), own(x))
+    assert size_of(model) <= sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["int4_by_row", "int8", "fp8_blocks", "nf4_nested"])
+@pytest.mark.parametrize("width", [37, 42])
+def test_odd_widths(name, width, tmp_path):
+    original = tiny_model("llama", **SIZES | {"intermediate_size": width})
+    twin = write(original, MAKERS[name](), tmp_path / name)
+    own, expected = (model.model.layers[0].mlp for model in (load(tmp_path / name), twin))
+    for path in ("up_proj", "down_proj"):
+        torch.testing.assert_close(
+            getattr(own, path).weight.clone(), getattr(expected, path).weight
+        )
+
+
+@pytest.mark.parametrize(
+    "name", ["awq", "gptq_ordered", "int4", "fp8_weights", "nvfp4", "nf4_nested"]
+)
+def test_experts_that_are_stored_one_by_one(name, tmp_path):
+    twin = write(tiny_model("mixtral", **SIZES), MAKERS[name](), tmp_path / name)
+    model = load(tmp_path / name)
+    assert not list(model.model.layers[0].mlp.experts.parameters())
+    assert_same_logits(model, twin)
+
+
+def test_experts_round_both_of_their_inputs(tmp_path):
+    maker = MAKERS["fp8_tokens"]()
+    twin = write(tiny_model("mixtral", **SIZES), maker, tmp_path / "model")
+    own, expected = (m.model.layers[0].mlp.experts for m in (load(tmp_path / "model"), twin))
+    gate = expected._apply_gate
+    expected._apply_gate = lambda both: maker.round({}, gate(both))
+    x, weights = torch.randn(3, 64, device=DEVICE), torch.rand(3, 2, device=DEVICE)
+    ids = torch.tensor([[0, 3], [1, 0], [2, 3]], device=DEVICE)
+    torch.testing.assert_close(own(x, ids, weights), expected(maker.round({}, x), ids, weights))
+
+
+def test_gpt_oss(tmp_path):
+    original = tiny_model("gpt_oss", "eager", **SIZES | {"intermediate_size": 64})
+    twin = write(original, mxfp4(), tmp_path / "model", r"experts\..*_proj$")
+    assert_same_logits(load(tmp_path / "model"), twin)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"(q_proj|w2)\.weight", r"(lm_head|gate|embed_tokens)\.weight"],
+    ids=["some_layers", "head_router_and_embedding"],
+)
+def test_the_tensors_say_which_layers_are_quantised(pattern, tmp_path):
+    twin = write(tiny_model("mixtral", **SIZES), MAKERS["int4"](), tmp_path / "model", pattern)
+    assert_same_logits(load(tmp_path / "model"), twin)
+
+
+def test_a_tied_head_stays_tied_unless_it_is_quantised(tmp_path):
+    write(tiny_model("llama", **SIZES, tie_word_embeddings=True), gptq(4, 32), tmp_path / "tied")
+    model = load(tmp_path / "tied")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+    twin = write(tiny_model("llama", **SIZES), gptq(4, 32), tmp_path / "head", r"lm_head\.weight")
+    edit_config(tmp_path / "head", tie_word_embeddings=True)
+    (model := load(tmp_path / "head")).tie_weights()
+    assert_same_logits(model, twin)
+
+
+def test_layers_with_schemes_of_their_own(tmp_path):
+    def mixed(usual, wide, settings):
+        return Maker(settings, lambda w: (wide if w.shape[1] == 160 else usual).pack(w))
+
+    usual, wide = gptq(4, 32), gptq(8, 64)
+    own = {"dynamic": {r"+:.*\.down_proj": {"bits": 8, "group_size": 64}}}
+    by_gptq = mixed(usual, wide, usual.settings | own)
+    usual, wide = MAKERS["int4"](), MAKERS["fp8_weights"]()
+    groups = {
+        "group_1": wide.settings["config_groups"]["group_0"] | {"targets": ["re:.*down_proj$"]}
+    }
+    own = {"config_groups": usual.settings["config_groups"] | groups, "format": "mixed-precision"}
+    for index, maker in enumerate([by_gptq, mixed(usual, wide, usual.settings | own)]):
+        twin = write(tiny_model("llama", **SIZES), maker, folder := tmp_path / str(index))
+        assert_same_logits(load(folder), twin)
+
+
+def test_layers_that_transformers_keeps_transposed(tmp_path):
+    """GPT-2's. Its checkpoints have them as a `Linear` would."""
+    plain = bitsandbytes()
+
+    def pack(weight):
+        tensors, twin = plain.pack(weight.T)
+        return tensors, twin.T
+
+    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=128)
+    original = transformers.GPT2LMHeadModel(config)
+    twin = write(original, Maker(plain.settings, pack), tmp_path / "model", r"\.c_.*weight")
+    assert_same_logits(load(tmp_path / "model"), twin)
+
+
+def test_a_vision_model_with_the_settings_in_its_text_config(tmp_path):
+    original, maker, folder = tiny_vision_model("llava"), MAKERS["awq"](), tmp_path / "model"
+    twin = write(original, maker, folder, r"language_model.*_proj\.weight")
+    text = original.config.text_config.to_dict() | {"quantization_config": maker.settings}
+    edit_config(folder, quantization_config=None, text_config=text)
+    model = load(folder)
+    assert type(model) is type(original)
+    assert_same_logits(model, twin)
+    assert {p.dtype for p in load(folder, dtype=torch.bfloat16).parameters()} == {torch.bfloat16}
+
+
+def test_a_checkpoint_that_transformers_wrote_with_bitsandbytes(tmp_path):
+    library("bitsandbytes")
+    tiny_model("llama", **SIZES).save_pretrained(tmp_path / "dense")
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)
+    theirs = load(tmp_path / "dense", quantization_config=config)
+    theirs.save_pretrained(tmp_path / "packed")
+    assert_same_logits(load(tmp_path / "packed"), theirs.dequantize(torch.float32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["int4", "nf4_nested"])
+def test_smollm2_gives_the_text_of_its_twin(name, tmp_path):
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        original = ntcompile.from_pretrained(source, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"cannot download {source}")
+    twin = write(original, MAKERS[name](), tmp_path / name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    ids = tokenizer("The capital of France is", return_tensors="pt").input_ids.to(DEVICE)
+    greedy = {"do_sample": False, "max_new_tokens": 8}
+    model, expected = load(tmp_path / name), twin.generate(ids, **greedy)
+    assert "Paris" in tokenizer.decode(expected[0])
+    assert torch.equal(model.generate(ids, **greedy), expected)
+    if DEVICE == "cuda":  # The interpreter would take an hour.
+        assert torch.equal(ntcompile.generate(model, ids, **greedy), expected)

@@ -1,0 +1,163 @@
+"""Packed layers get the fusions that dense ones do, and the engine serves them."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from compiled import Compiled
+from makers import MAKERS, library, mxfp4, write
+from numerics import DEVICE, assert_within_promise
+from tiny_models import tiny_model, tokens
+
+import ntcompile
+from ntcompile._compat.transformers import cache_argument
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+GREEDY = {"do_sample": False, "max_new_tokens": 3, "eos_token_id": None}
+
+
+def loaded(name, folder, family="llama", dtype=torch.bfloat16, **sizes):
+    write(tiny_model(family, **SIZES | sizes), MAKERS[name](), folder / name)
+    return ntcompile.from_pretrained(folder / name, dtype=dtype, device_map=DEVICE)
+
+
+@torch.no_grad()
+def step(model, call, ids):
+    cache = transformers.StaticCache(model.config, max_cache_len=16)
+    model(ids[:, :-1], **cache_argument(model, cache))
+    return call(ids[:, -1:], **cache_argument(model, cache)).logits
+
+
+def checked_step(model, batch=1, exact=None):
+    """Nothing is unpacked, and no matmul is left to a library."""
+    backend, ids = Compiled(), tokens(batch, 4)
+    exact = exact or copy.deepcopy(model).to(torch.float64)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    results = step(model, compiled, ids), step(model, model, ids), step(exact, exact, ids)
+    assert_within_promise(*results)
+    left = ("ntcompile.unpack", "ntcompile.packed_linear", "ntcompile.dequantize", "aten.mm")
+    assert not [name for name in left if backend.calls[name]], backend.reasons
+    return backend
+
+
+def assert_four_launches(backend):
+    assert backend.report.fused["dequantize"] == 7, backend.reasons
+    assert backend.calls["ntcompile.gemm"] == 4 + 1, backend.reasons
+    assert not backend.calls["ntcompile.gated_activation"] + backend.calls["ntcompile.round_input"]
+
+
+def sampled(names, usual):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in usual)) for name in names]
+
+
+@pytest.mark.parametrize("name", sampled(MAKERS, ["gptq_ordered", "fp8_static", "nf4_nested"]))
+def test_a_layer_is_four_launches(name, tmp_path):
+    backend = checked_step(loaded(name, tmp_path, "qwen2"))
+    assert_four_launches(backend)
+    is_reordered = name in ("gptq_ordered", "gptq_8_bits")
+    assert backend.calls["ntcompile.norm"] == 2 * is_reordered
+
+
+@pytest.mark.parametrize("name", sampled(["nf4_nested", "fp8_blocks"], []))
+def test_gate_and_up_in_one_weight(name, tmp_path):
+    backend = checked_step(loaded(name, tmp_path, "phi3"))
+    assert backend.report.fusions["linear_gate"] == 1, backend.reasons
+
+
+def test_adapters_are_epilogues(tmp_path):
+    config = peft.LoraConfig(r=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, loaded("nvfp4", tmp_path)).eval()
+    assert checked_step(model).report.fusions["linear_lora"] == 2
+
+
+@pytest.mark.parametrize(
+    "name", sampled(["awq", "fp8_blocks", "nvfp4", "nf4_nested"], ["fp8_blocks"])
+)
+def test_experts(name, tmp_path):
+    backend = checked_step(loaded(name, tmp_path, "mixtral"))
+    assert backend.report.fused["experts"] == 1, backend.reasons
+
+
+def test_gpt_oss(tmp_path):
+    original = tiny_model("gpt_oss", "eager", num_hidden_layers=1)
+    write(original, mxfp4(), tmp_path / "model", r"experts\..*_proj$")
+    model = ntcompile.from_pretrained(tmp_path / "model", dtype=torch.bfloat16, device_map=DEVICE)
+    assert checked_step(model).calls["ntcompile.routed_experts"] == 1
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_experts_in_activation_order_are_unpacked(tmp_path):
+    model, ids = loaded("gptq_ordered", tmp_path, "mixtral"), tokens(1, 4)
+    exact, backend = copy.deepcopy(model).to(torch.float64), Compiled()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert_within_promise(*(each(ids).logits for each in (compiled, model, exact)))
+    assert backend.calls["ntcompile.unpack"] == 2
+
+
+@pytest.mark.parametrize("rows", [70, pytest.param(512, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name", sampled(["awq", "fp8_tokens", "fp8_static", "fp8_blocks"], ["awq"])
+)
+@torch.no_grad()
+def test_many_rows(name, rows, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 512}
+    mlp, backend = loaded(name, tmp_path, **sizes).model.layers[0].mlp, Compiled()
+    x = torch.randn(rows, 512, device=DEVICE, dtype=torch.bfloat16)
+    actual = torch.compile(mlp, backend=backend)(x)
+    assert_within_promise(actual, mlp(x), copy.deepcopy(mlp).to(torch.float64)(x.double()))
+    assert backend.calls["ntcompile.gemm"] == 2, backend.reasons
+
+
+@pytest.mark.parametrize("name", sampled(["gptq_ordered", "nf4_nested", "awq"], ["nf4_nested"]))
+def test_generate(name, tmp_path):
+    model, ids = loaded(name, tmp_path, dtype=torch.float32), tokens(1, 5)
+    assert torch.equal(ntcompile.generate(model, ids, **GREEDY), model.generate(ids, **GREEDY))
+
+
+def by_bitsandbytes(folder, dtype, kind="nf4", nested=True):
+    library("bitsandbytes")
+    tiny_model("qwen2", **SIZES).save_pretrained(folder)
+    settings = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested}
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_compute_dtype=dtype, **settings
+    )
+    options = {"quantization_config": config, "dtype": dtype, "device_map": DEVICE}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    for module in model.modules():  # Some CPUs have a layout of their own, which no GPU has.
+        module.support_avx512bf16_for_cpu = False
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "nested"), [("nf4", True), pytest.param("fp4", False, marks=pytest.mark.slow)]
+)
+def test_a_model_that_transformers_loaded_with_bitsandbytes(kind, nested, tmp_path):
+    model = by_bitsandbytes(tmp_path, torch.bfloat16, kind, nested)
+    model.save_pretrained(tmp_path / "packed")
+    exact = ntcompile.from_pretrained(tmp_path / "packed", dtype=torch.float64, device_map=DEVICE)
+    assert_four_launches(checked_step(model, exact=exact))
+
+
+@pytest.mark.slow
+def test_such_a_model_is_served(tmp_path):
+    model, ids = by_bitsandbytes(tmp_path, torch.float32), tokens(1, 5)
+    assert torch.equal(ntcompile.generate(model, ids, **GREEDY), model.generate(ids, **GREEDY))
+
+
+@pytest.mark.parametrize("loader", sampled(["transformers", "ntcompile"], ["transformers"]))
+def test_qlora_trains(loader, tmp_path):
+    if loader == "transformers":
+        base = by_bitsandbytes(tmp_path, torch.float32)
+    else:
+        base = loaded("nf4_nested", tmp_path, dtype=torch.float32)
+    config = peft.LoraConfig(r=4, target_modules=["up_proj", "down_proj"], init_lora_weights=False)
+    mlp = peft.inject_adapter_in_model(config, base).model.layers[0].mlp
+    x = torch.randn(2, 6, 128, device=DEVICE, requires_grad=True)
+    trained = [x, *(p for p in mlp.parameters() if p.requires_grad)]
+    compiled = torch.compile(mlp, backend=Compiled(), fullgraph=True)
+    actual, eager = (torch.autograd.grad(f(x).square().mean(), trained) for f in (compiled, mlp))
+    assert len(trained) == 5
+    torch.testing.assert_close(actual, eager)
