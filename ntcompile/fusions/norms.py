@@ -204,8 +204,8 @@ def match_addend(node: Node) -> Match | None:
     total = _only_use(node, aten.add)
     if total is None or not _takes_an_addend(normed := outputs_of(node)[0], total):
         return None
-    addend = next((term for term in operands(total) if term is not normed), None)
-    if not (is_tensor(addend) and equal(shape(addend), shape(total))):  # type: ignore[arg-type]
+    addend: Any = next((term for term in operands(total) if term is not normed), None)
+    if not (is_tensor(addend) and equal(shape(addend), shape(total))):
         return None
     following = follow_single_user(total, is_mul)[1:3]
     result = next((step for step in following if _unscaled(step)[0] is total), total)

@@ -212,6 +212,15 @@ def test_other_biases_and_scales_stay_in_the_graph(router):
     assert route.bias is None and route.expert_scales is None
 
 
+def test_scores_that_are_also_read_before_their_sum_keep_the_order_of_the_ids():
+    def layer(x, logits, _, up, down):
+        scores, ids = logits.sigmoid().topk(TOP_K, sorted=False)
+        result = experts(x, ids, scores / scores.sum(-1, keepdim=True), up, down)
+        return result, torch.zeros_like(logits).scatter(1, ids, scores + 1)
+
+    check(layer, *inputs(3), fused={"experts": 1}, gone=["aten.topk"])
+
+
 def with_shared_expert(x, router, gate, first, second, up, down, gated=True, use=lambda y: y):
     """The router's weight is float32, unless the shared expert has a gate."""
     normed = F.rms_norm(x, (WIDTH,))

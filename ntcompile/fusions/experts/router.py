@@ -33,7 +33,7 @@ from ntcompile.fx.nodes import (
 from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.scalars import constant
-from ntcompile.fx.search import first_input, follow_single_user, skip_while, users
+from ntcompile.fx.search import first_input, follow_single_user, skip_while, upstream, users
 from ntcompile.fx.sizes import equal, static
 from ntcompile.fx.views import (
     exact,
@@ -112,6 +112,12 @@ def _gathered_scores(ids: Node, keys: Node, width: int) -> tuple[Node | None, Fi
     return None, {}
 
 
+def _is_only_use(result: Node, steps: list[Node]) -> bool:
+    """Whether nothing else reads those of the `steps` that lead to `result`."""
+    inside = set(upstream([result], steps.__contains__)).intersection(steps)
+    return all(inside.issuperset(users(step)) for step in inside - {result})
+
+
 def _normalised(chosen: Node) -> tuple[Node, Fields]:
     """The last step that makes the chosen scores add up to one, if the op can take it in."""
     source = follow_single_user(chosen, is_widening)[-1]
@@ -119,8 +125,7 @@ def _normalised(chosen: Node) -> tuple[Node, Fields]:
     for node in pending:
         dividend, guards = _divided_by_its_sum(node)
         for after, read in (("softmax", _softmax_of(node)), ("sum", dividend)):
-            is_result = node is not source and same_values(read, source)
-            if is_result and all(set(users(step)) <= {*pending} for step in pending if step < node):
+            if node is not source and same_values(read, source) and _is_only_use(node, pending):
                 return node, {"after": after, **guards}
         steps = (aten.amax, aten.sub, aten.exp, aten.sum, aten.add, aten.clamp_min, aten.div)
         pending += [user for user in users(node) if calls(user, *steps) and user not in pending]

@@ -13,7 +13,7 @@ from ntcompile.fx.nodes import aten, calls, shape, tensor_pairs
 from ntcompile.fx.our_ops import call_at, outputs_of
 from ntcompile.fx.rule import Match, Stage, rule
 from ntcompile.fx.search import first_input
-from ntcompile.fx.sizes import equal
+from ntcompile.fx.sizes import equal, known
 from ntcompile.fx.views import exact, uncast, widened
 from ntcompile.ops import GatedActivation
 from ntcompile.ops.gemm.epilogues import Activate, Multiply, SigmoidGate
@@ -46,7 +46,8 @@ def _with_sigmoid(product: Node, result: Node, logits: Node) -> Match | None:
     if not (matmul and matmul.has_few_rows and equal(shape(result), shape(product))):
         return None
     rows, width = shape(matmul.output)
-    is_column = equal([*shape(logits), width], [*shape(result)[:-1], 1, *shape(result)[-1:]])
+    *leading, last = shape(result) or [None]
+    is_column = known(last == width) and equal(shape(logits), [*leading, 1])
     if not (is_column or equal(shape(logits), shape(result))):
         return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,6 @@ from ntcompile.fx.nodes import (
     calls,
     dtype,
     is_training,
-    reduces_rows,
     shape,
     tensor_pairs,
     value,
@@ -28,13 +28,12 @@ from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.search import first_input, follow_single_user, skip_while, walk_while
 from ntcompile.fx.sizes import equal, hint, known, static
-from ntcompile.fx.views import exact, is_cast, is_reshape, is_view, with_rounding
+from ntcompile.fx.views import exact, holds, is_cast, is_reshape, is_view, with_rounding
 from ntcompile.ops import Dequantize, Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.epilogues import Add
 from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
 from ntcompile.ops.gemm.weights import Dense, Rounded, Weight
-from ntcompile.patterns.norm import is_weight
 
 
 def _stored(edit: Editor, chain: list[Node]) -> Node:
@@ -118,32 +117,32 @@ def match(node: Node) -> Match | None:
 
 
 @rule("linear", Stage.FUSION, aten.sum.dim_IntList)
-def match_one_column(total: Node) -> Match | None:
-    """sum(x * weight, -1), which is how Inductor may spell a matmul of one column
+def match_dot_product(total: Node) -> Match | None:
+    """sum(x * weight), which is how Inductor may spell a matmul of one row and one column
 
     It is taken only where it can share a launch with another matmul of x.
     """
     product = first_input(total)
-    if not (calls(product, aten.mul) and shape(product) and reduces_rows(total)):
+    if not (calls(product, aten.mul) and known(value(total).numel() == 1)):
         return None
-    result = with_rounding(follow_single_user(total, is_reshape)[-1])
-    for x, row in tensor_pairs(product):
-        source, stored = exact(x), exact(row)
-        is_row = stored.op == "placeholder" and is_weight(row, product) and source is not stored
-        if is_row and equal(shape(x), shape(product)) and (siblings := matmuls_of(source)):
+    for x, weight in (map(exact, pair) for pair in tensor_pairs(product)):
+        if weight.op == "placeholder" and weight is not x and (siblings := matmuls_of(x)):
             break
     else:
         return None
-    sibling = call_at(siblings[0])
-    is_alike = dtype(result) == dtype(source) == dtype(stored) == sibling.compute_dtype
-    if not (is_alike and equal(shape(sibling.x)[1:], shape(x)[-1:])):
+    sibling, row = call_at(siblings[0]), [1, value(product).numel()]
+    result = with_rounding(follow_single_user(total, is_reshape)[-1])
+    is_whole = all(equal(shape(factor), shape(product)) for factor in product.all_input_nodes)
+    is_alike = dtype(result) == dtype(weight) == sibling.dtype and holds(
+        dtype(total), sibling.dtype
+    )
+    if not (is_whole and is_alike and equal(shape(sibling.x), row)):
         return None
-    require_supported(result, source, stored)
+    require_supported(result, x, weight)
 
     def rewrite(edit: Editor) -> None:
-        projection: Any = Projection(Dense(edit.reshape(stored, [1, shape(x)[-1]])))
-        types: Any = dict.fromkeys(("dtype", "dot_dtype"), dtype(result))
-        call = Gemm(x=edit.reshape(source, shape(sibling.x)), projections=(projection,), **types)
+        x_row, matrix = (edit.reshape(vector, row) for vector in (x, weight))
+        call: Any = replace(sibling, x=x_row, projections=(Projection(Dense(matrix)),))
         edit.replace(result, *edit.op(call))
 
     return Match(root=result, rewrite=rewrite)

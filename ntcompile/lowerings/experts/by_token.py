@@ -140,8 +140,8 @@ def arrange_down(config: DownConfig, tensors: Operands) -> Operands:
         for load in epilogue.loads:
             arranged[load.operand.name] = _by_rows(config, tensors[load.operand.name])
     if config.shared is not None:
-        arranged["shared_hidden"] = looped(_in_steps(config.shared, tensors["shared_hidden"]), 1)
-        arranged["shared_hidden"] = arranged["shared_hidden"].squeeze(1)
+        shared_hidden = _in_steps(config.shared, tensors["shared_hidden"])
+        arranged["shared_hidden"] = looped(shared_hidden, 1).squeeze(1)
         arranged = _with_stacks(config.shared, tensors, arranged)
     return _with_stacks(config, tensors, arranged)
 
