@@ -69,7 +69,9 @@ def latent(w):
     at = fragments._position(w)
     shared, latents = w.pick(fragments._paged, fragments._cached)(w, shared, new, at, "1")
     rows = w.let(f"{latents}[:, 0]", f"{latents}.squeeze(1)")
-    if w.chance(0.75):
+    if w.chance(0.2):
+        own, values = (w.let(f"{latents} @ {w.tensor('w', 'H, E, E', scale=0.2)}") for _ in "kv")
+    elif w.chance(0.75):
         both = w.let(f"{_heads(w, fragments._linear(w, rows, '2 * D', 'E'), '2 * E')}.chunk(2, -1)")
         own, values = w.let(f"{both}[0]"), w.let(f"{both}[1]")
     else:

@@ -34,6 +34,9 @@ EXPAND = {
     "values_first": lambda latent, weight: (
         (latent @ weight.T).unflatten(-1, (HEADS, -1)).split([VALUE, OWN], -1)[::-1]
     ),
+    "for_each_head": lambda latent, weight: (
+        (latent[:, None] @ weight.view(HEADS, -1, RANK).mT).transpose(1, 2).split([OWN, VALUE], -1)
+    ),
     "dequantised": dequantised,
 }
 
@@ -106,6 +109,11 @@ def test_terms_of_the_absorbed_query_may_cancel():
     assert_absorbed(step(), q, latent, shared, weight, visible)
 
 
+def test_the_absorbed_query_may_leave_the_range_of_float16():
+    q, latent, shared, weight, visible = inputs(dtype=torch.float16)
+    assert_absorbed(step(), q * 1000, latent / 3000, shared / 1000, weight * 200, visible)
+
+
 def test_one_graph_absorbs_for_few_queries_and_expands_for_many():
     backend, function = Compiled(), step()
     compiled = torch.compile(function, backend=backend)
@@ -171,7 +179,7 @@ def also_returned(q, k, v, visible):
         (step(lambda latent, w: split(F.linear(latent, w, w[:, 0]))), "has a bias"),
         (step(adapted), "an adapter"),
         (step(other_latents), "different latents"),
-        (step(heads_outside), "not one row"),
+        (step(heads_outside), "row of the expansion"),
         (step(attend=also_returned), "also used elsewhere"),
         (step(join=lambda k, _: torch.cat([k, k[..., :SHARED]], -1).transpose(1, 2)), None),
     ],

@@ -47,7 +47,7 @@ def match(node: Node) -> Match | None:
 
     def rewrite(edit: Editor) -> None:
         fused = FusedAttention(**vars(call) | take_in(edit, Heads(call.query)))
-        require(fused.prepares_query, "its heads differ in their rotation, or its query is cast")
+        require(fused.prepares_query, "the kernel lacks its query's kind of norm or rotation")
         edit.replace_call(node, fused)
 
     return Match(root=node, rewrite=rewrite)

@@ -34,16 +34,18 @@ from ntcompile.lowerings.attention.sweep import (
     products,
     visible_blocks,
 )
+from ntcompile.lowerings.attention.two_terms import add_terms, as_terms
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
 from ntcompile.ops.arithmetic import Tile, rounded
 from ntcompile.ops.attention.masking import PARTIAL, TILE
 from ntcompile.runtime import Kernel, Operands
 
+_TINY = 1e-30
 _SHAPES = {
     **grid.SHAPES,
     **dict.fromkeys(("split_max", "split_sum"), "batch kv_heads rows splits"),
     "split_acc": "batch kv_heads rows splits V",
-    "value_query": f"{grid.HEADS} queries TERMS V",
+    "value_query": f"{grid.HEADS} queries V",
     "key": "batch kv_heads keys K",
     "value": "batch kv_heads keys V",
     "new_key": "batch kv_heads _ K",
@@ -60,9 +62,8 @@ class DecodeConfig(AttentionConfig, NewTokenConfig):
     # The bytes of a key and of a value, if they are fetched while the previous kernel runs.
     key_prefetch: int = 0
     value_prefetch: int = 0
-    # Each row of `value_query` is given as a sum of this many.
-    terms: int = 1
-    max_splits: int = 64
+    # Whether `value_query` is float32, and the values are not.
+    has_wide_query: bool = False
     empty_is_nan: bool = False
     softplus: bool = False
 
@@ -83,8 +84,6 @@ def arrangement(config: DecodeConfig, tensors: Operands) -> Operands:
             return tiles.squeeze(4) if columns else tiles
         if name == "mask":
             return looped(tiled(tensor.flatten(2, 4), config.block_m, config.block_n), 3)
-        if name == "value_query":
-            return tiled(tensor.flatten(2, 5), config.block_m * config.terms, *columns)
         if "GROUP" in dims:
             tiles = tiled(tensor.flatten(2, 4), config.block_m, *columns)
             return tiles if columns else tiles.unsqueeze(3)
@@ -173,6 +172,9 @@ def application(
         prepared = prepare(config, queries, all_queries, config.query_norm, cosines, sines)
         queries = rounded(prepared, key)
     value_queries = value_query
+    if config.has_wide_query:  # It may not have float16's range either.
+        peaks = ntl.maximum(ntl.max(ntl.abs(value_queries), 1), _TINY)[:, None]
+        terms = as_terms(value_queries * (1 / peaks), value)
     if new_key is not None:
         new_keys = prepare(config, new_key, all_keys, config.key_norm, cosines, sines)
         new_values = prepare(config, new_value, None, config.value_norm, None, None)
@@ -193,9 +195,10 @@ def application(
         keys = load_pages(key, block, key_pool, pages)
         values = load_pages(value, block, value_pool, pages)
         sums = products(config, queries, keys)
-        if value_query is not None:
-            terms = products(config, value_queries, values)
-            sums += ntl.sum(ntl.reshape(terms, (config.block_m, config.terms, config.block_n)), 1)
+        if config.has_wide_query:
+            sums += add_terms(products(config, terms, values)) * peaks
+        elif value_query is not None:
+            sums += products(config, value_queries, values)
         scores = as_scores(config, sums, scale, softcap)
         scores = masked(config, scores, rows, key, block, mask, fill, lower, upper)
         # A step ahead, or Triton would spend its stages on these small loads.

@@ -8,10 +8,14 @@ import ninetoothed.language as ntl
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, broadcast, looped, power_of_two, tiled
-from ntcompile.lowerings.attention.softmax import gated, matmul
+from ntcompile.lowerings.attention.softmax import gated
+from ntcompile.lowerings.attention.two_terms import add_terms, as_terms
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
-from ntcompile.ops.arithmetic import INFINITY, Tile, f32, rounded
+from ntcompile.ops.arithmetic import Tile, dot
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Launch, Operands, has_aligned_rows
+
+# Triton copies the tiles of a loop asynchronously, and a lone tile through registers.
+_STEPS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +24,6 @@ class HeadMatmulConfig(Config):
     block_n: int
     block_k: int
     tf32: bool
-    transposed: bool
     has_wide_input: bool
     softplus: bool
     # The bytes of a stored row of the weight, if it is fetched while the previous kernel runs, and
@@ -29,7 +32,7 @@ class HeadMatmulConfig(Config):
     stored_rows: int
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
-        return {"block_n": (16, 32, 64, 128), "num_warps": (2, 4, 8)}
+        return {"block_n": (16, 32, 64, 128), "num_stages": (2, 3, 4, 5)}
 
 
 def arrangement(config: HeadMatmulConfig, tensors: Operands) -> Operands:
@@ -55,39 +58,26 @@ def _prefetch(config: HeadMatmulConfig, weight: Tile, head: Tile) -> None:
     prefetch_rows(weight.source.data_ptr() + offsets, wanted, config.prefetch)
 
 
-def _in_two_terms(wide: Tile, narrow: Tile) -> tuple[Tile, Tile]:
-    """Two tiles in the dtype of the operand `narrow`, whose sum has twice its precision."""
-    leading = rounded(wide, narrow)
-    return leading, rounded(ntl.where(ntl.abs(wide) < INFINITY, wide - f32(leading), 0.0), narrow)
-
-
-def application(config, output, remainder, x, weight, gate) -> None:
+def application(config, output, x, weight, gate) -> None:
     pdl_launch_dependents(config)
     if config.prefetch:
         _prefetch(config, weight, output.offsets(0))
     pdl_wait(config)
-    sums = ntl.zeros((config.block_m, config.block_n), ntl.float32)
+    # The weight is on the left: a warp group's matmul needs 64 rows.
+    sums = ntl.zeros((config.block_n, config.block_m * (1 + config.has_wide_input)), ntl.float32)
     for step in range(weight.shape[0]):
-        weights = weight[step]
         rows = x[step]
-        if config.has_wide_input:
-            leading, remainders = _in_two_terms(rows, weight)
-            sums = matmul(config, leading, weights, matmul(config, remainders, weights, sums))
-        else:
-            sums = matmul(config, rows, weights, sums)
-    if remainder is None:
-        output = gated(config, sums, gate)
-    else:
-        leading_sums, remaining_sums = _in_two_terms(sums, output)
-        output = leading_sums
-        remainder = remaining_sums
+        terms = as_terms(rows, weight) if config.has_wide_input else rows
+        sums = dot(ntl.trans(weight[step]), ntl.trans(terms), sums, config.tf32)
+    products = ntl.trans(sums)
+    output = gated(config, add_terms(products) if config.has_wide_input else products, gate)
 
 
 KERNEL = Kernel(
     "head_matmul",
     arrangement,
     application,
-    **dict.fromkeys(("output", "remainder", "gate"), "heads batch tokens N"),
+    **dict.fromkeys(("output", "gate"), "heads batch tokens N"),
     x="heads batch tokens K",
     weight="heads K N",
 )
@@ -101,31 +91,25 @@ def head_matmul(
     weight: Tensor,
     gate: Tensor | None = None,
     softplus: bool = False,
-    remainder: Tensor | None = None,
 ) -> Launch:
-    """`x @ weight` for `[batch, heads, tokens, size]`. A float32 x keeps its precision.
-
-    Any `remainder` gets what is lost in rounding the output.
-    """
+    """`x @ weight` for `[batch, heads, tokens, size]`. A float32 x keeps its precision."""
     batch, _, tokens, depth = x.shape
-    block_k = power_of_two(
-        depth, least=MIN_DOT, most=512 if gpu.has_wgmma and weight.itemsize == 2 else 64
-    )
+    block_k = power_of_two(depth // _STEPS, least=MIN_DOT, most=256 // weight.itemsize)
     stored_rows = 1 if weight.stride(2) == 1 else 2
     stored = weight if stored_rows == 1 else weight.mT
     prefetches = gpu.has_pdl and gpu.has_tma and has_aligned_rows(stored)
     config = HeadMatmulConfig(
         block_m=gpu.coarsened(MIN_DOT, power_of_two(batch * tokens, most=64)),
         block_n=64,
-        transposed=gpu.has_wgmma and weight.itemsize == 2,
         block_k=block_k,
         tf32=gpu.tf32 and weight.itemsize == 4,
         has_wide_input=x.dtype != weight.dtype,
         softplus=softplus,
         prefetch=stored.shape[2] * weight.itemsize if prefetches else 0,
         stored_rows=stored_rows,
+        num_stages=_STEPS if gpu.has_wgmma else 2,
         pdl=gpu.has_pdl,
     )
-    rows = {"output": output, "remainder": remainder, "x": x, "gate": gate}
+    rows = {"output": output, "x": x, "gate": gate}
     by_head = {name: t.transpose(0, 1) for name, t in rows.items() if t is not None}
     return KERNEL(gpu.tuned(name, config), **by_head, weight=weight)

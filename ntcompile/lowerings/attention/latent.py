@@ -3,8 +3,7 @@
 Few queries never expand the cache. Since `q @ (latent @ W.T).T` is `(q @ W) @ latent.T`, the key
 weight moves to the queries. The heads then attend to the latent itself, and the value weight is
 applied to what each has summed. Eager has neither of the two results between, whose terms may
-cancel, so they keep twice the bits of a 16-bit type. With many queries, expanding the cache is the
-smaller job.
+cancel, so they stay in float32. With many queries, expanding the cache is the smaller job.
 """
 
 from __future__ import annotations
@@ -25,13 +24,9 @@ from ntcompile.runtime import Candidates, DeviceInfo, Steps, TorchCall
 def lower_absorbed(
     gpu: DeviceInfo, call: FusedAttention[Tensor], latent: Latent[Tensor], outputs: list[Tensor]
 ) -> Candidates:
-    rows, rank = call.query.shape[:3], call.value.shape[3]
-    queries = call.query.new_empty((*rows, 2 if call.query.itemsize == 2 else 1, rank))
-    sums = call.query.new_empty((*rows, rank), dtype=torch.float32)
-    leading, *rest = queries.unbind(3)
-    absorb = head_matmul(
-        gpu, "absorb", leading, latent.query, latent.key_weight, remainder=next(iter(rest), None)
-    )
+    sizes = *call.query.shape[:3], call.value.shape[3]
+    queries, sums = (call.query.new_empty(sizes, dtype=torch.float32) for _ in range(2))
+    absorb = head_matmul(gpu, "absorb", queries, latent.query, latent.key_weight)
     project = head_matmul(
         gpu, "project", outputs[0], sums, latent.value_weight.mT, call.gate, call.softplus
     )

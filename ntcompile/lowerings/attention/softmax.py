@@ -13,7 +13,7 @@ from ntcompile.ops.arithmetic import INFINITY, LOG2_E, Tile, dot, f32, finite, r
 from ntcompile.ops.attention.attention import SOFTPLUS_THRESHOLD
 
 
-def matmul(config: Any, left: Tile, right: Tile, addend: Tile) -> Tile:
+def matmul(config: AttentionConfig, left: Tile, right: Tile, addend: Tile) -> Tile:
     if not config.transposed:
         return dot(left, right, addend, config.tf32)
     turned = None if addend is None else ntl.trans(addend)

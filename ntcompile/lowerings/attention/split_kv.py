@@ -26,7 +26,8 @@ from ntcompile.ops.attention.attention import MAX_HEAD_SIZE
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, Symbol, has_aligned_rows
 
-_LONG_CACHE = 8192
+_MAX_SPLITS = 64
+_MANY_ROW_TILES = 8
 # Longer rows are split even on a full GPU, or the longest would keep it waiting.
 _LONGEST_SWEEP, _MOST_PROGRAMS_PER_SM = 2048, 8
 
@@ -49,7 +50,7 @@ def lower_few_queries(
             operands[name] = getattr(call, source).transpose(1, 2)
     if value_query is not None:
         operands["value_query"] = by_group(call, value_query)
-        fields["terms"] = value_query.shape[3]
+        fields["has_wide_query"] = value_query.dtype != call.value.dtype
     call = paging.by_row(call)
     _, kv_heads, _, value_size = call.value.shape
     operands |= attending_operands(call) | {"key": call.key, "value": call.value}
@@ -63,7 +64,7 @@ def lower_few_queries(
     config = DecodeConfig(
         **attention_fields(gpu, call),
         **fields,
-        **_schedule(gpu, call),
+        **(_wide_schedule if _has_wide_heads(call) else _schedule)(gpu, call),
         unscaled=stays_unscaled(call, call.keep_statistics),
         # A backward computes the scores again, and they must be those of the statistics.
         exact_scores=is_full_float32 and gpu.has_float64_mma and not call.keep_statistics,
@@ -74,25 +75,54 @@ def lower_few_queries(
         yield _split_and_merge(gpu, call, outputs, tuned, new.parts, operands)
 
 
+def _has_wide_heads(call: Attention[Tensor]) -> bool:
+    return max(call.key.shape[3], call.value.shape[3]) > MAX_HEAD_SIZE
+
+
+def _rows(call: Attention[Tensor]) -> int:
+    """The queries that share a KV head."""
+    return call.query.shape[1] // call.key.shape[1] * call.query.shape[2]
+
+
 def _schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
     """Several small programs on an SM hide each other's loads better than more stages do."""
-    batch, heads, queries, key_size = call.query.shape
-    _, kv_heads, keys, value_size = call.value.shape
-    is_wide = max(key_size, value_size) > MAX_HEAD_SIZE
-    block_n = fitting_tile(gpu, call, TILE // 2 if is_wide else TILE, resident=3 if is_wide else 4)
-    block_m = power_of_two(heads // kv_heads * queries, MIN_DOT, MIN_DOT if is_wide else block_n)
+    batch, kv_heads, keys, _ = call.value.shape
+    block_n = fitting_tile(gpu, call, TILE, resident=4)
+    block_m = power_of_two(_rows(call), MIN_DOT, block_n)
     # A program for each block is worth a crowd, since it has then fetched all of its keys early.
     blocks = batch * kv_heads * triton.cdiv(keys, block_n)
     has_room = blocks <= 5 * gpu.num_sms
-    is_light = not (has_room or is_wide) and block_m == MIN_DOT and call.key.itemsize == 2
+    # The partial results of a tall tile are as large as its keys.
+    programs_per_sm = 4 if has_room else 2 if block_m < TILE else 1
     return {
         "block_m": block_m,
         "block_n": block_n,
-        "num_warps": 2 if is_light and not 64 < key_size <= 128 else 4,
         # With stages, some of a crowd would wait for shared memory.
         "num_stages": 1 if has_room and blocks > 4 * gpu.num_sms else 2,
-        "programs_per_sm": 4 if has_room or keys >= _LONG_CACHE else 2,
+        "programs_per_sm": programs_per_sm,
     }
+
+
+def _wide_schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
+    """A program has an SM to itself. Transposed matmuls start more slowly, and then run faster."""
+    block_n = fitting_tile(gpu, call, TILE, resident=2)
+    schedule = {"block_m": MIN_DOT, "block_n": block_n, "num_stages": 2, "programs_per_sm": 1}
+    is_busy = len(call.query) * triton.cdiv(_rows(call), MIN_DOT) >= _MANY_ROW_TILES
+    if is_busy and gpu.has_wgmma and block_n == TILE:
+        return schedule | {"block_m": power_of_two(_rows(call), MIN_DOT, 32), "transposed": True}
+    return schedule | {"num_warps": 8}
+
+
+def _count_splits(gpu: DeviceInfo, call: Attention[Tensor], config: DecodeConfig) -> int:
+    batch, kv_heads, keys, _ = call.value.shape
+    unsplit = batch * kv_heads * triton.cdiv(_rows(call), config.block_m)
+    places = config.programs_per_sm * gpu.num_sms
+    filling, most = triton.cdiv(places, unsplit), _MAX_SPLITS
+    if _has_wide_heads(call):  # One program too many would wait for the end of another.
+        filling, most = places // unsplit, 2 * _MAX_SPLITS
+    affordable = triton.cdiv(_MOST_PROGRAMS_PER_SM * gpu.num_sms, unsplit)
+    wanted = max(filling, min(triton.cdiv(keys, _LONGEST_SWEEP), affordable))
+    return max(min(wanted, triton.cdiv(keys, config.block_n), most), 1)
 
 
 def _split_and_merge(
@@ -104,14 +134,8 @@ def _split_and_merge(
     operands: Operands,
 ) -> Steps:
     batch, heads, queries, _ = call.query.shape
-    _, kv_heads, keys, value_size = call.value.shape
-    rows = heads // kv_heads * queries
-    unsplit = batch * kv_heads * triton.cdiv(rows, config.block_m)
-    wanted = triton.cdiv(config.programs_per_sm * gpu.num_sms, unsplit)
-    affordable = triton.cdiv(_MOST_PROGRAMS_PER_SM * gpu.num_sms, unsplit)
-    wanted = max(wanted, min(triton.cdiv(keys, _LONGEST_SWEEP), affordable))
-    splits = max(min(wanted, triton.cdiv(keys, config.block_n), config.max_splits), 1)
-    if splits == 1:
+    _, kv_heads, _, value_size = call.value.shape
+    if (splits := _count_splits(gpu, call, config)) == 1:
         results = {name: by_group(call, t) for name, t in epilogue_operands(call, outputs).items()}
         return [KERNEL(replace(config, **epilogue_fields(call)), norms, **results, **operands)]
 
@@ -128,6 +152,6 @@ def _split_and_merge(
         }
 
     return [
-        KERNEL(config, norms, **parts(batch, kv_heads, rows), **operands),
+        KERNEL(config, norms, **parts(batch, kv_heads, _rows(call)), **operands),
         *merge(gpu, call, outputs, parts(batch, heads, queries)),
     ]

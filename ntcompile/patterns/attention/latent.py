@@ -8,7 +8,7 @@ Every head has the same `shared_keys`, which carry the rotation.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -21,7 +21,7 @@ from ntcompile.fx.matmuls import Matmul, as_matrix
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_last_dim, shape, slice_of, value
 from ntcompile.fx.our_ops import call_at
 from ntcompile.fx.rule import Match, Stage, require, rule
-from ntcompile.fx.search import first_input, readers, skip_while
+from ntcompile.fx.search import first_input, readers, skip_while, walk_while
 from ntcompile.fx.sizes import equal, known, spanning_dims, static
 from ntcompile.fx.views import (
     holds,
@@ -38,6 +38,7 @@ from ntcompile.ops.attention.fused import FusedAttention, Latent
 from ntcompile.ops.attention.masking import TILE
 from ntcompile.patterns.attention.heads import require_head_sizes
 
+_SCATTERED = "a key's heads do not come from that key's row of the expansion"
 _MORE_THAN_A_MATMUL = "its expansion has a bias, a scale, an adapter or another such step"
 
 
@@ -59,6 +60,12 @@ class _Columns(NamedTuple):
         sizes = [self.sizes[self.order.index(dim)] for dim in range(4)]
         whole = self.node if equal(shape(self.node), sizes) else edit.expand(self.node, sizes)
         return edit.permute(whole, self.order)
+
+
+def _static(*sizes: Any) -> list[int]:
+    numbers: Any = list(map(static, sizes))
+    require(None not in numbers, "the sizes of its heads are dynamic")
+    return numbers
 
 
 def _unrepeated(node: Node) -> Node:
@@ -112,33 +119,62 @@ def _halves(heads: Node) -> list[_Columns] | None:
 
 
 class _Expansion(NamedTuple):
-    """Each head's columns of a matmul that has a row for each key."""
+    """`matmul` gives each head `latent @ weight.T`. The weight is `[heads, size, rank]`."""
 
-    matmul: Matmul
-    columns: Layout
+    matmul: Node
+    latent: Node
+    weight: Callable[[Editor], Node]
 
-    @classmethod
-    def of(cls, part: _Columns) -> _Expansion | None:
-        geometry = Geometry.of(part.node)
-        if (matmul := Matmul.of(geometry.base)) is None:
-            return None
-        (batch, heads, keys, size), strides = part.sizes, part.strides
-        width = shape(matmul.node)[-1]
-        numbers: Any = [static(n) for n in (heads, size, *strides[1::2], geometry.offset, width)]
-        require(None not in numbers, "the sizes of its heads are dynamic")
-        heads, size, head_step, step, offset, width = numbers
-        by_key = same_strides([batch, keys], strides[::2], [keys * width, width])
-        by_key &= known(matmul.rows == batch * keys)
-        last = offset + (heads - 1) * head_step + (size - 1) * step
-        require(by_key and last < width, "a key's heads are not one row of the expansion")
-        require(not (matmul.bias or matmul.is_scaled), _MORE_THAN_A_MATMUL)
-        digits = ((Digit(*d),) if d[0] > 1 else () for d in ((heads, head_step), (size, step)))
-        return cls(matmul, Layout(None, (heads, size), tuple(digits), offset))
 
-    def weight(self, edit: Editor) -> Node:
-        """As `[heads, size, rank]`."""
-        columns = replace(self.columns, base=as_matrix(edit, self.matmul.matrix))
+def _by_one_matrix(part: _Columns, matmul: Matmul, offset: int) -> _Expansion:
+    """The heads lie side by side in a row for each key."""
+    (batch, heads, keys, size), strides = part.sizes, part.strides
+    width = shape(matmul.node)[-1]
+    heads, size, head_step, step, width = _static(heads, size, *strides[1::2], width)
+    by_key = same_strides([batch, keys], strides[::2], [keys * width, width])
+    by_key &= known(matmul.rows == batch * keys)
+    require(by_key and offset + (heads - 1) * head_step + (size - 1) * step < width, _SCATTERED)
+    require(not (matmul.bias or matmul.is_scaled), _MORE_THAN_A_MATMUL)
+    digits = tuple((Digit(*d),) if d[0] > 1 else () for d in ((heads, head_step), (size, step)))
+
+    def weight(edit: Editor) -> Node:
+        columns = Layout(as_matrix(edit, matmul.matrix), (heads, size), digits, offset)
         return edit.permute(columns.view(edit, stacked=True), (1, 2, 0))
+
+    return _Expansion(matmul.node, matmul.x, weight)
+
+
+def _broadcast(operand: Node, leading: list[Any], dim: int) -> Node | None:
+    """A `bmm`'s operand with two `leading` dimensions, if it is the same along `dim`."""
+    sources = walk_while(operand, is_reshape)
+    stacks = (node for node in sources if equal(shape(node), leading + shape(operand)[1:]))
+    return next((n for n in stacks if known(value(n).stride(dim) * (leading[dim] - 1) == 0)), None)
+
+
+def _by_a_matrix_for_each_head(part: _Columns, bmm: Node, offset: int) -> _Expansion | None:
+    batch, heads, keys, size = part.sizes
+    latents, stack = (_broadcast(argument(bmm, i), [batch, heads], 1 - i) for i in range(2))
+    if latents is None or stack is None:
+        return None
+    size, width = _static(size, shape(bmm)[2])
+    in_order = same_strides(
+        part.sizes, part.strides, [heads * keys * width, keys * width, width, 1]
+    )
+    require(in_order and known(shape(bmm)[1] == keys) and offset + size <= width, _SCATTERED)
+
+    def weight(edit: Editor) -> Node:
+        matrices = edit.permute(edit.call(aten.select.int, stack, 0, 0), (0, 2, 1))
+        return edit.call(aten.slice.Tensor, matrices, 1, offset, offset + size)
+
+    return _Expansion(bmm, skip_while(latents, lambda node: calls(node, aten.expand)), weight)
+
+
+def _expansion(part: _Columns) -> _Expansion | None:
+    base, *_, offset = Geometry.of(part.node)
+    if matmul := Matmul.of(base):
+        return _by_one_matrix(part, matmul, *_static(offset))
+    is_batched = calls(base, aten.bmm.default)
+    return _by_a_matrix_for_each_head(part, base, *_static(offset)) if is_batched else None
 
 
 def _query_halves(edit: Editor, query: Node, first: int) -> list[Node]:
@@ -156,14 +192,6 @@ def _passes_on(node: Node) -> bool:
     return joins or is_view(node) or is_transparent(node)
 
 
-def _require_no_other_expansion(parts: list[_Columns], values: Node) -> None:
-    """Keys and values that are made of one matmul in any other way are a near miss."""
-    tensors = values, *(part.node for part in parts)
-    sources = ({*nearby_sources(Geometry.of(node).base)} for node in tensors)
-    matmuls = set(filter(Matmul.of, next(sources)))
-    require(not any(matmuls & found for found in sources), _MORE_THAN_A_MATMUL)
-
-
 @rule("latent_attention", Stage.PATTERN, Attention)
 def match(node: Node) -> Match | None:
     call = call_at(node)
@@ -172,41 +200,42 @@ def match(node: Node) -> Match | None:
     # With as many queries as keys, nothing is cached.
     if known(queries >= TILE) or known(queries >= keys) or not (parts := _halves(call.key)):
         return None
-    own_first = Matmul.of(Geometry.of(parts[0].node).base) is not None
+    own_first = known(parts[1].strides[1] == 0)
     own, shared = parts if own_first else parts[::-1]
+    if not (known(own.sizes[1] == heads) and known(shared.strides[1] == 0)):
+        return None
     values = _Columns(_unrepeated(call.value), [0, 1, 2, 3], shape(call.value))
-    if not (equal(own.sizes[1:2], [heads]) and any(known(p.strides[1] == 0) for p in parts)):
-        return None
-    of_keys, of_values = _Expansion.of(own), _Expansion.of(values)
+    of_keys, of_values = _expansion(own), _expansion(values)
     if not (of_keys and of_values):
-        _require_no_other_expansion(parts, call.value)
+        sources = ({*nearby_sources(Geometry.of(part.node).base)} for part in (own, values))
+        require(not any(map(Matmul.of, set.intersection(*sources))), _MORE_THAN_A_MATMUL)
         return None
-    matmuls = of_keys.matmul, of_values.matmul
-    latent, other = (skip_while(matmul.x, is_reshape) for matmul in matmuls)
     require_no_gradients(node)
     require(not call.dropout, "its attention has dropout")
-    require(known(shared.strides[1] == 0), "the heads do not share the rest of their keys")
-    is_one = same_values(latent, other) and equal(*(shape(m.x)[-1:] for m in matmuls))
-    require(is_one, "its keys and its values expand different latents")
-    require(static(head_size), "the sizes of its heads are dynamic")
-    rank = shape(of_keys.matmul.x)[-1]
+    latent, other = of_keys.latent, of_values.latent
+    rank, first_size, head_size = _static(shape(latent)[-1], parts[0].sizes[3], head_size)
+    is_one = same_values(*(skip_while(x, is_reshape) for x in (latent, other)))
+    require(
+        is_one and known(shape(other)[-1] == rank), "its keys and values have different latents"
+    )
+    require(known(value(latent).numel() == batch * keys * rank), "its latent is broadcast")
     require_head_sizes(rank)
-    require_supported(call.query, latent, shared.node, *(matmul.matrix for matmul in matmuls))
-    for matmul in matmuls:
-        is_alike = dtype(matmul.x) == dtype(matmul.node) == dtype(call.query)
+    require_supported(call.query, latent, shared.node)
+    for matmul in (of_keys.matmul, of_values.matmul):
+        is_alike = dtype(latent) == dtype(matmul) == dtype(call.query)
         require(is_alike, "its expansion has another dtype than its query")
-        ends = readers(matmul.node, _passes_on)
-        require(all(end is node for end in ends), "the expanded latent is also used elsewhere")
+        is_private = all(end is node for end in readers(matmul, _passes_on))
+        require(is_private, "the expanded latent is also used elsewhere")
 
     def rewrite(edit: Editor) -> None:
-        halves = _query_halves(edit, call.query, static(parts[0].sizes[3]) or 0)
+        halves = _query_halves(edit, call.query, first_size)
         own_query, shared_query = halves if own_first else halves[::-1]
         one_head = simplest(edit.call(aten.slice.Tensor, shared.view(edit), 1, 0, 1))
         changes = {
             "query": shared_query,
             "key": edit.cast(one_head, dtype(call.query)),
-            "value": edit.reshape(of_keys.matmul.x, [batch, 1, keys, rank]),
-            "scale": int(head_size) ** -0.5 if call.scale is None else call.scale,
+            "value": edit.reshape(latent, [batch, 1, keys, rank]),
+            "scale": head_size**-0.5 if call.scale is None else call.scale,
             "latent": Latent(own_query, of_keys.weight(edit), of_values.weight(edit)),
         }
         edit.replace_call(node, FusedAttention(**vars(call) | changes))
