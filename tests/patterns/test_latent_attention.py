@@ -55,6 +55,9 @@ def assigned(own, shared):
 JOINS = {
     "tokens_first": tokens_first,
     "assigned": assigned,
+    "interleaved": lambda own, shared: torch.cat(
+        [own, shared[:, :, None].repeat_interleave(HEADS, 2)], -1
+    ).transpose(1, 2),
     "shared_first": lambda own, shared: torch.cat(
         [shared[:, None].repeat(1, HEADS, 1, 1), own.transpose(1, 2)], -1
     ),
@@ -91,7 +94,7 @@ def test_expansions(expand):
     assert_absorbed(step(EXPAND[expand]), *inputs(dtype=torch.bfloat16))
 
 
-@pytest.mark.parametrize(("join", "batch", "queries"), list(zip(JOINS, (1, 2, 1), (3, 2, 1))))
+@pytest.mark.parametrize(("join", "batch", "queries"), list(zip(JOINS, (1, 2, 2, 1), (3, 2, 1, 1))))
 def test_joins(join, batch, queries):
     assert_absorbed(step(join=JOINS[join], attend=spelled_out), *inputs(batch, queries))
 

@@ -36,6 +36,7 @@ from ntcompile.fx.views import (
 from ntcompile.ops import Attention
 from ntcompile.ops.attention.fused import FusedAttention, Latent
 from ntcompile.ops.attention.masking import TILE
+from ntcompile.ops.base import strides_in_order
 from ntcompile.patterns.attention.heads import require_head_sizes
 
 _SCATTERED = "a key's heads do not come from that key's row of the expansion"
@@ -68,14 +69,28 @@ def _static(*sizes: Any) -> list[int]:
     return numbers
 
 
+def _uninterleaved(node: Node) -> Node:
+    """The x of `x.repeat_interleave(n, dim)`, if it has one element along `dim`. Or else `node`."""
+    copies, sizes = skip_while(node, is_reshape), shape(node)
+    for dim in range(len(sizes)) if calls(copies, aten.expand) else ():
+        before, after = sizes[:dim], sizes[dim + 1 :]
+        stacked = [*shape(copies), *shape(first_input(copies))]
+        if equal(stacked, [*before, 1, sizes[dim], *after, *before, 1, 1, *after]):
+            sources = walk_while(first_input(copies), is_reshape)
+            return next((x for x in sources if equal(shape(x), [*before, 1, *after])), node)
+    return node
+
+
 def _unrepeated(node: Node) -> Node:
+    """The earliest tensor that broadcasts to `node`."""
+
     def copies(step: Node) -> bool:
         if not calls(step, aten.repeat):
             return is_identity(step)
         pairs = zip(reversed(shape(first_input(step))), reversed(argument(step, 1)))
         return all(times == 1 or known(size == 1) for size, times in pairs)
 
-    return skip_while(widened(node), copies)
+    return skip_while(_uninterleaved(widened(node)), copies)
 
 
 def _assigned(scatter: Node) -> tuple[Any, Node, Any] | None:
@@ -109,9 +124,10 @@ def _halves(heads: Node) -> list[_Columns] | None:
     joined, spanning = view.base, spanning_dims(view.shape)
     parts = _side_by_side(joined) if value(joined).ndim == 4 else None
     dims = parts and dims_in(view, Geometry.of(joined))
-    if not (
-        parts and dims and dims[-1] == 3 == spanning[-1] and holds(dtype(joined), dtype(heads))
-    ):
+    if not (parts and dims and dims[-1] == 3 == spanning[-1]):
+        return None
+    is_local = all(value(part).device == value(heads).device for part, _ in parts)
+    if not (is_local and holds(dtype(joined), dtype(heads))):
         return None
     unused = (dim for dim in range(4) if dim not in dims)
     order = [dims[spanning.index(dim)] if dim in spanning else next(unused) for dim in range(4)]
@@ -157,9 +173,8 @@ def _by_a_matrix_for_each_head(part: _Columns, bmm: Node, offset: int) -> _Expan
     if latents is None or stack is None:
         return None
     size, width = _static(size, shape(bmm)[2])
-    in_order = same_strides(
-        part.sizes, part.strides, [heads * keys * width, keys * width, width, 1]
-    )
+    strides = strides_in_order([batch, heads, keys, width], range(4))
+    in_order = same_strides(part.sizes, part.strides, strides)
     require(in_order and known(shape(bmm)[1] == keys) and offset + size <= width, _SCATTERED)
 
     def weight(edit: Editor) -> Node:
@@ -182,9 +197,7 @@ def _query_halves(edit: Editor, query: Node, first: int) -> list[Node]:
     parts = _halves(query)
     if parts and known(parts[0].sizes[3] == first):
         return [edit.cast(part.view(edit), dtype(query)) for part in parts]
-    return edit.items(
-        edit.call(aten.split_with_sizes.default, query, [first, shape(query)[3] - first], 3)
-    )
+    return [edit.call(aten.slice.Tensor, query, 3, *ends) for ends in ((0, first), (first, None))]
 
 
 def _passes_on(node: Node) -> bool:
@@ -215,9 +228,7 @@ def match(node: Node) -> Match | None:
     latent, other = of_keys.latent, of_values.latent
     rank, first_size, head_size = _static(shape(latent)[-1], parts[0].sizes[3], head_size)
     is_one = same_values(*(skip_while(x, is_reshape) for x in (latent, other)))
-    require(
-        is_one and known(shape(other)[-1] == rank), "its keys and values have different latents"
-    )
+    require(is_one and known(shape(other)[-1] == rank), "it expands two different latents")
     require(known(value(latent).numel() == batch * keys * rank), "its latent is broadcast")
     require_head_sizes(rank)
     require_supported(call.query, latent, shared.node)
