@@ -60,7 +60,7 @@ def shared_attention(dtype, **options):
 @cases(
     one_row={"batch": 1, "page_size": 1, "rank": 512, "heads": 20},
     rows={"gated": True},
-    many_heads={"page_size": 1, "rank": 512, "heads": 50},
+    many_heads={"page_size": 1, "rank": 512, "heads": 128, "tokens": 2},
     several={"tokens": 3, "heads": 5},
     chunk={"tokens": 66, "heads": 2, "gated": True},
 )

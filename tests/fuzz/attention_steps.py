@@ -60,6 +60,15 @@ def _joined(w, own, shared):
     return keys
 
 
+def _expanded(w, rows, size):
+    """Any linear layer now and then, but mostly one that can be absorbed."""
+    width = f"H * {size}"
+    if w.chance(0.3):
+        return _heads(w, fragments._linear(w, rows, width, "E"), size)
+    weight = w.tensor("w", f"{width}, E", scale=0.2)
+    return _heads(w, fragments._product(w, rows, weight, None), size)
+
+
 def latent(w):
     own_query, query = w.operand("q", "B, H, S, E"), w.tensor("q", "B, H, S, E")
     shared, new = (w.tensor(stem, "B, 1, S, E") for stem in "kc")
@@ -72,10 +81,10 @@ def latent(w):
     if w.chance(0.2):
         own, values = (w.let(f"{latents} @ {w.tensor('w', 'H, E, E', scale=0.2)}") for _ in "kv")
     elif w.chance(0.75):
-        both = w.let(f"{_heads(w, fragments._linear(w, rows, '2 * D', 'E'), '2 * E')}.chunk(2, -1)")
+        both = w.let(f"{_expanded(w, rows, '2 * E')}.chunk(2, -1)")
         own, values = w.let(f"{both}[0]"), w.let(f"{both}[1]")
     else:
-        own, values = (_heads(w, fragments._linear(w, rows, "D", "E")) for _ in "kv")
+        own, values = (_expanded(w, rows, "E") for _ in "kv")
     query = w.let(f"torch.cat([{own_query}, {query}], -1)")
     keys = _joined(w, own, shared)
     out = fragments._attend(w, query, keys, values, False, _visible(w, keys, at))

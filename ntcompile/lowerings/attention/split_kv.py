@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +28,8 @@ from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, Symbol, has_aligned_rows
 
 _MAX_SPLITS = 64
-_MANY_ROW_TILES = 8
+_LONG_CACHE = 8192
+_MANY_ROW_TILES = 32
 # Longer rows are split even on a full GPU, or the longest would keep it waiting.
 _LONGEST_SWEEP, _MOST_PROGRAMS_PER_SM = 2048, 8
 
@@ -86,17 +88,22 @@ def _rows(call: Attention[Tensor]) -> int:
 
 def _schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
     """Several small programs on an SM hide each other's loads better than more stages do."""
-    batch, kv_heads, keys, _ = call.value.shape
+    (batch, kv_heads, keys, size), rows = call.key.shape, _rows(call)
     block_n = fitting_tile(gpu, call, TILE, resident=4)
-    block_m = power_of_two(_rows(call), MIN_DOT, block_n)
     # A program for each block is worth a crowd, since it has then fetched all of its keys early.
     blocks = batch * kv_heads * triton.cdiv(keys, block_n)
     has_room = blocks <= 5 * gpu.num_sms
-    # The partial results of a tall tile are as large as its keys.
-    programs_per_sm = 4 if has_room else 2 if block_m < TILE else 1
+    num_warps = 4
+    if rows <= MIN_DOT and size > 128 and blocks <= gpu.num_sms:
+        num_warps = 8
+    elif rows <= MIN_DOT and size <= 64 and batch * kv_heads > 4 * gpu.num_sms:
+        num_warps = 2
+    # The partial results of many rows are as large as their keys.
+    programs_per_sm = 4 if has_room or keys >= _LONG_CACHE else 2 if rows < TILE else 1
     return {
-        "block_m": block_m,
+        "block_m": MIN_DOT if rows <= MIN_DOT else block_n,
         "block_n": block_n,
+        "num_warps": num_warps,
         # With stages, some of a crowd would wait for shared memory.
         "num_stages": 1 if has_room and blocks > 4 * gpu.num_sms else 2,
         "programs_per_sm": programs_per_sm,
@@ -104,13 +111,14 @@ def _schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
 
 
 def _wide_schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
-    """A program has an SM to itself. Transposed matmuls start more slowly, and then run faster."""
-    block_n = fitting_tile(gpu, call, TILE, resident=2)
+    """Few rows get the programs that finish a block soonest, and many those that stream best."""
+    block_n, rows = fitting_tile(gpu, call, TILE, resident=2), _rows(call)
     schedule = {"block_m": MIN_DOT, "block_n": block_n, "num_stages": 2, "programs_per_sm": 1}
-    is_busy = len(call.query) * triton.cdiv(_rows(call), MIN_DOT) >= _MANY_ROW_TILES
-    if is_busy and gpu.has_wgmma and block_n == TILE:
-        return schedule | {"block_m": power_of_two(_rows(call), MIN_DOT, 32), "transposed": True}
-    return schedule | {"num_warps": 8}
+    if math.prod(call.key.shape[:2]) * triton.cdiv(rows, MIN_DOT) < _MANY_ROW_TILES:
+        return schedule | {"num_warps": 8}
+    if gpu.has_wgmma and block_n == TILE:
+        return schedule | {"block_m": power_of_two(rows, MIN_DOT, 32), "transposed": True}
+    return schedule | {"programs_per_sm": 2}
 
 
 def _count_splits(gpu: DeviceInfo, call: Attention[Tensor], config: DecodeConfig) -> int:
