@@ -40,6 +40,7 @@ from ntcompile.ops.arithmetic import Tile, rounded
 from ntcompile.ops.attention.masking import PARTIAL, TILE
 from ntcompile.runtime import Kernel, Operands
 
+# A row of zeros is scaled by this.
 _TINY = 1e-30
 _SHAPES = {
     **grid.SHAPES,
@@ -124,7 +125,7 @@ def _locate(
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """The visible block at `index`, and its pages. Past the last one, any that can be looked up."""
     last = ntl.cdiv(key.source.shape[2], TILE) * (TILE // config.block_n) - 1
-    block = block_at(block_mask, ntl.minimum(index, last), config.block_n, False, first, 0, first)
+    block = block_at(block_mask, ntl.minimum(index, last), config.block_n, True, 0, 0, first)
     return block, pages_of(key, block, pool, page_table)
 
 
