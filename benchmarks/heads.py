@@ -20,10 +20,7 @@ def eagle3_head(device: str, dtype: torch.dtype, name: str = LARGE) -> DraftHead
     layers = config_of(name, num_hidden_layers=1)
     with torch.device(device):
         head = Eagle3Head(Eagle3Config(layers, _DRAFT_VOCABULARY, norm_before_residual=True))
-    for part in head.children():
-        if part is not head.rotary_emb:  # As when it is loaded, the frequencies stay in float32.
-            part.to(dtype)
-    return head.eval().requires_grad_(False)
+    return head.to(dtype).eval().requires_grad_(False)
 
 
 def add_mtp_head(model: Any) -> DraftHead:

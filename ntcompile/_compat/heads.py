@@ -7,6 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_utils import _get_resolved_checkpoint_files
+
+
+def checkpoint_files(source: str, hub: dict[str, Any], config: Any, **options: Any) -> list[str]:
+    """Those that transformers would load, given its `variant` and `use_safetensors`."""
+    files, _ = _get_resolved_checkpoint_files(
+        source,
+        gguf_file=None,
+        user_agent=None,
+        is_remote_code=False,
+        transformers_explicit_filename=getattr(config, "transformers_weights", None),
+        download_kwargs=hub,
+        **options,
+    )
+    return files
 
 
 def choose_traceable_layers(config: Any) -> None:

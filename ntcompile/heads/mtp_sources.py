@@ -25,6 +25,13 @@ def mtp_head(model: Any) -> DraftHead:
 
     Raises a `ValueError` if the model has none, and `Unsupported` if only transformers can run it.
     """
+    with _lock, torch.inference_mode(False):
+        head, (device, dtype) = _find(model), place_of_head(model)
+        # A cast that is not needed would round the tensors that are kept in float32.
+        return head.to(device, None if head.layer.eh_proj.weight.dtype == dtype else dtype)
+
+
+def _find(model: Any) -> MtpHead:
     if isinstance(kept := getattr(model, "mtp", None), KeptHead):
         if kept.held is None:
             raise ValueError(f"{_CANNOT_LOAD}: {kept.fault}")
@@ -41,12 +48,9 @@ def mtp_head(model: Any) -> DraftHead:
             "that has, such as Qwen3.5 or GLM-4.5, or pass prompt_lookup_num_tokens or "
             "assistant_model instead"
         )
-    with _lock, torch.inference_mode(False):
-        if (head := _loaded.get(model.get_decoder())) is None:
-            head = _loaded[model.get_decoder()] = _load(model)
-        device, dtype = place_of_head(model)
-        # A cast that is not needed would round the tensors that are kept in float32.
-        return head.to(device, None if head.layer.eh_proj.weight.dtype == dtype else dtype)
+    if (decoder := model.get_decoder()) not in _loaded:
+        _loaded[decoder] = _load(model)
+    return _loaded[decoder]
 
 
 def _load(model: Any) -> MtpHead:
@@ -60,9 +64,9 @@ def _load(model: Any) -> MtpHead:
         raise ValueError(f"{_CANNOT_LOAD}: the model was not loaded from a checkpoint")
     try:
         mtp = MtpModel.from_pretrained(model, device_map={"": place_of_head(model)[0]})
+    except torch.OutOfMemoryError:
+        raise
     except (OSError, RuntimeError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
         raise ValueError(f"{_CANNOT_LOAD}: {error}") from error
     layer = mtp.layers[0]
     is_usual = type(layer) is MtpLayer and layer.use_post_norm and mtp.rotary_emb is not None

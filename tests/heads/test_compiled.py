@@ -27,7 +27,7 @@ class OnlyUpdates:
     def __init__(self, past):
         self.past = past
 
-    def update(self, keys, values, layer_idx):
+    def update(self, keys, values, layer_idx, **_):
         return [torch.cat(pair, 2) for pair in zip(self.past[layer_idx], (keys, values))]
 
 

@@ -1,12 +1,12 @@
 """A miswired head gives right tokens slowly, so its logits are held to its makers' code."""
 
-import importlib.util
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from drafting import PROMPT, ROWS, STEPS, drafted_logits, results_of, tapped_states
+from makers import library
 from numerics import DEVICE
 from tiny_heads import (
     eagle3_settings,
@@ -49,12 +49,11 @@ EAGLES = {
 
 @pytest.fixture
 def speculators(monkeypatch):
-    if importlib.util.find_spec("speculators") is None:
-        pytest.skip("needs `pip install --no-deps speculators==0.9.0`")
+    """Install it with `pip install --no-deps speculators==0.9.0`."""
     # Its models import a type from there, and with it the heavy libraries that training needs.
     monkeypatch.setitem(sys.modules, "speculators.train.data", SimpleNamespace(BatchType=dict))
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        yield importlib.import_module("speculators")
+        yield library("speculators")
 
 
 def assert_same_logits(actual, expected):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -19,6 +20,7 @@ from tiny_heads import (
 )
 from tiny_models import tiny_model, tokens
 
+from ntcompile.errors import Unsupported
 from ntcompile.heads import mtp_head
 
 
@@ -76,6 +78,16 @@ def test_an_mtp_head_follows_its_model(is_kept, tmp_path):
     del model, head
     gc.collect()
     assert alive() is None
+
+
+def test_an_mtp_head_that_only_transformers_can_run(tmp_path):
+    model = tiny_deepseek_with_mtp(tmp_path)
+    model.hf_quantizer = SimpleNamespace(pre_quantized=True)
+    with pytest.raises(Unsupported, match="quantised"):
+        mtp_head(model)
+    model.config.layer_types, model.config.mtp_layer_types = ["full_attention"] * 2, ["hybrid"]
+    with pytest.raises(Unsupported, match="layer of the type hybrid"):
+        mtp_head(model)
 
 
 def test_a_kept_head_is_in_nobodys_way():
