@@ -26,6 +26,8 @@ def is_slow(case):
         return True
     if op == "attention" and variant.endswith("_130"):
         return variant.removesuffix("_130") not in SAMPLED_PREFILLS
+    if op in ("latent_attention", "wide_attention"):
+        return variant in ("many_heads", "chunk", "widest_prompt")
     if op == "attention_backward":
         return variant not in SAMPLED_BACKWARDS
     return op in ("matmul_nnz", "experts") and variant in SLOW_PRODUCTS

@@ -35,7 +35,7 @@ CALLS = [
     "cached_attention-several:bfloat16",
     "paged_attention-single_slots:bfloat16",
     "paged_attention-chunk:bfloat16",
-    "latent_attention-one_row:bfloat16",
+    "latent_attention-rows:bfloat16",
     "sample-odd:bfloat16",
     "checksum-words:float32",
 ]

@@ -14,16 +14,23 @@ from ntcompile._compat.transformers import cache_argument
 from ntcompile.backend import compile_graph
 from ntcompile.dependencies import require_module
 from ntcompile.fx.nodes import is_tensor, value
-from ntcompile.fx.our_ops import our_op
+from ntcompile.fx.our_ops import as_op, our_op
 from ntcompile.ops import Attention, BlockMask, CachedAttention, Experts, RoutedExperts
+from ntcompile.ops.attention.fused import FusedAttention
 from ntcompile.passes.coverage import runner_of
 from ntcompile.report import INDUCTOR, VIEW, Report
 
 # A decode attention is split over its keys, and then merged. A block mask serves all the layers.
 _LAUNCHES: dict[Any, int] = {
-    **dict.fromkeys((Attention, CachedAttention, Experts, RoutedExperts), 2),
+    **dict.fromkeys((Attention, FusedAttention, CachedAttention, Experts, RoutedExperts), 2),
     BlockMask: 0,
 }
+
+
+def _has_latent(node: Node) -> bool:
+    """Its two weights take a launch each."""
+    call = as_op(node, FusedAttention)
+    return bool(call.latent if call else node.kwargs.get("latent_operands"))
 
 
 def _layer(node: Node) -> int | None:
@@ -46,7 +53,7 @@ def _count(graph: Graph) -> tuple[int, set[int]]:
             continue
         layers.add(layer)
         if runner != INDUCTOR:
-            launches += _LAUNCHES.get(our_op(node), 1)
+            launches += _LAUNCHES.get(our_op(node), 1) + 2 * _has_latent(node)
         elif depth and is_tensor(node) and value(node).is_floating_point():
             groups.add(depth)
     return launches + len(groups), layers
