@@ -19,7 +19,7 @@ from transformers.utils import (
 )
 
 from ntcompile.dependencies import require_module
-from ntcompile.loading import quantizer
+from ntcompile.loading import heads, quantizer
 from ntcompile.loading.files import CheckpointError, require_scheme, require_whole_files
 
 _HUB = (
@@ -101,6 +101,10 @@ def _require_loaded(source: str, report: dict[str, Any], may_mismatch: bool) -> 
 
 
 def _load_model(source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    hub = _only(kwargs, *_HUB)
+    if (settings := heads.speculator_settings(source, hub, kwargs)) is not None:
+        report: dict[str, Any] = {"missing_keys": [], "mismatched_keys": []}
+        return heads.load_speculator(source, settings, hub, kwargs), report
     config = _config_of(source, kwargs)
     is_ours = kwargs.get("quantization_config") is None
     if is_ours and quantizer.take_over(config, kwargs.get("key_mapping")):
@@ -109,7 +113,9 @@ def _load_model(source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         kwargs.setdefault("use_kernels", False)  # The hub's kernels read a weight's memory.
     kind = model_class(config, kwargs.get("trust_remote_code"))
     options = kwargs | {"ignore_mismatched_sizes": True, "output_loading_info": True}
-    return kind.from_pretrained(source, *args, config=config, **options)
+    model, report = kind.from_pretrained(source, *args, config=config, **options)
+    heads.keep_mtp_head(model, source, hub, kwargs)
+    return model, report
 
 
 def _load_adapted(
