@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ntcompile._compat.overrides import copied
-from ntcompile.report import Report
+from ntcompile.report import GRAPH_BREAK, Declined, Report
 
 
 def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., Report]:
@@ -19,7 +19,7 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
     if (backend := compile_kwargs.pop("backend", "ntops")) != "ntops":
         raise ValueError(f'explain reports on the "ntops" backend, not on {backend!r}')
     # Not before now: they import Triton, which a command first has to set up.
-    from ntcompile._compat import dynamo, inductor
+    from ntcompile._compat import breaks, dynamo, inductor
     from ntcompile.backend import compile_graph
 
     model = dynamo.uncompiled(model)
@@ -28,6 +28,8 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
+        # Dynamo meets each again in every frame that it has left to eager.
+        graph_breaks: dict[str, Declined] = {}
 
         def record(
             module: Any, inputs: Sequence[Any], mode: Any = None, options: Any = None
@@ -39,8 +41,13 @@ def explain(model: Callable[..., Any], **compile_kwargs: Any) -> Callable[..., R
             report._add(found)
             return dynamo.without_aot_autograd(module)
 
-        with dynamo.apart_from_other_compiles() as note_frame:
+        def note_break(reason: str, line: str) -> None:
+            note_frame()
+            graph_breaks.setdefault(line, Declined(GRAPH_BREAK, reason, line))
+
+        with dynamo.apart_from_other_compiles() as note_frame, breaks.reported_to(note_break):
             torch.compile(_with_own_code(model), backend=record, **compile_kwargs)(*args, **kwargs)
+        report.declined[:0] = graph_breaks.values()
         return report
 
     return run

@@ -11,13 +11,14 @@ from typing import Any
 from ntcompile.tables import format_table
 
 INDUCTOR, LIBRARY, NINETOOTHED, VIEW = _RUNNERS = ("inductor", "library", "ninetoothed", "view")
+GRAPH_BREAK = "graph break"
 
 
 @dataclasses.dataclass(frozen=True)
 class Declined:
-    """A near miss that was left to Inductor.
+    """A near miss that was left to Inductor, or a place where Dynamo broke the graph.
 
-    `pattern` names a pattern or a fusion, and `source` is the user's `file:line`.
+    `pattern` names a pattern or a fusion, or is "graph break". `source` is the user's `file:line`.
     """
 
     pattern: str
