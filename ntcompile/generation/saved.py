@@ -61,9 +61,11 @@ class SavedGraphs:
         self, key: Any, options: dict[str, Any], device: torch.device, scope: dict[str, Any]
     ) -> None:
         self._options = options
-        self._key, self._scope = (key, artifacts.hardware(device), INTERPRETED), scope
+        self._key, self._scope = repr((key, artifacts.hardware(device), INTERPRETED)), scope
         self._candidates: list[_Candidate] = []
         self._seen: set[Path] = set()
+        # The folder, and when it had last changed as it was listed.
+        self._listed: tuple[Path, int] | None = None
 
     def _folder(self) -> Path:
         return cache.cache_path("steps", self._key)
@@ -84,12 +86,16 @@ class SavedGraphs:
     def _all(self) -> Iterator[_Candidate]:
         """Those that were loaded, and then the others."""
         yield from sorted(self._candidates, key=lambda candidate: candidate.graph is None)
-        for path in _newest_first(self._folder()):
+        folder = self._folder()
+        if (listed := (folder, _time_of(folder))) == self._listed:
+            return
+        for path in _newest_first(folder):
             if path not in self._seen:
                 self._seen.add(path)
                 if (entry := cache.load(path)) and entry.settings == self._settings():
                     self._candidates.append(candidate := _Candidate(entry, self._scope))
                     yield candidate
+        self._listed = listed
 
     def _load(self, candidate: _Candidate) -> bool:
         if candidate.graph is None:
@@ -135,8 +141,15 @@ def _are_same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     return all(a is b or (type(a) is type(b) is int and a == b) for a, b in pairs)
 
 
+def _time_of(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:  # It was never made, or another process has just deleted it.
+        return 0
+
+
 def _newest_first(folder: Path) -> list[Path]:
     try:
-        return sorted(folder.glob("[!.]*"), key=lambda path: -path.stat().st_mtime)
-    except OSError:  # Another process has just deleted one.
+        return sorted(folder.glob("[!.]*"), key=_time_of, reverse=True)
+    except OSError:
         return []
