@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig
 
+from ntcompile._compat import training
 from ntcompile._compat.modules import (
     children_of,
     global_hooks,
@@ -25,9 +26,12 @@ from ntcompile._compat.modules import (
     version_of,
 )
 from ntcompile._compat.transformers import is_foreign_hook
+from ntcompile.generation.adapters.wrappers import MARK
 
 _ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device}
 _MAX_ITEMS, _MAX_DEPTH = 512, 4
+# No step sees these.
+_IGNORED = {*training.ATTRIBUTES, MARK, "generate"}
 
 _is_present = functools.partial(operator.is_not, None)
 _layout_of = operator.attrgetter("__class__", "shape", "dtype", "device")
@@ -43,13 +47,23 @@ def _values(tables: Iterable[dict[Any, Any]]) -> Iterator[Any]:
     return chain.from_iterable(map(dict.values, tables))
 
 
-def _modules_of(model: nn.Module) -> list[nn.Module]:
+def modules_of(model: nn.Module) -> list[nn.Module]:
     found, level = {id(model): model}, [model]
     while level:
         children = filter(_is_present, _values(map(children_of, map(vars, level))))
         level = [child for child in children if id(child) not in found]
         found.update(zip(map(id, level), level))
     return list(found.values())
+
+
+def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    tables = map(operator.itemgetter(0), map(tensor_tables_of, map(vars, modules)))
+    return list(filter(_is_present, _values(tables)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_ignored(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in _IGNORED)
 
 
 class ModelState:
@@ -60,19 +74,21 @@ class ModelState:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        modules = _modules_of(model)
+        self.modules = modules = modules_of(model)
         attributes = list(map(vars, modules))
         stored = list(chain.from_iterable(map(tensor_tables_of, attributes)))
         hooks = [*global_hooks(), *chain.from_iterable(map(hook_tables_of, attributes))]
-        self.has_hooks = any(map(is_foreign_hook, _values(filter(None, hooks))))
-        self.parameters = list(filter(_is_present, _values(stored[::2])))
+        foreign = filter(is_foreign_hook, _values(filter(None, hooks)))
+        self.has_hooks = not all(map(training.is_gradient_hook, foreign))
+        self.parameters = parameters_of(modules)
         self.tensors = [*self.parameters, *filter(_is_present, _values(stored[1::2]))]
         self._attributes, self._tables = attributes, [*stored, *hooks]
         # The other containers that the key describes.
         self._containers: list[Iterable[Any]] = []
         self._described: dict[int, Hashable] = {}
 
-        names, kinds = tuple(map(tuple, attributes)), tuple(map(type, modules))
+        names = tuple(map(_without_ignored, map(tuple, attributes)))
+        kinds = tuple(map(type, modules))
         self._getters = list(map(own_attributes, names))
         forwards = [cast(Any, kind).forward for kind in dict.fromkeys(kinds)]
         described = [
