@@ -697,9 +697,9 @@ def sample(dtype, vocabulary, places=1):
     }
     if places > 1:
         logits = logits.repeat_interleave(places, 0)
-        tables["starts"] = [5, 5, 5, 4, 5, 5, 5]
-        drafts = [40, 40], [69, 69], [40, 40], [9, 3], [40, 40], [50, 50], [40, 7]
-        tables["inputs"] = [[9, *pair] for pair in drafts]
+        tables["bases"] = [5, 5, 5, 2, 5, 4, 5, 5]
+        drafts = [0, 0], [40, 7], [40, 40], [69, 69], [40, 40], [3, 3], [9, 9], [50, 50]
+        tables["texts"] = [[9] * 6 + pair + [9] * 4 for pair in drafts]
     tables = {name: torch.tensor(table, device=DEVICE) for name, table in tables.items()}
     return Sample(logits=logits, marks=marks, **tables)
 

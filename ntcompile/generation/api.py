@@ -17,6 +17,7 @@ import ntcompile
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import FallbackWarning, Unsupported, require_support
 from ntcompile.generation.adapters import calls
+from ntcompile.generation.adapters.drafting import for_transformers, take_drafting
 from ntcompile.generation.adapters.loop import Loop
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.rows import seed
@@ -53,7 +54,7 @@ def hand_over(model: Any, *args: Any, **kwargs: Any) -> Any:
     method, models = their_generate(model), vars(_handing_over).get("models", ())
     _handing_over.models = (*models, id(model))
     try:
-        return method(*args, **kwargs)
+        return method(*args, **for_transformers(model, kwargs))
     finally:
         _handing_over.models = models
 
@@ -74,8 +75,9 @@ def running(engine: Engine, requests: Sequence[Request]) -> Iterator[None]:
 
 def _loop_for(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loop:
     served = Served(model)
-    call = calls.prepare(model, calls.by_name(args, kwargs))
-    engine = served.engine(call.config.compile_config)
+    drafting, named = take_drafting(model, calls.by_name(args, kwargs))
+    call = calls.prepare(model, named)
+    engine = served.engine(call.config.compile_config, drafting=drafting)
     loop = Loop(served, engine, call)
     served.compile(engine, len(loop.requests))
     loop.read_prompt()

@@ -12,9 +12,9 @@ from torch import Tensor
 from ntcompile._compat.dynamo import check
 from ntcompile.generation.cache.pages import slots_of, source_slots
 from ntcompile.generation.cache.pools import writable
-from ntcompile.generation.cache.spec import EMPTY_SLOT
+from ntcompile.generation.cache.spec import EMPTY_SLOT, Group
 from ntcompile.generation.scheduler import Chunk
-from ntcompile.generation.tables import LAST, POSITION_SHIFT, RECENT, RING, SOURCE_LAST, STOP
+from ntcompile.generation.tables import Column
 from ntcompile.ops.sampling import NO_ROW
 
 # The columns of `Prefill.queries`. After them come, for each group of layers, the token's slot and
@@ -37,104 +37,151 @@ class Batch(NamedTuple):
     groups: list[Access]
     # How many tokens precede the first one, in the first row's text.
     length: Tensor
+    # The rows of the pools that each text's states are read from, and written to.
+    read_rows: Any
+    written_rows: Any
+    # The slots of the encoder's output, as [rows, keys].
+    source: Any
     # The tokens whose logits are wanted, in a step of one row.
     outputs: Tensor | None = None
-    # The rows of the pools that each text's states are read from, and written to.
-    read_rows: Any = None
-    written_rows: Any = None
-    # The slots of the encoder's output, as [rows, keys].
-    source: Any = None
     # Whether the states must skip some of its tokens. Its keys then end with its last token.
     hides_tokens: bool = False
 
 
 class Decode(NamedTuple):
-    """One token for each of `rows` of the tables. `keys` counts each group's keys from zero."""
+    """The last tokens of `rows` of the tables. `keys` counts each group's keys from zero."""
 
+    groups: tuple[Group, ...]
     rows: Tensor
     keys: list[Tensor]
     state: Tensor
     slots: Tensor
+    texts: Tensor
+    # How many tokens of each text it reads. See `rounds.py` for a step that `lags`.
+    count: int = 1
+    lags: bool = False
+    # For a drafter: how many drafts follow the text's last token so far.
+    drafts: Tensor | None = None
 
-    def _reads(self, group: int, indices: Tensor, last: Tensor) -> Tensor:
-        slots = self.slots[group][self.rows[:, None], indices.minimum(last)]
-        return slots.where(indices <= last, EMPTY_SLOT)
+    def column(self, column: int) -> Tensor:
+        return self.state[self.rows[:, None], column]
 
-    def batch(self, windows: Sequence[int | None]) -> Batch:
-        check(self.state.shape[0] == self.slots.shape[1])
-        rows = self.rows[:, None]
-        last = self.state[rows, LAST]
-        token = self.state[rows, RECENT + last % RING]
-        groups = []
-        for group, (keys, window) in enumerate(zip(self.keys, windows)):
-            indices = keys + (0 if window is None else (last + 1 - window).clamp(min=0))
-            writes, reads = self.slots[group][rows, last], self._reads(group, indices, last)
-            groups.append(Access(writable(writes), reads, reads[:, None] != EMPTY_SLOT))
-        source = None
-        if len(self.keys) > len(windows):
-            source = self._reads(-1, self.keys[-1], self.state[rows, SOURCE_LAST])
-        positions = last + self.state[rows, POSITION_SHIFT]
+    @property
+    def newest(self) -> Tensor:
+        """The index of each text's last token, or of its last draft."""
+        last = self.column(Column.LAST)
+        return last if self.drafts is None else last + self.drafts
+
+    @property
+    def indices(self) -> Tensor:
+        """Of the tokens that it reads, as [rows, count]."""
+        start = self.column(Column.LAST)
+        if self.lags:
+            start = start - (start - self.column(Column.BASE)) % self.count
+        elif self.drafts is not None:
+            start = self.newest + 1 - self.count
+        return start + torch.arange(self.count, device=start.device) if self.count > 1 else start
+
+    def slots_at(self, table: int, indices: Tensor, first: Any, last: Tensor) -> Tensor:
+        """Only the tokens from `first` to `last` exist."""
+        slots = self.slots[table][self.rows[:, None], indices.minimum(last).clamp(min=0)]
+        exists = indices <= last if first is None else (indices <= last) & (indices >= first)
+        return slots.where(exists, EMPTY_SLOT)
+
+    def append_draft(self, tokens: Tensor, offsets: Any = 0) -> None:
+        indices = (self.newest + 1 + offsets).clamp(max=self.texts.shape[1] - 1)
+        self.texts[self.rows[:, None], indices] = tokens.to(self.texts.dtype)
+
+    def _access(self, group: Group, keys: Tensor, indices: Tensor, first: Any, last: Any) -> Access:
+        table, window = group
+        seen = keys + (0 if window is None else (indices[:, :1] + 1 - window).clamp(min=0))
+        writes, reads = (self.slots_at(table, own, first, last) for own in (indices, seen))
+        mask = reads[:, None] != EMPTY_SLOT
+        if self.count > 1:
+            distances = indices[:, :, None] - seen[..., None, :]
+            mask = mask & (distances >= 0) & (distances < window if window else True)
+        return Access(writable(writes), reads, mask)
+
+    def _state_rows(self) -> tuple[Tensor, Tensor]:
+        rows, last = self.column(Column.STATE_ROW), self.column(Column.LAST)
+        if self.lags:
+            rows = rows ^ (last - self.column(Column.BASE)) // self.count % 2
+            return rows[:, 0], rows[:, 0] ^ 1
         # The host launches a step before it knows that the text has ended.
-        written = self.rows.where((last < self.state[rows, STOP])[:, 0], NO_ROW)
-        return Batch(
-            token.maximum(~token), positions, groups, last[0, 0], None, self.rows, written, source
-        )
+        return rows[:, 0], rows.where(last < self.column(Column.STOP), NO_ROW)[:, 0]
+
+    def batch(self, first: Tensor | None = None) -> Batch:
+        """The tokens before `first` are hidden."""
+        for size in (self.slots.shape[1], self.texts.shape[0]):
+            check(self.state.shape[0] == size)
+        indices = within = self.indices
+        last = indices[:, -1:]
+        if self.count > 1:  # A text has no pages past its end, and the model may have no positions.
+            last = last.minimum(self.column(Column.STOP) - 1).clamp(min=0)
+            within = indices.minimum(last).clamp(min=0)
+            first = 0 if first is None else first
+        groups = [self._access(*pair, indices, first, last) for pair in zip(self.groups, self.keys)]
+        source = None
+        if len(self.keys) > len(self.groups):
+            source = self.slots_at(-1, self.keys[-1], None, self.column(Column.SOURCE_LAST))
+        tokens = self.texts[self.rows[:, None], within].long()
+        positions = within + self.column(Column.POSITION_SHIFT)
+        if self.count > 1:
+            positions = positions.clamp(min=0)
+        return Batch(tokens, positions, groups, indices[0, 0], *self._state_rows(), source)
 
 
 class Prefill(NamedTuple):
     """Chunks of prompts, end to end in one row. `keys` has each group's slots, text after text."""
 
+    groups: tuple[Group, ...]
     queries: Tensor
     keys: list[Tensor]
     outputs: Tensor
-    # With states, the chunk is one text's, and has no padding. This is its row.
-    row: Tensor | None
+    # With states, the chunk is one text's, and has no padding. This is their row.
+    state_row: Tensor | None
     hides_tokens: bool
 
-    def batch(self, windows: Sequence[int | None]) -> Batch:
+    @property
+    def previous_slots(self) -> Tensor:
+        """In the first group, the slot of the token before each one, in a chunk of one text."""
+        return self.keys[0][(self.queries[None, :, _GROUPS + 2] - 1).clamp(min=0)]
+
+    def batch(self) -> Batch:
         columns, groups = self.queries.T[:, None], []
-        for group, keys in enumerate(self.keys[: len(windows)]):
+        for group, keys in enumerate(self.keys[: len(self.groups)]):
             slots, first, last = columns[_GROUPS + 3 * group :][:3]
             places = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
             is_own = (places >= first[..., None]) & (places <= last[..., None])
             groups.append(Access(writable(slots), keys[None], is_own & (keys != EMPTY_SLOT)))
         tokens, positions = columns[_TOKEN].long(), columns[_POSITION].long()
-        length = columns[_INDEX, 0, 0].long()
-        source = self.keys[-1][None] if len(self.keys) > len(windows) else None
-        return Batch(
-            tokens,
-            positions,
-            groups,
-            length,
-            self.outputs,
-            self.row,
-            self.row,
-            source,
-            self.hides_tokens,
-        )
+        length, row = columns[_INDEX, 0, 0].long(), self.state_row
+        source = self.keys[-1][None] if len(self.keys) > len(self.groups) else None
+        batch = Batch(tokens, positions, groups, length, row, row, source)
+        return batch._replace(outputs=self.outputs, hides_tokens=self.hides_tokens)
 
 
-def pack(
-    chunks: Sequence[Chunk], windows: Sequence[int | None]
-) -> tuple[np.ndarray, list[np.ndarray]]:
+def pack(chunks: Sequence[Chunk], groups: Sequence[Group]) -> tuple[np.ndarray, list[np.ndarray]]:
     """The `queries` and the `keys` of a `Prefill`."""
-    queries = [np.zeros((0, _GROUPS + 3 * len(windows)), np.int32)]
-    keys = [[np.zeros(0, np.int32)] for _ in windows]
-    counts = [0] * len(windows)
-    for request, start, stop in chunks:
+    queries = [np.zeros((0, _GROUPS + 3 * len(groups)), np.int32)]
+    keys = [[np.zeros(0, np.int32)] for _ in groups]
+    counts = [0] * len(groups)
+    for request, start, stop, first in chunks:
         indices = np.arange(start, stop)
         columns: list[Any] = [
             request.tokens[start:stop],
             request.positions_of(start, stop),
             indices,
         ]
-        for group, window in enumerate(windows):
-            firsts = np.maximum(indices + 1 - (window or stop), 0)
-            slots = slots_of(request, group, firsts[0], stop)
-            shift = counts[group] - firsts[0]
+        for place, (table, window) in enumerate(groups):
+            firsts = np.maximum(indices + 1 - (window or stop), first)
+            # One key more than a drafting head sees, for the token before its first.
+            earliest = max(firsts[0] - bool(first), 0)
+            slots = slots_of(request, table, earliest, stop)
+            shift = counts[place] - earliest
             columns += slots[start - stop :], firsts + shift, indices + shift
-            keys[group].append(slots)
-            counts[group] += len(slots)
+            keys[place].append(slots)
+            counts[place] += len(slots)
         queries.append(np.stack(columns, 1).astype(np.int32))
-    keys += [[source_slots(request)] for request, _, _ in chunks if request.source_length]
+    keys += [[source_slots(chunk.request)] for chunk in chunks if chunk.request.source_length]
     return np.concatenate(queries), [np.concatenate(parts) for parts in keys]

@@ -17,6 +17,7 @@ from transformers import GenerationConfig
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation.adapters import calls, media
+from ntcompile.generation.adapters.drafting import take_drafting
 from ntcompile.generation.adapters.loop import Loop
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.processors import read_sampling
@@ -129,6 +130,11 @@ class _Planner:
         self.served, self.engine = served, engine
         self._templates: list[tuple[dict[str, Any], Any]] = []
 
+    def _prepare(self, job: _Job) -> calls.Call:
+        """The first prompt's drafter serves all."""
+        _, arguments = take_drafting(self.served.model, job.arguments(self.served.device))
+        return calls.prepare(self.served.model, arguments)
+
     def _template(self, job: _Job) -> tuple[Sampling, frozenset[int]] | None:
         """None if the host must run its processors or its criteria."""
         if any(job.settings.get(name) for name in ("logits_processor", "stopping_criteria")):
@@ -144,7 +150,7 @@ class _Planner:
         trial = _Job(
             job.name, job.prompt[:1], rest | dict.fromkeys(_LENGTHS) | {"max_new_tokens": 1}
         )
-        call = calls.prepare(self.served.model, trial.arguments(self.served.device))
+        call = self._prepare(trial)
         require_support(not media.inputs_of(self.served, call), "it has inputs other than tokens")
         sampling = read_sampling(call.processors, call.config.do_sample)
         template = None if sampling is None or call.other_criteria else (sampling, call.ends)
@@ -188,7 +194,7 @@ class _Planner:
         self._require_room(job, most)
 
     def _plan_a_loop(self, job: _Job) -> None:
-        call = calls.prepare(self.served.model, job.arguments(self.served.device))
+        call = self._prepare(job)
         job.loop = Loop(self.served, self.engine, call)
         require_support(not job.loop.media, "it has inputs other than tokens")
         (job.request,) = job.loop.requests
@@ -206,7 +212,8 @@ def _planner_for(method: Any, job: _Job, max_cached_tokens: int | None) -> _Plan
     model = unwrapped(method)
     require_support(not has_its_own_generate(model), "the model has a `generate` of its own")
     served, config = Served(model), calls.setting(model, job.settings, "compile_config")
-    return _Planner(served, served.engine(config, max_cached_tokens))
+    drafting, _ = take_drafting(model, job.settings)
+    return _Planner(served, served.engine(config, max_cached_tokens, drafting))
 
 
 def _needs_attention(jobs: list[_Job], loops: list[Loop], deadline: float) -> bool:

@@ -16,7 +16,9 @@ from ntcompile.generation.cache.pools import past_of
 from ntcompile.generation.cache.spec import pages_for
 from ntcompile.generation.compiled import Backend
 from ntcompile.generation.request import Cached, Request
-from ntcompile.generation.runner import ONE_ROW, ROWS, Interface, Launched, Runner
+from ntcompile.generation.protocols import Interface
+from ntcompile.generation.rounds import Pace, Speculation
+from ntcompile.generation.runner import Launched, Runner
 from ntcompile.generation.scheduler import CacheFull, Limits, Scheduler
 from ntcompile.generation.turns import Turns
 from ntcompile.lowerings.arranging import power_of_two
@@ -37,11 +39,21 @@ class Engine(Turns):
         device: torch.device,
         backend: Backend | None,
         max_cached_tokens: int | None = None,
+        speculation: Speculation | None = None,
+        drafter_module: Any = None,
     ) -> None:
         super().__init__()
         self._model, self.interface, self.device = weakref.ref(model), interface, device
         self.backend, self.max_cached_tokens = backend, max_cached_tokens
-        self.has_states = bool(interface.cache.states)
+        self.speculation = speculation
+        self._drafter_module = (
+            (lambda: None) if drafter_module is None else weakref.ref(drafter_module)
+        )
+        self.cache = interface.cache if speculation is None else speculation.cache
+        self.has_states = bool(self.cache.states)
+        self.pace = speculation and Pace(
+            speculation, _FULL_LIMITS.rows if interface.is_packed else 1
+        )
         self.requests: dict[Request, None] = {}
         self.limits = _FULL_LIMITS
         self._weights: Hashable = None
@@ -52,7 +64,7 @@ class Engine(Turns):
 
     def prepare(self, rows: int, state: Hashable) -> bool:
         """Raise `Unsupported` now if the model does not compile. Tells whether its graph is new."""
-        return self.runner.check(ONE_ROW if rows == 1 else ROWS, state)
+        return self.runner.check(rows, state)
 
     def fits(self, request: Request, length: int) -> bool:
         return self.scheduler.pages.fits_alone(request, length, self.limits.tokens)
@@ -74,13 +86,14 @@ class Engine(Turns):
 
     def revise(self, request: Request, keep: int, tokens: Sequence[int], max_length: int) -> None:
         """Replace its tokens from `keep` on. A client that gives tokens also decides their end."""
+        self._leave_rounds(request)
         if tokens:
             request.ends = ()
         request.tokens[keep:], request.max_length = tokens, max_length
         valid = min(keep, len(request.tokens) - 1)
         if self.has_states and request.cached > valid:  # It must read its text again.
             self.scheduler.remove(request)
-        request.cached = min(request.cached, valid)
+        request.cached, request.drafted = min(request.cached, valid), min(request.drafted, valid)
         request.in_flight = request.listed_pages = 0
         request.revision += 1
         request.update()
@@ -90,11 +103,16 @@ class Engine(Turns):
         """None if those tokens are not cached. They then are once the request has finished."""
         if (start, stop) == (0, request.past_length):
             return past_of(request)
+        self._leave_rounds(request)
         if request.row is not None and request.cached >= stop:
             return self.runner.pools.read(request, start, stop)
         request.ends = ()
         self.revise(request, stop, (), stop + 1)
         return None
+
+    def _leave_rounds(self, request: Request) -> None:
+        if self.speculation is not None:
+            self.speculation.leave(request)
 
     def notice_change(self, reason: str | None) -> None:
         """The model may have changed in mid-text. With a `reason`, beyond its tensors."""
@@ -135,19 +153,18 @@ class Engine(Turns):
         self._is_started, self._launched = False, None
         vars(self).pop("scheduler", None)
         vars(self).pop("runner", None)
-        self.runner = Runner(self._model(), self.interface, self.device, self.backend)
+        drafting = self.speculation, self._drafter_module
+        self.runner = Runner(self._model(), self.interface, self.device, self.backend, *drafting)
         self._budget = functools.cache(self.runner.pools.affordable_bytes)
         if (tokens := self.max_cached_tokens) is not None:
-            fixed = (pages_for(tokens) + 1) * sum(self.interface.cache.page_bytes)
+            fixed = (pages_for(tokens) + 1) * sum(self.cache.page_bytes)
             self._budget = functools.cache(lambda: fixed)
-        pages = Pages(self.interface.cache, self._budget)
+        pages = Pages(self.cache, self._budget, self.speculation.count if self.speculation else 0)
         limits = self.limits
         if self.has_states:
-            most = self.runner.pools.affordable_bytes() // self.interface.cache.state_bytes
+            most = self.runner.pools.affordable_bytes() // self.cache.state_bytes
             limits = limits._replace(rows=min(limits.rows, power_of_two(most // 2 + 1)))
-        self.scheduler = Scheduler(
-            pages, limits, self.interface.is_packed, self.interface.masks_sources
-        )
+        self.scheduler = Scheduler(pages, limits, self.interface, self.pace)
         for request in self.requests:
             request.evict()
             request.update()
@@ -157,6 +174,8 @@ class Engine(Turns):
     def _rest(self) -> None:
         self._launched = None
         self._budget.cache_clear()
+        if self.pace is not None:
+            self.pace.reset()
         self.runner.forget_model()
         self.runner.is_eager = self.backend is None
         if self.limits != _FULL_LIMITS:  # Memory ran out, so somebody else needs it.
@@ -190,26 +209,34 @@ class Engine(Turns):
         self.limits = Limits(*halves)
 
     def _collect(self, launched: Launched) -> None:
-        tokens = self.runner.tokens_of(launched)
-        for place, (request, token) in enumerate(zip(launched.requests, tokens)):
+        step, counts = launched.step, []
+        for place, (request, tokens) in enumerate(
+            zip(step.sampled, self.runner.tokens_of(launched))
+        ):
             if request.revision != launched.revisions[place]:
                 continue
             request.in_flight -= 1
             if request.is_finished:  # This step ran past its end, and changed no state.
                 continue
+            if launched.logits is not None and request.keeps_logits:
+                request.logits = launched.logits[place]
+            request.cached += len(tokens) - 1
+            counts.append(len(tokens))
+            self._append(request, tokens)
+        if step.is_round and counts and self.pace is not None:
+            self.pace.note_round(len(counts), sum(counts))
+
+    def _append(self, request: Request, tokens: list[int]) -> None:
+        for token in tokens:
             if token < 0 and not request.is_isolated:
                 # Hidden values are multiplied by zero, so the NaN may be another prompt's.
                 request.is_isolated = True
                 self.scheduler.pages.forget_prefixes()
-                self.scheduler.preempt(request)
-                continue
+                return self.scheduler.preempt(request)
             if token < 0 and request.sampling.temperature:
                 request.fail(RuntimeError("no token can be drawn: the scores are not finite"))
             else:
-                if launched.logits is not None and request.keeps_logits:
-                    request.logits = launched.logits[place]
                 request.append(token if token >= 0 else ~token)
             if request.is_finished:
                 request.cached = min(request.cached, len(request.tokens) - 1)
-            if request.revisable_from is None and request.is_finished:
-                self.scheduler.remove(request)
+                return self.scheduler.remove(request) if request.revisable_from is None else None

@@ -97,6 +97,10 @@ class Request:
         # How many of its pages the device's tables list. With none, they lack its settings too.
         self.listed_pages = 0
         self.is_past_loaded = False
+        # While it takes part in rounds of drafts: how many tokens were cached when it joined them.
+        self.base: int | None = None
+        # How many of its tokens the drafter has read, and which copy of its states is its own.
+        self.drafted = self.state_copy = 0
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

@@ -12,7 +12,9 @@ import torch
 
 from ntcompile.generation.cache.pages import Pages
 from ntcompile.generation.cache.spec import PAGE_SIZE
+from ntcompile.generation.protocols import Interface
 from ntcompile.generation.request import Request
+from ntcompile.generation.rounds import Pace
 
 # Running texts wait for no more prefill steps than this.
 _PREFILLS_IN_A_ROW = 2
@@ -31,6 +33,8 @@ class Chunk(NamedTuple):
     request: Request
     start: int
     stop: int
+    # The tokens before this one are hidden from it.
+    first: int = 0
 
     @property
     def hides_tokens(self) -> bool:
@@ -43,11 +47,13 @@ class Step:
     """It reads `chunks` of prompts. With none, it reads each `sampled` request's last token."""
 
     chunks: list[Chunk]
-    # The requests that get a token, and the index of that token in each.
+    # The requests that get a token, and its index in each. In a round, the most that it can be.
     sampled: list[Request]
     indices: list[int]
     # All its tokens have the same.
     rope_length: int = 0
+    is_round: bool = False
+    is_for_drafter: bool = False
 
 
 class Scheduler:
@@ -57,9 +63,11 @@ class Scheduler:
     it `masks_sources`, so are their encoder's outputs.
     """
 
-    def __init__(self, pages: Pages, limits: Limits, packed: bool, masks_sources: bool) -> None:
-        self.pages, self.limits = pages, limits
-        self.packed, self.masks_sources = packed, masks_sources
+    def __init__(
+        self, pages: Pages, limits: Limits, interface: Interface, pace: Pace | None
+    ) -> None:
+        self.pages, self.limits, self.pace = pages, limits, pace
+        self.packed, self.masks_sources = interface.is_packed, interface.masks_sources
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         # The requests that hold a row and pages, the oldest first.
         self.resident: dict[Request, None] = {}
@@ -102,7 +110,54 @@ class Scheduler:
             self._prefills += 1
             return step
         self._prefills = 0
-        return self._decode(decoding, may_preempt)
+        if self.pace is None or not decoding:
+            return self._decode(decoding, may_preempt)
+        return self._round_or_decode(self.pace, decoding, may_preempt)
+
+    def _round_or_decode(
+        self, pace: Pace, requests: list[Request], may_preempt: bool
+    ) -> Step | None:
+        can_draft = not any(request.keeps_logits or request.stretch for request in requests)
+        is_round = can_draft and pace.wants_round(len(requests))
+        changing = [request for request in requests if (request.base is not None) != is_round]
+        if any(request.in_flight for request in changing):  # The host must know their lengths.
+            return None
+        for request in changing:
+            if not is_round:
+                pace.speculation.leave(request)
+            elif unread := pace.speculation.unread(request)[: self.limits.tokens]:
+                request.drafted, first = unread.stop, pace.speculation.first_token(request)
+                chunk = Chunk(request, unread.start, unread.stop, first)
+                return Step([chunk], [], [], is_for_drafter=True)
+            else:
+                pace.speculation.join(request)
+        if is_round:
+            return self._round(requests, pace.speculation.count, may_preempt)
+        pace.note_plain_step()
+        return None if changing else self._decode(requests, may_preempt)
+
+    def _round(self, requests: list[Request], count: int, may_preempt: bool) -> Step | None:
+        """It gives each text at least one token, and only that one is counted until it has run."""
+        requests, lengths = requests[: self.limits.rows], {}
+        for request in requests:
+            most = request.cached + request.in_flight * (count - 1) + count
+            lengths[request] = min(most, request.max_length - 1)
+            if not (self._extend(request, lengths[request], may_preempt) or may_preempt):
+                return None
+        sampled = self._sample(requests)
+        return (
+            Step([], sampled, list(map(lengths.__getitem__, sampled)), is_round=True)
+            if sampled
+            else None
+        )
+
+    def _sample(self, requests: list[Request]) -> list[Request]:
+        """Those that were not preempted."""
+        sampled = [request for request in requests if request.row is not None]
+        for request in sampled:
+            request.cached += 1
+            request.in_flight += 1
+        return sampled
 
     def _extend(self, request: Request, length: int, may_preempt: bool) -> bool:
         while request.row is not None and not self.pages.extend(request, length):
@@ -187,10 +242,7 @@ class Scheduler:
                 has_room or self._extend(request, request.cached + 1, may_preempt) or may_preempt
             ):
                 return None
-        sampled = [request for request in requests if request.row is not None]
-        for request in sampled:
-            request.cached += 1
-            request.in_flight += 1
+        sampled = self._sample(requests)
         indices = [request.cached for request in sampled]
         return Step([], sampled, indices, rope_length=kind[0]) if sampled else None
 

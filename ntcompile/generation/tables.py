@@ -13,6 +13,7 @@ from ntcompile._compat.dynamo import maybe_mark_dynamic
 from ntcompile.generation.cache.pages import source_slots
 from ntcompile.generation.cache.spec import EMPTY_SLOT, PAGE_SIZE, SPARE_SLOT, CacheSpec
 from ntcompile.generation.request import Request
+from ntcompile.generation.rounds import Speculation
 from ntcompile.lowerings.arranging import power_of_two
 from ntcompile.ops import Sample
 from ntcompile.ops.devices import runs_on
@@ -20,9 +21,13 @@ from ntcompile.ops.sampling import BANNED, BANNED_EARLY, ENDS, NO_ROW, SEEN
 from ntcompile.runtime import ahead
 from ntcompile.runtime.device import device_info
 
-# The columns of `Tables.state`. From `RECENT` on they hold the last tokens, in a ring.
-LAST, STOP, SOURCE_LAST, POSITION_SHIFT, IS_MARKED, MIN_LENGTH, TOP_K, SEED, RECENT = range(9)
-RING = 4
+
+class Column:
+    """The columns of `Tables.state`. From `RECENT` on they hold the last tokens, in a ring."""
+
+    LAST, STOP, BASE, SOURCE_LAST, FIRST_DRAFTED, STATE_ROW, POSITION_SHIFT = range(7)
+    IS_MARKED, MIN_LENGTH, TOP_K, SEED, RECENT = range(7, 12)
+
 
 _LEAST_ROWS, _LEAST_LENGTH = 16, 4096
 # The CUDA driver buffers a copy of up to this size, even from memory that is not pinned.
@@ -39,6 +44,12 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
+def recent_tokens(state: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """From rows of `Tables.state`, those at `indices` of [rows, tokens]."""
+    recent = state[:, Column.RECENT :]
+    return np.take_along_axis(recent, indices % recent.shape[1], 1)
+
+
 def _grown(table: Tensor, *sizes: int) -> Tensor:
     grown = table.new_zeros(sizes)
     grown[tuple(map(slice, table.shape))] = table
@@ -48,14 +59,22 @@ def _grown(table: Tensor, *sizes: int) -> Tensor:
 class Tables:
     """Each has a row for each resident request.
 
-    `slots[group, row, i]` is where token `i` is cached. The others are for `ntcompile::sample`.
+    `slots[group, row, i]` is where token `i` is cached, and `texts[row, i]` is that token, or a
+    draft of it. The others are for `ntcompile::sample`.
     """
 
-    def __init__(self, spec: CacheSpec, vocabulary: int, device: torch.device) -> None:
-        self.device, self._text_groups, groups = device, len(spec.windows), len(spec.page_bytes)
-        # Otherwise only the host looks for end tokens: a step past the end harms no keys.
-        self._finds_ends = bool(spec.states)
-        self.state = torch.zeros(0, RECENT + RING, dtype=torch.int64, device=device)
+    def __init__(
+        self,
+        spec: CacheSpec,
+        vocabulary: int,
+        device: torch.device,
+        speculation: Speculation | None = None,
+    ) -> None:
+        self.spec, self.device, self._speculation = spec, device, speculation
+        self._text_groups, groups = len(spec.windows), len(spec.page_bytes)
+        # It holds the tokens of the step that the host reads, and of the one that is in flight.
+        self._ring = 2 if speculation is None else 2 * speculation.count
+        self.state = torch.zeros(0, Column.RECENT + self._ring, dtype=torch.int64, device=device)
         self.numbers = torch.zeros(0, 4, dtype=torch.float32, device=device)
         self.marks = torch.zeros(0, vocabulary, dtype=torch.uint8, device=device)
         self.texts = torch.zeros(0, 0, dtype=torch.int32, device=device)
@@ -75,8 +94,9 @@ class Tables:
         self.texts = _grown(self.texts, rows, length)
         self.slots[:, NO_ROW, 0].fill_(SPARE_SLOT)
         self.numbers[NO_ROW, 0].fill_(1)
-        for table, dim in ((self.state, 0), (self.slots, 1), (self.slots, 2)):
-            maybe_mark_dynamic(table, dim)
+        for table, dims in ((self.state, [0]), (self.slots, [1, 2]), (self.texts, [0, 1])):
+            for dim in dims:
+                maybe_mark_dynamic(table, dim)
         return True
 
     def update(self, requests: Sequence[Request]) -> None:
@@ -109,19 +129,26 @@ class Tables:
     def _is_marked(self, request: Request) -> bool:
         s = request.sampling
         has_bans = bool(s.suppressed) or s.min_length > len(request.tokens)
-        return has_bans or s.penalty != 1 or (self._finds_ends and bool(request.ends))
+        # Only states need the device to find an end: a step past it harms no keys.
+        return has_bans or s.penalty != 1 or bool(self.spec.states and request.ends)
 
     def _write_settings(self, requests: Sequence[Request]) -> None:
         integers, numbers = [], []
         for request in requests:
             s, last = request.sampling, len(request.tokens) - 1
-            row = [last, request.max_length - 1, request.source_length - 1, request.position_shift]
+            row = [last, request.max_length - 1, request.base or 0, request.source_length - 1]
+            row += [self._speculation.first_token(request) if self._speculation else 0]
+            row += [self.spec.state_row(request), request.position_shift]
             row += [self._is_marked(request), s.min_length, s.top_k, s.seed]
-            integers.append([request.row, *row, *[request.tokens[last]] * RING])
+            integers.append([request.row, *row, *[request.tokens[last]] * self._ring])
             numbers.append([s.penalty, s.temperature, s.top_p, s.min_p])
         state = upload(np.array(integers, np.int64), self.device)
         self.state[state[:, 0]] = state[:, 1:]
         self.numbers[state[:, 0]] = upload(np.array(numbers, np.float32), self.device)
+        self.texts[state[:, 0], state[:, 1 + Column.LAST]] = state[:, -1].int()
+        for request in requests if self._speculation else ():  # Only drafters read earlier tokens.
+            text = upload(np.array(request.tokens, np.int32), self.device)
+            self.texts[request.row, : len(text)] = text
 
     def _write_marks(self, requests: Sequence[Request]) -> None:
         vocabulary = self.marks.shape[1]
@@ -155,15 +182,18 @@ class Tables:
         return Sample(
             logits=logits.float() if logits.dtype == torch.float64 else logits,
             rows=rows,
-            last=self.state[:, LAST],
-            stops=self.state[:, STOP],
-            recent=self.state[:, RECENT:],
+            bases=self.state[:, Column.BASE]
+            if self.spec.states and len(logits) > len(rows)
+            else None,
+            last=self.state[:, Column.LAST],
+            stops=self.state[:, Column.STOP],
+            recent=self.state[:, Column.RECENT :],
             texts=self.texts,
             marks=self.marks,
-            is_marked=self.state[:, IS_MARKED],
-            min_lengths=self.state[:, MIN_LENGTH],
-            top_ks=self.state[:, TOP_K],
-            seeds=self.state[:, SEED],
+            is_marked=self.state[:, Column.IS_MARKED],
+            min_lengths=self.state[:, Column.MIN_LENGTH],
+            top_ks=self.state[:, Column.TOP_K],
+            seeds=self.state[:, Column.SEED],
             penalties=penalties,
             temperatures=temperatures,
             top_ps=top_ps,

@@ -45,37 +45,41 @@ def _cell(table: Tile, row: Tile, column: Tile) -> Tile:
     return _entry(table, row) + column * table.source.stride(1)
 
 
-def _start(batch: Tile, row: Tile, starts: Tile, last: Tile) -> Tile:
-    """The index of the first token that the step has read."""
-    return ntl.load(_entry(last, row)) if starts is None else ntl.load(_entry(starts, batch))
+def _start(config: SampleConfig, index: Tile, row: Tile, bases: Tile) -> Tile:
+    """The index of the first token that the step has read, given that of the text's last."""
+    return (
+        index if bases is None else index - (index - ntl.load(_entry(bases, row))) % config.places
+    )
+
+
+def _token(texts: Tile, row: Tile, index: Tile) -> Tile:
+    return _cell(texts, row, index % texts.source.shape[1])
 
 
 def _rules(
-    config: SampleConfig, batch: Tile, place: Tile, index: Tile, row: Tile,
-    is_marked: Tile, min_lengths: Tile, penalties: Tile,
+    line: Tile, row: Tile, known: Tile, index: Tile, is_marked: Tile, min_lengths: Tile,
+    penalties: Tile,
 ) -> Tile:  # fmt: skip
-    """What `_scores` needs for the token after `index`, whose logits are at `place` in the step."""
+    """What `_scores` needs for the token after `index`. The marks cover those up to `known`."""
     is_short = index + 1 < ntl.load(_entry(min_lengths, row))
     banned = ntl.where(is_short, BANNED + BANNED_EARLY, BANNED)
     has_marks = ntl.load(_entry(is_marked, row)) != 0
-    line = batch * config.places + place
-    return line, batch, place, row, has_marks, banned, ntl.load(_entry(penalties, row))
+    return line, row, has_marks, known, index, banned, ntl.load(_entry(penalties, row))
 
 
 def _scores(
-    logits: Tile, marks: Tile, inputs: Tile, rules: Tile, tokens: Tile, wanted: Tile
+    logits: Tile, marks: Tile, texts: Tile, rules: Tile, tokens: Tile, wanted: Tile
 ) -> Tile:
     """The logits of `tokens` after the penalty and the bans. NaN counts as infinity."""
-    line, batch, place, row, has_marks, banned, penalty = rules
+    line, row, has_marks, known, index, banned, penalty = rules
     inside = wanted & (tokens < logits.source.shape[1])
     values = ntl.load(_entry(logits, line) + tokens * logits.source.stride(1), mask=inside)
     scores = ntl.where(inside, f32(values), -INFINITY)
     if has_marks:
         bits = ntl.load(_entry(marks, row) + tokens * marks.source.stride(1), mask=inside, other=0)
         is_seen = bits & SEEN != 0
-        if inputs is not None:  # The drafts before this place are in the text, if it is reached.
-            for earlier in range(1, place + 1):
-                is_seen |= tokens == ntl.load(_cell(inputs, batch, earlier))
+        for draft in range(known + 1, index + 1):
+            is_seen |= tokens == ntl.load(_token(texts, row, draft))
         scores *= ntl.where(is_seen, ntl.where(scores < 0, penalty, 1 / penalty), 1.0)
         scores = ntl.where(bits & banned != 0, -INFINITY, scores)
     return ntl.where(scores == scores, scores, INFINITY)
@@ -93,18 +97,18 @@ def summary_arrangement(config: SampleConfig, tensors: Operands) -> Operands:
 
 
 def summary_application(
-    config, maxes, masses, logits, rows, inputs, starts, last, marks,
+    config, maxes, masses, logits, rows, last, bases, texts, marks,
     is_marked, min_lengths, penalties, temperatures,
 ) -> None:  # fmt: skip
     pdl_begin(config)
-    batch = maxes.offsets(0) // config.places
-    place = maxes.offsets(0) % config.places
-    row = ntl.cast(ntl.load(_entry(rows, batch)), ntl.int64)
-    index = _start(batch, row, starts, last) + place
-    rules = _rules(config, batch, place, index, row, is_marked, min_lengths, penalties)
+    line = maxes.offsets(0)
+    row = ntl.cast(ntl.load(_entry(rows, line // config.places)), ntl.int64)
+    known = ntl.load(_entry(last, row))
+    index = _start(config, known, row, bases) + line % config.places
+    rules = _rules(line, row, known, index, is_marked, min_lengths, penalties)
     temperature = ntl.load(_entry(temperatures, row))
     tokens = maxes.offsets(1)[:, None] * TILE + ntl.arange(0, TILE)[None, :]
-    scores = _scores(logits, marks, inputs, rules, tokens, True)
+    scores = _scores(logits, marks, texts, rules, tokens, True)
     greatest = ntl.max(scores, 1)
     maxes = greatest
     if temperature > 0:
@@ -115,7 +119,7 @@ def _reaching(
     config: SampleConfig,
     logits: Tile,
     marks: Tile,
-    inputs: Tile,
+    texts: Tile,
     rules: Tile,
     lists: Tile,
     reaches: Tile,
@@ -132,7 +136,7 @@ def _reaching(
         listed = places < count
         tiles = ntl.load(line + places, mask=listed, other=0)
         tokens = tiles[:, None] * TILE + ntl.arange(0, TILE)[None, :]
-        yield tiles, listed, tokens, _scores(logits, marks, inputs, rules, tokens, listed[:, None])
+        yield tiles, listed, tokens, _scores(logits, marks, texts, rules, tokens, listed[:, None])
 
 
 def _around(ranks: Tile, pivot: Tile) -> tuple[Tile, Tile, Tile]:
@@ -147,7 +151,7 @@ def _kth_score(
     config: SampleConfig,
     logits: Tile,
     marks: Tile,
-    inputs: Tile,
+    texts: Tile,
     rules: Tile,
     lists: Tile,
     maxes: Tile,
@@ -162,7 +166,7 @@ def _kth_score(
         if count < k:  # Otherwise the tiles' greatest scores are enough.
             count *= 0
             for _tiles, _listed, _tokens, scores in _reaching(
-                config, logits, marks, inputs, rules, lists, tile_ranks >= pivot
+                config, logits, marks, texts, rules, lists, tile_ranks >= pivot
             ):
                 more, least, greatest = _around(in_order_of(scores), pivot)
                 count += more
@@ -182,13 +186,13 @@ def _weights_ahead(scores: Tile, tokens: Tile, pivot: Tile, greatest: Tile, heat
 
 
 def _masses_ahead(
-    config: SampleConfig, logits: Tile, marks: Tile, inputs: Tile, rules: Tile, lists: Tile,
+    config: SampleConfig, logits: Tile, marks: Tile, texts: Tile, rules: Tile, lists: Tile,
     masses: Tile, maxes: Tile, pivot: Tile, greatest: Tile, temperature: Tile,
 ) -> Tile:  # fmt: skip
     line = _entry(masses, rules[0])
     reaches = (maxes >= pivot[0]) & (maxes > -INFINITY)
     for tiles, listed, tokens, scores in _reaching(
-        config, logits, marks, inputs, rules, lists, reaches
+        config, logits, marks, texts, rules, lists, reaches
     ):
         weights = _weights_ahead(scores, tokens, pivot, greatest, temperature)
         ntl.store(line + tiles, ntl.sum(weights, 1), mask=listed)
@@ -208,13 +212,13 @@ def _draw(weights: Tile, size: int, seed: Tile, counter: Tile) -> Tile:
 
 
 def _choose(
-    config: SampleConfig, logits: Tile, marks: Tile, inputs: Tile, rules: Tile, lists: Tile,
+    config: SampleConfig, logits: Tile, marks: Tile, texts: Tile, rules: Tile, lists: Tile,
     maxes: Tile, masses: Tile, temperatures: Tile, top_ks: Tile, top_ps: Tile, min_ps: Tile,
     seed: Tile,
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """A token, and whether the scores were finite."""
     line = rules[0]
-    row = rules[3]
+    row = rules[1]
     temperature = ntl.load(_entry(temperatures, row))
     tiles = ntl.arange(0, config.tiles)
     exists = tiles < maxes.source.shape[1]
@@ -231,17 +235,17 @@ def _choose(
         ahead = ntl.load(_entry(masses, line) + tiles, mask=exists, other=0.0)
         ahead *= _weights(tile_maxes, greatest, temperature)
         if (top_k > 0) & (top_k < logits.source.shape[1]):
-            threshold = _kth_score(config, logits, marks, inputs, rules, lists, tile_maxes, top_k)
+            threshold = _kth_score(config, logits, marks, texts, rules, lists, tile_maxes, top_k)
             pivot = threshold, token
             ahead = _masses_ahead(
-                config, logits, marks, inputs, rules, lists, masses,
+                config, logits, marks, texts, rules, lists, masses,
                 tile_maxes, pivot, greatest, temperature,
             )  # fmt: skip
         limit = top_p * ntl.sum(ahead)
         counter = ntl.zeros((), ntl.int32)
         while token < 0:
             drawn = _draw(ahead, config.tiles, seed, counter) * TILE + ntl.arange(0, TILE)
-            scores = _scores(logits, marks, inputs, rules, drawn, True)
+            scores = _scores(logits, marks, texts, rules, drawn, True)
             weights = _weights_ahead(scores, drawn, pivot, greatest, temperature)
             is_drawn = ntl.arange(0, TILE) == _draw(weights, TILE, seed, counter + config.tiles)
             counter += config.tiles + TILE
@@ -252,7 +256,7 @@ def _choose(
             is_kept = pivot[0] >= least
             if (top_p < 1) | (pivot[0] < least):
                 ahead = _masses_ahead(
-                    config, logits, marks, inputs, rules, lists, masses,
+                    config, logits, marks, texts, rules, lists, masses,
                     tile_maxes, pivot, greatest, temperature,
                 )  # fmt: skip
                 mass = ntl.sum(ahead)
@@ -260,7 +264,7 @@ def _choose(
             token = ntl.where(is_kept, pivot[1], -1)
     else:
         start = _first(tile_maxes == greatest, config.tiles) * TILE
-        best = _scores(logits, marks, inputs, rules, start + ntl.arange(0, TILE), True)
+        best = _scores(logits, marks, texts, rules, start + ntl.arange(0, TILE), True)
         token = start + _first(best == greatest, TILE)
     return token, is_sound
 
@@ -271,7 +275,7 @@ def choice_arrangement(config: SampleConfig, tensors: Operands) -> Operands:
 
 
 def choice_application(
-    config, results, maxes, masses, lists, logits, rows, inputs, starts, last, stops, recent, texts,
+    config, results, maxes, masses, lists, logits, rows, last, bases, stops, recent, texts,
     marks, is_marked, min_lengths, penalties, temperatures, top_ks, top_ps, min_ps, seeds,
 ) -> None:  # fmt: skip
     pdl_wait(config)
@@ -279,40 +283,40 @@ def choice_application(
     row = ntl.cast(ntl.load(_entry(rows, batch)), ntl.int64)
     index = ntl.load(_entry(last, row))
     stop = ntl.load(_entry(stops, row))
-    start = _start(batch, row, starts, last)
+    start = _start(config, index, row, bases)
     result = ntl.load(_cell(recent, row, index % recent.source.shape[1]))
     is_due = index < stop
     while is_due:
-        rules = _rules(config, batch, index - start, index, row, is_marked, min_lengths, penalties)
+        line = batch * config.places + index - start
+        rules = _rules(line, row, index, index, is_marked, min_lengths, penalties)
         index += 1
         token, is_sound = _choose(
-            config, logits, marks, inputs, rules, lists, maxes, masses,
+            config, logits, marks, texts, rules, lists, maxes, masses,
             temperatures, top_ks, top_ps, min_ps, ntl.load(_entry(seeds, row)) + index,
         )  # fmt: skip
         result = ntl.cast(ntl.where(is_sound, token, -1 - token), ntl.int64)
         mark = ntl.load(_cell(marks, row, token))
-        stop = ntl.where(rules[4] & (mark & ENDS != 0), index, stop)
+        is_right = token == ntl.load(_token(texts, row, index))
+        stop = ntl.where(rules[2] & (mark & ENDS != 0), index, stop)
         ntl.debug_barrier()  # Every warp has read the tables.
         ntl.store(_entry(last, row), index)
         ntl.store(_entry(stops, row), stop)
         ntl.store(_cell(recent, row, index % recent.source.shape[1]), result)
-        ntl.store(_cell(texts, row, index % texts.source.shape[1]), token)
+        ntl.store(_token(texts, row, index), token)
         ntl.store(_cell(marks, row, token), mark | SEEN)
-        is_due = (index < stop) & (index - start < config.places)
-        if inputs is not None:
-            is_due &= token == ntl.load(_cell(inputs, batch, index - start), mask=is_due)
+        is_due = is_right & (index < stop) & (index - start < config.places)
+        if config.places > 1:
             ntl.debug_barrier()
     results = result
 
 
 _SHAPES = {
     **dict.fromkeys(("maxes", "masses"), "lines TILES"),
-    **dict.fromkeys(("rows", "starts", "results"), "batch"),
-    **dict.fromkeys(("last", "stops", "is_marked", "min_lengths", "penalties"), "count"),
+    **dict.fromkeys(("rows", "results"), "batch"),
+    **dict.fromkeys(("last", "bases", "stops", "is_marked", "min_lengths", "penalties"), "count"),
     **dict.fromkeys(("temperatures", "top_ks", "top_ps", "min_ps", "seeds"), "count"),
     "lists": "batch TILES",
     "logits": "lines VOCABULARY",
-    "inputs": "batch PLACES",
     "marks": "count VOCABULARY",
     "recent": "count RECENT",
     "texts": "count length",

@@ -33,8 +33,9 @@ class Sample(Op[T]):
     `texts`. Its `marks` count only if it `is_marked`. The other settings act as in transformers,
     and in its order. A temperature of zero is greedy, and a top-k of zero keeps every token.
 
-    With `inputs`, the model has read those tokens of each text, from the index `starts` on, and
-    `logits` has a row for each. Those past `last` are drafts. A text grows while they are right.
+    `logits` may have several rows for each text. The model has then read that many tokens of
+    `texts`, from the last one on, or from a whole number of such steps after `bases`. Those past
+    the last are drafts, and a text grows for as long as they are right.
 
     The draw is a function of the seed and the length, which is not the same in the kernel and in
     the reference. Where the greatest score is not finite, the token is `~argmax`.
@@ -45,9 +46,8 @@ class Sample(Op[T]):
 
     logits: T
     rows: T
-    inputs: T | None = None
-    starts: T | None = None
     last: T
+    bases: T | None = None
     stops: T
     recent: T
     texts: T
@@ -107,11 +107,16 @@ class Sample(Op[T]):
         self.marks[rows, tokens] |= is_due.to(torch.uint8) * SEEN
 
     def reference(self: Sample[Tensor]) -> list[Tensor]:
-        for place, logits in enumerate(self.logits.unflatten(0, (len(self.rows), -1)).unbind(1)):
-            is_due = (self.last < self.stops)[self.rows]
-            if self.inputs is not None and self.starts is not None:
-                is_due &= self.starts + place == self.last[self.rows]
-                token = self._last_tokens()
-                is_due &= self.inputs[:, place] == token.maximum(~token)
-            self._append(logits, is_due)
+        lines = self.logits.unflatten(0, (len(self.rows), -1)).unbind(1)
+        start = self.last[self.rows]
+        if self.bases is not None:
+            start -= (start - self.bases[self.rows]) % len(lines)
+        places = start[:, None] + torch.arange(len(lines), device=start.device)
+        inputs = self.texts[self.rows[:, None], places % self.texts.shape[1]]
+        for place, logits in enumerate(lines):
+            last = self.last[self.rows]
+            is_right = inputs[:, place] == self.texts[self.rows, last % self.texts.shape[1]]
+            self._append(
+                logits, (last == start + place) & is_right & (last < self.stops[self.rows])
+            )
         return [self._last_tokens()]

@@ -56,7 +56,7 @@ def steps(monkeypatch):
 
     def launch(self, step, *sizes):
         if self.backend is not None:  # The probe has an engine too.
-            seen.append((sum(stop - start for _, start, stop in step.chunks), len(step.sampled)))
+            seen.append((sum(c.stop - c.start for c in step.chunks), len(step.sampled)))
         return original(self, step, *sizes)
 
     seen, original = [], runner.Runner.launch

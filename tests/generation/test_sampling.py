@@ -11,7 +11,7 @@ import ntcompile.lowerings  # noqa: F401
 from ntcompile.generation.adapters.processors import read_sampling
 from ntcompile.generation.cache.spec import CacheSpec
 from ntcompile.generation.request import Request
-from ntcompile.generation.tables import RECENT, RING, Tables
+from ntcompile.generation.tables import Tables
 
 PENALTY = transformers.RepetitionPenaltyLogitsProcessor(1.8)
 WARM, TOP_K = transformers.TemperatureLogitsWarper(1.7), transformers.TopKLogitsWarper(12)
@@ -41,7 +41,7 @@ def draws(logits, samplings):
     tables._write_settings(requests), tables._write_marks(requests)
     rows = torch.arange(1, len(requests) + 1, device=DEVICE)
     tables.sampling(logits.expand(len(rows), -1), rows).run_on(logits.device)
-    return tables.state[rows, RECENT + len(PROMPT) % RING]
+    return tables.texts[rows, len(PROMPT)].long()
 
 
 def assert_distribution(tokens, expected):

@@ -87,6 +87,15 @@ def setting(model: Any, kwargs: dict[str, Any], name: str) -> Any:
     return kwargs.get(name, next((value for value in values if value is not None), None))
 
 
+def without(model: Any, kwargs: dict[str, Any], *names: str) -> dict[str, Any]:
+    """The same call with these settings turned off, wherever they were given."""
+    rest = {name: value for name, value in kwargs.items() if name not in names}
+    if (config := rest.get("generation_config")) is not None:
+        rest["generation_config"] = config = copy.copy(config)
+        vars(config).update(dict.fromkeys(vars(config).keys() & names))
+    return rest | {name: None for name in names if setting(model, rest, name) is not None}
+
+
 def _require_known_arguments(model: Any, kwargs: dict[str, Any]) -> None:
     configs = kwargs.get("generation_config"), model.generation_config
     unknown = {
@@ -99,7 +108,7 @@ def _require_known_arguments(model: Any, kwargs: dict[str, Any]) -> None:
     inputs = unknown and inspect.signature(model.forward).parameters.keys() - {"inputs_embeds"}
     others = [name for name in unknown if name not in inputs]
     require_support(not others, f"it passes the model {', '.join(others)}")
-    for name in ("assistant_model", "custom_generate", "synced_gpus"):
+    for name in ("custom_generate", "synced_gpus"):
         require_support(kwargs.get(name) in (None, False), f"it has `{name}`")
     require_support(not setting(model, kwargs, "token_healing"), "it asks for token healing")
     # Before any encoder has run.
@@ -108,21 +117,15 @@ def _require_known_arguments(model: Any, kwargs: dict[str, Any]) -> None:
     require_support(kind in (None, "dynamic", "static", "hybrid"), f"it asks for a {kind} cache")
 
 
-def _stop_strings_as_a_criterion(model: Any, kwargs: dict[str, Any]) -> None:
+def _stop_strings_as_a_criterion(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Under `custom_generate`, transformers loses the tokenizer before it makes this criterion."""
     strings, tokenizer = setting(model, kwargs, "stop_strings"), kwargs.get("tokenizer")
     if strings is None or tokenizer is None:
-        return
+        return dict(kwargs)
     criteria = StoppingCriteriaList(kwargs.get("stopping_criteria") or ())
     if not any(type(criterion) is StopStringCriteria for criterion in criteria):
         criteria.append(StopStringCriteria(tokenizer, strings))
-    kwargs["stopping_criteria"] = criteria
-    kwargs.pop("stop_strings", None)
-    if kwargs.get("generation_config") is not None:
-        kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
-        kwargs["generation_config"].stop_strings = None
-    if setting(model, kwargs, "stop_strings") is not None:
-        kwargs["stop_strings"] = None
+    return without(model, kwargs, "stop_strings") | {"stopping_criteria": criteria}
 
 
 def _capture(
@@ -138,8 +141,7 @@ def _capture(
 
 def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
     _require_known_arguments(model, kwargs)
-    kwargs = dict(kwargs)
-    _stop_strings_as_a_criterion(model, kwargs)
+    kwargs = _stop_strings_as_a_criterion(model, kwargs)
     # Held back, so that it has seen nothing if the call is handed over.
     streamer = kwargs.pop("streamer", None)
     call: Call = GenerationMixin.generate(model, **kwargs | {"custom_generate": _capture})

@@ -60,8 +60,8 @@ class _Finding:
     """How a model is served in one state, or why it is not."""
 
     result: CausalLM | str
-    # The answers of `Served.holds`.
-    facts: dict[Hashable, bool] = dataclasses.field(default_factory=dict)
+    # The answers of `Served.remembered`.
+    facts: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
 class _Memory:
@@ -94,6 +94,11 @@ class Served:
         self._memory = _MEMORIES.setdefault(model, _Memory())
         self.num_embeddings = compat.num_embeddings(model)
 
+    def look_up(self) -> CausalLM:
+        with self._memory.lock:
+            self.interface = self._look_up()
+        return self.interface
+
     def _look_up(self) -> CausalLM:
         findings, key = self._memory.findings, (self.state.key, self._autocast)
         if (known := findings.get(key)) is None:
@@ -123,29 +128,35 @@ class Served:
                 cache.store(path, interface := probe(self.model, self.device))
         return interface
 
-    def engine(self, compile_config: Any, max_cached_tokens: int | None = None) -> Engine:
+    def engine(
+        self, compile_config: Any, max_cached_tokens: int | None = None, drafting: Any = None
+    ) -> Engine:
         """Calls with the same settings share one. Any other that is idle gives its memory back."""
-        backend, memory = _backend(compile_config), self._memory
-        with memory.lock:
-            self.interface = self._look_up()
-            key = self.interface, self.device, self._autocast, backend, max_cached_tokens
+        settings = self.look_up(), self.device, _backend(compile_config), max_cached_tokens
+        speculation, module = (
+            (drafting.speculation(self), drafting.module) if drafting else (None, None)
+        )
+        key = *settings, self._autocast, speculation, module is not None and weakref.ref(module)
+        with (memory := self._memory).lock:
             memory.engines = {k: e for k, e in memory.engines.items() if k == key or e.requests}
             if key not in memory.engines:
-                arguments = self.model, self.interface, self.device, backend, max_cached_tokens
-                memory.engines[key] = Engine(*arguments)
+                memory.engines[key] = Engine(self.model, *settings, speculation, module)
             return memory.engines[key]
 
     def compile(self, engine: Engine, rows: int) -> None:
         try:
             is_new = engine.call(lambda: engine.prepare(rows, self._finding))
         except Unsupported as reason:
-            if engine.backend == Backend():  # Other options may be to blame.
+            if engine.backend == Backend() and not engine.speculation:  # Or those may be to blame.
                 self._finding.result = str(reason)
             raise
         self._memory.compiles_in_a_row = self._memory.compiles_in_a_row + 1 if is_new else 0
 
-    def holds(self, key: Hashable, test: Callable[[], bool]) -> bool:
-        """Whether the model passes a test, which is run once for its present state."""
+    def remembered(self, key: Hashable, find: Callable[[], Any]) -> Any:
+        """It is found once for the model's present state."""
         if key not in self._finding.facts:
-            self._finding.facts[key] = holds(test)
+            self._finding.facts[key] = find()
         return self._finding.facts[key]
+
+    def holds(self, key: Hashable, test: Callable[[], bool]) -> bool:
+        return self.remembered(key, lambda: holds(test))

@@ -53,7 +53,9 @@ def _prefixes(request: Request) -> list[bytes]:
 class Pages:
     """The pools grow when they run out, for as long as `budget()` bytes hold them."""
 
-    def __init__(self, spec: CacheSpec, budget: Callable[[], int]) -> None:
+    def __init__(self, spec: CacheSpec, budget: Callable[[], int], lag: int = 0) -> None:
+        # How many cached tokens a step may read again.
+        self.lag = lag
         self.windows, self.page_bytes, self.budget = spec.windows, spec.page_bytes, budget
         self.allocators = [Allocator() for _ in self.page_bytes]
         self._prefixes: dict[Request, list[bytes]] = {}
@@ -71,7 +73,7 @@ class Pages:
             return 0
         if request.revisable_from is not None:
             cached = min(cached, request.revisable_from - 1)
-        return max(cached - window + 1, 0) // PAGE_SIZE
+        return max(cached - self.lag - window + 1, 0) // PAGE_SIZE
 
     def _peak(self, request: Request, length: int, chunk: int) -> list[int]:
         """The most pages that `request` holds at once, on its way to `length` tokens."""
@@ -79,7 +81,9 @@ class Pages:
         # A past is loaded whole, with the first chunk after it.
         loaded = pages_for(request.past_length + chunk) if request.past_length else 0
         for group in range(len(self.windows)):
-            in_window = whole - self._first_needed(request, group, length - chunk) + 1
+            in_window = (
+                whole - self._first_needed(request, group, length - max(chunk, 2 * self.lag)) + 1
+            )
             peaks.append(min(max(in_window, loaded), whole))
         return peaks + self._of_source(request)
 
@@ -150,7 +154,7 @@ class Pages:
                 allocator.release(pages[index])
                 pages[index], request.dropped[group] = 0, index + 1
         wanted = [pages_for(length)] * len(self.windows) + self._of_source(request)
-        counts = [count - len(pages) for count, pages in zip(wanted, request.pages)]
+        counts = [max(count - len(pages), 0) for count, pages in zip(wanted, request.pages)]
         if not self._make_room(counts):
             return False
         for allocator, pages, count in zip(self.allocators, request.pages, counts):

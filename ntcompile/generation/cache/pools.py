@@ -33,11 +33,11 @@ def writable(slots: Tensor) -> Tensor:
 class Pools:
     """`layers` has the parts of each attention layer, as [slots, heads, size].
 
-    Cross-attention comes last. Each of `states` has a row for each row of the tables.
+    Those of cross-attention or of a drafter come last. `own` is the model's part of `spec`.
     """
 
-    def __init__(self, spec: CacheSpec, device: torch.device) -> None:
-        self.spec, self.device = spec, device
+    def __init__(self, spec: CacheSpec, own: CacheSpec, device: torch.device) -> None:
+        self.spec, self.own, self.device = spec, own, device
         self.capacities = [0] * len(spec.page_bytes)
         self.layers = [
             [torch.empty(0, *shape, dtype=dtype, device=device) for *shape, dtype in layer.parts]
@@ -63,8 +63,9 @@ class Pools:
 
     def reserve_states(self, rows: int) -> bool:
         """Whether they had to move. The first row is for padding."""
-        if is_short := bool(self.states) and len(self.states[0]) < max(rows, 2):
-            _grow(self.states, power_of_two(rows - 1) + 1)
+        size = (power_of_two(rows - 1) + 1) * self.spec.state_copies
+        if is_short := bool(self.states) and len(self.states[0]) < size:
+            _grow(self.states, size)
         return is_short
 
     def _slots(self, request: Request, start: int, stop: int) -> list[Tensor]:
@@ -83,13 +84,16 @@ class Pools:
                 for pool, part in zip(layer, parts, strict=True):
                     pool[writable(places)] = part.transpose(0, 1).to(pool)
         for index, pool in enumerate(self.states):
-            pool[request.row] = past.states[index] if past.states else 0
+            pool[self.spec.state_row(request)] = (
+                past.states[index] if index < len(past.states) else 0
+            )
 
     def read(self, request: Request, start: int, stop: int) -> Cached:
         """A copy."""
-        pairs = zip(self.layers[: len(self.spec.layers)], self._slots(request, start, stop))
+        pairs = zip(self.layers[: len(self.own.layers)], self._slots(request, start, stop))
         layers = [[pool[slots].transpose(0, 1) for pool in layer] for layer, slots in pairs]
-        return Cached(layers, [pool[request.row].clone() for pool in self.states])
+        states, row = self.states[: len(self.own.states)], self.spec.state_row(request)
+        return Cached(layers, [pool[row].clone() for pool in states])
 
 
 def past_of(request: Request) -> Cached:

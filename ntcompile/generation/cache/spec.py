@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +44,13 @@ class State(NamedTuple):
     dtype: torch.dtype
 
 
+class Group(NamedTuple):
+    """Layers that have the same window. `table` is their place among the page tables."""
+
+    table: int
+    window: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class CacheSpec:
     """The layers that have the same window are a group, and a token has one slot in all of them."""
@@ -52,10 +59,25 @@ class CacheSpec:
     states: tuple[State, ...] = ()
     # The layers that attend to an encoder's output. They are one more group, which never grows.
     cross: tuple[PagedKV, ...] = ()
+    # Whether each text has two rows of states, which rounds of drafts use in turn.
+    has_spare_states: bool = False
+
+    @property
+    def state_copies(self) -> int:
+        return 1 + self.has_spare_states
+
+    def state_row(self, request: Any) -> int:
+        return request.row * self.state_copies + request.state_copy
+
+    def groups_of(self, part: CacheSpec) -> tuple[Group, ...]:
+        """For some of its layers. If those are none, the first group stands in."""
+        windows = part.windows if part.layers else self.windows[:1]
+        return tuple(Group(self.windows.index(window), window) for window in windows)
 
     @property
     def state_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.states)
+        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in self.states)
+        return sum(sizes) * self.state_copies
 
     @property
     def windows(self) -> list[int | None]:

@@ -1,0 +1,1 @@
+"""The drafters of speculative decoding. Each is a `protocols.Drafter`."""
