@@ -15,8 +15,8 @@ from ntcompile.generation.cache.pages import Pages
 from ntcompile.generation.cache.pools import past_of
 from ntcompile.generation.cache.spec import pages_for
 from ntcompile.generation.compiled import Backend
-from ntcompile.generation.request import Cached, Request
 from ntcompile.generation.protocols import Interface
+from ntcompile.generation.request import Cached, Request
 from ntcompile.generation.rounds import Pace, Speculation
 from ntcompile.generation.runner import Launched, Runner
 from ntcompile.generation.scheduler import CacheFull, Limits, Scheduler

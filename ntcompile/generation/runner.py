@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import logging
@@ -25,7 +24,6 @@ from ntcompile.generation.compiled import Backend, CompiledStep
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
 from ntcompile.generation.inputs import Filled, Inputs
 from ntcompile.generation.protocols import Drafter, Interface
-from ntcompile.generation.request import Request
 from ntcompile.generation.rounds import Speculation
 from ntcompile.generation.scheduler import Step
 from ntcompile.generation.tables import Column, Tables, recent_tokens
