@@ -127,7 +127,8 @@ class Runner:
         # Not a method, which would make a cycle that keeps the pools.
         self._forget_addresses = functools.partial(_clear, self._bound, graphs)
         self.inputs = Inputs(interface, self.tables, self._forget_addresses)
-        self._checked: dict[tuple[Hashable, str], Graph] = {}
+        # For each state of the model, its decode step's graph for one row, and for several.
+        self._checked: dict[tuple[Hashable, bool], Graph] = {}
         self._in_eager = set() if interface.reads_prompts else {_PREFILL}
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._reserve([1] * len(self.pools.capacities), rows=1, length=1)
@@ -140,10 +141,10 @@ class Runner:
     def check(self, rows: int, state: Hashable) -> bool:
         """Compile now, while a request can still be handed over. Tells whether the code is new."""
         self.forget_model()
+        if self.is_eager or (state, rows == 1) in self._checked:
+            return False
         idle = Step([], [], [])
         call, other = (self._decode(idle, size) for size in ((1, 2) if rows == 1 else (2, 1)))
-        if self.is_eager or (state, call.kind) in self._checked:
-            return False
         self.tables.build_kernels(self.interface.logits_dtype)
         self._check_prefill(self._prefill(idle), self.interface.cache.states)
         if not isinstance(first := self._bind(call)[0], Bound):
@@ -153,11 +154,11 @@ class Runner:
         if self.speculation is not None:
             self._check_rounds(rows)
         is_new = first.graph not in self._checked.values()
-        self._checked[state, call.kind] = first.graph
+        self._checked[state, rows == 1] = first.graph
         # Loading is quick, and now it delays no request but the first.
         (only,) = other.passes
         if is_new and not self.speculation and self._compiled(only).load(*self._arguments(only)):
-            self._checked[state, other.kind] = first.graph
+            self._checked[state, rows != 1] = first.graph
         return is_new
 
     def _check_prefill(self, call: _Call, has_states: Any) -> None:
@@ -251,7 +252,7 @@ class Runner:
 
     def _decode(self, step: Step, rows: int) -> _Call:
         # A batch that dwindles to one row is not worth compiling another graph for.
-        is_lone = rows == 1 and not (step.sampled and self._lacks_one_row_graph())
+        is_lone = rows == 1 and (not step.sampled or any(one for _, one in self._checked))
         size, suffix = (1, " for one row") if is_lone else (row_bucket(max(rows, 2)), "")
         if not step.is_round:
             filled = self.inputs.decode(step, size, self._groups)
@@ -264,9 +265,6 @@ class Runner:
         passes = [_Pass(f"the drafter's step{suffix}", _draft, own) for own in inputs]
         passes.append(_Pass(f"the check of {s.count} tokens{suffix}", _step, checking.tensors))
         return _Call(passes, checking._replace(sizes=checking.sizes + drafting.sizes))
-
-    def _lacks_one_row_graph(self) -> bool:
-        return not any(kind.endswith("one row") for _, kind in self._checked)
 
     def _arguments(self, one: _Pass) -> tuple[Any, ...]:
         model, own, pools = (
