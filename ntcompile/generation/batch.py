@@ -58,7 +58,7 @@ class Decode(NamedTuple):
     slots: Tensor
     texts: Tensor
     # How many tokens of each text it reads. See `rounds.py` for a step that `lags`.
-    count: int = 1
+    span: int = 1
     lags: bool = False
     # For a drafter: how many drafts follow the text's last token so far.
     drafts: Tensor | None = None
@@ -74,13 +74,13 @@ class Decode(NamedTuple):
 
     @property
     def indices(self) -> Tensor:
-        """Of the tokens that it reads, as [rows, count]."""
+        """Of the tokens that it reads, as [rows, span]."""
         start = self.column(Column.LAST)
         if self.lags:
-            start = start - (start - self.column(Column.BASE)) % self.count
+            start = start - (start - self.column(Column.BASE)) % self.span
         elif self.drafts is not None:
-            start = self.newest + 1 - self.count
-        return start + torch.arange(self.count, device=start.device) if self.count > 1 else start
+            start = self.newest + 1 - self.span
+        return start + torch.arange(self.span, device=start.device) if self.span > 1 else start
 
     def slots_at(self, table: int, indices: Tensor, first: Any, last: Tensor) -> Tensor:
         """Only the tokens from `first` to `last` exist."""
@@ -97,7 +97,7 @@ class Decode(NamedTuple):
         seen = keys + (0 if window is None else (indices[:, :1] + 1 - window).clamp(min=0))
         writes, reads = (self.slots_at(table, own, first, last) for own in (indices, seen))
         mask = reads[:, None] != EMPTY_SLOT
-        if self.count > 1:
+        if self.span > 1:
             distances = indices[:, :, None] - seen[..., None, :]
             mask = mask & (distances >= 0) & (distances < window if window else True)
         return Access(writable(writes), reads, mask)
@@ -105,18 +105,18 @@ class Decode(NamedTuple):
     def _state_rows(self) -> tuple[Tensor, Tensor]:
         rows, last = self.column(Column.STATE_ROW), self.column(Column.LAST)
         if self.lags:
-            rows = rows ^ (last - self.column(Column.BASE)) // self.count % 2
+            rows = rows ^ (last - self.column(Column.BASE)) // self.span % 2
             return rows[:, 0], rows[:, 0] ^ 1
         # The host launches a step before it knows that the text has ended.
         return rows[:, 0], rows.where(last < self.column(Column.STOP), NO_ROW)[:, 0]
 
-    def batch(self, first: Tensor | None = None) -> Batch:
+    def batch(self, first: Any = None) -> Batch:
         """The tokens before `first` are hidden."""
         for size in (self.slots.shape[1], self.texts.shape[0]):
             check(self.state.shape[0] == size)
         indices = within = self.indices
         last = indices[:, -1:]
-        if self.count > 1:  # A text has no pages past its end, and the model may have no positions.
+        if self.span > 1:  # A text has no pages past its end, and the model may have no positions.
             last = last.minimum(self.column(Column.STOP) - 1).clamp(min=0)
             within = indices.minimum(last).clamp(min=0)
             first = 0 if first is None else first
@@ -126,7 +126,7 @@ class Decode(NamedTuple):
             source = self.slots_at(-1, self.keys[-1], None, self.column(Column.SOURCE_LAST))
         tokens = self.texts[self.rows[:, None], within].long()
         positions = within + self.column(Column.POSITION_SHIFT)
-        if self.count > 1:
+        if self.span > 1:
             positions = positions.clamp(min=0)
         return Batch(tokens, positions, groups, indices[0, 0], *self._state_rows(), source)
 

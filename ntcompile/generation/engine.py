@@ -51,9 +51,8 @@ class Engine(Turns):
         )
         self.cache = interface.cache if speculation is None else speculation.cache
         self.has_states = bool(self.cache.states)
-        self.pace = speculation and Pace(
-            speculation, _FULL_LIMITS.rows if interface.is_packed else 1
-        )
+        rows = _FULL_LIMITS.rows if interface.is_packed else 1
+        self.pace = None if speculation is None else Pace(speculation, rows)
         self.requests: dict[Request, None] = {}
         self.limits = _FULL_LIMITS
         self._weights: Hashable = None

@@ -37,7 +37,7 @@ class Filled(NamedTuple):
     """A step whose inputs are in the buffers. A replay needs no tensors, so they come on demand."""
 
     sizes: tuple[int, ...]
-    tensors: Callable[[], Any]
+    tensors: Callable[..., Any]
     # The rows of the tables that get a token.
     rows: Callable[[], Tensor]
     is_compiled: bool = True
@@ -141,6 +141,6 @@ class Inputs:
             step = Decode(groups, own_rows(), keys, tables.state, tables.slots, tables.texts)
             # A row of the buffer each, since Inductor expects its inputs to be aligned.
             so_far = None if drafts is None else self._drafts[drafts, 0].detach()
-            return step._replace(count=count, lags=lags, drafts=so_far)
+            return step._replace(span=count, lags=lags, drafts=so_far)
 
         return Filled((size, *widths), tensors, own_rows, True, self.interface.pads_keys)

@@ -32,7 +32,7 @@ class Assistant:
         logits = self.interface.forward(module, pools, states, batch._replace(positions=positions))
         if isinstance(inputs, Prefill):
             return logits
-        choices = logits.argmax(-1).view(-1, inputs.count)
-        place = (inputs.newest - inputs.indices[:, :1]).clamp(max=inputs.count - 1)
+        choices = logits.argmax(-1).view(-1, inputs.span)
+        place = (inputs.newest - inputs.indices[:, :1]).clamp(max=inputs.span - 1)
         inputs.append_draft(choices.gather(1, place))
         return choices
