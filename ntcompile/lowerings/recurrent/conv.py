@@ -38,6 +38,7 @@ class BoundFilter:
     state: State
     taps: tuple[int, ...]
     width: int
+    tap_block: int
     kept: int
     kept_block: int
 
@@ -62,13 +63,33 @@ class BoundFilter:
         channels = start + heads * x.source.shape[3] + elements
         exists = elements < x.source.shape[3]
         total = 0.0
-        if self.bias is not None:
-            total = f32(ntl.load(row_of(self.bias, channels), mask=exists, other=0))
         for tap in self.taps:
             earlier = tokens - (self.width - 1 - tap)
             values = self._history(x, start, (batch, earlier, heads, elements), inside, past)
             weights = ntl.load(address(self.weight, channels, tap), mask=exists, other=0)
             total = total + values * f32(weights)
+        return self._finished(total, channels, exists)
+
+    def apply_to_short_line(self, x: Tile, start: int, places: Tile, past: Tile, axis: int) -> Tile:
+        """For fewer elements than threads, which each thread would load again tap by tap.
+
+        The taps are one tile here, along `axis`. Triton would give its layout to whatever the line
+        is broadcast to along the same axis.
+        """
+        batch, token, head, line = places
+        taps = ntl.expand_dims(ntl.arange(0, self.tap_block), 1 - axis)
+        elements = ntl.expand_dims(line, axis)
+        inside = (elements < x.source.shape[3]) & (taps < self.width)
+        tokens = token - (self.width - 1) + taps
+        values = self._history(x, start, (batch, tokens, head, elements), inside, past)
+        first = start + head * x.source.shape[3]
+        weights = ntl.load(address(self.weight, first + elements, taps), mask=inside, other=0)
+        total = ntl.sum(values * f32(weights), axis)
+        return self._finished(total, first + line, line < x.source.shape[3])
+
+    def _finished(self, total: Tile, channels: Tile, exists: Tile) -> Tile:
+        if self.bias is not None:
+            total += f32(ntl.load(row_of(self.bias, channels), mask=exists, other=0))
         return total if self.activation is None else self.activation.apply(total)
 
     def last_tokens(
@@ -101,6 +122,7 @@ def bind_filter(
         state=state,
         taps=tuple(range(width)),
         width=width,
+        tap_block=power_of_two(width),
         kept=filter.kept,
         kept_block=power_of_two(filter.kept),
     )
@@ -143,6 +165,7 @@ def _continue(config: Any, output: Tile, gate: Tile, x: Tile, batch: Tile, chann
     ntl.store(address(output, batch, tokens, elements), values, mask=inside)
     if config.filter.kept:
         config.filter.keep(last, 0, channels, exists, target)
+    config.filter.state.check(batch)
 
 
 def application(config, output, gate, x) -> None:
@@ -189,4 +212,4 @@ def lower(gpu: DeviceInfo, call: CausalConv[Tensor], outputs: list[Tensor]) -> C
     )
     operands = {"output": outputs[0], "gate": call.gate, "x": call.x[:, :, None]}
     launch = KERNEL(gpu.tuned("conv", config), binding.tensors, **operands)
-    yield [*stashing(gpu, binding, rows, state), launch]
+    yield [*stashing(gpu, binding, state), launch]

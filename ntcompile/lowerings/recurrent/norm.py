@@ -8,10 +8,10 @@ from typing import Any
 import ninetoothed.language as ntl
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import as_pointer, power_of_two, tiled
+from ntcompile.lowerings.arranging import power_of_two, tiled
 from ntcompile.lowerings.binding import Binding
 from ntcompile.lowerings.pdl import pdl_begin
-from ntcompile.lowerings.recurrent.states import address
+from ntcompile.lowerings.recurrent.states import address, with_pointers
 from ntcompile.lowerings.row_tiles import row_tile
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.recurrent.recurrence import GatedNorm
@@ -104,8 +104,9 @@ class GatedNormConfig(Config):
 
 
 def arrangement(config: GatedNormConfig, tensors: Operands) -> Operands:
-    groups = tiled(tensors.pop("groups").flatten(1, 3), config.block_m)
-    return {"groups": groups} | {name: as_pointer(tensor) for name, tensor in tensors.items()}
+    return with_pointers(
+        tensors, {"groups": tiled(tensors["groups"].flatten(1, 3), config.block_m)}
+    )
 
 
 def application(config, groups) -> None:

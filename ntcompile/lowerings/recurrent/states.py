@@ -11,13 +11,18 @@ from torch import Tensor
 from ntcompile.lowerings.arranging import as_pointer, tiled
 from ntcompile.lowerings.binding import Binding
 from ntcompile.lowerings.pdl import pdl_begin
-from ntcompile.ops.arithmetic import Tile
-from ntcompile.ops.recurrent.rows import Rows
+from ntcompile.ops.arithmetic import Tile, f32
+from ntcompile.ops.recurrent.recurrence import Recurrence
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
 
 _ROWS_AT_ONCE = 128
 _COPIED_AT_ONCE = 2048
 _COPIERS = 8
+
+
+def with_pointers(tensors: Operands, arranged: Operands) -> Operands:
+    """The application reaches all other tensors through their pointers."""
+    return {name: as_pointer(x) for name, x in tensors.items() if name not in arranged} | arranged
 
 
 def offset(tensor: Tile, second: Tile, third: Tile = None, fourth: Tile = None) -> Tile:
@@ -60,10 +65,15 @@ class State:
         if rows is None:
             return batch
         row = self._wrapped(ntl.load(row_of(rows, batch), volatile=is_guess))
-        inside = (row >= 0) & (row < self.old.source.shape[0])
-        if not is_guess:
-            ntl.device_assert(inside, "index out of bounds: the pool of states has no such row")
-        return ntl.where(inside, row, 0)
+        return ntl.where((row >= 0) & (row < self.old.source.shape[0]), row, 0)
+
+    def check(self, batch: Tile) -> None:
+        """Kernel: last of all, so that no load waits for it. Row zero has stood in meanwhile."""
+        for rows in (self.read, self.write):
+            if rows is not None:
+                row = self._wrapped(ntl.load(row_of(rows, batch)))
+                inside = (row >= 0) & (row < self.old.source.shape[0])
+                ntl.device_assert(inside, "index out of bounds: the pool of states has no such row")
 
     def _is_displaced(self, batch: Tile) -> Tile:
         row = self._row(self.read, batch)
@@ -87,6 +97,13 @@ class State:
         if self.stash is None:
             return start
         return ntl.where(self._is_displaced(batch), row_of(self.stash, batch), start)
+
+    def load(self, batch: Tile, head: Tile, elements: Tile, columns: Tile, inside: Tile) -> Tile:
+        """Kernel: some columns of a head's matrix."""
+        if self.old is None:
+            return ntl.zeros(inside.shape, ntl.float32)
+        places = self.source(batch) + offset(self.old, head, elements, columns)
+        return f32(ntl.load(places, mask=inside, other=0))
 
     def target(self, batch: Tile) -> Tile:
         """Kernel: the address of its next state, which has the strides of `new`."""
@@ -115,6 +132,13 @@ def bind_state(binding: Binding, old: Tensor | None, new: Tensor | None, rows: A
     return replace(state, stash=bound(stash, "stash"))
 
 
+def bind_matrices(binding: Binding, call: Recurrence[Tensor], outputs: list[Tensor]) -> State:
+    """A recurrence's state, with a row for each element of a key."""
+    old, new = call.state, outputs[1] if call.state_dtype and not call.mutates else None
+    old, new = (x.mT if x is not None and call.transposed else x for x in (old, new))
+    return bind_state(binding, old, new, getattr(call, "rows", None))
+
+
 def _extent(pool: Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(pool.shape[1:], pool.stride()[1:]))
 
@@ -125,8 +149,7 @@ class StashConfig(Config):
 
 
 def arrangement(config: StashConfig, tensors: Operands) -> Operands:
-    copiers = tiled(tensors.pop("copiers"), 1)
-    return {"copiers": copiers} | {name: as_pointer(tensor) for name, tensor in tensors.items()}
+    return with_pointers(tensors, {"copiers": tiled(tensors["copiers"], 1)})
 
 
 def application(config, copiers) -> None:
@@ -146,10 +169,10 @@ def application(config, copiers) -> None:
 KERNEL = Kernel("stash_states", arrangement, application, copiers="batch _")
 
 
-def stashing(gpu: DeviceInfo, binding: Binding, rows: Rows[Tensor] | None, *states: State) -> Steps:
+def stashing(gpu: DeviceInfo, binding: Binding, *states: State) -> Steps:
     """The launch that must come before a kernel that reads these states, if any."""
     if not (stashed := tuple(state for state in states if state.stash is not None)):
         return []
     tensors = {s: binding.tensors[s] for state in stashed for s in vars(state).values()}
-    copiers = rows.write[:, None].expand(-1, _COPIERS)  # type: ignore[union-attr, index]
+    copiers = tensors[stashed[0].write][:, None].expand(-1, _COPIERS)
     return [KERNEL(StashConfig(states=stashed, pdl=gpu.has_pdl), tensors, copiers=copiers)]

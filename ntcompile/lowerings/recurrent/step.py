@@ -16,24 +16,27 @@ import torch
 import triton
 from torch import Tensor
 
-from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tiled
+from ntcompile.lowerings.arranging import looped, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding
-from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait, prefetch_rows
 from ntcompile.lowerings.recurrent.conv import bind_filter
 from ntcompile.lowerings.recurrent.gates import BoundGates, bind_gates, evaluate
 from ntcompile.lowerings.recurrent.norm import bind_norm, gated_norm
 from ntcompile.lowerings.recurrent.states import (
     State,
     address,
+    bind_matrices,
     bind_state,
     offset,
     row_of,
     stashing,
+    with_pointers,
 )
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.recurrent.recurrence import Recurrence
-from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps
+from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, has_aligned_rows
 
+_LINE_BYTES = 1024
 _PREFETCH = "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
 
 
@@ -45,7 +48,10 @@ class StepConfig(Config):
     group: int
     gates: BoundGates
     state: State
-    prefetches: bool = False
+    # A head's state in lines that L2 can fetch, and for which later row of the batch it does.
+    line: int = 0
+    lines: int = 0
+    rows_ahead: int = 0
     filter: Any = None
     query_start: int = 0
     key_start: int = 0
@@ -56,15 +62,14 @@ class StepConfig(Config):
     team_channels: int = 0
     team_channel_block: int = 0
     team_groups: int = 0
-    team_group_block: int = 0
+    norms_at_once: int = 0
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         return {"block_v": (8, 16, 32, 64, 128), "num_warps": (1, 2, 4, 8)}
 
 
 def arrangement(config: StepConfig, tensors: Operands) -> Operands:
-    output = looped(tiled(tensors.pop("output"), config.block_v), 2)
-    return {"output": output} | {name: as_pointer(tensor) for name, tensor in tensors.items()}
+    return with_pointers(tensors, {"output": looped(tiled(tensors["output"], config.block_v), 2)})
 
 
 def _prefetch(addresses: Tile) -> None:
@@ -81,14 +86,20 @@ def _prefetch_channels(
         _prefetch(row_of(config.filter.bias, channels))
 
 
-def _prefetch_all(
+def _prefetch_state(config: Any, value: Tile, batch: Tile, head: Tile) -> None:
+    """A head's programs share out its matrix, as it lies in memory."""
+    threads = ntl.arange(0, 32 * config.num_warps)
+    tiles = ntl.cdiv(value.source.shape[3], config.block_v)
+    lines = threads * tiles + ntl.program_id(0) % tiles
+    start = config.state.guess(batch) + offset(config.state.old, head)
+    prefetch_rows(start + lines * config.line, lines < config.lines, _LINE_BYTES)
+
+
+def _prefetch_weights(
     config: Any, query: Tile, key: Tile, value: Tile,
     batch: Tile, head: Tile, elements: Tile, columns: Tile,
 ) -> None:  # fmt: skip
-    """The states and the weights were last read a whole step ago, and have left L2 since."""
-    rows = (elements % key.source.shape[3])[:, None]
-    within = offset(config.state.old, head, rows, (columns % value.source.shape[3])[None, :])
-    _prefetch(config.state.guess(batch) + within)
+    """They were last read a whole step ago, and have left L2 since."""
     for load in config.gates.loads:
         _prefetch(address(load.operand, batch, 0, head))
     if config.filter is not None:
@@ -102,12 +113,14 @@ def _prefetch_all(
         _prefetch(address(config.norm.weight, 0, 0, groups, places % config.norm.width))
 
 
-def _vector(config: Any, x: Tile, start: int, places: Tile, past: Tile) -> Tile:
+def _vector(config: Any, x: Tile, start: int, places: Tile, past: Tile, is_value: bool = False) -> Tile:
     batch, token, head, elements = places
     inside = elements < x.source.shape[3]
     if config.filter is None:
         return f32(ntl.load(address(x, batch, token, head, elements), mask=inside, other=0))
-    return config.filter.apply(x, start, places, inside, past)
+    if (config.block_v if is_value else config.key_block) >= 32 * config.num_warps:
+        return config.filter.apply(x, start, places, inside, past)
+    return config.filter.apply_to_short_line(x, start, places, past, 1 if is_value else 0)
 
 
 def _is_last(config: Any, arrivals: Tile, value: Tile, batch: Tile, team: Tile) -> Tile:
@@ -122,7 +135,9 @@ def _is_last(config: Any, arrivals: Tile, value: Tile, batch: Tile, team: Tile) 
     return is_last
 
 
-def _finish(config: Any, query: Tile, key: Tile, batch: Tile, team: Tile, past: Tile) -> None:
+def _finish(
+    config: Any, query: Tile, key: Tile, batch: Tile, team: Tile, past: Tile, target: Tile
+) -> None:
     if config.filter is not None:
         wanted = ntl.arange(0, config.team_channel_block) < config.team_channels
         channels = team * config.team_channels + ntl.arange(0, config.team_channel_block)
@@ -130,16 +145,29 @@ def _finish(config: Any, query: Tile, key: Tile, batch: Tile, team: Tile, past: 
             query, config.query_start, batch, channels, wanted, past
         )
         keys = config.filter.last_tokens(key, config.key_start, batch, channels, wanted, past)
-        target = config.filter.state.target(batch)
     if config.norm is not None:
-        within = ntl.arange(0, config.team_group_block)[:, None]
-        groups = team * config.team_groups + within
-        for token in range(key.source.shape[1]):
-            config.norm.apply((batch, token, groups), within < config.team_groups)
+        for first in range(0, key.source.shape[1] * config.team_groups, config.norms_at_once):
+            places = first + ntl.arange(0, config.norms_at_once)[:, None]
+            tokens = places // config.team_groups
+            groups = team * config.team_groups + places % config.team_groups
+            config.norm.apply((batch, tokens, groups), tokens < key.source.shape[1])
     if config.filter is not None:
         ntl.debug_barrier()
         config.filter.keep(queries, config.query_start, channels, wanted, target)
         config.filter.keep(keys, config.key_start, channels, wanted, target)
+
+
+def _advance(gates: Any, state: Tile, q: Tile, k: Tile, v: Tile) -> tuple[Tile, Tile]:
+    """The next state, and the output."""
+    query_squares, key_squares = ntl.split(ntl.sum(ntl.join(q * q, k * k), 0))
+    update = evaluate(gates.write, query_squares, key_squares) * v
+    if gates.erase is not None:
+        update -= evaluate(gates.erase, query_squares, key_squares) * ntl.sum(state * k[:, None], 0)
+    state = evaluate(gates.decay, query_squares, key_squares) * state + k[:, None] * update[None, :]
+    result = evaluate(gates.read, query_squares, key_squares) * ntl.sum(state * q[:, None], 0)
+    if gates.skip is not None:
+        result += evaluate(gates.skip, query_squares, key_squares) * v
+    return state, result
 
 
 def application(config, output, query, key, value, arrivals) -> None:
@@ -149,17 +177,18 @@ def application(config, output, query, key, value, arrivals) -> None:
     key_head = head // config.group
     elements = ntl.arange(0, config.key_block)
     pdl_launch_dependents(config)
-    if config.prefetches:
-        _prefetch_all(config, query, key, value, batch, head, elements, columns)
+    if config.lines and (config.pdl or config.rows_ahead):
+        _prefetch_state(config, value, (batch + config.rows_ahead) % value.source.shape[0], head)
+    if config.pdl:
+        _prefetch_weights(config, query, key, value, batch, head, elements, columns)
     pdl_wait(config)
 
     has_column = columns < value.source.shape[3]
     inside = (elements < key.source.shape[3])[:, None] & has_column[None, :]
-    state = ntl.zeros((config.key_block, config.block_v), ntl.float32)
-    if config.state.old is not None:
-        within = offset(config.state.old, head, elements[:, None], columns[None, :])
-        state = f32(ntl.load(config.state.source(batch) + within, mask=inside, other=0))
     past = None if config.filter is None else config.filter.state.source(batch)
+    conv_target = None if config.filter is None else config.filter.state.target(batch)
+    target = None if config.state.new is None else config.state.target(batch)
+    state = config.state.load(batch, head, elements[:, None], columns[None, :], inside)
     if config.filter is not None:
         channels = head * value.source.shape[3] + columns
         last = config.filter.last_tokens(
@@ -170,30 +199,22 @@ def application(config, output, query, key, value, arrivals) -> None:
         config.gates.load(batch, token, head, None)
         q = _vector(config, query, config.query_start, (batch, token, key_head, elements), past)
         k = _vector(config, key, config.key_start, (batch, token, key_head, elements), past)
-        v = _vector(config, value, config.value_start, (batch, token, head, columns), past)
-        query_squares, key_squares = ntl.split(ntl.sum(ntl.join(q * q, k * k), 0))
-        update = evaluate(config.gates.write, query_squares, key_squares) * v
-        if config.gates.erase is not None:
-            erase = evaluate(config.gates.erase, query_squares, key_squares)
-            update -= erase * ntl.sum(state * k[:, None], 0)
-        state *= evaluate(config.gates.decay, query_squares, key_squares)
-        state += k[:, None] * update[None, :]
-        read = evaluate(config.gates.read, query_squares, key_squares)
-        result = read * ntl.sum(state * q[:, None], 0)
-        if config.gates.skip is not None:
-            result += evaluate(config.gates.skip, query_squares, key_squares) * v
+        v = _vector(config, value, config.value_start, (batch, token, head, columns), past, True)
+        state, result = _advance(config.gates, state, q, k, v)
         output[token] = result
 
     if arrivals is not None:  # Before the state's stores, which the count would wait for.
         is_last = _is_last(config, arrivals, value, batch, head // config.team)
-    if config.state.new is not None:
+    if target is not None:
         within = offset(config.state.new, head, elements[:, None], columns[None, :])
-        ntl.store(config.state.target(batch) + within, state, mask=inside)
+        ntl.store(target + within, state, mask=inside)
     if config.filter is not None:
-        target = config.filter.state.target(batch)
-        config.filter.keep(last, config.value_start, channels, has_column, target)
+        config.filter.keep(last, config.value_start, channels, has_column, conv_target)
     if arrivals is not None and is_last:
-        _finish(config, query, key, batch, head // config.team, past)
+        _finish(config, query, key, batch, head // config.team, past, conv_target)
+    if config.filter is not None:
+        config.filter.state.check(batch)
+    config.state.check(batch)
 
 
 KERNEL = Kernel(
@@ -207,15 +228,8 @@ KERNEL = Kernel(
 )
 
 
-def bind_matrices(binding: Binding, call: Recurrence[Tensor], outputs: list[Tensor]) -> State:
-    """The recurrence's state, with a row for each element of a key."""
-    old, new = call.state, outputs[1] if call.state_dtype and not call.mutates else None
-    old, new = (x.mT if x is not None and call.transposed else x for x in (old, new))
-    return bind_state(binding, old, new, getattr(call, "rows", None))
-
-
-def _team(call: Recurrence[Tensor], config: StepConfig) -> StepConfig:
-    value_size, key_size = call.value.shape[3], call.key.shape[3]
+def _with_team(call: Recurrence[Tensor], config: StepConfig) -> StepConfig:
+    (_, tokens, _, value_size), key_size = call.value.shape, call.key.shape[3]
     width = config.norm.width if config.norm else value_size
     team = math.lcm(config.group if call.filter else 1, width // value_size)
     channels, groups = team // config.group * key_size, team * value_size // width
@@ -225,19 +239,24 @@ def _team(call: Recurrence[Tensor], config: StepConfig) -> StepConfig:
         team_channels=channels,
         team_channel_block=power_of_two(channels),
         team_groups=groups,
-        team_group_block=power_of_two(groups),
+        norms_at_once=power_of_two(tokens * groups, most=1024 // config.norm.block)
+        if config.norm
+        else 0,
     )
+
+
+def _lines(gpu: DeviceInfo, state: Tensor | None) -> dict[str, int]:
+    if state is None or not (gpu.has_pdl and has_aligned_rows(state) and state[0].is_contiguous()):
+        return {}
+    line = _LINE_BYTES // state.itemsize
+    return {"line": line, "lines": state[0, 0].numel() // line}
 
 
 def token_by_token(gpu: DeviceInfo, call: Recurrence[Tensor], outputs: list[Tensor]) -> Steps:
-    batch, _, heads, value_size = call.value.shape
-    key_block, binding, rows = (
-        power_of_two(call.key.shape[3]),
-        Binding(),
-        getattr(call, "rows", None),
-    )
+    (batch, _, heads, value_size), binding = call.value.shape, Binding()
+    key_block = power_of_two(call.key.shape[3])
     block_v = gpu.coarsened(
-        min(4096 // key_block, power_of_two(value_size)), power_of_two(value_size)
+        power_of_two(value_size, most=4096 // key_block), power_of_two(value_size)
     )
     is_few = batch * heads * triton.cdiv(value_size, block_v) <= 4 * gpu.num_sms
     config = StepConfig(
@@ -246,12 +265,14 @@ def token_by_token(gpu: DeviceInfo, call: Recurrence[Tensor], outputs: list[Tens
         group=heads // call.key.shape[2],
         gates=bind_gates(binding, call),
         state=bind_matrices(binding, call, outputs),
-        prefetches=gpu.has_pdl and is_few and call.state is not None,
+        **_lines(gpu, call.state),
         pdl=gpu.has_pdl and is_few,
     )
     states, unnormed, later = [config.state], outputs[0], []
     if call.filter is not None:
-        states.append(bind_state(binding, call.conv_state, outputs[-1], rows))
+        states.append(
+            bind_state(binding, call.conv_state, outputs[-1], getattr(call, "rows", None))
+        )
         starts: Any = dict(zip(("query_start", "key_start", "value_start"), call.starts))
         config = replace(config, filter=bind_filter(binding, call.filter, states[1]), **starts)
     if call.norm is not None:
@@ -261,10 +282,10 @@ def token_by_token(gpu: DeviceInfo, call: Recurrence[Tensor], outputs: list[Tens
         else:
             config = replace(config, norm=bind_norm(binding, call.norm, unnormed, outputs[0]))
     launch = KERNEL(
-        gpu.tuned("step", _team(call, config)),
+        gpu.tuned("step", _with_team(call, config)),
         binding.tensors,
         output=unnormed.transpose(1, 2),
         **dict(zip(("query", "key", "value"), call.vectors)),
         arrivals=call.arrivals,
     )
-    return [*stashing(gpu, binding, rows, *states), launch, *later]
+    return [*stashing(gpu, binding, *states), launch, *later]
