@@ -72,6 +72,12 @@ def gemm_with_router(dtype, rows):
     return replace(call, projections=call.projections + others, **dtypes)
 
 
+@cases(few_rows={"rows": 5}, most_rows={"rows": 32})
+def gemm_in_float32(dtype, rows):
+    call = gemm(dtype, rows, columns=(24,), width=2688)
+    return replace(call, dtype=torch.float32)
+
+
 def shared_expert(dtype, tokens, width, inner=328):
     steps = Add(randn(width, dtype=dtype)), SigmoidGate(randn(tokens, 1, dtype=dtype, scale=3))
     down = Projection(Dense(randn(width, inner, dtype=dtype, scale=inner**-0.5)), steps)

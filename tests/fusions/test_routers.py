@@ -221,6 +221,15 @@ def test_scores_that_are_also_read_before_their_sum_keep_the_order_of_the_ids():
     check(layer, *inputs(3), fused={"experts": 1}, gone=["aten.topk"])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_widened_router_of_several_rows_is_as_exact_as_float32(dtype):
+    def logits(x, weight):
+        return F.linear(wide(x), wide(weight))
+
+    compiled = check(logits, randn(8, 2688, dtype=dtype), *weights((128, 2688), dtype=dtype))
+    assert launches(compiled) == {"gemm": 1}
+
+
 def with_shared_expert(x, router, gate, first, second, up, down, gated=True, use=lambda y: y):
     """The router's weight is float32, unless the shared expert has a gate."""
     normed = F.rms_norm(x, (WIDTH,))

@@ -345,6 +345,8 @@ def _dots(config: FewRowsConfig, projection: Any, rows: Any, scaled: bool) -> tu
 def _add_dot(
     config: FewRowsConfig, weight: Any, tile: Tile, step: Tile, x: Tile, acc: Tile, terms: Tile
 ) -> tuple[Tile, Tile]:
+    if config.sums_steps_apart:  # Subtracting, because Triton folds an addition back into the dot.
+        return acc - (0.0 - add_dot(config, weight, tile, step, x, None)), None
     if terms is None:
         return add_dot(config, weight, tile, step, x, acc), None
     return weight.add_scaled_dot(tile, config, x, acc, terms)

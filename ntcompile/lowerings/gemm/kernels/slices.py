@@ -31,6 +31,8 @@ class FewRowsConfig(WeightConfig):
     rounds: int = 1
     # Past the last column a norm may give any value, and so may a code of zero.
     masks_x: bool = False
+    # The graph multiplies in float32. One chain on the tensor cores would have 4 times its error.
+    sums_steps_apart: bool = False
     # The call's parts, bound to the launch's operands.
     slices: Any = None
 

@@ -15,12 +15,14 @@ from ntcompile.lowerings.gemm.weight_tiles import coarsened, weight_fields
 from ntcompile.lowerings.tiles import columns_per_thread, look_up
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.quantised import DOT_COLUMNS
+from ntcompile.ops.gemm.weights import Dense
 from ntcompile.runtime import DeviceInfo
 
 # Up to this many rows each multiply the weights element by element, with their prologue inside.
 MAX_SEPARATE_ROWS = 2
 # The bytes of weights that one SM can hold in registers while it waits for its input.
 _RESIDENT_BYTES = 150 << 10
+_MAX_ROUTER_OUTPUTS = 1024
 # The registers of an SM, and those that a thread needs for x and for two rounds' codes.
 _SM_REGISTERS, _ROUND_REGISTERS = 1 << 16, 128
 
@@ -40,6 +42,17 @@ def repeats_prologue(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     if has_sum and not any(weight.is_quantised or weight.is_transposed for weight in call.weights):
         return rows == 1 and _is_resident(gpu, call)
     return rows <= MAX_SEPARATE_ROWS
+
+
+def is_widened_router(call: Gemm[Tensor]) -> bool:
+    """Whether it is a narrow matmul of several rows, which the graph widens from 16 bits.
+
+    The products are exact in float32, so the tensor cores can take the operands as they are stored.
+    """
+    is_stored_alike = all(type(w) is Dense and w.matrix.dtype == call.x.dtype for w in call.weights)
+    is_widened = is_stored_alike and call.x.itemsize < call.compute_dtype.itemsize
+    is_narrow = sum(weight.shape[0] for weight in call.weights) <= _MAX_ROUTER_OUTPUTS
+    return is_widened and is_narrow and len(call.x) > MAX_SEPARATE_ROWS
 
 
 def _facts(gpu: DeviceInfo, call: Gemm[Tensor]) -> dict[str, Any]:
@@ -114,8 +127,9 @@ def _on_tensor_cores(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any])
         return tiles | {"block_k": DOT_COLUMNS, "scales_sums": True}
     table = "DECODED_DOT" if weight.is_quantised else "DENSE_DOT"
     tiles = look_up(gpu, table, weight, **facts, transposed=call.weights[0].is_transposed)
-    if weight.is_quantised and facts["float32"]:  # The error of a step's sum grows with its length.
-        tiles["block_k"] = 32
+    tiles["sums_steps_apart"] = is_widened_router(call)
+    if tiles["sums_steps_apart"] or (weight.is_quantised and facts["float32"]):
+        tiles["block_k"] = 32  # The error of a step's sum grows with its length.
     tiles["block_k"] = max(tiles["block_k"], *(weight.min_block_k for weight in call.weights))
     itemsize = 1 if weight.is_quantised else weight.operands[0].itemsize
     column_bytes = tiles["block_n"] * (1 + facts["gated"]) * itemsize
@@ -131,10 +145,11 @@ def choose_config(gpu: DeviceInfo, call: Gemm[Tensor], after_norm: bool = False)
     tiles = (_elementwise if is_by_row else _on_tensor_cores)(gpu, call, facts)
     # Programs that start early land unevenly on the SMs, which a long matmul cannot afford.
     starts_early = bool(tiles.pop("pdl", is_by_row or facts["resident"]))
+    dot_dtype = call.x.dtype if tiles.get("sums_steps_apart") else call.compute_dtype
     config = FewRowsConfig(
         block_m=1 if is_by_row else power_of_two(len(call.x), least=8),
         pdl=gpu.has_pdl and call.preload_weights and starts_early,
         **tiles,
-        **weight_fields(gpu, call.weights[0], call.compute_dtype),
+        **weight_fields(gpu, call.weights[0], dot_dtype),
     )
     return gpu.tuned("gemm", coarsened(gpu, config, facts["outputs"]))

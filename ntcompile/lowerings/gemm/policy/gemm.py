@@ -15,6 +15,7 @@ from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
 from ntcompile.lowerings.gemm.policy.few_rows import (
     MAX_SEPARATE_ROWS,
     choose_config,
+    is_widened_router,
     repeats_prologue,
 )
 from ntcompile.ops import Gemm
@@ -51,6 +52,8 @@ def _why_cublas(call: Gemm[Tensor]) -> str | None:
     m, width = call.x.shape
     if m > MAX_ROWS:
         return f"cuBLAS is faster for more than {MAX_ROWS} rows"
+    if is_widened_router(call):
+        return None  # cuBLAS would need both operands copied.
     sizes = [weight.operands[0].nbytes for weight in call.weights]
     is_large = max(sizes) > _SMALL_WEIGHT_BYTES
     if m > MAX_SEPARATE_ROWS and call.compute_dtype == torch.float32 and is_large:
@@ -97,8 +100,8 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
     if call.rounding is not None:
         yield from _with_rounding(gpu, call, outputs)
         return
-    m, reason = len(call.x), _why_cublas(call)
     first, rest = _prologue_apart(gpu, call, outputs)
+    m, reason = len(call.x), _why_cublas(rest)
     if m > MAX_ROWS and all(weight.is_quantised for weight in call.weights):
         yield from (first + steps for steps in _of_codes(gpu, rest, outputs))
         return
