@@ -58,6 +58,19 @@ def formula(node: Node, position: Sequence[Any]) -> Any:
         return None
 
 
+def shifts_by_one(node: Node, dim: int) -> bool:
+    """Whether `node` is `roll(x, -1, dim)`."""
+    indices = argument(node, 1) if calls(node, aten.index) else []
+    if len(indices) != dim + 1 or any(index is not None for index in indices[:-1]):
+        return False
+    wrapped, place = indices[-1], sympy.Dummy(integer=True, nonnegative=True)
+    return (
+        calls(wrapped, aten.fmod, aten.remainder)
+        and scalar(argument(wrapped, 1)) == as_sympy(shape(node)[dim])
+        and formula(first_input(wrapped), [place]) == place + 1
+    )
+
+
 def _is_condition(term: Any) -> bool:
     return isinstance(term, Boolean) and not isinstance(term, sympy.Symbol)
 

@@ -14,10 +14,10 @@ from torch.fx import Node
 from ntcompile.fx.algebra import either_order
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import same_values
-from ntcompile.fx.indices import formula
+from ntcompile.fx.indices import formula, shifts_by_one
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_index, is_tensor, shape, value
 from ntcompile.fx.rule import require
-from ntcompile.fx.scalars import as_sympy, scalar, stored_item
+from ntcompile.fx.scalars import scalar, stored_item
 from ntcompile.fx.search import MAX_DEPTH, first_input, skip_while
 from ntcompile.fx.sizes import equal, known, spanning_dims, unify
 from ntcompile.fx.views import is_reshape
@@ -158,19 +158,6 @@ def _scattered(node: Node, roles: list[int | None]) -> Write:
     return Write(tokens, sizes, roles, index, sizes[roles.index(BATCH)] if BATCH in varies else 1)
 
 
-def _shifts_by_one(node: Node, slots: int) -> bool:
-    """Whether `node` is `roll(cache, -1)` along the slots."""
-    indices = argument(node, 1) if calls(node, aten.index) else []
-    if len(indices) != slots + 1 or any(index is not None for index in indices[:-1]):
-        return False
-    wrapped, place = indices[-1], sympy.Dummy(integer=True, nonnegative=True)
-    return (
-        calls(wrapped, aten.fmod, aten.remainder)
-        and scalar(argument(wrapped, 1)) == as_sympy(shape(node)[slots])
-        and formula(first_input(wrapped), [place]) == place + 1
-    )
-
-
 def _is_last_slot(position: Node) -> bool:
     position = skip_while(position, is_reshape)
     if position.op == "get_attr" and known(value(position).numel() == 1):
@@ -190,7 +177,7 @@ def _appended(node: Node, roles: list[int | None]) -> Write:
 def read(updates: Sequence[Node], roles: list[int | None]) -> Write:
     """The updates of one cache. `roles` has the attention's dimension for each of the cache's."""
     *earlier, last = updates
-    rolls = len(earlier) == 1 and _shifts_by_one(earlier[0], roles.index(SLOTS))
+    rolls = len(earlier) == 1 and shifts_by_one(earlier[0], roles.index(SLOTS))
     require(rolls or not earlier, "the cache is written more than once")
     require(not calls(last, aten.index), "the cache is only reordered")
     if calls(last, aten.cat):
