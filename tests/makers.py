@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from numerics import DEVICE
 from safetensors.torch import load_file, save_file
+from transformers import BitsAndBytesConfig
 
 FP8 = torch.float8_e4m3fn
 
@@ -191,6 +192,7 @@ def mxfp4():
 
 
 def bitsandbytes(kind="nf4", nested=False, block=64):
+    @torch.compiler.set_stance("force_eager")  # It would compile its code for odd sizes.
     def pack(weight):
         functional = library("bitsandbytes.functional")
         options = {"quant_type": kind, "compress_statistics": nested, "blocksize": block}
@@ -267,6 +269,19 @@ def write(model, maker, folder, pattern=PROJECTIONS, shards=1):
         if maker.round and name in layers:
             module.forward = partial(_rounded_linear, maker, layers[name], module)
     return twin
+
+
+def by_bitsandbytes(original, folder, dtype, kind="nf4", nested=True):
+    """`original` as transformers itself quantises it."""
+    library("bitsandbytes")
+    original.save_pretrained(folder)
+    settings = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested}
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=dtype, **settings)
+    options = {"quantization_config": config, "dtype": dtype, "device_map": DEVICE}
+    model = type(original).from_pretrained(folder, **options)
+    for module in model.modules():  # Some CPUs have a layout of their own, which no GPU has.
+        module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def _rounded_linear(maker, tensors, module, x):

@@ -77,17 +77,18 @@ def _(x: Tensor, operands: list[Tensor], rounding: str) -> Tensor:
 
 
 def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, ctx.operands, *ctx.others = inputs
+    _, operands, *ctx.others = inputs
+    ctx.save_for_backward(*operands)
 
 
 def _linear_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    weights, is_gradient = ctx.others
-    result = _packed_linear(gradient, ctx.operands, weights, not is_gradient)
-    return result, [None] * len(ctx.operands), None, None
+    operands, (weights, is_gradient) = list(ctx.saved_tensors), ctx.others
+    result = _packed_linear(gradient, operands, weights, not is_gradient)
+    return result, [None] * len(operands), None, None
 
 
 def _straight_through(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    return gradient, [None] * len(ctx.operands), None
+    return gradient, [None] * len(ctx.saved_tensors), None
 
 
 _packed_linear.register_autograd(_linear_gradient, setup_context=_keep_operands)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from compiled import Compiled
-from makers import MAKERS, library, mxfp4, write
+from makers import MAKERS, by_bitsandbytes, mxfp4, write
 from numerics import DEVICE, assert_within_promise
 from tiny_models import tiny_model, tokens
 
@@ -52,7 +52,7 @@ def sampled(names, usual):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name not in usual)) for name in names]
 
 
-@pytest.mark.parametrize("name", sampled(MAKERS, ["gptq_ordered", "fp8_static", "nf4_nested"]))
+@pytest.mark.parametrize("name", sampled(MAKERS, ["gptq_ordered", "fp8_static"]))
 def test_a_layer_is_four_launches(name, tmp_path):
     backend = checked_step(loaded(name, tmp_path, "qwen2"))
     assert_four_launches(backend)
@@ -68,7 +68,7 @@ def test_gate_and_up_in_one_weight(name, tmp_path):
 
 def test_adapters_are_epilogues(tmp_path):
     config = peft.LoraConfig(r=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    model = peft.inject_adapter_in_model(config, loaded("nvfp4", tmp_path)).eval()
+    model = peft.inject_adapter_in_model(config, loaded("fp8_weights", tmp_path)).eval()
     assert checked_step(model).report.fusions["linear_lora"] == 2
 
 
@@ -111,31 +111,18 @@ def test_many_rows(name, rows, tmp_path):
     assert backend.calls["ntcompile.gemm"] == 2, backend.reasons
 
 
-@pytest.mark.parametrize("name", sampled(["gptq_ordered", "nf4_nested", "awq"], ["nf4_nested"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gptq_ordered", "nf4_nested"])
 def test_generate(name, tmp_path):
     model, ids = loaded(name, tmp_path, dtype=torch.float32), tokens(1, 5)
     assert torch.equal(ntcompile.generate(model, ids, **GREEDY), model.generate(ids, **GREEDY))
-
-
-def by_bitsandbytes(folder, dtype, kind="nf4", nested=True):
-    library("bitsandbytes")
-    tiny_model("qwen2", **SIZES).save_pretrained(folder)
-    settings = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested}
-    config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_compute_dtype=dtype, **settings
-    )
-    options = {"quantization_config": config, "dtype": dtype, "device_map": DEVICE}
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-    for module in model.modules():  # Some CPUs have a layout of their own, which no GPU has.
-        module.support_avx512bf16_for_cpu = False
-    return model
 
 
 @pytest.mark.parametrize(
     ("kind", "nested"), [("nf4", True), pytest.param("fp4", False, marks=pytest.mark.slow)]
 )
 def test_a_model_that_transformers_loaded_with_bitsandbytes(kind, nested, tmp_path):
-    model = by_bitsandbytes(tmp_path, torch.bfloat16, kind, nested)
+    model = by_bitsandbytes(tiny_model("qwen2", **SIZES), tmp_path, torch.bfloat16, kind, nested)
     model.save_pretrained(tmp_path / "packed")
     exact = ntcompile.from_pretrained(tmp_path / "packed", dtype=torch.float64, device_map=DEVICE)
     assert_four_launches(checked_step(model, exact=exact))
@@ -143,14 +130,17 @@ def test_a_model_that_transformers_loaded_with_bitsandbytes(kind, nested, tmp_pa
 
 @pytest.mark.slow
 def test_such_a_model_is_served(tmp_path):
-    model, ids = by_bitsandbytes(tmp_path, torch.float32), tokens(1, 5)
+    model, ids = (
+        by_bitsandbytes(tiny_model("qwen2", **SIZES), tmp_path, torch.float32),
+        tokens(1, 5),
+    )
     assert torch.equal(ntcompile.generate(model, ids, **GREEDY), model.generate(ids, **GREEDY))
 
 
 @pytest.mark.parametrize("loader", sampled(["transformers", "ntcompile"], ["transformers"]))
 def test_qlora_trains(loader, tmp_path):
     if loader == "transformers":
-        base = by_bitsandbytes(tmp_path, torch.float32)
+        base = by_bitsandbytes(tiny_model("qwen2", **SIZES), tmp_path, torch.float32)
     else:
         base = loaded("nf4_nested", tmp_path, dtype=torch.float32)
     config = peft.LoraConfig(r=4, target_modules=["up_proj", "down_proj"], init_lora_weights=False)

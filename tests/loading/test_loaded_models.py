@@ -142,7 +142,7 @@ def test_a_backward_holds_no_unpacked_weight(tmp_path):
     x = torch.randn(2, 64, device=DEVICE, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         layer(x).sum().backward()
-    assert not saved
+    assert {t.data_ptr() for t in saved} <= {t.data_ptr() for t in layer.buffers()}
     torch.testing.assert_close(x.grad[0], layer.weight.sum(0))
 
 

@@ -1,5 +1,4 @@
-"""A quantised matmul of some tens of rows. The weight is decoded in registers, on its way to the
-tensor cores.
+"""A quantised matmul of some tens of rows, and of too few outputs to give each SM a program.
 
 Decoding takes a program so long that an SM needs several. So the sum is split among programs, and
 the kernel of the epilogue adds their parts.
@@ -28,15 +27,21 @@ from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.runtime import DeviceInfo, Kernel, Operands
 
-_PROGRAMS_PER_SM = 2
-_LEAST_STEPS = 4
+# By the most rows: `block_n`, `block_k`, the stages, and the programs that then fit an SM.
+_TILES = {32: (64, 256, 2, 4), 64: (64, 256, 3, 2), 128: (128, 128, 4, 1)}
+MAX_ROWS = max(_TILES)
+_LEAST_COLUMNS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitConfig(WeightConfig):
     block_m: int
-    splits: int
+    steps_per_split: int
     weight: Any = None
+
+    @property
+    def splits(self) -> int:
+        return triton.cdiv(self.steps, self.steps_per_split)
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         return {"block_n": (64, 128), "num_warps": (4, 8), "num_stages": (2, 3, 4, 5)}
@@ -58,14 +63,14 @@ def arrangement(config: SplitConfig, tensors: Operands) -> Operands:
 
 def application(config, sums, x) -> None:
     pdl_wait(config)
-    first = ntl.program_id(0) % config.splits * (config.steps // config.splits)
+    first = ntl.program_id(0) % config.splits * config.steps_per_split
     acc = ntl.zeros((config.block_n, config.block_m), ntl.float32)
-    for index in range(config.steps // config.splits):
-        step = first + index
-        acc = add_dot(
-            config, config.weight, config.weight.load(step), step, ntl.trans(x[step]), acc
-        )
-    pdl_launch_dependents(config)  # Any sooner, their programs would take the room of ours.
+    for step in range(first, ntl.minimum(first + config.steps_per_split, config.steps)):
+        tile = config.weight.load(step)
+        acc = add_dot(config, config.weight, tile, step, ntl.trans(x[step]), acc)
+    # Any sooner, their programs would take the room of ours. And as they start after the wait, this
+    # launch is a barrier for the weights that they preload.
+    pdl_launch_dependents(config)
     sums = acc
 
 
@@ -73,21 +78,17 @@ KERNEL = Kernel("gemm_split", arrangement, application, sums="SPLITS N m", x="m 
 
 
 def multiply(gpu: DeviceInfo, _: Tensor, x: Tensor, projection: Projection[Tensor]) -> Sums:
-    weight = projection.weight
-    (n, width), block_m = weight.shape, power_of_two(len(x), MIN_DOT, 128)
-    block_n, block_k = 128, max(128, weight.min_block_k)
-    programs, steps = (
-        triton.cdiv(n, block_n) * triton.cdiv(len(x), block_m),
-        triton.cdiv(width, block_k),
-    )
-    most = min(_PROGRAMS_PER_SM * gpu.num_sms // programs, steps // _LEAST_STEPS)
+    weight, block_m = projection.weight, power_of_two(len(x), least=MIN_DOT)
+    block_n, block_k, num_stages, per_sm = _TILES[max(block_m, min(_TILES))]
+    n, steps = weight.shape[0], triton.cdiv(weight.shape[1], block_k)
+    wanted = max(per_sm * gpu.num_sms // triton.cdiv(n, block_n), 1)
     config = SplitConfig(
         block_m=block_m,
         block_n=block_n,
         block_k=block_k,
-        splits=max((count for count in range(1, most + 1) if steps % count == 0), default=1),
-        num_warps=8,
-        num_stages=4,
+        steps_per_split=max(triton.cdiv(steps, wanted), _LEAST_COLUMNS // block_k),
+        num_warps=block_n // 16,
+        num_stages=num_stages,
         pdl=gpu.has_pdl,
         **weight_fields(gpu, weight, x.dtype),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.gemm.kernels import cublas, few_rows, fp8, rounding, skip_zeros, split_k
+from ntcompile.lowerings.gemm.kernels import cublas, few_rows, fp8, rounding, skip_zeros
 from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
+from ntcompile.lowerings.gemm.policy import codes
 from ntcompile.lowerings.gemm.policy.few_rows import (
     MAX_SEPARATE_ROWS,
     choose_config,
@@ -31,8 +31,6 @@ _CUBLAS_START, _CUBLAS_RATE = 3.0, 2.7e6
 _SMALL_WEIGHT_BYTES = 1 << 20
 # Skipping zeros takes a second launch and has no PDL. A smaller weight is read whole in that time.
 _SPARSE_WEIGHT_BYTES = 1 << 25
-# With more rows, writing a quantised weight out costs less than decoding it for each tile of them.
-_MAX_SPLIT_ROWS = 256
 
 
 def _prologue_apart(
@@ -88,13 +86,6 @@ def _with_rounding(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -
             yield first + way
 
 
-def _of_codes(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Iterator[Steps]:
-    """Many rows. The call has no prologue."""
-    if len(call.x) <= _MAX_SPLIT_ROWS and call.compute_dtype != torch.float32:
-        yield cublas.gemm_steps(gpu, call, outputs, partial(split_k.multiply, gpu))
-    yield cublas.gemm_steps(gpu, call, outputs, partial(cublas.by_cublas, gpu, None))
-
-
 @lowers(Gemm)
 def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candidates:
     if call.rounding is not None:
@@ -102,13 +93,16 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
         return
     first, rest = _prologue_apart(gpu, call, outputs)
     m, reason = len(call.x), _why_cublas(rest)
-    if m > MAX_ROWS and all(weight.is_quantised for weight in call.weights):
-        yield from (first + steps for steps in _of_codes(gpu, rest, outputs))
-        return
 
-    def by_cublas(why: str) -> Steps:
+    def by_cublas(why: str | None) -> Steps:
         return first + cublas.gemm_steps(gpu, rest, outputs, partial(cublas.by_cublas, gpu, why))
 
+    if all(weight.is_quantised for weight in call.weights):
+        if codes.decodes_in_registers(gpu, rest):
+            yield first + codes.steps(gpu, rest, outputs)
+        if m > MAX_ROWS:  # The graph that the op replaces would write the weight out more slowly.
+            yield by_cublas(None)
+            return
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a matmul of many rows whose sizes are odd", None)
     if call.skips_zeros and m <= MAX_SPARSE_ROWS:
