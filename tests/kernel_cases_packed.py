@@ -56,13 +56,13 @@ def with_weights(call, kind, dtype):
 
 KINDS = {
     "int4_128": {"columns": (70, 33), "offset": 0.0},
-    "int4_64": {"residual": True},
+    "int4_64": {"columns": (70,), "residual": True},
     "int4_32": {"gate": (Activate("silu"),), "width": 1120},
     "int4_24": {"width": 1100},
     "nf4": {"width": 1120, "rank": 12},
     "nested": {"columns": (128,), "bias": True},
     "mxfp4": {"offset": 0.0, "norm": "layer"},
-    "nvfp4": {"residual": True},
+    "nvfp4": {"columns": (70,), "residual": True},
 }
 _BY_GROUP = Rounding(is_float=True, group=128)
 
