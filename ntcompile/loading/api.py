@@ -114,6 +114,11 @@ def _load_model(source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     kind = model_class(config, kwargs.get("trust_remote_code"))
     options = kwargs | {"ignore_mismatched_sizes": True, "output_loading_info": True}
     model, report = kind.from_pretrained(source, *args, config=config, **options)
+    if not getattr(
+        model, "is_quantized", False
+    ):  # It has cast the codes, and dropped their scales.
+        scales = [key for key in report["unexpected_keys"] if "weight_scale" in key]
+        require_scheme(not scales, f"{_listed(scales)} without a quantization_config")
     heads.keep_mtp_head(model, source, hub, kwargs)
     return model, report
 
@@ -132,10 +137,8 @@ def _load_adapted(
 
 def from_pretrained(source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     wants_report, hub = kwargs.pop("output_loading_info", False), _only(kwargs, *_HUB)
-    may_mismatch, adapter = (
-        kwargs.get("ignore_mismatched_sizes", False),
-        adapter_config(source, **hub),
-    )
+    may_mismatch = kwargs.get("ignore_mismatched_sizes", False)
+    adapter = adapter_config(source, **hub)
     try:
         if adapter is None:
             model, report = _load_model(source, args, kwargs)

@@ -60,9 +60,8 @@ def _untie(model: Any, name: str) -> None:
     tied = model.all_tied_weights_keys
     require_scheme(name not in tied.values(), f"a quantised {name} that other weights are tied to")
     if tied.pop(name, None):
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
-            False
-        )
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
 
 
 def _make_room(model: Any, path: str, names: list[str]) -> None:

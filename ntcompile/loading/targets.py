@@ -56,7 +56,9 @@ class Target:
 
         def read_one(part: int, expert: int) -> Packed:
             if (part, expert) not in self.sources:
-                raise CheckpointError(f"the checkpoint lacks expert {expert} of {self.name}")
+                raise CheckpointError(
+                    f"the checkpoint lacks the codes of expert {expert} of {self.name}"
+                )
             name, own = self.sources[part, expert]
             modules = tuple(each.rpartition(".")[0] for each in (name, own.renamed))
             kind = self.is_transposed, self.is_embedding

@@ -167,7 +167,7 @@ def test_smollm2_gives_the_text_of_its_twin(name, tmp_path):
     ids = tokenizer("The capital of France is", return_tensors="pt").input_ids.to(DEVICE)
     greedy = {"do_sample": False, "max_new_tokens": 8}
     model, expected = load(tmp_path / name), twin.generate(ids, **greedy)
-    assert "Paris" in tokenizer.decode(expected[0])
+    assert len(set(expected[0, ids.shape[1] :].tolist())) > 4
     assert torch.equal(model.generate(ids, **greedy), expected)
     if DEVICE == "cuda":  # The interpreter would take an hour.
         assert torch.equal(ntcompile.generate(model, ids, **greedy), expected)

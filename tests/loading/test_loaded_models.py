@@ -168,7 +168,11 @@ def test_tensors_that_would_be_ignored(tmp_path):
         load(folder)
     _, folder = written("gptq", tmp_path, "mixtral")
     edit_tensors(folder, lambda t: [t.pop(key) for key in list(t) if ".experts.2.w3" in key])
-    with pytest.raises(ValueError, match="lacks expert 2"):
+    with pytest.raises(ValueError, match="lacks the codes of expert 2"):
+        load(folder)
+    _, folder = written("fp8_blocks", tmp_path)
+    edit_config(folder, quantization_config=None)
+    with pytest.raises(ValueError, match="without a quantization_config"):
         load(folder)
 
 

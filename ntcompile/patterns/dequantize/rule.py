@@ -62,7 +62,11 @@ def _match(
             matrix = edit.permute(edit.op(Dequantize(weight=weight, dtype=dtype(x)))[0], (1, 0))
             target = aten.addmm.default if bias else aten.mm.default
             result = edit.call(target, *filter(None, (bias, x, matrix)))
-        edit.replace(matmul, edit.permute(result, (1, 0)) if is_transposed else result)
+        if is_transposed:
+            result = edit.permute(result, (1, 0))
+        elif value(matmul).ndim != 2:  # A reshape would hide whose columns a later slice takes.
+            result = edit.call(aten.view.default, result, edit.find_sizes(shape(matmul)))
+        edit.replace(matmul, result)
 
     return Match(root=matmul, inputs=matmul.all_input_nodes, rewrite=rewrite)
 

@@ -34,7 +34,7 @@ def _fits(weight: Any, group: int) -> bool:
 def can_multiply(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     how: Any = call.rounding
     is_fp8 = gpu.has_fp8 and how.is_float and how.zero is None and how.is_symmetric
-    if not (is_fp8 and call.compute_dtype in (torch.bfloat16, torch.float16)):
+    if not (is_fp8 and call.compute_dtype == torch.bfloat16):
         return False
     has_blocks = _HAS_BLOCKS and gpu.arch == 90 and how.group == _BLOCK and len(call.x) % 4 == 0
     return (has_blocks or not how.group) and all(_fits(w, how.group) for w in call.weights)

@@ -31,15 +31,15 @@ def _is_narrow(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
 def decodes_in_registers(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     """Whether `steps` is faster than the tables for few rows, and than writing the weights out."""
     rows, width = call.x.shape
-    is_possible = gpu.has_wgmma and call.compute_dtype != torch.float32
+    quantised: list[Any] = [weight for weight in call.weights if weight.is_quantised]
+    is_possible = quantised and gpu.has_wgmma and call.compute_dtype != torch.float32
     if not is_possible or not MAX_SEPARATE_ROWS < rows <= split_k.MAX_ROWS:
         return False
     if rows > MAX_ROWS:
         return True
-    weights: list[Any] = call.weights
-    if all(weight.scales_sums(on_tensor_cores=True) for weight in weights):
+    if all(weight.scales_sums(on_tensor_cores=True) for weight in call.weights):
         return _is_narrow(gpu, call) and rows > _SCALED_ROWS and width > _SCALED_WIDTH
-    return all(weight.innermost.is_in_dot_order for weight in weights)
+    return all(weight.innermost.is_in_dot_order for weight in quantised)
 
 
 def steps(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Steps:

@@ -72,9 +72,8 @@ def _rounds_in_kernel(call: Gemm[Tensor], config: FewRowsConfig) -> bool:
 
 
 def _with_rounding(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candidates:
-    if len(call.x) <= MAX_SEPARATE_ROWS and _rounds_in_kernel(
-        call, config := choose_config(gpu, call)
-    ):
+    config = choose_config(gpu, call) if repeats_prologue(gpu, call) else None
+    if config is not None and _rounds_in_kernel(call, config):
         yield [few_rows.launch(replace(config, rounding=call.rounding), call, outputs)]
     first, rest = _prologue_apart(gpu, call, outputs)
     if len(call.x) > MAX_ROWS and fp8.can_multiply(gpu, rest):
@@ -97,12 +96,11 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
     def by_cublas(why: str | None) -> Steps:
         return first + cublas.gemm_steps(gpu, rest, outputs, partial(cublas.by_cublas, gpu, why))
 
-    if all(weight.is_quantised for weight in call.weights):
-        if codes.decodes_in_registers(gpu, rest):
-            yield first + codes.steps(gpu, rest, outputs)
-        if m > MAX_ROWS:  # The graph that the op replaces would write the weight out more slowly.
-            yield by_cublas(None)
-            return
+    if codes.decodes_in_registers(gpu, rest):
+        yield first + codes.steps(gpu, rest, outputs)
+    if m > MAX_ROWS and any(weight.is_quantised for weight in call.weights):
+        yield by_cublas(None)  # Our kernel writes the weight out, so this is no library's way.
+        return
     if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a matmul of many rows whose sizes are odd", None)
     if call.skips_zeros and m <= MAX_SPARSE_ROWS:
