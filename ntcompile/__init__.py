@@ -6,7 +6,7 @@ The names below and `torch.compile(backend="ntops")` are the public interface.
 from ntcompile import registration
 from ntcompile.errors import VerificationError
 from ntcompile.explain import explain
-from ntcompile.generation import generate, generate_batch
+from ntcompile.generation import attach, detach, generate, generate_batch, release_cache
 from ntcompile.loading import from_pretrained
 from ntcompile.pattern import Pattern
 from ntcompile.report import Report
@@ -15,10 +15,13 @@ __all__ = [
     "Pattern",
     "Report",
     "VerificationError",
+    "attach",
+    "detach",
     "explain",
     "from_pretrained",
     "generate",
     "generate_batch",
+    "release_cache",
 ]
 __version__ = "0.2.0"
 

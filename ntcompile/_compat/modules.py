@@ -31,10 +31,11 @@ def own_attributes(names: tuple[str, ...]) -> Callable[[dict[str, Any]], tuple[A
 
 
 def shallow_copy(module: nn.Module) -> Any:
-    """Its children, buffers and attributes can be replaced, with no effect on `module`."""
+    """Its children, tensors and attributes can be replaced, with no effect on `module`."""
     copy = object.__new__(type(module))
-    tables = {name: dict(vars(module)[name]) for name in ("_modules", "_buffers")}
+    tables = {name: dict(vars(module)[name]) for name in ("_modules", "_parameters", "_buffers")}
     vars(copy).update(vars(module) | tables)
+    vars(copy).pop("_compiled_call_impl", None)  # It would call `module`.
     return copy
 
 

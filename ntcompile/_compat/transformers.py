@@ -49,11 +49,6 @@ def attention_of(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation
 
 
-def is_checkpointed(model: torch.nn.Module) -> bool:
-    """The property for this has another name in newer versions."""
-    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
-
-
 def _overrides(model: Any, name: str) -> bool:
     return getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name)
 

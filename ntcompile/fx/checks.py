@@ -43,7 +43,7 @@ def require_room_for_a_kernel(node: Node) -> None:
 
 
 def require_no_gradients(node: Node) -> None:
-    require(not is_training(node.graph), "gradients are on; call the model under torch.no_grad()")
+    require(not is_training(node.graph), "gradients are on, and it is fused only in inference")
 
 
 def require_plain_autograd(node: Node, operands: Iterable[torch.Tensor]) -> None:

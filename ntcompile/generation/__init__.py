@@ -1,12 +1,15 @@
-"""Text generation for transformers models: an engine with a paged cache, and its two clients."""
+"""Text generation for transformers models: an engine with a paged cache, and its clients."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 from ntcompile.dependencies import require_module
 from ntcompile.heap import seldom_collected
+
+_Model = TypeVar("_Model")
 
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,3 +45,34 @@ def generate_batch(
         from ntcompile.generation import batch_api
 
     return batch_api.generate_batch(model, prompts, generation_config, max_cached_tokens, settings)
+
+
+def attach(model: _Model) -> _Model:
+    """Have `model.generate` run our loop, for the libraries that call it. Returns the model.
+
+    It also does so if the library sets `disable_compile`. Copies of the model stay attached.
+    """
+    _attachment().attach(model)
+    return model
+
+
+def detach(model: _Model) -> _Model:
+    """Undo `attach`, and release the model's cache. Returns the model."""
+    _attachment().detach(model)
+    return model
+
+
+def release_cache(model: Any) -> None:
+    """Free the model's KV cache and CUDA graphs. Its next call compiles nothing again.
+
+    Calls that are under way keep theirs until they end.
+    """
+    _attachment().release_cache(model)
+
+
+def _attachment() -> ModuleType:
+    require_module("transformers", extra="models")
+    with seldom_collected():
+        from ntcompile.generation import attachment
+
+    return attachment

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-import ntcompile
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import FallbackWarning, Unsupported, require_support
 from ntcompile.generation.adapters import calls
@@ -22,6 +21,7 @@ from ntcompile.generation.adapters.loop import Loop
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.rows import seed
 from ntcompile.generation.adapters.wrappers import (
+    beneath_ours,
     has_its_own_generate,
     unwrapped,
     with_stock_generate,
@@ -37,12 +37,18 @@ def their_generate(model: Any) -> Any:
     """`model.generate`, unless that leads back here."""
     if not callable(method := getattr(model, "generate", None)):
         raise TypeError(f"a {type(model).__name__} is no transformers model that can generate")
-    is_ours = ntcompile.generate in (getattr(method, name, None) for name in ("__func__", "func"))
-    if is_ours or id(model) in vars(_handing_over).get("models", ()):
-        return (
-            types.MethodType(type(model).generate, model) if "generate" in vars(model) else method
-        )
-    return method
+    if "generate" in vars(model) and any(model is other for other in _being_handed_over()):
+        return types.MethodType(type(model).generate, model)
+    return beneath_ours(method)
+
+
+def _being_handed_over() -> tuple[Any, ...]:
+    return vars(_handing_over).get("models", ())
+
+
+def is_handing_over(base: Any) -> bool:
+    """Whether this thread is within a hand-over for this model, or for a wrapper of it."""
+    return any(isinstance(m, torch.nn.Module) and base in m.modules() for m in _being_handed_over())
 
 
 def warn_of_hand_over(reason: str, stacklevel: int) -> None:
@@ -50,9 +56,9 @@ def warn_of_hand_over(reason: str, stacklevel: int) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
 
 
-def hand_over(model: Any, *args: Any, **kwargs: Any) -> Any:
-    method, models = their_generate(model), vars(_handing_over).get("models", ())
-    _handing_over.models = (*models, id(model))
+def hand_over(model: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    models = _being_handed_over()
+    _handing_over.models = (*models, model)
     try:
         return method(*args, **for_transformers(model, kwargs))
     finally:
@@ -118,13 +124,15 @@ def _within_its_own_generate(model: Any, args: tuple[Any, ...], kwargs: dict[str
 
 
 @torch.compiler.disable  # A caller that is compiled must not trace the loop.
-def generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if compat.is_prepared(kwargs.get("generation_config")):
+def generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: Any = None) -> Any:
+    """An attached model gives the `method` that it had before."""
+    if method is None and compat.is_prepared(kwargs.get("generation_config")):
         raise TypeError(
             "ntcompile.generate is no `custom_generate`: call it in place of `model.generate`"
         )
+    method = method or their_generate(model)
     try:
-        base = unwrapped(their_generate(model))
+        base = unwrapped(method)
         if has_its_own_generate(base):
             require_support("adapter_names" not in kwargs, "it passes the model adapter_names")
             serve = functools.partial(_within_its_own_generate, base, args, kwargs)
@@ -135,4 +143,4 @@ def generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     else:
         return serve()
     warn_of_hand_over(reason, stacklevel=4)
-    return hand_over(model, *args, **kwargs)
+    return hand_over(model, method, *args, **kwargs)

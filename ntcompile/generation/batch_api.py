@@ -274,7 +274,7 @@ def generate_batch(
         for message in reasons:
             warn_of_hand_over(message, stacklevel=4)
         for job in (job for job in jobs if job.name not in texts):
-            text = hand_over(model, **job.arguments(model.device))
+            text = hand_over(model, method, **job.arguments(model.device))
             start = 1 if model.config.is_encoder_decoder else len(job.prompt)
             texts[job.name] = text[0, start:].tolist()
             bar.update()

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ntcompile._compat import artifacts, dynamo, guards, inductor, shapes
+from ntcompile._compat import artifacts, breaks, dynamo, guards, inductor, shapes
 from ntcompile._compat.fx import called_namespace
 from ntcompile.errors import Unsupported
 from ntcompile.generation.bound import Bound, Graph, Size
@@ -58,7 +58,8 @@ class Backend:
         return inductor.compile_fx(module, inputs, config_patches=self.options)
 
 
-def _obstacle(module: GraphModule, backend: Backend) -> str | None:
+def obstacle_in(module: GraphModule, backend: Backend) -> str | None:
+    """Why a CUDA graph cannot hold it, if so."""
     if backend.options.get("ntops.verify"):
         return "`ntops.verify` reads each kernel's result back"
     for node in module.graph.nodes:
@@ -138,7 +139,9 @@ class CompiledStep:
             if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
             first_line = str(cause).strip().partition("\n")[0]
-            raise Unsupported(f"the model does not compile as one graph: {first_line}") from error
+            place = f", at {line}" if (line := breaks.line_of(cause)) else ""
+            reason = f"the model does not compile as one graph: {first_line}{place}"
+            raise Unsupported(reason) from error
 
     def _compile(self, name: str, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         # A stance may leave the step to eager, and offer the functions that it calls instead.
@@ -147,7 +150,7 @@ class CompiledStep:
         if len(module.graph.output_node().all_input_nodes) != 1:
             raise RuntimeError("its forward keeps tensors for itself")
         _LOG.warning("ntcompile is compiling %s. Later calls reuse it.", self.description)
-        obstacle, sources = _obstacle(module, self.backend), guards.argument_sources(module)
+        obstacle, sources = obstacle_in(module, self.backend), guards.argument_sources(module)
         sizes = {
             symbol: Size(place, usual_sizes(sources[place].name) or [hint])
             for symbol, place, hint in guards.dynamic_sizes(module)

@@ -22,6 +22,11 @@ class Overlay(Protocol):
         """Set RoPE's frequencies for the next steps."""
 
 
+class ModelOverlay(Overlay, Protocol):
+    def applied_to(self, model: Any, is_traced: bool = False) -> Any:
+        """What is traced is the same whether or not the model is being trained."""
+
+
 class Interface(Hashable, Protocol):
     """A kind of model."""
 
@@ -49,7 +54,7 @@ class Interface(Hashable, Protocol):
     def reads_prompts(self) -> bool:
         """Whether a step may read several tokens of a text."""
 
-    def new_overlay(self) -> Overlay: ...
+    def new_overlay(self) -> ModelOverlay: ...
     def forward(
         self,
         model: Any,

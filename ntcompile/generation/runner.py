@@ -268,7 +268,7 @@ class Runner:
 
     def _arguments(self, one: _Pass) -> tuple[Any, ...]:
         model, own, pools = (
-            self._overlay.applied_to(self._model()),
+            self._overlay.applied_to(self._model(), is_traced=not self.is_eager),
             self.interface.cache,
             self.pools,
         )

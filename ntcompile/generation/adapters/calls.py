@@ -24,6 +24,7 @@ from transformers.generation import GenerationMode
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import require_support
 from ntcompile.generation.adapters import caches
+from ntcompile.generation.adapters.wrappers import is_attached
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _MODEL_INPUTS = {
@@ -156,7 +157,8 @@ def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
     mode = config.get_generation_mode()
     is_plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
     require_support(is_plain, f"it asks for {mode.value.replace('_', ' ')}")
-    for name in ("disable_compile", "output_attentions", "output_hidden_states", "is_assistant"):
+    require_support(not config.disable_compile or is_attached(model), "it sets `disable_compile`")
+    for name in ("output_attentions", "output_hidden_states", "is_assistant"):
         require_support(not getattr(config, name), f"it sets `{name}`")
     require_support(config.use_cache or not call.owns_cache, "it turns its own cache off")
     has_limit = any(type(criterion) is MaxLengthCriteria for criterion in call.criteria)

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ntcompile._compat.dynamo import check
 from ntcompile._compat.recurrent import Slots, StateLayer
-from ntcompile.generation.adapters import rope
+from ntcompile.generation.adapters import rope, training
 from ntcompile.generation.adapters.layers import HybridLayer, PagedLayer
 from ntcompile.generation.batch import Batch
 from ntcompile.generation.cache.spec import EMPTY_SLOT, CacheSpec
@@ -53,8 +53,8 @@ class CausalLM:
     state_layers: tuple[tuple[int, Slots], ...] = ()
     rope_tables: tuple[rope.Table, ...] = ()
 
-    def new_overlay(self) -> rope.Frequencies:
-        return rope.Frequencies(self.rope_tables)
+    def new_overlay(self) -> training.Overlay:
+        return training.Overlay(self.rope_tables)
 
     def share_out(self, states: Sequence[Any]) -> list[tuple[int, Slots, Sequence[Any]]]:
         shares, start = [], 0

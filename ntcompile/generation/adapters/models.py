@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 import weakref
 from collections import OrderedDict
@@ -17,8 +18,9 @@ from ntcompile._compat.artifacts import hardware
 from ntcompile._compat.guards import NotPortable
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation.adapters.interface import CausalLM
-from ntcompile.generation.adapters.probe import holds, probe
+from ntcompile.generation.adapters.probe import holds, ignores_training, probe
 from ntcompile.generation.adapters.state import ModelState, PortableState
+from ntcompile.generation.adapters.training import hidden_from_steps
 from ntcompile.generation.compiled import Backend
 from ntcompile.generation.engine import Engine
 from ntcompile.generation.portable import digest
@@ -37,8 +39,6 @@ def _require_plain_model(model: Any) -> None:
     )
     attention = compat.attention_of(model)
     require_support(attention in ("sdpa", "eager"), f"the model's attention is {attention}")
-    is_checkpointed = model.training and compat.is_checkpointed(model)
-    require_support(not is_checkpointed, "the model is training with gradient checkpointing")
 
 
 def _backend(config: Any) -> Backend:
@@ -60,6 +60,7 @@ class _Finding:
     """How a model is served in one state, or why it is not."""
 
     result: CausalLM | str
+    was_compiled: bool = False
     # The answers of `Served.remembered`.
     facts: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -75,6 +76,25 @@ class _Memory:
 
 
 _MEMORIES: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+
+
+def release_cache(model: Any) -> None:
+    """An engine that is in use lives on in its callers, until they end."""
+    if (memory := _MEMORIES.get(model)) is not None:
+        with memory.lock:
+            memory.engines = {}
+
+
+def release_large_cache(model: Any, share: float) -> None:
+    """If it is idle, and holds more than this share of what it could."""
+
+    def is_large(engine: Engine) -> bool:
+        pools = engine.runner.pools
+        return not engine.requests and pools.nbytes > share * pools.affordable_bytes()
+
+    engines = list(_MEMORIES[model].engines.values()) if model in _MEMORIES else []
+    if any(engine.call(functools.partial(is_large, engine)) for engine in engines):
+        release_cache(model)
 
 
 class Served:
@@ -115,6 +135,10 @@ class Served:
         require_support(
             not is_restless, "the model keeps changing, and each change costs a compile"
         )
+        if (hidden := hidden_from_steps(self.model, self.state.modules)) is not None:
+            test = functools.partial(ignores_training, self.model, result, self.device)
+            why = "the model's results depend on its being trained; try `model.eval()`"
+            require_support(self.holds(("ignores training", hidden), test), why)
         return result
 
     def _probed(self) -> CausalLM:
@@ -150,6 +174,8 @@ class Served:
             if engine.backend == Backend() and not engine.speculation:  # Or those may be to blame.
                 self._finding.result = str(reason)
             raise
+        # To an engine that follows a released one, every graph is new.
+        is_new, self._finding.was_compiled = is_new and not self._finding.was_compiled, True
         self._memory.compiles_in_a_row = self._memory.compiles_in_a_row + 1 if is_new else 0
 
     def remembered(self, key: Hashable, find: Callable[[], Any]) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ntcompile._compat.modules import children_of, shallow_copy
+from ntcompile._compat.modules import children_of
+from ntcompile.generation.adapters.twins import twin_of
 
 
 def overlaid(model: Any, modules: Mapping[str, nn.Module]) -> Any:
@@ -18,7 +19,7 @@ def overlaid(model: Any, modules: Mapping[str, nn.Module]) -> Any:
     for path, module in modules.items():
         name, _, rest = path.partition(".")
         below.setdefault(name, {})[rest] = module
-    copy = shallow_copy(model)
+    copy = twin_of(model, {})
     children = children_of(vars(copy))
     children |= {name: overlaid(children[name], inner) for name, inner in below.items()}
     return copy

@@ -19,7 +19,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
-from ntcompile.generation.adapters import caches, rope
+from ntcompile.generation.adapters import caches, rope, training
 from ntcompile.generation.adapters.far_query import FarQuery, errors_of, is_same
 from ntcompile.generation.adapters.interface import CausalLM, EncoderDecoder
 from ntcompile.generation.adapters.prompts import request_for
@@ -60,7 +60,10 @@ class _Probe:
         steps += [self._their_step(self.ids, end + 1, 1, cache) for end in range(_PROMPT, _LENGTH)]
         self.expected = torch.stack([logits[:, -1] for logits in steps], 1)
         require_support(self.expected.isfinite().all(), "the model's logits are not finite")
-        self.tolerance = torch.finfo(self.expected.dtype).eps ** 0.5
+        # accelerate computes the logits in 16 bits, and then widens them.
+        dtypes = torch.bfloat16, torch.float16, self.expected.dtype
+        narrowest = next(t for t in dtypes if (self.expected.to(t) == self.expected).all())
+        self.tolerance = torch.finfo(narrowest).eps ** 0.5
         self.interface = self._interface_of(cache)
 
     def _their_step(
@@ -215,13 +218,29 @@ def holds(test: Any, *arguments: Any) -> bool:
 
 @torch.inference_mode(False)
 @torch.no_grad()
+def ignores_training(model: Any, interface: CausalLM, device: torch.device) -> bool:
+    """Whether it draws no random number, and gives the logits of the model that is traced."""
+    overlay, cuda = interface.new_overlay(), [device] if device.type == "cuda" else []
+
+    def generators() -> Tensor:
+        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, cuda)])
+
+    with torch.random.fork_rng(cuda):
+        before = generators()
+        own, traced = (_Probe(overlay.applied_to(model, each), device) for each in (False, True))
+        is_close = errors_of(traced.expected, own.expected).max() <= own.tolerance
+        return bool(is_close) and torch.equal(generators(), before)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
 def probe(model: Any, device: torch.device) -> CausalLM:
     devices = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices, enabled=any(m.training for m in model.modules())):
         try:
             tables = tuple(rope.tables_of(model))
             rope.require_no_other_use_of_the_length(model, tables)
-            trial = _Probe(rope.Frequencies(tables).applied_to(model), device)
+            trial = _Probe(training.Overlay(tables).applied_to(model), device)
             trial.require_independent_rows()
             way = next((way for way in trial.ways() if holds(trial.agrees, way)), None)
         except (Unsupported, torch.OutOfMemoryError):

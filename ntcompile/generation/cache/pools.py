@@ -45,6 +45,10 @@ class Pools:
         ]
         self.states = [torch.empty(0, *s, dtype=dtype, device=device) for s, dtype in spec.states]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(pool.nbytes for pools in (*self.layers, self.states) for pool in pools)
+
     def affordable_bytes(self) -> int:
         """For the pages. Any states get as much again."""
         share = _SHARE / (2 if self.states else 1)
@@ -53,8 +57,7 @@ class Pools:
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = total * torch.cuda.get_per_process_memory_fraction(self.device.index)
         ours = min(free + torch.cuda.memory_reserved(self.device), allowed)
-        held = sum(pool.nbytes for pools in (*self.layers, self.states) for pool in pools)
-        return int(share * (ours - torch.cuda.memory_allocated(self.device) + held))
+        return int(share * (ours - torch.cuda.memory_allocated(self.device) + self.nbytes))
 
     def grow(self, capacities: list[int]) -> None:
         for layer, group in zip(self.layers, self.spec.groups):
