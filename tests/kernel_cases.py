@@ -706,6 +706,7 @@ def sample(dtype, vocabulary, places=1):
 
 import kernel_cases_attention  # noqa: E402, F401
 import kernel_cases_layers  # noqa: E402, F401  (It builds on the cases above.)
+import kernel_cases_packed  # noqa: E402, F401
 import kernel_cases_recurrent  # noqa: E402
 
 CASES |= kernel_cases_recurrent.CASES

@@ -11,6 +11,7 @@ from ntcompile.ops import MatmulNnz
 SAMPLED_BACKWARDS = ("everything", "window", "one_query")
 SAMPLED_PREFILLS = ("plain", "window", "bool", "minimum", "head_80", "nan_rows", "everything")
 SLOW_PRODUCTS = ("large", "large_training", "nibbles_9")
+SAMPLED_PACKED = ("int4_64_40", "int4_32_5", "nvfp4_2", "rounded_2", "nested")
 
 
 def results(call, method, **options):
@@ -28,6 +29,8 @@ def is_slow(case):
         return variant.removesuffix("_130") not in SAMPLED_PREFILLS
     if op in ("latent_attention", "wide_attention"):
         return variant in ("many_heads", "chunk", "widest_prompt")
+    if op.startswith("packed"):
+        return variant not in SAMPLED_PACKED
     if op == "attention_backward":
         return variant not in SAMPLED_BACKWARDS
     return op in ("matmul_nnz", "experts") and variant in SLOW_PRODUCTS

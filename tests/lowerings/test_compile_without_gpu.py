@@ -20,6 +20,8 @@ CALLS = [
     "gemm-tile_packed_wide_5:bfloat16",
     "gemm-words_rounds:float16",
     "dequantize-nibbles:float16",
+    "packed_gemm-nvfp4_40:float16",
+    "round_input-int8_rows:float32",
     "experts-gated_1:bfloat16",
     "routed_experts-tokens_1:bfloat16",
     "experts-alternating_short_tile:bfloat16",
@@ -48,6 +50,7 @@ PORTABLE = {
     "matmul_nnz",
     "gemm",
     "gemm_epilogue",
+    "round",
     "dequantize",
     "experts_up",
     "experts_down",
@@ -73,7 +76,10 @@ PORTABLE = {
     "checksum",
 }
 STREAMING = {"gemm", "dequantize", "experts_up", "experts_down", "checksum"}
-BY_TMA = {90: {"matmul_nnz_persistent", "long_attention"}, 120: {"matmul_nnz_persistent"}}
+OWN = {
+    90: {"matmul_nnz_persistent", "long_attention", "gemm_split"},
+    120: {"matmul_nnz_persistent"},
+}
 FEATURES = {
     90: {"wgmma", "cp.async.bulk.tensor", "griddepcontrol"},
     100: {"griddepcontrol"},
@@ -108,10 +114,10 @@ def test_every_kernel_compiles_and_fits(archs, calls):
         kernels = [kernel for kernel in everything if kernel["arch"] == arch]
         names = {kernel["kernel"].removeprefix("ntops_") for kernel in kernels}
         features = {feature for kernel in kernels for feature in kernel["uses"]}
-        assert names == PORTABLE | BY_TMA.get(arch, set())
+        assert names == PORTABLE | OWN.get(arch, set())
         assert features & {*FEATURES[90], ".f64"} == FEATURES.get(arch, set())
         streaming = {kernel["kernel"] for kernel in kernels if "evict_first" in kernel["uses"]}
-        assert {name.removeprefix("ntops_") for name in streaming} == STREAMING
+        assert {name.removeprefix("ntops_") for name in streaming} - {"gemm_split"} == STREAMING
         # A small change to this loop's scales makes Triton give up its pipeline, with no warning.
         *_, product = (
             kernel for kernel in kernels if kernel["case"] == "gemm-tile_packed_wide_5:bfloat16"

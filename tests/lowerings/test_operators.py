@@ -35,6 +35,7 @@ ONE_OF_EACH = [
     "matmul_nnz-relu_squared",
     "gemm-qkv_5",
     "dequantize-nibbles",
+    "round_input-fp8_rows",
     "experts-gated_1",
     "route-softmax",
     "routed_experts-tokens_1",

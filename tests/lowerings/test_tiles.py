@@ -7,6 +7,7 @@ import runpy
 import pytest
 import torch
 from kernel_cases import experts, gemm
+from kernel_cases_packed import packed_experts
 from numerics import DEVICE, assert_within_promise, in_float64
 from processes import ROOT, run
 
@@ -80,6 +81,7 @@ def mixtures():
     sizes = [(56, 40), (264, 40), (512, 8), (8, 512), (8, 1544)]
     for size, layout, gated, tokens in itertools.product(sizes, layouts, (True, False), (1, 2)):
         yield experts(BF16, tokens, gated, **layout, **{} if "codes" in layout else {"sizes": size})
+    yield packed_experts(BF16, "mxfp4", tokens=1, gate_parity=0)
 
 
 @pytest.mark.parametrize(("table", "index"), ROWS)

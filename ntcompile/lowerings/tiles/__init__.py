@@ -71,6 +71,7 @@ def look_up(gpu: DeviceInfo, table: str, weight: Weight[Tensor], **facts: float)
         "ragged": weight.shape[-1].bit_count() > 1,
         "transposed": weight.is_transposed,
         "quantised": weight.is_quantised,
+        "codebook": weight.always_scales_sums,
         "nibbles": weight.columns_per_load > LOAD_BYTES,
         "outputs_per_sm": facts["outputs"] / gpu.num_sms,
         "n_bytes_per_sm": facts["outputs"] * itemsize / gpu.num_sms,

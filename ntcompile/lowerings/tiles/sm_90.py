@@ -135,6 +135,8 @@ transposed                                     | .       64      128   4        
 # With short steps a warp has whole rows. It takes two, since each warp repeats the choice.
 !quantised even_loads=32 !gated                | 4       .       .     2         .
 !quantised even_loads=32 rows<=2               | 4       .       .     2         .
+# Lookups leave no time to hand x from warp to warp.
+codebook !gated                                | 8       .       32    1         .
 gated even_loads>32                            | 2       .       .     4         .
                                                | 4       .       .     4         .
 """
@@ -148,5 +150,6 @@ transposed                                    | .       64      128   4         
 !quantised rows=1 row_loads>192 row_loads<256 | 1       .       256   4         64
 !quantised rows=1 row_loads=64                | 4       .       .     8         64
 !quantised                                    | 8       .       .     8         128
+codebook !gated                               | 4       .       32    1         .
                                               | 8       .       .     8         .
 """
