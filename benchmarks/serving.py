@@ -6,7 +6,22 @@ import sys
 from collections.abc import Iterator
 
 from selection import run
-from shapes import A3B, GPT_OSS, HYBRID, LARGE, MEDIUM, SMALL, WINDOWED, Model
+from shapes import (
+    A3B,
+    GEMMA_A4B,
+    GEMMA_E4B,
+    GLM,
+    GPT_OSS,
+    HYBRID,
+    HYBRID_A3B,
+    HYBRID_LARGE,
+    LARGE,
+    MEDIUM,
+    NEMOTRON,
+    SMALL,
+    WINDOWED,
+    Model,
+)
 
 from ntcompile.tools.bench.jobs import Job
 from ntcompile.tools.bench.serving import ServingCase
@@ -34,16 +49,23 @@ JOBS = {
     Model(A3B): [ONE],
     Model(GPT_OSS, "eager", layers=4): [Job.uniform(1, 8, 256)],
     Model(WINDOWED): [Job.uniform(1, 512, 256)],
-    Model(HYBRID): [ONE, Job.uniform(8, 128, 128)],
+    Model(HYBRID, has_vision=True): [ONE],
+    Model(HYBRID_LARGE, has_vision=True): [ONE, Job.mixed()],
+    Model(GEMMA_E4B): [ONE],
+    Model(HYBRID_A3B, layers=8): [ONE],
+    Model(NEMOTRON, layers=9): [ONE],
+    Model(GEMMA_A4B, layers=12): [ONE],
+    Model(GLM, layers=8): [Job.uniform(1, 1024, 128), Job.uniform(1, 8192, 128)],
 }
+_BESIDE_VLLM = SMALL, MEDIUM, LARGE, WINDOWED, A3B, HYBRID_LARGE
 
 
 def cases() -> Iterator[ServingCase]:
     for model, jobs in JOBS.items():
         for job in jobs:
             name = ", ".join(filter(None, (model.name, model.quantized, job.name)))
-            # vLLM loads Qwen3.5 only with its vision tower.
-            yield ServingCase(name, model, job, model.quantized is None and model.name != HYBRID)
+            has_peer = model.quantized is None and model.name in _BESIDE_VLLM
+            yield ServingCase(name, model, job, has_peer)
 
 
 if __name__ == "__main__":

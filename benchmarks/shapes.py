@@ -112,6 +112,17 @@ def config_of(name: str, **changes: Any) -> Any:
     return transformers.AutoConfig.for_model(family, **fields)
 
 
+def _with_vision(text: Any) -> Any:
+    tower = {"depth": 1, "out_hidden_size": text.hidden_size}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=tower)
+    config.tie_word_embeddings = text.tie_word_embeddings
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return transformers.AutoModelForImageTextToText.from_config(
+            config, dtype=torch.bfloat16
+        ).eval()
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     """A builder that equals every other one of the same model."""
@@ -124,12 +135,18 @@ class Model:
     quantized: str | None = None
     experts: str | None = None
     added_tokens: int = 0
+    # With a token vision tower, since vLLM loads Qwen3.5 only as a vision-language model.
+    has_vision: bool = False
 
     def __call__(self) -> Any:
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
         config = config_of(self.name, **changes)
         config.vocab_size += self.added_tokens
-        model = random_model(config, "cuda", torch.bfloat16, self.attention)
+        model = (
+            random_model(config, "cuda", torch.bfloat16, self.attention)
+            if not self.has_vision
+            else _with_vision(config)
+        )
         if self.experts is not None:
             model.set_experts_implementation(self.experts)
         if self.quantized is not None:

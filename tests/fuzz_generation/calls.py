@@ -6,7 +6,8 @@ import numpy as np
 import torch
 import transformers
 from numerics import DEVICE
-from tiny_models import IMAGE, as_processed
+from tiny_heads import tiny_eagle3
+from tiny_models import IMAGE, as_processed, tiny_model
 
 from fuzz_generation.models import POSITIONS, VOCABULARY, weight_moved, weight_updated
 
@@ -38,6 +39,8 @@ class Call:
     features: list = dataclasses.field(default_factory=list)
     # For arguments that have a state, or belong to one of the two models: a function of its holder.
     makers: dict = dataclasses.field(default_factory=dict)
+    # Only our side gets these.
+    drafting: dict = dataclasses.field(default_factory=dict)
     is_positional: bool = False
     may_be_handed_over: bool = False
 
@@ -48,6 +51,7 @@ class Call:
     def arguments(self, holder):
         given = {"attention_mask": self.mask, **self.settings}
         given |= {name: make(holder) for name, make in self.makers.items()}
+        given |= self.drafting if holder.is_ours else {}
         if not self.is_positional:
             return (), {"input_ids": self.ids, **given}
         config = transformers.GenerationConfig(max_new_tokens=given.pop("max_new_tokens"))
@@ -277,3 +281,22 @@ def add_images(call, draw, family):
         call.ids.clamp_(max=120)[:rows, -6:-2], call.mask[:rows, -6:-2] = IMAGE, 1
         call.settings |= as_processed(family.model_type, call.ids)
         call.features.append(f"{rows} images")
+
+
+def drafter_for(model, draw, family):
+    """Arguments for speculative decoding. A twin of the model has most of its drafts accepted."""
+    kinds = ["lookup", "stranger"] + ["twin", "twin"] * family.takes_positions
+    kind = draw.choice(kinds + ["head"] * (family.model_type == "llama"))
+    if kind == "lookup":
+        return {"prompt_lookup_num_tokens": draw.choice((1, 3, 10))}
+    if kind == "twin":
+        assistant = family.build(family.attentions[0])
+        assistant.load_state_dict(model.state_dict(), strict=False)
+        with torch.no_grad():
+            head = assistant.get_output_embeddings().weight
+            head += draw.choice((0, 0.02)) * torch.randn_like(head)
+    elif kind == "head":
+        assistant = tiny_eagle3(eagle_aux_hidden_state_layer_ids=[0, 0, 1])
+    else:
+        assistant = tiny_model(draw.choice(("mistral", "lfm2")))
+    return {"assistant_model": assistant, "num_assistant_tokens": draw.choice((1, 2, 4))}

@@ -56,7 +56,10 @@ class Sequence:
         model = self.family.build(attention)
         self.ours, self.theirs = Holder(model, True), Holder(copy.deepcopy(model), False)
         self.prefix = calls.random_tokens(self.draw, 34)
-        self.log.append(f"{name}, {attention}, {self.mode}")
+        drafts = self.family.is_served and self.mode != "fused" and self.draw.random() < 0.35
+        self.drafter = calls.drafter_for(model, self.draw, self.family) if drafts else {}
+        kinds = {k: v if isinstance(v, int) else type(v).__name__ for k, v in self.drafter.items()}
+        self.log.append(f"{name}, {attention}, {self.mode} {kinds}")
 
     def run(self):
         draw = self.draw
@@ -102,6 +105,9 @@ class Sequence:
             calls.FEATURES[name](call, self.draw, self.family)
             call.features.append(name)
             call.may_be_handed_over |= name in calls.UNUSUAL
+        # transformers would refuse most of these calls with drafts.
+        if not (self.is_unusual or call.may_be_handed_over) and self.draw.random() < 0.8:
+            call.drafting = self.drafter
         return call
 
     def _ours(self, call):
@@ -198,7 +204,7 @@ class Sequence:
         prompts = [call.ids[0].tolist() for call in group]
         with _hand_overs() as reasons:
             texts = ntcompile.generate_batch(
-                self.ours.model, prompts, configs, max_cached_tokens=room
+                self.ours.model, prompts, configs, max_cached_tokens=room, **group[0].drafting
             )
         assert not reasons, reasons
         for call, config, text in zip(group, configs, texts, strict=True):

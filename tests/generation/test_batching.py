@@ -130,7 +130,7 @@ def test_a_request_that_only_just_fits(model):
 
 def test_steps_shrink_when_they_run_out_of_memory(model, monkeypatch):
     def launch(self, step, *sizes):
-        if sum(stop - start for _, start, stop in step.chunks) > most:
+        if sum(chunk.stop - chunk.start for chunk in step.chunks) > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return original(self, step, *sizes)
 

@@ -186,3 +186,9 @@ class Served:
 
     def holds(self, key: Hashable, test: Callable[[], bool]) -> bool:
         return self.remembered(key, lambda: holds(test))
+
+
+def count_rounds(model: Any) -> tuple[int, int]:
+    """How many rounds of drafts its present engines have run for a text, and their tokens."""
+    paces = [engine.pace for engine in _MEMORIES[model].engines.values() if engine.pace]
+    return sum(pace.rounds for pace in paces), sum(pace.tokens for pace in paces)

@@ -113,7 +113,9 @@ def _prefetch_weights(
         _prefetch(address(config.norm.weight, 0, 0, groups, places % config.norm.width))
 
 
-def _vector(config: Any, x: Tile, start: int, places: Tile, past: Tile, is_value: bool = False) -> Tile:
+def _vector(
+    config: Any, x: Tile, start: int, places: Tile, past: Tile, is_value: bool = False
+) -> Tile:
     batch, token, head, elements = places
     inside = elements < x.source.shape[3]
     if config.filter is None:

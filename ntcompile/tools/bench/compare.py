@@ -49,6 +49,7 @@ class Result:
     # Until every request has its first token, and for each further token of the longest.
     first_token_ms: float | None = None
     token_ms: float | None = None
+    tokens_a_round: float | None = None
     launches: int | None = None
     # How long the GPU runs kernels, by the profiler.
     busy_ms: float | None = None

@@ -23,6 +23,8 @@ class Job:
     new_tokens: tuple[int, ...]
     # None is greedy.
     top_p: float | None = None
+    # Every request's prompt, in place of random tokens.
+    prompt: tuple[int, ...] = ()
 
     @classmethod
     def uniform(cls, batch: int, length: int, new_tokens: int, top_p: float | None = None) -> Job:
@@ -46,6 +48,8 @@ class Job:
 
     def prompts(self, vocabulary: int, turn: int) -> list[list[int]]:
         """New ones for each turn, so that no engine has a prefix cached."""
+        if self.prompt:
+            return [list(self.prompt)] * len(self.prompt_lengths)
         draw = np.random.default_rng(turn)
         return [draw.integers(vocabulary, size=length).tolist() for length in self.prompt_lengths]
 

@@ -79,6 +79,7 @@ def _cells(result: Result, peer: float | None) -> dict[str, str]:
         "tokens/s": cell(tokens / time * 1e3 if tokens and time else None, "{:.0f}"),
         "first token ms": cell(result.first_token_ms, "{:.4g}"),
         "a token ms": cell(result.token_ms, "{:.3g}"),
+        "tokens a round": cell(result.tokens_a_round, "{:.2f}"),
         "launches": cell(result.launches, "{}"),
         "peak MiB": cell(result.peak_mib, "{:.0f}"),
         "first call s": cell(result.first_call_s, "{:.1f}"),

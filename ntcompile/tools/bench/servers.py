@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import ntcompile
+from ntcompile._compat.modules import shallow_copy
 from ntcompile.dependencies import require_module
 from ntcompile.tools.bench.jobs import Job
 
@@ -18,14 +19,22 @@ Texts = list[list[int]]
 
 
 class Ours:
-    name = "ntcompile"
+    """`drafting` has the arguments that ask for drafts."""
 
-    def __init__(self, model: Any, cached_tokens: int) -> None:
-        self.model, self.cached_tokens = model, cached_tokens
+    def __init__(self, model: Any, cached_tokens: int, **drafting: Any) -> None:
+        self.name = "ntcompile, with drafts" if drafting else "ntcompile"
+        # A model keeps one idle engine, so two that take turns need a model each.
+        self.model = shallow_copy(model) if drafting else model
+        self.cached_tokens, self.drafting = cached_tokens, drafting
+
+    def count_rounds(self) -> tuple[int, int]:
+        from ntcompile.generation.adapters.models import count_rounds  # It imports transformers.
+
+        return count_rounds(self.model) if self.drafting else (0, 0)
 
     def serve(self, job: Job, prompts: Texts) -> Texts:
         settings: dict[str, Any] = {"do_sample": job.top_p is not None, "eos_token_id": None}
-        settings |= {"repetition_penalty": 1.0}
+        settings |= {"repetition_penalty": 1.0, **self.drafting}
         if job.top_p is not None:
             settings |= {"top_p": job.top_p, "top_k": 0, "temperature": 1.0}
         if job.is_uniform:
@@ -92,6 +101,12 @@ class Vllm:
             "kv_cache_memory_bytes": cache_bytes,
             "gpu_memory_utilization": 0.05,  # With a cache size, it only has to be free.
         }
+        if model.config.get_text_config() is not model.config:
+            settings["language_model_only"] = True
+        if "linear_attention" in (
+            getattr(model.config.get_text_config(), "layer_types", None) or ()
+        ):
+            settings["gdn_prefill_backend"] = "triton"  # The other one needs FlashInfer.
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._started = self._process.submit(_start_vllm, source, settings)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ntcompile.dependencies import require_module
+from ntcompile.generation.cache.spec import PAGE_SIZE
 from ntcompile.tools.bench.compare import Result, progress
 from ntcompile.tools.bench.jobs import Job, error_of
 from ntcompile.tools.bench.routing import expert_layers
@@ -30,45 +31,51 @@ class ServingCase:
     job: Job
     # vLLM loads the model from its `save_pretrained`, or a quantised one from its checkpoint.
     can_be_saved: bool = True
+    # Gives a model's arguments for speculative decoding, which then takes turns too.
+    drafting: Callable[[Any], dict[str, Any]] | None = None
 
 
 def _bytes_of(module: Any) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def bytes_read(model: Any) -> float:
-    """The weights that one token needs: its own experts, and an embedding that is the head too."""
-    config, embedding = model.config.get_text_config(), model.get_input_embeddings()
+def _weight_bytes_read(model: Any) -> float:
+    """Those that one token needs: only its own experts, and no table that it only looks up."""
+    config, decoder = model.config.get_text_config(), model.get_decoder()
     top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0)
     layers: list[Any] = expert_layers(model)
     unused = sum(_bytes_of(experts) * (1 - top_k / experts.num_experts) for experts in layers)
-    is_tied = model.get_output_embeddings().weight is embedding.weight
-    return _bytes_of(model) - unused - (0 if is_tied else _bytes_of(embedding))
-
-
-def _use_of_memory(model: Any, token_ms: float) -> str:
-    peak, source = torch.cuda.max_memory_allocated(), torch.empty(1 << 28, device=model.device)
-    copy_ms = require_module("triton.testing").do_bench(source.clone, return_mode="median")
-    rate, bandwidth = bytes_read(model) / token_ms / 1e6, 2 * source.nbytes / copy_ms / 1e6
-    share = f"{rate:.0f} GB/s, {rate / bandwidth:.0%} of a copy's {bandwidth:.0f}"
-    return f"a token reads its weights at {share}; {peak / 1e9:.1f} GB were held at most"
+    unused += sum(_bytes_of(m) for m in decoder.modules() if isinstance(m, torch.nn.Embedding))
+    return _bytes_of(decoder) - unused + _bytes_of(model.get_output_embeddings())
 
 
 @torch.no_grad()
-def _bytes_per_token(model: Any) -> int:
-    transformers = require_module("transformers", extra="models")
-    from ntcompile._compat.transformers import cache_argument
+def _cache_of(model: Any) -> Any:
+    """The `CacheSpec` of what one token leaves in its cache."""
+    from ntcompile._compat.transformers import cache_argument  # These import transformers.
+    from ntcompile.generation.adapters import caches
 
-    cache = transformers.DynamicCache(config=model.config)
+    cache = caches.new_cache(model)
     model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), **cache_argument(model, cache))
-    states = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values"))
-    return sum(tensor.nbytes for tensor in states if tensor is not None) or 1
+    return caches.spec_of(cache, rows=1, length=1, source_length=0)[0]
+
+
+def _use_of_memory(model: Any, length: int, token_ms: float) -> str:
+    peak, source = torch.cuda.max_memory_allocated(), torch.empty(1 << 28, device=model.device)
+    copy_ms = require_module("triton.testing").do_bench(source.clone, return_mode="median")
+    cache = _cache_of(model)
+    keys = sum(kv.page_bytes * min(kv.window or length, length) for kv in cache.layers) / PAGE_SIZE
+    size = _weight_bytes_read(model) + keys + cache.state_bytes
+    rate, bandwidth = size / token_ms / 1e6, 2 * source.nbytes / copy_ms / 1e6
+    share = f"{rate:.0f} GB/s, {rate / bandwidth:.0%} of a copy's {bandwidth:.0f}"
+    return f"a token reads {size / 1e9:.2f} GB at {share}; {peak / 1e9:.1f} GB were held at most"
 
 
 @contextlib.contextmanager
 def servers_for(model: Any, cases: Sequence[ServingCase]) -> Iterator[list[Any]]:
     """Each gets a KV cache of the same size."""
-    tokens, token_bytes = _MAX_CACHED_TOKENS, _bytes_per_token(model)
+    cache, tokens = _cache_of(model), _MAX_CACHED_TOKENS
+    token_bytes = sum(cache.page_bytes) // PAGE_SIZE or 1
     has_peer = cases[0].can_be_saved and not hasattr(model, "peft_config") and Vllm.is_installed()
     if model.device.type == "cuda":
         free = torch.cuda.mem_get_info()[0] - has_peer * _bytes_of(model)
@@ -77,7 +84,10 @@ def servers_for(model: Any, cases: Sequence[ServingCase]) -> Iterator[list[Any]]
         servers: list[Any] = [Ours(model, tokens)]
         if has_peer:
             longest = max(max(c.job.prompt_lengths) + max(c.job.new_tokens) for c in cases)
-            servers.append(Vllm(model, tokens * token_bytes, longest))
+            states = cache.state_bytes * max(len(c.job.new_tokens) for c in cases)
+            servers.append(Vllm(model, tokens * token_bytes + states, longest))
+        if cases[0].drafting is not None:
+            servers.append(Ours(model, tokens, **cases[0].drafting(model)))
         for server in servers:
             stack.callback(server.close)
         yield servers
@@ -122,10 +132,13 @@ def measure(model: Any, servers: list[Any], case: ServingCase) -> list[Result]:
         result.milliseconds, result.first_token_ms = map(statistics.median_low, zip(*taken))
         result.tokens, later = sum(job.new_tokens), max(job.new_tokens) - 1
         result.token_ms = (result.milliseconds - result.first_token_ms) / later if later else None
+        rounds, drafted = server.count_rounds() if result.ours else (0, 0)
+        result.tokens_a_round = drafted / rounds if rounds else None
         if on_gpu and result.ours:
             result.peak_mib = (torch.cuda.max_memory_allocated() - _bytes_of(model)) / 2**20
-            if len(job.new_tokens) == 1 and result.token_ms:
-                progress(f"{case.name}: {_use_of_memory(model, result.token_ms)}")
+            if len(job.new_tokens) == 1 and result.token_ms and not rounds:
+                length = job.prompt_lengths[0] + job.new_tokens[0] // 2
+                progress(f"{case.name}: {_use_of_memory(model, length, result.token_ms)}")
     return list(results.values())
 
 
