@@ -122,10 +122,8 @@ class RealTexts:
         # In 16 bits a near tie may go the other way, so the texts' lengths can differ.
         plain, drafted = (1000 * n / statistics.median(ms) for n, ms in zip(counts, zip(*turns)))
         ran, tokens = (now - then for now, then in zip(count_rounds(self.drafted), before))
-        print(
-            f"{name}: {plain:.0f} tokens a second, {drafted:.0f} with lookup, {drafted / plain:.2f}x;",
-            f"rounds made {tokens / 3 / counts[1]:.0%} of {counts[1]}, {tokens / (ran or 1):.2f} each",
-        )
+        print(f"{name}: {plain:.0f} tokens a second, and {drafted / plain:.2f}x with lookup")
+        print(f"  rounds of {tokens / (ran or 1):.2f} made {tokens / 3 / counts[1]:.0%} of them")
 
 
 def main() -> None:

@@ -5,11 +5,11 @@ _NOTICE = (
     "replaced. Books that are due during the closure can be returned on Friday without a fine. The "
     "return box beside the main entrance stays open day and night. Members can still borrow "
     "electronic books through the website, and the reading group will meet in the school hall "
-    "instead. We are sorry for the trouble, and we look forward to a warmer reading room this winter."
+    "instead. We are sorry for the trouble, and we look forward to a warmer reading room."
 )
 _RIVER = (
     "The river rises in the northern hills and flows south for about two hundred kilometres before "
-    "it reaches the sea. In spring, melting snow doubles its volume, and the meadows along its banks "
+    "it reaches the sea. In spring, melting snow doubles its volume, and the meadows on its banks "
     "are often flooded. Farmers have used this rich soil for centuries to grow barley and beans. "
     "Three stone bridges cross the river, and the oldest of them still carries traffic. Salmon "
     "returned to the upper valley after the last paper mill was closed."
