@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -56,17 +56,9 @@ class Interface(Hashable, Protocol):
 
     def new_overlay(self) -> ModelOverlay: ...
     def forward(
-        self,
-        model: Any,
-        pools: list[list[Tensor]],
-        states: list[Tensor],
-        batch: Batch,
-        tap: Callable[[Sequence[Tensor]], None] | None = None,
+        self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch
     ) -> Tensor:
-        """Cache the batch's tokens, and give a row of logits for each output.
-
-        `tap` receives the hidden states of every layer.
-        """
+        """Cache the batch's tokens, and give a row of logits for each output."""
 
 
 class Drafter(Hashable, Protocol):

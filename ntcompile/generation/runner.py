@@ -21,6 +21,7 @@ from ntcompile.generation.buckets import row_bucket
 from ntcompile.generation.cache.pools import Pools
 from ntcompile.generation.cache.spec import PAGE_SIZE
 from ntcompile.generation.compiled import Backend, CompiledStep
+from ntcompile.generation.drafters.taps import Taps
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
 from ntcompile.generation.inputs import Filled, Inputs
 from ntcompile.generation.protocols import Drafter, Interface
@@ -37,6 +38,7 @@ class _Tap(NamedTuple):
     """Where a step leaves the features that a drafting head reads."""
 
     head: Any
+    states: Taps
     pool: Tensor
     group: int
 
@@ -45,12 +47,11 @@ def _step(
     model: Any, interface: Interface, pools: Any, states: Any, inputs: Decode | Prefill, tap: Any
 ) -> Tensor:
     batch = inputs.batch()
-
-    def keep_features(hidden: Any) -> None:
-        features = tap.head.features([hidden[layer] for layer in tap.head.taps])
+    logits = interface.forward(model, pools, states, batch)
+    if tap is not None:
+        features = tap.head.features(tap.states.take())
         tap.pool[batch.groups[tap.group].writes] = features[:, :, None].to(tap.pool.dtype)
-
-    return interface.forward(model, pools, states, batch, None if tap is None else keep_features)
+    return logits
 
 
 def _draft(
@@ -279,7 +280,9 @@ class Runner:
             return model, drafter, *memory, one.inputs(), self._drafter_overlay.applied_to(module)
         tap = None
         if self.speculation is not None and self.speculation.drafter.reads_features:
-            tap = _Tap(self._module(), pools.layers[-1][0], pools.spec.groups[-1])
+            taps = Taps(model, self._module().taps)
+            model = taps.model
+            tap = _Tap(self._module(), taps, pools.layers[-1][0], pools.spec.groups[-1])
         return (
             model,
             self.interface,

@@ -206,6 +206,8 @@ def test_a_head_gets_the_features_and_the_keys_that_it_needs(traced, stand_in):
     model = successor_model()
     head = Oracle().to(model.device)
     assert drafted(model, {"assistant_model": head}, **padded(2, 20), max_new_tokens=41) == 5
+    drafted(model, {"assistant_model": head}, **padded(2, 20))
+    assert len(traced) <= 5 and not any(module._forward_hooks for module in model.modules())
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -92,15 +92,10 @@ class CausalLM:
 
     def logits(
         self, model: Any, tokens: Tensor, positions: Any, mask: Any, cache: Any,
-        cross: Sequence[PagedLayer] = (), tap: Any = None, **more: Any,
+        cross: Sequence[PagedLayer] = (), **more: Any,
     ) -> Tensor:  # fmt: skip
         inputs = self.inputs(tokens, positions, mask, cache, cross)
-        if tap is not None:
-            more["output_hidden_states"] = True
-        output = model(**inputs, **more, use_cache=True, return_dict=True)
-        if tap is not None:
-            tap(output.hidden_states)
-        return output.logits
+        return model(**inputs, **more, use_cache=True, return_dict=True).logits
 
     def _mask(self, batch: Batch) -> Any:
         # A recurrent layer finds a prompt's hidden tokens only in a mask of two dimensions.
@@ -110,12 +105,7 @@ class CausalLM:
         return self.masks([access.mask for access in batch.groups]) if self.cache.layers else None
 
     def forward(
-        self,
-        model: Any,
-        pools: list[list[Tensor]],
-        states: list[Tensor],
-        batch: Batch,
-        tap: Callable[[Sequence[Tensor]], None] | None = None,
+        self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch
     ) -> Tensor:
         groups, layers, cross = self.cache.groups, [], []
         length = batch.length if self.pads_keys else batch.groups[0].reads.shape[1] - 1
@@ -130,7 +120,7 @@ class CausalLM:
         for pool in states:
             check(pool.shape[0] == states[0].shape[0])
         cache = self.cache_of(layers, [pool[batch.read_rows] for pool in states], length)
-        inputs = model, batch.tokens, batch.positions, self._mask(batch), cache, cross, tap
+        inputs = model, batch.tokens, batch.positions, self._mask(batch), cache, cross
         if batch.outputs is None:
             logits = self.logits(*inputs).flatten(0, 1)
         elif self.takes_logits_to_keep:

@@ -19,6 +19,7 @@ from ntcompile.generation.adapters.layers import PagedLayer
 from ntcompile.generation.adapters.rope import Frequencies
 from ntcompile.generation.batch import Decode, Prefill
 from ntcompile.generation.cache.spec import CacheSpec, Heads, PagedKV
+from ntcompile.generation.drafters.taps import Taps
 from ntcompile.generation.tables import Column
 
 
@@ -32,8 +33,9 @@ class Head:
     def of(cls, model: Any, module: Any, window: int | None) -> Head:
         """One token shows what it caches. Its layers join the model's group of that `window`."""
         token, cache = torch.zeros(1, 1, dtype=torch.int64, device=model.device), module.new_cache()
-        hidden = model(input_ids=token, use_cache=False, output_hidden_states=True).hidden_states
-        features = module.features([hidden[tap] for tap in module.taps])
+        taps = Taps(model, module.taps)
+        taps.model(input_ids=token, use_cache=False)
+        features = module.features(taps.take())
         module(model, token, features, token, torch.ones_like(token).bool()[None, None], cache)
         spec, _ = caches.spec_of(cache, rows=1, length=1, source_length=0)
         parts = *(kv.parts for kv in spec.layers), (Heads(1, features.shape[2], features.dtype),)
