@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -45,9 +46,7 @@ class Frame:
 
     def count_tensors(self, names: Sequence[str]) -> int:
         """Unlike a look at their values, it adds no guard."""
-        found = map(self._local, names)
-        kinds = (type(x.unwrap()) if x.is_realized() else x.peek_type() for x in found)
-        return sum(issubclass(kind, (variables.TensorVariable, torch.Tensor)) for kind in kinds)
+        return sum(_is_tensor(self._local(name)) for name in names)
 
     def handle(self, name: str) -> Any:
         """That of an argument, or of a variable of an enclosing function."""
@@ -110,6 +109,20 @@ class Frame:
         )
         return result.items if isinstance(result, variables.BaseListVariable) else result
 
+    def prefer_pytorch(self) -> None:
+        """If this is transformers' call of fla or the like, trace its own function instead.
+
+        It does the same for an export. Only the library can keep packed sequences apart.
+        """
+        if not {"torch_function", "is_new_implementation"} <= {*self.code.co_freevars}:
+            return
+        keywords = self.handle("kwargs").keys_as_python_constant()
+        own = inspect.signature(self.value("torch_function")).parameters
+        others = (given for name, given in keywords.items() if name not in own)
+        if self.value("is_new_implementation") and not any(map(_is_tensor, others)):
+            function, arguments = self.handle("torch_function"), self.handle("args").items
+            self.finish(function.call_function(self._tx, arguments, keywords))
+
     def finish(self, result: Any) -> None:
         """Skip the function's body. `result` is a handle, None, or a tuple or a list of these."""
         tx = self._tx
@@ -117,6 +130,11 @@ class Frame:
             tx.step()
         tx.push(_variable(result))
         tx.instruction_pointer = [i.opname for i in tx.instructions].index("RETURN_VALUE")
+
+
+def _is_tensor(variable: Any) -> bool:
+    kind = type(variable.unwrap()) if variable.is_realized() else variable.peek_type()
+    return issubclass(kind, (variables.TensorVariable, torch.Tensor))
 
 
 def _variable(result: Any) -> Any:

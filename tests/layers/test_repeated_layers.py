@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from numerics import DEVICE, randn
+from recurrences import delta_step
 from tiny_models import tiny_model, tokens
 from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
@@ -259,3 +260,36 @@ def test_every_layer_has_a_kept_model_with_its_neighbours():
             place = kept.index(model)
             assert model <= index and short[: place + 2][-4:] == kinds[: index + 2][-4:]
     assert len(set(choose_models([-1, *[0] * 64, -2]))) == 6
+
+
+class Recurrent(nn.Module):
+    """As in the engine, every state is gathered before the layers and stored after them."""
+
+    class Layer(nn.Linear):
+        def forward(self, x, state):
+            heads = super().forward(x).unflatten(1, (2, 4)).sigmoid()
+            output, new = delta_step(heads, heads, heads, -heads[..., 0], heads[..., 1], state)
+            state.copy_(new)
+            return x + output.flatten(1)
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(self.Layer(8, 8) for _ in range(8))
+
+    def forward(self, x, pools, rows):
+        states = [pool[rows] for pool in pools]
+        for layer, state in zip(self.layers, states):
+            x = layer(x, state)
+        for pool, state in zip(pools, states):
+            pool[rows] = state
+        return x * 2
+
+
+def test_layers_with_pools_of_states():
+    x, pools, rows = randn(2, 8), list(randn(8, 3, 2, 4, 4)), torch.tensor([2, 0], device=DEVICE)
+
+    def call(function):
+        copies = [pool.clone() for pool in pools]
+        return function(x, copies, rows), copies
+
+    check(Recurrent().to(DEVICE), call, dropped=3)

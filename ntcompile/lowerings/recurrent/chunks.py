@@ -73,7 +73,6 @@ def chunk_by_chunk(
     preparing = prepare.PrepareConfig(
         **fields,
         gates=replace(gates, decay=log_decay),
-        block_sizes=tuple(2**level for level in range(1, chunk.bit_length() - 1)),
     )
     scratch = {"factors": factors, "matrices": matrices}
     if gates.erase is not None and is_bfloat16 and fields["output_pieces"] == 1:

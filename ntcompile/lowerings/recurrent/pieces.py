@@ -16,16 +16,23 @@ from ntcompile.ops.arithmetic import Tile, f32
 Pieces = tuple[Tile, Tile, Tile]
 
 
+def _leading_bits(x: Tile) -> Tile:
+    """Rounded to bfloat16's precision. A cast there and back is far slower."""
+    bits = (ntl.cast(x, ntl.int32, bitcast=True) + 0x8000) & -0x10000
+    return ntl.cast(bits, ntl.float32, bitcast=True)
+
+
 def split(config: Any, x: Tile, pieces: int) -> Pieces:
     if not config.is_bfloat16:
         return x, None, None
-    high = ntl.cast(x, ntl.bfloat16)
+    high = ntl.cast(x if pieces == 1 else _leading_bits(x), ntl.bfloat16)
     if pieces == 1:
         return high, None, None
-    middle = ntl.cast(x - f32(high), ntl.bfloat16)
+    rest = x - _leading_bits(x)
+    middle = ntl.cast(rest if pieces == 2 else _leading_bits(rest), ntl.bfloat16)
     if pieces == 2:
         return high, middle, None
-    low = ntl.cast(x - f32(high) - f32(middle), ntl.bfloat16)
+    low = ntl.cast(rest - _leading_bits(rest), ntl.bfloat16)
     return high, middle, low
 
 

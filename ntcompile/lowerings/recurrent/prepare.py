@@ -7,11 +7,11 @@ from typing import Any
 
 import ninetoothed.language as ntl
 
-from ntcompile.lowerings.arranging import looped, tiled
+from ntcompile.lowerings.arranging import MIN_DOT, looped, tiled
 from ntcompile.lowerings.recurrent.gates import BoundGates, evaluate
 from ntcompile.lowerings.recurrent.pieces import dot, matmul, split, store_pieces
 from ntcompile.lowerings.recurrent.states import with_pointers
-from ntcompile.ops.arithmetic import INFINITY, Tile, clamped, f32
+from ntcompile.ops.arithmetic import Tile, clamped, f32
 from ntcompile.runtime import Config, Kernel, Operands
 
 # A chunk's lines of factors, with one for each token. The last line is for the whole chunk: its
@@ -38,7 +38,6 @@ class ChunkConfig(Config):
 class PrepareConfig(ChunkConfig):
     # Its decay is the logarithm.
     gates: BoundGates
-    block_sizes: tuple[int, ...]
 
 
 def arrangement(config: PrepareConfig, tensors: Operands) -> Operands:
@@ -51,24 +50,39 @@ def arrangement(config: PrepareConfig, tensors: Operands) -> Operands:
     return with_pointers(tensors, arranged)
 
 
-def _quotients(later: Tile, earlier: Tile, wanted: Tile) -> Tile:
-    """Of the decays whose logarithms these float64 sums are. In float32 they would cancel."""
-    gaps = f32(later)[:, None] - f32(earlier)[None, :]
-    gaps += f32(later - f32(later))[:, None] - f32(earlier - f32(earlier))[None, :]
-    return ntl.exp(ntl.where(wanted, gaps, -INFINITY))
+def _decayed(products: Tile, later: Tile, earlier: Tile, wanted: Tile) -> Tile:
+    """Times the quotients of the decays, from their logarithms. In float32 those would cancel."""
+    gaps = ntl.minimum(ntl.abs(products), 0.0)  # Zeros, from which Triton takes the layout.
+    gaps = gaps + f32(later)[:, None] - f32(earlier)[None, :]
+    gaps = gaps + f32(later - f32(later))[:, None] - f32(earlier - f32(earlier))[None, :]
+    return ntl.where(wanted, products * ntl.exp(gaps), 0.0)
+
+
+def _doubled(config: Any, inverse: Tile, lower: Tile, distances: Tile, size: int) -> Tile:
+    """From the inverses of the diagonal blocks of `size`, those of the blocks twice as large."""
+    corners = ntl.where(distances // size == 1, -lower, 0.0)
+    reached = matmul(config, split(config, corners, 2), split(config, inverse, 2))
+    return matmul(config, split(config, inverse, 2), split(config, reached, 2), inverse)
 
 
 def _inverse(config: Any, lower: Tile, rows: Tile, columns: Tile) -> Tile:
-    """That of one plus a strictly lower triangle, from its diagonal blocks of doubling sizes."""
-    identity = ntl.where(rows == columns, 1.0, 0.0)
-    inverse = identity - ntl.where((rows ^ columns) == 1, lower, 0.0)
-    for size in config.block_sizes:
-        corners = ntl.where((rows ^ columns) // size == 1, -lower, 0.0)
-        reached = matmul(config, split(config, corners, 2), split(config, inverse, 2))
-        inverse = matmul(config, split(config, inverse, 2), split(config, reached, 2), inverse)
+    """That of one plus a strictly lower triangle. Up to the least tile, its blocks are a batch."""
+    blocks = ntl.arange(0, config.chunk // MIN_DOT)
+    is_diagonal = blocks[:, None, None, None] == blocks[None, None, :, None]
+    tiles = ntl.reshape(lower, (config.chunk // MIN_DOT, MIN_DOT, config.chunk // MIN_DOT, MIN_DOT))
+    diagonal = ntl.sum(ntl.where(is_diagonal, tiles, 0.0), 2)
+    distances = ntl.arange(0, MIN_DOT)[None, :, None] ^ ntl.arange(0, MIN_DOT)[None, None, :]
+    small = ntl.where(distances == 0, 1.0, ntl.where(distances == 1, -diagonal, 0.0))
+    for size in (2, 4, 8):
+        small = _doubled(config, small, diagonal, distances, size)
+    inverse = ntl.where(is_diagonal, small[:, :, None, :], 0.0)
+    inverse = ntl.reshape(inverse, (config.chunk, config.chunk))
+    for size in (16, 32):
+        if size < config.chunk:
+            inverse = _doubled(config, inverse, lower, rows ^ columns, size)
     if config.state_pieces > 1:  # A step of Newton's method squares the error.
         product = matmul(config, split(config, lower, 3), split(config, inverse, 3))
-        residual = identity - inverse - product
+        residual = ntl.where(rows == columns, 1.0, 0.0) - inverse - product
         inverse = matmul(config, split(config, inverse, 1), split(config, residual, 1), inverse)
     return inverse
 
@@ -84,8 +98,9 @@ def application(config, factors, matrices, carriers, query, key) -> None:
     config.gates.load(batch, tokens, head, inside)
     q = query
     k = key
-    query_squares = ntl.sum(f32(q) * f32(q), 1)
-    key_squares = ntl.sum(f32(k) * f32(k), 1)
+    overlaps = dot(config, k, ntl.trans(k))
+    key_squares = ntl.sum(ntl.where(rows == columns, overlaps, 0.0), 1)
+    query_squares = ntl.sum(ntl.where(rows == columns, dot(config, q, ntl.trans(q)), 0.0), 1)
 
     logs = ntl.where(inside, evaluate(config.gates.decay, query_squares, key_squares), 0.0)
     logs = clamped(logs, _LEAST_LOG, None)
@@ -110,13 +125,11 @@ def application(config, factors, matrices, carriers, query, key) -> None:
     factors[WHOLE] = ntl.where(places == 0, ntl.exp(f32(total)), growth)
 
     if config.gates.erase is not None:
-        lower = dot(config, k, ntl.trans(k)) * erase[:, None]
-        lower *= _quotients(after - logs, after, rows > columns)
+        lower = _decayed(overlaps * erase[:, None], after - logs, after, rows > columns)
         inverse = _inverse(config, lower, rows, columns)
         if config.matrices > config.output_pieces:
             store_pieces(config, matrices, config.output_pieces, inverse, config.state_pieces)
-    scores = dot(config, q, ntl.trans(k)) * read[:, None]
-    scores *= _quotients(after, after, rows >= columns)
+    scores = _decayed(dot(config, q, ntl.trans(k)) * read[:, None], after, after, rows >= columns)
     if config.gates.erase is not None:
         scores = matmul(
             config,

@@ -22,6 +22,7 @@ from ntcompile.fx.checks import (
 )
 from ntcompile.fx.editing import Editor
 from ntcompile.fx.geometry import is_dense, memory_order
+from ntcompile.fx.indices import shifts_by_one
 from ntcompile.fx.motion import late_inputs
 from ntcompile.fx.nodes import (
     argument,
@@ -54,6 +55,7 @@ from ntcompile.fx.views import (
 from ntcompile.ops.gemm.epilogues import Activate
 from ntcompile.ops.recurrent.conv import MAX_WIDTH, CausalConv, Filter
 from ntcompile.patterns.activation import lone_activation
+from ntcompile.patterns.recurrent.axes import assigned
 
 _BATCH, _TOKENS, _CHANNELS = _ROLES = range(3)
 _CHANNELS_FIRST = _BATCH, _CHANNELS, _TOKENS
@@ -121,6 +123,20 @@ class _Span(NamedTuple):
         edit.replace(self.node, edit.cast(edit.permute(new, order), dtype(self.node)))
 
 
+def _rolled(whole: _Span) -> tuple[_Span, _Span] | None:
+    """The state and the token of `state = roll(state, -1); state[..., -1] = token`."""
+    node, time = whole.node, whole.roles.index(_TOKENS)
+    if not calls(node, aten.select_scatter) or static(whole.tokens) is None:
+        return None
+    shifted, token = (assigned(part) or part for part in node.args[:2])  # type: ignore[arg-type]
+    is_last = argument(node, 2) % 3 == time and argument(node, 3) in (-1, whole.tokens - 1)
+    is_alike = dtype(shifted) == dtype(token) == dtype(node) and value(token).ndim == 2
+    if not (is_last and is_alike and shifts_by_one(shifted, time)):
+        return None
+    others = tuple(role for role in whole.roles if role != _TOKENS)
+    return whole.like(first_input(shifted)), _Span(token, others)
+
+
 class _History(NamedTuple):
     """What is convolved: `past` tokens of a state or of zeros, and then x."""
 
@@ -137,6 +153,8 @@ class _History(NamedTuple):
             *others, before, after = pads = argument(node, 1)
             if len(pads) == 2 * (3 - time) and not any((*others, after)) and type(before) is int:
                 return cls(whole.like(first_input(node)), before) if before > 0 else cls(given)
+        if rolled := _rolled(whole):
+            return cls(rolled[1], rolled[0].tokens - 1, rolled[0], whole)
         parts = first_input(node) if calls(node, aten.cat) else []
         if len(parts) != 2 or argument(node, 1, "dim", 0) % 3 != time:
             return cls(given)

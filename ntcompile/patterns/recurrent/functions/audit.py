@@ -134,6 +134,8 @@ class Sizes(Steps):
         return torch.Size(list(map(self._size, own, others)))
 
     def call(self, name: str, place: Any, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.sym_min:
+            return func(*args)
         if name in ("shape", "size"):
             dim = [*args[1:], *kwargs.values()]
             return self._shape(place)[dim[0]] if dim else self._shape(place)

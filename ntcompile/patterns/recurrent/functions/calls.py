@@ -64,10 +64,13 @@ class Recogniser:
     """It looks at each call of one compile, and proves each kind of call once."""
 
     def __init__(self, disabled: Collection[str]) -> None:
-        self.disabled, self.declined = disabled, []  # type: ignore[var-annotated]
+        self.disabled = {*disabled}
+        self.declined: list[Declined] = []
         self._proofs: dict[str, Proof | Decline | None] = {}
 
     def __call__(self, frame: frames.Frame) -> None:
+        if not (self.disabled & {DELTA_RULE, SCAN} or torch.is_grad_enabled()):
+            frame.prefer_pytorch()
         if not _may_loop(frame.code):
             return
         tensors: dict[str, Tensor] = {}

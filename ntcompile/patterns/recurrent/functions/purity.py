@@ -114,9 +114,10 @@ def _note(path: Path, value: Any, reads: dict[Path, Any]) -> None:
     reads[path] = value
     if is_constant(value) or _is_trusted(value):
         return
+    name = next(name for kind, name in reversed(path) if kind in ("global", "local"))
     is_helper = type(value) is types.FunctionType and not value.__module__.startswith("torch")
     is_helper = is_helper and not value.__kwdefaults__ and len(reads) < _MAX_READS
-    require(is_helper, f"its function uses `{path[-1][1]}`, which is no constant or plain function")
+    require(is_helper, f"its function uses `{name}`, which is no constant or plain function")
     _note((*path, ("attribute", "__defaults__")), value.__defaults__, reads)
     cells = enumerate(zip(value.__code__.co_freevars, value.__closure__ or ()))
     roots = {name: ((*path, ("cell", place)), cell.cell_contents) for place, (name, cell) in cells}
