@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -56,13 +56,13 @@ class Frame:
         """A tensor is fake, and a number may be symbolic."""
         return _value_of(self.handle(name))
 
-    def changed_names(self) -> set[str]:
-        """The globals and attributes that the trace has assigned to, which the objects lack yet."""
-        changes = self._tx.output.side_effects.store_attr_mutations.items()
-        existing = (
-            c for owner, c in changes if isinstance(owner.mutation_type, AttributeMutationExisting)
+    def has_changed(self, paths: Iterable[Sequence[tuple[str, Any]]]) -> bool:
+        """Whether the trace may have assigned to a step, which the real objects do not show yet."""
+        steps = {"cell_contents" if kind == "cell" else name for p in paths for kind, name in p}
+        return any(
+            isinstance(owner.mutation_type, AttributeMutationExisting) and steps & names.keys()
+            for owner, names in self._tx.output.side_effects.store_attr_mutations.items()
         )
-        return {name for names in existing for name in names}
 
     def _source(self, path: Sequence[tuple[str, Any]]) -> Any:
         (kind, name), *steps = path

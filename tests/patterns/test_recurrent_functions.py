@@ -71,6 +71,13 @@ def truncating(q, k, v, g, beta, state):
     return output, state
 
 
+def optional(q, k, v, g, beta, state, **options):
+    output = torch.zeros_like(v)
+    for t in range(q.shape[1]):
+        output[:, t], state = delta_step(q[:, t], k[:, t], v[:, t], g[:, t], beta[:, t], state)
+    return output * (1 + options.get("bend", 0.0) * output), state
+
+
 _calls = []
 UNEVEN, ANOTHER = "some lengths", "another formula"
 LOOK_ALIKES = {
@@ -82,6 +89,7 @@ LOOK_ALIKES = {
     "one length": (looping(lambda s, t, n: s * 2 if n == 900 else s), UNEVEN),
     "one remainder": (looping(lambda s, t, n: s.clamp(max=1e6) if n % 7 == 4 else s), ANOTHER),
     "late token": (looping(lambda s, t, n: s * (1 + t // 900)), UNEVEN),
+    "option": (lambda *inputs: optional(*inputs, bend=0.5), ANOTHER),
     "counter": (counting, UNEVEN),
     "slice": (truncating, UNEVEN),
     "batch": (looping(lambda s, *_: s if s.shape[0] < 900 else s * 2), "batch's size"),

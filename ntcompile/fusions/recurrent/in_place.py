@@ -80,7 +80,8 @@ def _pool(old: Node | None, new: Node | None) -> _Pool | None:
     if chain[-1] is not new:
         return None
     require(
-        all(len(users(node)) == 1 for node in chain[1:]), "the new state is also used elsewhere"
+        all(len(users(node)) == 1 for node in (*chain[1:], new)),
+        "the new state is also used elsewhere",
     )
     require(dtype(final) == dtype(pool), "the new state has another type than the old")
     is_exact = all(holds(dtype(node), dtype(pool)) for node in chain)

@@ -1,8 +1,8 @@
 """Carry some columns of a head's state through its chunks. `chunks.py` has the formulas.
 
 A last state of float32 needs three pieces for each operand, where outputs of bfloat16 need one. But
-the decays damp what early chunks do to it. So an early launch takes those with one piece, and leaves
-its state `midway`. If that state turns out to matter after all, the second launch starts over.
+the decays damp what early chunks do to it. So an early launch takes those with one piece, and
+leaves its state `midway`. If that state matters after all, the second launch starts over.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from ntcompile.lowerings.recurrent.states import State, address, offset, with_po
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.runtime import Kernel, Operands
 
-# An error of bfloat16 in a state this small beside the last is less than float32's rounding of that.
+# Beside the last state, bfloat16's error in one this small is less than float32's rounding.
 _NEGLIGIBLE = 2.0**-17
 # The logarithm of the damping that is expected to make it so.
 _DAMPING = -16.0

@@ -1,6 +1,6 @@
 """A recurrence over many tokens, as matmuls on chunks of them.
 
-Within a chunk, let g[i] be the product of the decays up to token i, and S the state before the chunk.
+Within a chunk, let g[i] be the product of the decays up to token i, and S the state before it.
 Token i would write r[i] under its key if it were the only one, and in fact writes u[i]:
 
     r[i] = write[i] v[i] - erase[i] g[i-1] k[i] S
@@ -8,9 +8,9 @@ Token i would write r[i] under its key if it were the only one, and in fact writ
     output[i] = read[i] (g[i] q[i] S + sum(g[i] / g[j] (q[i] . k[j]) u[j], j <= i)) + skip[i] v[i]
     next S = g[last] S + sum(g[last] / g[j] outer(k[j], u[j]))
 
-`prepare.py` does what needs no S, for all chunks at once. It inverts the triangular system for u, and
-so gets the matrices that lead from r to the outputs and to the next S. `carry.py` then carries S from
-chunk to chunk. Where keys are alike the sums over u cancel, so u itself is never rounded.
+`prepare.py` does what needs no S, for all chunks at once. It inverts the triangular system for u,
+and so gets the matrices that lead from r to the outputs and to the next S. `carry.py` then carries
+S from chunk to chunk. Where keys are alike the sums over u cancel, so u itself is never rounded.
 """
 
 from __future__ import annotations
@@ -35,9 +35,10 @@ from ntcompile.runtime import DeviceInfo, Steps
 
 def _shared_fields(call: Recurrence[Tensor]) -> dict[str, Any]:
     is_bfloat16 = call.query.dtype == call.key.dtype == torch.bfloat16
+    is_rounded = call.is_rounded and call.value.dtype == torch.bfloat16
 
     def pieces(result: torch.dtype | None) -> int:
-        is_coarse = call.is_rounded or result in (None, torch.bfloat16)
+        is_coarse = is_rounded or result in (None, torch.bfloat16)
         return 1 if is_coarse or not is_bfloat16 else 3
 
     output_pieces = pieces(call.dtype)

@@ -75,7 +75,9 @@ class Formula(Part[Any]):
         """`inputs` has the tensor for each leaf that is no number."""
         if not self.terms:
             return self.first if self.function == "number" else inputs[self.first]
-        return _FUNCTIONS[self.function](*(term.reference(inputs) for term in self.terms))
+        first, *others = (term.reference(inputs) for term in self.terms)
+        first = torch.tensor(first, dtype=torch.float64) if isinstance(first, float) else first
+        return _FUNCTIONS[self.function](first, *others)
 
 
 def number(value: float) -> Formula:

@@ -236,9 +236,10 @@ def _match(
     late = require_ready(inputs, place, "its weight is computed from its state")
     is_returned = any(user.op == "output" for user in readers(result.node, is_view))
     order = memory_order(value(result.node))
-    require(
-        is_dense(result.node, order) or not is_returned or len(order) == 3, "it returns a slice"
-    )
+    is_slice = is_returned and not is_dense(result.node, order)
+    whole = skip_while(result.node, is_view)
+    is_of_tokens = len(order) == 3 and equal(shape(whole)[:2], shape(first.node)[:2])
+    require(not is_slice or (is_of_tokens and is_dense(whole, _ROLES)), "it returns a slice")
 
     def rewrite(edit: Editor) -> None:
         edit = edit.at(place, like=first.node, late=late)
@@ -256,8 +257,8 @@ def _match(
             order=[*roles] if is_returned else [*_ROLES],
         )
         output, *states = edit.op(call)
-        if is_returned and not is_dense(result.node, order):
-            _replace_slice(edit, result, output)
+        if is_slice:
+            _replace_slice(edit, result, whole, output)
         else:
             result.replace(edit, output)
         if kept is not None:
@@ -269,9 +270,8 @@ def _match(
     return found
 
 
-def _replace_slice(edit: Editor, result: _Span, output: Node) -> None:
+def _replace_slice(edit: Editor, result: _Span, whole: Node, output: Node) -> None:
     """The caller sees the strides of eager's longer result."""
-    whole = skip_while(result.node, is_view)
     rest = edit.find_sizes([shape(whole)[2] - result.tokens])[0]
     padded = edit.call(
         aten.constant_pad_nd.default, edit.permute(output, _CHANNELS_FIRST), [0, rest]

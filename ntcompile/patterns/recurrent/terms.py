@@ -46,7 +46,7 @@ from ntcompile.patterns.recurrent.axes import (
 )
 
 _GATE_AXES = BATCH, TOKEN, HEAD
-_FUNCTIONS = {getattr(aten, name): name for name in FUNCTIONS}
+_FUNCTIONS = {getattr(aten, name): name for name in FUNCTIONS if name != "softplus"}
 # A larger formula is cut short, and Inductor computes its first steps.
 _MAX_LEAVES = 24
 _MAX_TERMS = 4
@@ -116,6 +116,7 @@ class Reader:
             return self._squares(layout)
         packet = getattr(node.target, "overloadpacket", None)
         is_known = packet in _FUNCTIONS or packet in (aten.neg, aten.reciprocal, aten.pow)
+        is_known = is_known and (packet is aten.gt or value(node).is_floating_point())
         if not (depth and is_known and (operands(node) or not node.kwargs)):
             return None
         terms: Any = []

@@ -54,7 +54,6 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.rstrip("_")
         require(name != "_local_scalar_dense", "its function reads a tensor's value")
-        require(torch.Tag.nondeterministic_seeded not in func.tags, "its function is random")
         if (written := written_by(func, args)) is not None:
             require(
                 written.untyped_storage() not in self._inputs, "its function writes to an argument"
@@ -168,13 +167,13 @@ class Sizes(Steps):
             require(before in (None, counters), UNEVEN)
             before = counters
 
-    def observed(self, function: Any) -> Any:
-        """A copy with our builtins, as have its neighbours. Python's own record a decision."""
-        scope = {"range": self._range, "len": _len, "min": _min} | function.__globals__
-        for name, value in function.__globals__.items():
-            if type(value) is types.FunctionType and value.__globals__ is function.__globals__:
+    def scope(self, own: dict[str, Any]) -> dict[str, Any]:
+        """With our builtins, also for its other functions. Python's would record a decision."""
+        scope = {"range": self._range, "len": _len, "min": _min} | own
+        for name, value in own.items():
+            if type(value) is types.FunctionType and value.__globals__ is own:
                 scope[name] = copied(value, scope)
-        return copied(function, scope)
+        return scope
 
     def conclude(self) -> Dependence:
         found, length, decisions = self._found, as_sympy(self._length), self._symbols.decisions

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from ntcompile._compat import frames
 from ntcompile._compat.dynamo import graph_modules
@@ -29,7 +29,7 @@ from ntcompile.ops.recurrent.recurrence import MAX_KEY_SIZE
 from ntcompile.patterns.recurrent.functions.proof import Proof, Trial, prove
 from ntcompile.patterns.recurrent.functions.purity import is_constant, reads_of, used_names
 from ntcompile.patterns.recurrent.functions.signatures import Signature, signatures
-from ntcompile.patterns.recurrent.functions.steps import SYMBOLIC
+from ntcompile.patterns.recurrent.functions.steps import SYMBOLIC, concrete
 from ntcompile.patterns.recurrent.step import DELTA_RULE, SCAN
 from ntcompile.report import Declined
 
@@ -69,13 +69,12 @@ class Recogniser:
         self._proofs: dict[str, Proof | Decline | None] = {}
 
     def __call__(self, frame: frames.Frame) -> None:
-        if not (self.disabled & {DELTA_RULE, SCAN} or torch.is_grad_enabled()):
-            frame.prefer_pytorch()
-        if not _may_loop(frame.code):
-            return
         tensors: dict[str, Tensor] = {}
         try:
-            if frame.count_tensors(names := _used_names(frame.code)) >= _LEAST_TENSORS:
+            if not (self.disabled & {DELTA_RULE, SCAN} or torch.is_grad_enabled()):
+                frame.prefer_pytorch()
+            names = _used_names(frame.code) if _may_loop(frame.code) else ()
+            if frame.count_tensors(names) >= _LEAST_TENSORS:
                 given = {name: frame.value(name) for name in names}
                 tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
                 self._replace(frame, given, tensors)
@@ -98,40 +97,25 @@ class Recogniser:
         readings = [s for s in signatures(tensors) if not known(s.sizes(tensors)["t"] == 1)]  # type: ignore[index]
         if not readings or not all(x.is_floating_point() for x in tensors.values()):
             return
-        require(
-            not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())),
-            _GRADIENTS,
-        )
+        is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
+        require(not is_trained, _GRADIENTS)
         require(all(map(frames.is_plain_tensor, tensors.values())), "it takes a tensor subclass")
         require_supported(*tensors.values())
         settings = {name: x for name, x in given.items() if name not in tensors and _is_setting(x)}
         objects = {name: x for name, x in given.items() if name not in tensors.keys() | settings}
         reads = reads_of(frame.code, frame.globals, objects)
-        steps = {
-            "cell_contents" if kind == "cell" else name for path in reads for kind, name in path
-        }
-        require(
-            steps.isdisjoint(frame.changed_names()), "the graph changes what its function reads"
-        )
+        require(not frame.has_changed(reads), "the graph changes what its function reads")
         numbers = [n for n in tree_leaves(settings) if isinstance(n, SYMBOLIC)]
         require(all(map(_may_fix, numbers)), "its function takes a number that must stay dynamic")
-        given = given | tree_map_only(SYMBOLIC, hint, settings)
 
-        kinds = {
-            n: (x.dtype, x.device, x.shape) if n in tensors else x
-            for n, x in given.items()
-            if n not in objects
-        }
-        key = repr(
-            (
-                id(frame.code),
-                kinds,
-                reads,
-                torch.is_autocast_enabled(next(iter(tensors.values())).device.type),
-            )
-        )
-        if key not in self._proofs:
-            self._proofs[key] = _first_proof(_function(frame, given), given, tensors, readings)
+        settings = concrete(settings)
+        kinds = {name: (x.dtype, x.device, x.shape) for name, x in tensors.items()}
+        autocasts = {torch.is_autocast_enabled(x.device.type) for x in tensors.values()}
+        if (key := repr((id(frame.code), kinds, settings, reads, autocasts))) not in self._proofs:
+            before = repr(settings)
+            found = _first_proof(frame, given | settings, tensors, readings)
+            is_pure = repr(settings) == before
+            self._proofs[key] = found if is_pure else Decline("its function changes an argument")
         if isinstance(proof := self._proofs[key], Decline):
             raise proof
         if (
@@ -152,13 +136,8 @@ def _may_fix(number: Any) -> bool:
     return hint(number) is not None and (isinstance(number, int) or not is_marked_dynamic(number))
 
 
-def _function(frame: frames.Frame, given: Mapping[str, Any]) -> Any:
-    cells = tuple(types.CellType(given.get(name)) for name in frame.code.co_freevars)
-    return types.FunctionType(frame.code, frame.globals, closure=cells)
-
-
 def _first_proof(
-    function: Any,
+    frame: frames.Frame,
     given: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
     readings: list[Signature],
@@ -176,9 +155,8 @@ def _first_proof(
                 axis for axis, size in sizes.items() if size == 1 or (keeps_sizes and axis in "kv")
             }
             try:
-                with torch.no_grad():
-                    if proof := prove(Trial(function, given, signature, sizes, fixed)):
-                        return proof
+                if proof := prove(Trial(frame.code, frame.globals, given, signature, sizes, fixed)):
+                    return proof
             except Decline as decline:
                 near_miss = near_miss or decline
         if near_miss:
@@ -248,7 +226,8 @@ def _loops(module: GraphModule) -> Iterator[tuple[types.CodeType, list[Tensor], 
 def retrace_if_unrolled(module: GraphModule, disabled: Collection[str]) -> list[Declined]:
     """From the backend. It returns only for a final graph, with what was declined in it."""
     if isinstance(recogniser := frames.interceptor(), Recogniser):
-        return list(recogniser.declined)
+        declined, recogniser.declined = recogniser.declined, []
+        return declined
     declined = []
     for code, tensors, is_trained in _loops(module) if {DELTA_RULE, SCAN} - {*disabled} else ():
         if not is_trained:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
+import inspect
 import math
+import types
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -59,6 +60,7 @@ class _InFloat64(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), func.overloadpacket.__name__.rstrip("_")
+        require(torch.Tag.nondeterministic_seeded not in func.tags, "its function is random")
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
         if getattr(kwargs.get("dtype"), "is_floating_point", False):
@@ -109,7 +111,8 @@ class _Audit(NamedTuple):
 class Trial:
     """A function, on tensors like a call's but small."""
 
-    function: Any
+    code: types.CodeType
+    scope: dict[str, Any]
     arguments: Mapping[str, Any]
     signature: Signature
     # The call's own sizes, where they are constants, and the axes that keep them.
@@ -118,13 +121,14 @@ class Trial:
     # The function may take only lengths that are multiples of this.
     multiple: int = 1
 
-    def _run(self, steps: Steps, function: Any, tensors: Mapping[str, Tensor]) -> Any:
-        code, given = function.__code__, {**self.arguments, **tensors}
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        keywords = {name: given.get(name) for name in names[code.co_argcount :]}
-        return steps.run(
-            functools.partial(function, **keywords), *map(given.get, names[: code.co_argcount])
-        )
+    def _run(self, steps: Steps, tensors: Mapping[str, Tensor]) -> Any:
+        code, given = self.code, {**self.arguments, **tensors}
+        cells = tuple(types.CellType(given.get(name)) for name in code.co_freevars)
+        function = types.FunctionType(code, steps.scope(self.scope), closure=cells)
+        names, starred, keywords = inspect.getargs(code)
+        args = [*map(given.get, names[: code.co_argcount]), *given.get(starred or "", ())]
+        kwargs = {name: given.get(name) for name in names[code.co_argcount :]}
+        return steps.run(function, args, kwargs | given.get(keywords or "", {}))
 
     def hints(self, length: int, is_twin: bool = False) -> dict[str, int]:
         sizes = {
@@ -153,7 +157,7 @@ class Trial:
         """None if the function raises."""
         copies = {name: tensor.clone() for name, tensor in tensors.items()}
         with contextlib.suppress(Exception), _InFloat64() as mode:
-            return _Run(self._run(steps := Steps(), self.function, copies), mode.seen, steps)
+            return _Run(self._run(steps := Steps(), copies), mode.seen, steps)
         return None
 
     def audit(self, length: int, twin_length: int) -> _Audit:
@@ -170,7 +174,7 @@ class Trial:
             }
             try:
                 with Operators(fakes.values()) as operators:
-                    result = self._run(sizes, sizes.observed(self.function), fakes)
+                    result = self._run(sizes, fakes)
             except (TypeError, ValueError, RuntimeError, AssertionError) as error:
                 raise Decline("its function cannot run on symbolic sizes") from error
         require(

@@ -47,7 +47,11 @@ class Steps(TorchFunctionMode):
         self.path: list[Any] = []
         self.shapes: dict[Any, list[Any]] = collections.defaultdict(list)
 
-    def run(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def scope(self, own: dict[str, Any]) -> dict[str, Any]:
+        """The globals for a function that has these."""
+        return own
+
+    def run(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         self._base = inspect.currentframe()
         with self:
             return function(*args, **kwargs)
