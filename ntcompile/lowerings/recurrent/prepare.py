@@ -11,7 +11,7 @@ from ntcompile.lowerings.arranging import MIN_DOT, looped, tiled
 from ntcompile.lowerings.recurrent.gates import BoundGates, evaluate
 from ntcompile.lowerings.recurrent.pieces import dot, matmul, split, store_pieces
 from ntcompile.lowerings.recurrent.states import with_pointers
-from ntcompile.ops.arithmetic import Tile, clamped, f32
+from ntcompile.ops.arithmetic import Tile, clamped
 from ntcompile.runtime import Config, Kernel, Operands
 
 # A chunk's lines of factors, with one for each token. The last line is for the whole chunk: its
@@ -19,7 +19,9 @@ from ntcompile.runtime import Config, Kernel, Operands
 WRITE, ERASE, READ, SKIP, CARRY, WHOLE, FACTORS = range(7)
 KEYS = dict.fromkeys(("query", "key"), "batch KEY_HEADS GROUP tokens K")
 # A decay of zero would make the quotients NaN. The exponential of this is zero too.
-_LEAST_LOG = -1000.0
+_LEAST_LOG = -120.0
+# Adding it rounds a logarithm to so few bits that a chunk's sums of them are exact.
+_ROUNDER = 1.5 * 2**13
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +53,12 @@ def arrangement(config: PrepareConfig, tensors: Operands) -> Operands:
 
 
 def _decayed(products: Tile, later: Tile, earlier: Tile, wanted: Tile) -> Tile:
-    """Times the quotients of the decays, from their logarithms. In float32 those would cancel."""
+    """Times the quotients of the decays, given the two parts of their logarithms."""
+    later_coarse, later_fine = later
+    earlier_coarse, earlier_fine = earlier
     gaps = ntl.minimum(ntl.abs(products), 0.0)  # Zeros, from which Triton takes the layout.
-    gaps = gaps + f32(later)[:, None] - f32(earlier)[None, :]
-    gaps = gaps + f32(later - f32(later))[:, None] - f32(earlier - f32(earlier))[None, :]
+    gaps = gaps + later_coarse[:, None] - earlier_coarse[None, :]
+    gaps = gaps + later_fine[:, None] - earlier_fine[None, :]
     return ntl.where(wanted, products * ntl.exp(gaps), 0.0)
 
 
@@ -104,32 +108,49 @@ def application(config, factors, matrices, carriers, query, key) -> None:
 
     logs = ntl.where(inside, evaluate(config.gates.decay, query_squares, key_squares), 0.0)
     logs = clamped(logs, _LEAST_LOG, None)
-    after = ntl.cumsum(ntl.cast(logs, ntl.float64), 0)
-    total = ntl.sum(ntl.cast(logs, ntl.float64), 0)
+    # A difference of two large sums would lose the bits of a small decay after a large one.
+    coarse = logs + _ROUNDER - _ROUNDER
+    fine = logs - coarse
+    coarse_after = ntl.cumsum(coarse, 0)
+    fine_after = ntl.cumsum(fine, 0)
+    coarse_before = coarse_after - coarse
+    fine_before = fine_after - fine
+    coarse_total, fine_total = ntl.split(ntl.sum(ntl.join(coarse, fine), 0))
+    total = coarse_total + fine_total
     write = ntl.where(inside, evaluate(config.gates.write, query_squares, key_squares), 0.0)
     read = ntl.where(inside, evaluate(config.gates.read, query_squares, key_squares), 0.0)
     factors[WRITE] = write
-    factors[READ] = read * ntl.exp(f32(after))
-    carry = ntl.exp(f32(total - after))
+    factors[READ] = read * ntl.exp(coarse_after + fine_after)
+    carry = ntl.exp((coarse_total - coarse_after) + (fine_total - fine_after))
     factors[CARRY] = carry
     if config.gates.skip is not None:
         skip = evaluate(config.gates.skip, query_squares, key_squares)
         factors[SKIP] = ntl.where(inside, skip, 0.0)
-    growth = f32(total)
+    growth = total
     if config.gates.erase is not None:
         erase = ntl.where(inside, evaluate(config.gates.erase, query_squares, key_squares), 0.0)
-        factors[ERASE] = erase * ntl.exp(f32(after - logs))
+        factors[ERASE] = erase * ntl.exp(coarse_before + fine_before)
         if config.state_pieces > config.output_pieces:
             along_key = ntl.log(ntl.abs(ntl.exp(logs) - erase * key_squares))
             growth = ntl.sum(ntl.maximum(logs, along_key), 0)
-    factors[WHOLE] = ntl.where(places == 0, ntl.exp(f32(total)), growth)
+    factors[WHOLE] = ntl.where(places == 0, ntl.exp(total), growth)
 
     if config.gates.erase is not None:
-        lower = _decayed(overlaps * erase[:, None], after - logs, after, rows > columns)
+        lower = _decayed(
+            overlaps * erase[:, None],
+            (coarse_before, fine_before),
+            (coarse_after, fine_after),
+            rows > columns,
+        )
         inverse = _inverse(config, lower, rows, columns)
         if config.matrices > config.output_pieces:
             store_pieces(config, matrices, config.output_pieces, inverse, config.state_pieces)
-    scores = _decayed(dot(config, q, ntl.trans(k)) * read[:, None], after, after, rows >= columns)
+    scores = _decayed(
+        dot(config, q, ntl.trans(k)) * read[:, None],
+        (coarse_after, fine_after),
+        (coarse_after, fine_after),
+        rows >= columns,
+    )
     if config.gates.erase is not None:
         scores = matmul(
             config,

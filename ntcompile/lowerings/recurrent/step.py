@@ -247,7 +247,7 @@ def _with_team(call: Recurrence[Tensor], config: StepConfig) -> StepConfig:
     )
 
 
-def _lines(gpu: DeviceInfo, state: Tensor | None) -> dict[str, int]:
+def _lines(gpu: DeviceInfo, state: Tensor | None) -> dict[str, Any]:
     if state is None or not (gpu.has_pdl and has_aligned_rows(state) and state[0].is_contiguous()):
         return {}
     line = _LINE_BYTES // state.itemsize

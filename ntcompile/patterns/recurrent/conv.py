@@ -128,7 +128,7 @@ def _rolled(whole: _Span) -> tuple[_Span, _Span] | None:
     node, time = whole.node, whole.roles.index(_TOKENS)
     if not calls(node, aten.select_scatter) or static(whole.tokens) is None:
         return None
-    shifted, token = (assigned(part) or part for part in node.args[:2])  # type: ignore[arg-type]
+    shifted, token = (assigned(part) or part for part in (argument(node, 0), argument(node, 1)))
     is_last = argument(node, 2) % 3 == time and argument(node, 3) in (-1, whole.tokens - 1)
     is_alike = dtype(shifted) == dtype(token) == dtype(node) and value(token).ndim == 2
     if not (is_last and is_alike and shifts_by_one(shifted, time)):

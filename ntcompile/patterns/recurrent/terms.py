@@ -92,7 +92,9 @@ class Reader:
     def gate(self, layout: Layout, depth: int = MAX_DEPTH) -> Formula | None:
         """None if it may differ within a head. Its inputs are layouts."""
         if layout not in self._gates:
-            self._gates[layout] = self._computed(computed(layout), depth) or self._input(layout)
+            inner = computed(layout)
+            found = self._computed(inner, depth) or self._input(layout) or self._input(inner)
+            self._gates[layout] = found
         return self._gates[layout]
 
     def _input(self, layout: Layout) -> Formula | None:
