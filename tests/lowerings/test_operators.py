@@ -45,6 +45,11 @@ ONE_OF_EACH = [
     "attention_backward-one_query",
     "cached_attention-normed",
     "shared_attention-step",
+    "conv-first",
+    "conv-step",
+    "recurrence-delta_step",
+    "recurrence-scan_chunks",
+    "recurrence-delta_layer",
     "sample-small",
     "checksum-words",
 ]
