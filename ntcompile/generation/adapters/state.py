@@ -44,14 +44,14 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
 
 
 def _values(tables: Iterable[dict[Any, Any]]) -> Iterator[Any]:
-    return chain.from_iterable(map(dict.values, tables))
+    return chain.from_iterable(map(dict.values, filter(None, tables)))
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     found, level = {id(model): model}, [model]
     while level:
-        children = filter(_is_present, _values(map(children_of, map(vars, level))))
-        level = [child for child in children if id(child) not in found]
+        children = _values(map(children_of, map(vars, level)))
+        level = [child for child in children if child is not None and id(child) not in found]
         found.update(zip(map(id, level), level))
     return list(found.values())
 
@@ -78,7 +78,7 @@ class ModelState:
         attributes = list(map(vars, modules))
         stored = list(chain.from_iterable(map(tensor_tables_of, attributes)))
         hooks = [*global_hooks(), *chain.from_iterable(map(hook_tables_of, attributes))]
-        foreign = filter(is_foreign_hook, _values(filter(None, hooks)))
+        foreign = filter(is_foreign_hook, _values(hooks))
         self.has_hooks = not all(map(training.is_gradient_hook, foreign))
         self.parameters = parameters_of(modules)
         self.tensors = [*self.parameters, *filter(_is_present, _values(stored[1::2]))]
