@@ -3,6 +3,7 @@
 A change is made to two equal models. It returns a function that undoes it, if it can be undone.
 """
 
+import copy
 import dataclasses
 import types
 
@@ -161,6 +162,50 @@ def installed_as_the_method(holder):
         model = holder.model
         model.generate = types.MethodType(ntcompile.generate, model)
         return lambda: vars(model).pop("generate", None)
+
+
+@change
+def attached(holder):
+    if holder.is_ours:
+        ntcompile.attach(holder.model)
+        return lambda: ntcompile.detach(holder.model)
+
+
+@change
+def attached_and_copied(holder):
+    """The copy is left behind, since an earlier change may have to be undone on the model."""
+    if holder.is_ours:
+        ntcompile.detach(copy.deepcopy(ntcompile.attach(holder.model)))
+
+
+@change
+def cache_released(holder):
+    ntcompile.release_cache(holder.model)
+
+
+@change
+def frozen(holder):
+    holder.model.requires_grad_(False)
+    return lambda: holder.model.requires_grad_(True)
+
+
+@change
+def trained_under_checkpointing(holder):
+    """The update is fixed, since gradients need not be the same from run to run."""
+    model = base_of(holder.model)
+    # In training mode, older versions of transformers would generate without their cache.
+    if model.supports_gradient_checkpointing and not model.training:
+        model.gradient_checkpointing_enable()
+    model.config.use_cache = False
+    weight_updated(holder)
+
+
+@change
+def llama_training_mode(holder):
+    """As TRL generates."""
+    base_of(holder.model).gradient_checkpointing_disable()
+    holder.model.train()
+    return holder.model.eval
 
 
 @unusual

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled import Compiled
-from numerics import randn
+from numerics import DEVICE, randn
 from processes import run
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -61,6 +61,47 @@ def test_graph_breaks_add_up():
 
     for _ in range(2):
         assert ntcompile.explain(broken)(randn(4, 16)).fused == {"rms_norm": 2}
+
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return x.sin() if x.sum() > 0 else x.cos()
+
+
+LAYERS = Layer(), Layer()
+
+
+def layers_in_a_loop(x):
+    for layer in LAYERS:
+        x = layer(x)
+    return x
+
+
+def breaks_in_a_loop(x):
+    for _ in range(2):
+        print(end="")
+    return x.sin()
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit", "offset", "reason"),
+    [
+        (layers_in_a_loop, Layer.forward, 1, "branching"),
+        (breaks_in_a_loop, breaks_in_a_loop, 2, "print"),
+    ],
+)
+def test_a_graph_break_is_reported_once_with_its_line(function, culprit, offset, reason):
+    for _ in range(2):
+        report = ntcompile.explain(function)(randn(4))
+        (found,) = report.declined
+        line = f"{__file__}:{inspect.getsourcelines(culprit)[1] + offset}"
+        assert (found.pattern, found.source) == ("graph break", line) and line in str(report)
+        assert reason in found.reason
+
+
+def test_a_training_report_does_not_advise_turning_gradients_off():
+    report = ntcompile.explain(torch.nn.LayerNorm(32).to(DEVICE))(randn(4, 32))
+    assert "gradients are on" in str(report) and "no_grad" not in str(report)
 
 
 def test_a_size_stays_dynamic_across_a_graph_break():
