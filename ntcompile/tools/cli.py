@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
+import dataclasses
 import functools
+import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -36,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, ImportError, OSError, torch.OutOfMemoryError) as error:
         print(f"ntcompile: error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
 
 
 def _positive(text: str) -> int:
@@ -44,26 +51,44 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _temperature(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
+
+
 def _parser() -> argparse.ArgumentParser:
     model = argparse.ArgumentParser(add_help=False)
     model.add_argument("model", help="a hub name, a folder, or a config.json for random weights")
     model.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     model.add_argument("--attention", choices=("sdpa", "eager"), help="the model's implementation")
     model.add_argument("--quantize", choices=FORMATS, help="round the layers' weights first")
-    model.add_argument("--batch", type=_positive, default=1)
-    model.add_argument("--length", type=_positive, help="the prompt's tokens")
+    sizes = argparse.ArgumentParser(add_help=False)
+    sizes.add_argument("--batch", type=_positive, default=1)
+    sizes.add_argument("--length", type=_positive, help="the prompt's tokens")
 
     parser = argparse.ArgumentParser(prog="ntcompile")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    command = commands.add_parser("chat", parents=[model], help="talk with a model")
+    command.add_argument("--system", metavar="TEXT", help="the system prompt")
+    command.add_argument("--max-new-tokens", type=_positive, default=1024, metavar="N")
+    command.add_argument(
+        "--temperature", type=_temperature, help="0 is greedy; default: the model's"
+    )
+    command.set_defaults(run=_chat)
+
     command = commands.add_parser(
-        "explain", parents=[model], help="show what is fused, and why not"
+        "explain", parents=[model, sizes], help="show what is served and fused, and why not"
     )
     command.add_argument("--workload", choices=_WORKLOADS[:2], default="prefill")
     command.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     command.set_defaults(run=_explain, chart=None)
 
-    command = commands.add_parser("bench", parents=[model], help="time ntops beside its peers")
+    command = commands.add_parser(
+        "bench", parents=[model, sizes], help="time ntops beside its peers"
+    )
     command.add_argument("--workload", choices=_WORKLOADS, nargs="+", default=_WORKLOADS[:2])
     command.add_argument("--mode", choices=_MODES, default="reduce-overhead", help="for both")
     output.add_arguments(command)
@@ -139,11 +164,33 @@ def _job(name: str, arguments: argparse.Namespace, device: str) -> Job:
     return make(text.batch if text.batch > 1 else count, text.length, text.new_tokens)
 
 
+def _chat(arguments: argparse.Namespace) -> int:
+    device = _choose_device()
+    load_config(arguments.model)  # A wrong name is reported before any input is awaited.
+    from ntcompile.tools.chat import Chat, load_tokenizer
+
+    tokenizer = load_tokenizer(arguments.model)
+    piped = None if sys.stdin.isatty() else sys.stdin.read().rstrip("\r\n")
+    if piped is not None and not piped.strip():
+        raise UsageError("the input is empty: pipe a message in, or run the command on a terminal")
+    model = _working_model(arguments, device, trial=Prefill(length=2))
+    torch.seed()  # Making a model or its trial may have fixed it.
+    chat = Chat(model, tokenizer, arguments.system, arguments.max_new_tokens, arguments.temperature)
+    if piped is None:
+        chat.converse()
+    else:
+        chat.answer(piped)
+    return 0
+
+
 def _explain(arguments: argparse.Namespace) -> int:
     output.check_destinations(arguments)
     device = _choose_device()
     workload = _workload(arguments.workload, arguments, length=128, steps=1)
     model = _working_model(arguments, device, trial=workload)
+    from ntcompile.tools.verdict import verdict_on  # It imports Triton, which needs the device.
+
+    print(verdict := verdict_on(model, arguments.batch), end="\n\n", flush=True)
     with torch.no_grad():
         workload.setup(model, None)
         workload.rewind()
@@ -151,7 +198,8 @@ def _explain(arguments: argparse.Namespace) -> int:
         report = explain(model)(*args, **kwargs)
     print(report)
     if arguments.json is not None:
-        arguments.json.write_text(report.to_json())
+        fields = {"generation": dataclasses.asdict(verdict)} | json.loads(report.to_json())
+        arguments.json.write_text(json.dumps(fields, indent=2))
     return 0
 
 

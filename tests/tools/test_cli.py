@@ -35,7 +35,10 @@ def config(tmp_path):
 def test_explain(config, workload, tmp_path, capsys):
     report = tmp_path / "report.json"
     assert main(["explain", config, "--workload", workload, "--length=8", f"--json={report}"]) == 0
-    assert "ntcompile.gemm" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.startswith("Generation: served\n- Texts are packed")
+    assert "ntcompile.gemm" in printed
+    assert json.loads(report.read_text())["generation"]["is_served"]
     fused = {"attention": 1, "rms_norm": 3, "rope": 2, "silu_mul": 1}
     assert json.loads(report.read_text())["fused"] == fused
 
@@ -96,6 +99,8 @@ def test_survey():
         (["explain", "{folder}"], "To use random weights"),
         (["explain", "{folder}/gpt2.json", "--quantize=int8"], "no nn.Linear layer to quantize"),
         (["explain", "{config}", "--quantize=int4-tiled"], "int4-tiled"),
+        (["chat", "./missing"], "does not exist"),
+        (["chat", "{config}"], "tokenizer"),
         (["survey", "llamas"], "no causal LM family llamas"),
         (["build", "{folder}/out", "--arch=75"], "architecture is one of"),
         (["build", "{folder}/out", "--head-sizes=300"], "at most 256"),
