@@ -55,7 +55,9 @@ def test_a_decode_step_is_three_launches(family):
     assert launches(family, [(3, 1), (2, 1)], dynamic_dim=0) == (2, between)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", pytest.param("nemotron_h", marks=pytest.mark.slow)]
+)
 def test_prefill_is_one_graph(family):
     _, between = launches(family, [(1, 3), (1, 37)], dynamic_dim=1)
     assert between == {"ntcompile.causal_conv_in_place", "ntcompile.recurrence_in_place"}

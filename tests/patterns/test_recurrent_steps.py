@@ -125,7 +125,10 @@ def layer(x, weight, g, gate, norm, conv_pool, pool, read, write):
     return F.rms_norm(output.flatten(1) * F.silu(wide(gate)), (32,), wide(norm), 1e-5).to(x.dtype)
 
 
-@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.bfloat16, False), (torch.float32, True)])
+@pytest.mark.parametrize(
+    ("dtype", "dynamic"),
+    [(torch.bfloat16, False), pytest.param(torch.float32, True, marks=pytest.mark.slow)],
+)
 def test_a_step_is_one_launch_even_if_rows_change_places(dtype, dynamic):
     shapes = (3, 64), (64, 1, 4), (3, 4), (3, 32), (32,), (5, 64, 3)
     inputs = [*(randn(*shape, dtype=dtype) for shape in shapes), randn(5, 4, 8, 8)]

@@ -13,7 +13,6 @@ from typing import Any
 
 import ninetoothed.language as ntl
 import torch
-import triton
 from torch import Tensor
 
 from ntcompile.lowerings.arranging import looped, power_of_two, tiled
@@ -36,6 +35,8 @@ from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.recurrent.recurrence import Recurrence
 from ntcompile.runtime import Config, DeviceInfo, Kernel, Operands, Steps, has_aligned_rows
 
+# Of the state, for each program.
+_ELEMENTS = 4096
 _LINE_BYTES = 1024
 _PREFETCH = "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
 
@@ -48,10 +49,9 @@ class StepConfig(Config):
     group: int
     gates: BoundGates
     state: State
-    # A head's state in lines that L2 can fetch, and for which later row of the batch it does.
+    # The elements of a line that L2 can fetch, and how many such lines a head's state has.
     line: int = 0
     lines: int = 0
-    rows_ahead: int = 0
     filter: Any = None
     query_start: int = 0
     key_start: int = 0
@@ -179,8 +179,8 @@ def application(config, output, query, key, value, arrivals) -> None:
     key_head = head // config.group
     elements = ntl.arange(0, config.key_block)
     pdl_launch_dependents(config)
-    if config.lines and (config.pdl or config.rows_ahead):
-        _prefetch_state(config, value, (batch + config.rows_ahead) % value.source.shape[0], head)
+    if config.pdl and config.lines:
+        _prefetch_state(config, value, batch, head)
     if config.pdl:
         _prefetch_weights(config, query, key, value, batch, head, elements, columns)
     pdl_wait(config)
@@ -257,13 +257,12 @@ def _lines(gpu: DeviceInfo, state: Tensor | None) -> dict[str, Any]:
 def token_by_token(gpu: DeviceInfo, call: Recurrence[Tensor], outputs: list[Tensor]) -> Steps:
     (batch, _, heads, value_size), binding = call.value.shape, Binding()
     key_block = power_of_two(call.key.shape[3])
-    block_v = gpu.coarsened(
-        power_of_two(value_size, most=4096 // key_block), power_of_two(value_size)
-    )
-    is_few = batch * heads * triton.cdiv(value_size, block_v) <= 4 * gpu.num_sms
+    # Few programs are bound by latency, and many by what each repeats of the others' work.
+    is_few = batch * heads * value_size * key_block <= 4 * gpu.num_sms * _ELEMENTS
+    block_v = power_of_two(value_size, most=(1 if is_few else 2) * _ELEMENTS // key_block)
     config = StepConfig(
         key_block=key_block,
-        block_v=block_v,
+        block_v=gpu.coarsened(block_v, power_of_two(value_size)),
         group=heads // call.key.shape[2],
         gates=bind_gates(binding, call),
         state=bind_matrices(binding, call, outputs),
