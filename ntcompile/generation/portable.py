@@ -88,6 +88,8 @@ class _Describer:
             return type(value), value.name
         if dataclasses.is_dataclass(value) or isinstance(value, torch.nn.Module):
             return type(value), vars(value)
+        if type(value) is torch.autocast:  # Its other fields are what it last found on entering.
+            return [item for item in vars(value).items() if not item[0].startswith("prev")]
         if isinstance(value, _NATIVE):
             if module := getattr(value, "__module__", None):
                 return _module(module), value.__name__

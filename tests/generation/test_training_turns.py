@@ -11,7 +11,7 @@ import pytest
 import torch
 from generating import GREEDY, LOGITS, engine_of
 from numerics import DEVICE
-from tiny_models import tiny_model, tokens
+from tiny_models import IMAGE, as_processed, tiny_model, tiny_vision_model, tokens
 
 import ntcompile
 from ntcompile.errors import FallbackWarning
@@ -135,6 +135,16 @@ def test_a_model_whose_results_depend_on_training(factor, change, model):
     change(model)
     with pytest.warns(FallbackWarning, match="its being trained"):
         agree(model)
+
+
+@torch.compiler.set_stance("force_eager")
+def test_images_in_training_mode_under_checkpointing():
+    model, ids = tiny_vision_model("gemma3"), tokens(1, 7).clamp(max=100)
+    ids[0, 1:5] = IMAGE
+    given = as_processed("gemma3", ids) | GREEDY
+    expected = model.generate(ids, **given)
+    model.train().gradient_checkpointing_enable()
+    assert torch.equal(ntcompile.generate(model, ids, **given), expected)
 
 
 def test_a_hook_of_the_users_beside_the_one_for_gradients(model):

@@ -75,12 +75,13 @@ def _second_step(served: Served, call: Call, cache: Any) -> dict[str, Any]:
 
 def _second_steps_agree(served: Served, call: Call, cache: Any) -> bool:
     inputs = _second_step(served, call, copy.deepcopy(cache))
-    theirs = served.model(**inputs, return_dict=True).logits
+    model = served.interface.new_overlay().applied_to(served.model)
+    theirs = model(**inputs, return_dict=True).logits
     positions = inputs.get("position_ids")
     if positions is not None and positions.ndim == 3:
         positions = positions[-1]
     plain: Any = inputs["input_ids"], positions, inputs.get("attention_mask"), copy.deepcopy(cache)
-    return is_same(served.interface.logits(served.model, *plain)[:, -1], theirs[:, -1])
+    return is_same(served.interface.logits(model, *plain)[:, -1], theirs[:, -1])
 
 
 def goes_on_as_text(served: Served, call: Call, names: list[str], cache: Any) -> bool:
