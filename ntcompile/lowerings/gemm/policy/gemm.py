@@ -31,6 +31,8 @@ _CUBLAS_START, _CUBLAS_RATE = 3.0, 2.7e6
 _SMALL_WEIGHT_BYTES = 1 << 20
 # Skipping zeros takes a second launch and has no PDL. A smaller weight is read whole in that time.
 _SPARSE_WEIGHT_BYTES = 1 << 25
+# Each program rounds x for itself, so it takes at least this many outputs.
+_ROUNDING_BLOCK_N = 8
 
 
 def _prologue_apart(
@@ -74,6 +76,8 @@ def _rounds_in_kernel(call: Gemm[Tensor], config: FewRowsConfig) -> bool:
 def _with_rounding(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candidates:
     config = choose_config(gpu, call) if repeats_prologue(gpu, call) else None
     if config is not None and _rounds_in_kernel(call, config):
+        if config.scales_sums and config.rounds == 1:
+            config = replace(config, block_n=max(config.block_n, _ROUNDING_BLOCK_N))
         yield [few_rows.launch(replace(config, rounding=call.rounding), call, outputs)]
     first, rest = _prologue_apart(gpu, call, outputs)
     if len(call.x) > MAX_ROWS and fp8.can_multiply(gpu, rest):
