@@ -85,7 +85,7 @@ def pipeline(is_tiny: bool, dtype: torch.dtype) -> None:
 
     (unattached,) = _medians([piped], 1 if is_tiny else 3)
     ntcompile.attach(model)
-    _medians([direct, piped], 0 if is_tiny else 3)
+    _medians([direct, piped], 3)  # The steps are compiled and recorded.
     alone, attached = _medians([direct, piped], 1 if is_tiny else 15)
     tokens = direct()
     _require(piped() == _text(tokens), "the pipeline gave another text than ntcompile.generate")
