@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 
 import ntcompile
 from ntcompile.generation import graphs
+from ntcompile.generation.adapters.probe import probe
 
 GREEDY = {"do_sample": False, "max_new_tokens": 9, "eos_token_id": None}
 
@@ -99,3 +100,10 @@ def test_smaller_requests_take_no_more_memory(traced, monkeypatch):
     for _ in range(100 if DEVICE == "cuda" else 12):
         ntcompile.generate(model, tokens(draw.randint(2, 32), draw.randint(1, 60)), **given)
     assert _held_bytes() - before < 1 << 20
+
+
+def test_a_model_that_amplifies_rounding_is_served_in_the_fastest_way():
+    sizes = {"num_hidden_layers": 24, "head_dim": 64, "query_pre_attn_scalar": 1}
+    model = tiny_model("gemma3_text", dtype=torch.bfloat16, **sizes, layer_types=None)
+    interface = probe(model, model.device)
+    assert interface.is_packed and interface.reads_prompts

@@ -33,6 +33,8 @@ _PROMPT, _LENGTH, _CHUNK, _SOURCE = 5, 8, 3, 6
 _PADDING = (0, 0, 2, 2)
 # How far a query is tried, on a model that declares a static cache and on one that does not.
 _FAR, _FARTHER = 256, 8192
+# Unrelated logits have a relative error of about 1.4.
+_MAX_TOLERANCE = 0.6
 
 
 class _Probe:
@@ -124,6 +126,16 @@ class _Probe:
 
     def _ignores_source_mask(self) -> bool:
         return is_same(self._under_a_source_mask(self.source), self._in_one_pass(self.ids))
+
+    def allow_for_rounding(self) -> None:
+        """A deep model may amplify the last bit of its cached keys many times over."""
+        cache, draw = copy.deepcopy(self.after_prompt), torch.Generator(self.device).manual_seed(0)
+        for layer in caches.attention_layers(cache)[: len(self.interface.cache.layers)]:
+            signs = torch.empty_like(layer.keys).bernoulli_(generator=draw) * 2 - 1
+            layer.keys = layer.keys + layer.keys * signs * torch.finfo(layer.keys.dtype).eps / 2
+        logits = self._their_step(self.ids, _PROMPT + 1, 1, cache)[:, -1]
+        noise = float(errors_of(logits, self.expected[:, 1]).median())
+        self.tolerance = max(self.tolerance, min(4 * noise, _MAX_TOLERANCE))
 
     def require_independent_rows(self) -> None:
         watch = Watch(self.model)
@@ -242,6 +254,7 @@ def probe(model: Any, device: torch.device) -> CausalLM:
             rope.require_no_other_use_of_the_length(model, tables)
             trial = _Probe(training.Overlay(tables).applied_to(model), device)
             trial.require_independent_rows()
+            trial.allow_for_rounding()
             way = next((way for way in trial.ways() if holds(trial.agrees, way)), None)
         except (Unsupported, torch.OutOfMemoryError):
             raise

@@ -26,7 +26,9 @@ def widened(model: Any) -> Any:
     weights = [weight for weight in model.parameters() if weight.is_floating_point()]
     is_huge = sum(weight.numel() for weight in weights) * dtype.itemsize > MAX_WIDE_BYTES
     # The first weight gives the model its `dtype`, and a gradient needs a weight that stays wide.
-    late = [w for w in weights[1:] if w.ndim > 1 and is_huge and not torch.is_grad_enabled()]
+    # A model may read a small weight, such as a convolution's, without calling its module.
+    large = (w for w in weights[1:] if w.ndim > 1 and w.nbytes > MAX_WIDE_BYTES >> 13)
+    late = list(large) if is_huge and not torch.is_grad_enabled() else []
     sources = {id(weight): weight.detach() for weight in late}
     copies: dict[int, Any] = {
         id(w): nn.Parameter(w.new_empty(0) if id(w) in sources else w.detach().to(dtype, copy=True))
