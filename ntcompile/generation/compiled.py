@@ -86,9 +86,9 @@ class CompiledStep:
     ) -> None:
         self.function, self.backend, self.description = function, backend, description
         self._parameters = list(inspect.signature(function).parameters)
-        self._saved = SavedGraphs(
-            (description, key, backend.name), backend.options, device, function.__globals__
-        )
+        # A graph serves one device, so each GPU of a sharded model has a folder.
+        folder = description, key, backend.name, device.index
+        self._saved = SavedGraphs(folder, backend.options, device, function.__globals__)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
