@@ -50,7 +50,9 @@ class _Team:
                 self.refusal += f" (on rank {rank})"
             raise Unsupported(self.refusal)
         if refusals:
-            self._fail("rank {} stopped where the others went on: {}".format(*min(refusals.items())))
+            self._fail(
+                "rank {} stopped where the others went on: {}".format(*min(refusals.items()))
+            )
         elif len(set(topics)) > 1:
             self._fail(f"the ranks are out of step, at: {'; '.join(topics)}")
         elif len(set(histories)) > 1:
