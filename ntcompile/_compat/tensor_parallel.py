@@ -26,7 +26,7 @@ class Role(enum.Enum):
     LOCAL = enum.auto()
     GATHERS = enum.auto()
     SUMS = enum.auto()
-    # It sums, and only then adds its bias. The second also cuts its share out of a whole input.
+    # It sums, and its bias counts once. The second also cuts its share out of a whole input.
     ROWS = enum.auto()
     ROWS_OF_WHOLE = enum.auto()
     # An embedding that has some of the tokens.

@@ -6,7 +6,7 @@ from graph_stand_in import StandIn
 from numerics import DEVICE
 
 from ntcompile.generation import graphs
-from ntcompile.ops import Gemm, Normalize
+from ntcompile.ops import Gemm
 
 _recorder_for = graphs.recorder_for
 
@@ -38,12 +38,11 @@ class Replays:
 def assert_fused(compiled, layers=2):
     """Of a step of a Llama. Each sum's residual and norm are in one launch."""
     calls, (nodes,) = compiled.calls, compiled.graphs
-    print(calls, compiled.report.fused)
+    print(compiled.report.fused, {name: calls[name] for name in calls if "ntcompile" in name})
     assert calls["ntcompile.all_reduce_"] >= 2 * layers and calls["ntcompile.all_gather"] == 1
     assert compiled.report.fused["attention"] == layers
     assert compiled.report.fused["rms_norm"] == 2 * layers + 1
     products = [Gemm.from_arguments(n.args) for n in nodes if n.target is Gemm.overload]
     norms = [*compiled.norms, *(call.prologue for call in products if call.prologue)]
-    sums = sum(norm.residual is not None for norm in norms)
-    print(len(products), len(norms), sums, Normalize)
-    return products, sums
+    assert sum(norm.residual is not None for norm in norms) == 2 * layers
+    assert len(products) == 4 * layers + 1 and not calls["aten.mm"]

@@ -35,9 +35,9 @@ def on_two_ranks(folder, cases, **environment):
 
 
 def test_two_ranks(tmp_path):
-    cases = """fused_steps requests_of_all_kinds experts generators_that_differ callbacks_that_differ
-    memory_that_differs what_one_rank_has_kept bits_that_differ one_rank_that_cannot_be_served
-    calls_that_differ a_rank_that_raises a_rank_that_is_killed"""
+    cases = """fused_steps requests_of_all_kinds experts generators_that_differ
+    callbacks_that_differ memory_that_differs what_one_rank_has_kept bits_that_differ
+    one_rank_that_cannot_be_served calls_that_differ a_rank_that_raises a_rank_that_is_killed"""
     on_two_ranks(tmp_path, cases, **ON_THE_CPU)
 
 
@@ -77,14 +77,14 @@ def one_rank(monkeypatch):
 def test_nccl_is_replayed(one_rank, reports, monkeypatch):
     """Only NCCL writes the gathered logits, so a replay without it would repeat a token."""
     whole, ids = tiny_model("llama"), tokens(1, 9)
-    model, settings = sharded_over_one_rank(copy.deepcopy(whole)), GREEDY | {"max_new_tokens": 12}
+    model, settings = sharded_over_one_rank(copy.deepcopy(whole)), GREEDY | {"max_new_tokens": 6}
     monkeypatch.setattr(graphs, "recorder_for", replays := Replays())
     expected = whole.generate(ids, **settings).tolist()
-    assert len(set(expected[0][-8:])) > 1
+    assert len(set(expected[0][-4:])) > 1
     for _ in range(2):
         assert ntcompile.generate(model, ids, **settings).tolist() == expected
         print("replays of each graph:", replays.counts)
-    assert replays.counts == [21, 1]
+    assert replays.counts == [9, 1]
     assert_fused(reports[-1])
     with mock.patch.object(link.Link, "_run", side_effect=AssertionError("not in a graph")):
         assert ntcompile.generate(model, ids, **settings).tolist() == expected

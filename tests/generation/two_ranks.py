@@ -9,7 +9,6 @@ import functools
 import os
 import signal
 import sys
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -343,7 +342,7 @@ def main(cases):
     for case in cases:
         faulthandler.dump_traceback_later(HANG_SECONDS[DEVICE], exit=True)
         globals()[case]()
-        print(f"rank {rank} passed {case}", time.process_time(), flush=True)
+        print(f"rank {rank} passed {case}\n", end="", flush=True)
     dist.destroy_process_group()
     if child:
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

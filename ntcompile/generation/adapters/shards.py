@@ -69,17 +69,13 @@ class _Gathers(_Shard):
 
 
 class _Sums(_Shard):
+    site: str
+
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.summed(super().forward(*args, **kwargs), "a module")
+        return self.summed(super().forward(*args, **kwargs), self.site)
 
 
-class _Rows(_Shard):
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        total = self.summed(super().forward(*args, **kwargs), "a product")
-        return total if self.whole_bias is None else total + self.whole_bias
-
-
-class _RowsOfWhole(_Rows):
+class _SumsOfWhole(_Sums):
     def forward(self, x: Tensor) -> Tensor:
         share = self.share_of(x.shape[-1])
         return super().forward(x[..., share * self.shard_rank : share * (self.shard_rank + 1)])
@@ -99,8 +95,8 @@ class _Vocabulary(_Shard):
 _SHARDS = {
     Role.GATHERS: _Gathers,
     Role.SUMS: _Sums,
-    Role.ROWS: _Rows,
-    Role.ROWS_OF_WHOLE: _RowsOfWhole,
+    Role.ROWS: _Sums,
+    Role.ROWS_OF_WHOLE: _SumsOfWhole,
     Role.VOCABULARY: _Vocabulary,
 }
 
@@ -123,10 +119,9 @@ def _localise(shards: dict[int, nn.Parameter], twin: Any) -> None:
     if style.role is Role.LOCAL:
         return
     twin.__class__ = _combined(_SHARDS[style.role], type(twin))
-    own.update(shard_rank=style.group.rank(), shard_count=style.group.size())
-    if isinstance(twin, _Rows):
-        weights["whole_bias"] = weights.get("bias")
-        weights.update({"bias": None} if "bias" in weights else {})
+    own.update(shard_rank=style.group.rank(), shard_count=style.group.size(), site=style.name)
+    if style.role in (Role.ROWS, Role.ROWS_OF_WHOLE) and twin.shard_rank and "bias" in weights:
+        weights["bias"] = None  # Rank zero's product adds it for all.
     if isinstance(twin, nn.Embedding):
         own.update(padding_idx=None, whole_width=twin.embedding_dim)
     elif style.role is Role.GATHERS:
