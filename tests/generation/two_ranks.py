@@ -60,9 +60,11 @@ def in_eager(case):
 
     @functools.wraps(case)
     def run():
-        with torch.compiler.set_stance("force_eager"):
-            with mock.patch("ntcompile.ops.base.runs_on", lambda _: False):
-                case()
+        with (
+            torch.compiler.set_stance("force_eager"),
+            mock.patch("ntcompile.ops.base.runs_on", lambda _: False),
+        ):
+            case()
 
     return run
 
@@ -117,20 +119,22 @@ def recorded_steps(compile_graph):
     (whole, model), replays = llama(), Replays()
     text = {"input_ids": prompt(), "attention_mask": None, "max_new_tokens": 4}
     ntcompile.release_cache(model)
-    with mock.patch.object(backend, "backend", compile_graph):
-        with mock.patch.object(graphs, "recorder_for", replays):
+    with (
+        mock.patch.object(backend, "backend", compile_graph),
+        mock.patch.object(graphs, "recorder_for", replays),
+    ):
+        agree(whole, model, **text)
+        assert replays.counts == [2], replays.counts
+        # One rank's graph would read the old weight, and the other's is still right.
+        if dist.get_rank() == 1:
+            model.model.norm.weight.data = model.model.norm.weight.data.clone()
+        agree(whole, model, **text)
+        assert replays.counts == [2, 2], replays.counts
+        # Rank 0 waits within a replay.
+        replays.graphs[1].side_effect = on(1, KeyError("oops"))
+        with pytest.raises(on(1, KeyError, RuntimeError), match="oops"):
             agree(whole, model, **text)
-            assert replays.counts == [2], replays.counts
-            # One rank's graph would read the old weight, and the other's is still right.
-            if dist.get_rank() == 1:
-                model.model.norm.weight.data = model.model.norm.weight.data.clone()
-            agree(whole, model, **text)
-            assert replays.counts == [2, 2], replays.counts
-            # Rank 0 waits within a replay.
-            replays.graphs[1].side_effect = on(1, KeyError("oops"))
-            with pytest.raises(on(1, KeyError, RuntimeError), match="oops"):
-                agree(whole, model, **text)
-            agree(whole, model, **text | {"max_new_tokens": 3})
+        agree(whole, model, **text | {"max_new_tokens": 3})
 
 
 def fused_steps():
@@ -194,9 +198,11 @@ def memory_that_differs():
     expected = [alone(whole, own, **GREEDY) for own in prompts]
     ntcompile.release_cache(model)
     few_pages = 6 * sum(models.Served(whole).look_up().cache.page_bytes) // 2
-    with patch_on(1, Pools, "affordable_bytes", lambda _: few_pages):
-        with patch_on(0, batch_api, "_REFRESH_SECONDS", 1e-3):
-            assert ntcompile.generate_batch(model, prompts, **GREEDY) == expected
+    with (
+        patch_on(1, Pools, "affordable_bytes", lambda _: few_pages),
+        patch_on(0, batch_api, "_REFRESH_SECONDS", 1e-3),
+    ):
+        assert ntcompile.generate_batch(model, prompts, **GREEDY) == expected
     assert engine_of(model).runner.pools.capacities <= [6]
 
     # Between two collectives of a step.
@@ -267,9 +273,11 @@ def a_rank_that_raises():
         agree(whole, model)
         if error is KeyError:
             models._MEMORIES.clear()
-        with patch_on(1, torch.nn.functional, "silu", at_call(4, throw(error), silu)):
-            with pytest.raises((RuntimeError, KeyboardInterrupt), match=on(0, message)):
-                ntcompile.generate(model, ids, **GREEDY)
+        with (
+            patch_on(1, torch.nn.functional, "silu", at_call(4, throw(error), silu)),
+            pytest.raises((RuntimeError, KeyboardInterrupt), match=on(0, message)),
+        ):
+            ntcompile.generate(model, ids, **GREEDY)
     agree(whole, model)
 
 
