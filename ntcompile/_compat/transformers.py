@@ -128,5 +128,6 @@ def num_embeddings(model: Any) -> int:
 
 
 def is_foreign_hook(hook: Any) -> bool:
-    """transformers has hooks of its own, by which it records outputs."""
-    return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+    """transformers has hooks of its own, by which it records outputs and sums gradients."""
+    own = "transformers.utils.output_capturing", "transformers.distributed.tensor_parallel"
+    return getattr(hook, "__module__", None) not in own

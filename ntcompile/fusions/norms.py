@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ntcompile._compat.fx import auto_functionalized_v2
 from ntcompile.fx.algebra import either_order, is_mul
 from ntcompile.fx.checks import require_no_gradients, require_ready, require_supported
 from ntcompile.fx.editing import Editor
@@ -30,7 +31,7 @@ from ntcompile.fx.rule import Match, Stage, require, rule
 from ntcompile.fx.scalars import constant
 from ntcompile.fx.search import BUDGET, first_input, follow_single_user, readers, skip_while, users
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import holds, is_cast, is_exact, keeps_columns, widened
+from ntcompile.fx.views import holds, is_cast, is_exact, is_reshape, keeps_columns, widened
 from ntcompile.ops import Gemm, Normalize
 from ntcompile.ops.norm import MAX_WHOLE_ROW, Scale
 from ntcompile.patterns.norm import uncentred
@@ -85,15 +86,41 @@ def _with_sum(node: Node, parts: list[Any], call: Normalize[Node]) -> Match | No
     return Match(root=node, rewrite=rewrite)
 
 
-@rule("residual_norm", Stage.FUSION, Normalize)
-def match_residual(node: Node) -> Match | None:
-    """total = x + residual; norm(total)  ->  one launch that gives both"""
+def _match_sum(node: Node) -> Match | None:
     call = call_at(node)
     parts = operands(call.x) if calls(call.x, aten.add.Tensor) else []
     if not parts or call.residual is not None:
         return None
     require_constant_eps(call)
     return _with_sum(node, parts, replace(call, x=parts[0], residual=parts[1]))
+
+
+@rule("residual_norm", Stage.FUSION, Normalize)
+def match_residual(node: Node) -> Match | None:
+    """total = x + residual; norm(total)  ->  one launch that gives both"""
+    return _match_sum(node)
+
+
+def _is_all_reduced(term: Any) -> bool:
+    """By the engine's own operator, which works in place, or by `torch.distributed`."""
+    source = skip_while(term, is_reshape)
+    if write := item_of(source, None, auto_functionalized_v2):
+        return str(write.args[0]) == "ntcompile.all_reduce_.default"
+    return str(source.target) == "_c10d_functional.wait_tensor.default"
+
+
+@rule("residual_norm", Stage.FUSION, Normalize)
+def match_reduced_residual(node: Node) -> Match | None:
+    """The same after an all-reduce, where no matmul before the sum can take it.
+
+    This comes before the next matmul takes the norm, so that it gets both.
+    """
+    call = call_at(node)
+    terms = filter(is_tensor, operands(call.x)) if calls(call.x, aten.add.Tensor) else ()
+    if not (call.is_plain and any(map(_is_all_reduced, terms))):
+        return None
+    _require_whole_rows(call.x)
+    return _match_sum(node)
 
 
 def _scale_in(product: Node, scaled: Node) -> Scale[Node] | None:

@@ -15,11 +15,13 @@ from transformers import GenerationMixin
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import FallbackWarning, Unsupported, require_support
+from ntcompile.generation import ranks
 from ntcompile.generation.adapters import calls
 from ntcompile.generation.adapters.drafting import for_transformers, take_drafting
 from ntcompile.generation.adapters.loop import Loop
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.rows import seed
+from ntcompile.generation.adapters.shards import on_every_rank
 from ntcompile.generation.adapters.wrappers import (
     beneath_ours,
     has_its_own_generate,
@@ -68,10 +70,11 @@ def hand_over(model: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def running(engine: Engine, requests: Sequence[Request]) -> Iterator[None]:
     try:
-        seed(list(requests), engine.device)
-        engine.join_streams()
-        engine.call(lambda: engine.add(requests))
-        with torch.no_grad():
+        with ranks.reporting(), torch.no_grad():
+            ranks.require_same_requests(requests)
+            seed(list(requests), engine.device)
+            engine.join_streams()
+            engine.call(lambda: engine.add(requests))
             yield
     finally:
         engine.post(lambda: engine.release(requests))
@@ -109,7 +112,8 @@ def _within_its_own_generate(model: Any, args: tuple[Any, ...], kwargs: dict[str
 
     def stock_generate(*args: Any, **kwargs: Any) -> Any:
         try:
-            loop = _loop_for(model, args, kwargs)
+            with ranks.deciding():
+                loop = _loop_for(model, args, kwargs)
         except Unsupported as unsupported:
             reasons.append(str(unsupported))
         else:
@@ -131,16 +135,20 @@ def generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: 
             "ntcompile.generate is no `custom_generate`: call it in place of `model.generate`"
         )
     method = method or their_generate(model)
-    try:
-        base = unwrapped(method)
-        if has_its_own_generate(base):
-            require_support("adapter_names" not in kwargs, "it passes the model adapter_names")
-            serve = functools.partial(_within_its_own_generate, base, args, kwargs)
+    with on_every_rank(model, args, kwargs):
+        try:
+            with ranks.deciding():
+                base = unwrapped(method)
+                if has_its_own_generate(base):
+                    require_support(
+                        "adapter_names" not in kwargs, "it passes the model adapter_names"
+                    )
+                    serve = functools.partial(_within_its_own_generate, base, args, kwargs)
+                else:
+                    serve = functools.partial(_serve, _loop_for(base, args, kwargs))
+        except Unsupported as unsupported:
+            reason = str(unsupported)
         else:
-            serve = functools.partial(_serve, _loop_for(base, args, kwargs))
-    except Unsupported as unsupported:
-        reason = str(unsupported)
-    else:
-        return serve()
-    warn_of_hand_over(reason, stacklevel=4)
-    return hand_over(model, method, *args, **kwargs)
+            return serve()
+        warn_of_hand_over(reason, stacklevel=4)
+        return hand_over(model, method, *args, **kwargs)

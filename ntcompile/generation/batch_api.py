@@ -16,12 +16,14 @@ from transformers import GenerationConfig
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
+from ntcompile.generation import ranks
 from ntcompile.generation.adapters import calls, media
 from ntcompile.generation.adapters.drafting import take_drafting
 from ntcompile.generation.adapters.loop import Loop
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.adapters.processors import read_sampling
 from ntcompile.generation.adapters.prompts import require_known_tokens, stretch_for
+from ntcompile.generation.adapters.shards import on_every_rank
 from ntcompile.generation.adapters.steps import require_usual_steps
 from ntcompile.generation.adapters.wrappers import has_its_own_generate, unwrapped
 from ntcompile.generation.api import hand_over, running, their_generate, warn_of_hand_over
@@ -162,7 +164,8 @@ class _Planner:
         ours = []
         for job in jobs:
             try:
-                self._plan(job)
+                with ranks.deciding():
+                    self._plan(job)
                 ours.append(job)
             except Unsupported as reason:
                 reasons[str(reason)] = None
@@ -178,7 +181,8 @@ class _Planner:
             raise ValueError(
                 f"{job.name} may reach {most:,} tokens, but the model has {limit:,} positions"
             )
-        if (template := self._template(job)) is None:
+        template = self._template(job)
+        if not ranks.everywhere(template) or template is None:
             return self._plan_a_loop(job)
         require_support(most <= served.interface.max_length, "it may outgrow the model's positions")
         require_usual_steps(served.model, len(job.prompt), most)
@@ -240,8 +244,7 @@ def _serve(engine: Engine, jobs: list[_Job], bar: Any) -> None:
             jobs, loops = left, [loop for loop in loops if not loop.is_done]
 
 
-@torch.compiler.disable
-def generate_batch(
+def _texts(
     model: Any,
     prompts: Sequence[Any],
     configs: Any,
@@ -261,21 +264,36 @@ def generate_batch(
         total=len(jobs), unit="prompt", delay=_QUIET_SECONDS, disable=None, leave=False
     ) as bar:
         try:
-            planner = _planner_for(method, jobs[0], max_cached_tokens)
+            with ranks.deciding():
+                planner = _planner_for(method, jobs[0], max_cached_tokens)
             size = len(jobs) if planner.served.interface.reads_prompts else _WAVE
             for start in range(0, len(jobs), size):
                 if ours := planner.plan_all(jobs[start : start + size], reasons):
-                    planner.served.compile(planner.engine, len(ours))
+                    with ranks.deciding():
+                        planner.served.compile(planner.engine, len(ours))
                     _serve(planner.engine, ours, bar)
                 for job in ours:
                     texts[job.name], job.loop, job.request = job.result(), None, None
         except Unsupported as reason:
             reasons[str(reason)] = None
         for message in reasons:
-            warn_of_hand_over(message, stacklevel=4)
+            warn_of_hand_over(message, stacklevel=5)
         for job in (job for job in jobs if job.name not in texts):
             text = hand_over(model, method, **job.arguments(model.device))
             start = 1 if model.config.is_encoder_decoder else len(job.prompt)
             texts[job.name] = text[0, start:].tolist()
             bar.update()
     return [texts[job.name] for job in jobs]
+
+
+@torch.compiler.disable
+def generate_batch(
+    model: Any,
+    prompts: Sequence[Any],
+    configs: Any,
+    max_cached_tokens: int | None,
+    settings: dict[str, Any],
+) -> list[list[int]]:
+    arguments = {"prompts": list(prompts), "generation_config": configs}
+    with on_every_rank(model, (), arguments | settings | {"max_cached_tokens": max_cached_tokens}):
+        return _texts(model, arguments["prompts"], configs, max_cached_tokens, settings)

@@ -6,11 +6,12 @@ import contextlib
 import functools
 import uuid
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ntcompile.generation import ranks
 from ntcompile.generation.cache.pages import Pages
 from ntcompile.generation.cache.pools import past_of
 from ntcompile.generation.cache.spec import pages_for
@@ -73,7 +74,7 @@ class Engine(Turns):
         is_long = any(len(r.tokens) >= _LONG_PROMPT and not r.past_length for r in requests)
         shares_pages = self.interface.reads_prompts and not self.has_states
         if is_long and shares_pages:
-            if (weights := self.runner.model_identity()) != self._weights:
+            if ranks.anywhere((weights := self.runner.model_identity()) != self._weights):
                 self._weights, self._salt = weights, salt
             salt = self._salt
         for request in requests:
@@ -152,16 +153,18 @@ class Engine(Turns):
         self._is_started, self._launched = False, None
         vars(self).pop("scheduler", None)
         vars(self).pop("runner", None)
+        vars(self).pop("_budget", None)
         drafting = self.speculation, self._drafter_module
         self.runner = Runner(self._model(), self.interface, self.device, self.backend, *drafting)
-        self._budget = functools.cache(self.runner.pools.affordable_bytes)
+        pools = self.runner.pools
+        self._budget = functools.cache(lambda: ranks.least(pools.affordable_bytes()))
         if (tokens := self.max_cached_tokens) is not None:
             fixed = (pages_for(tokens) + 1) * sum(self.cache.page_bytes)
             self._budget = functools.cache(lambda: fixed)
         pages = Pages(self.cache, self._budget, self.speculation.count if self.speculation else 0)
         limits = self.limits
         if self.has_states:
-            most = self.runner.pools.affordable_bytes() // self.cache.state_bytes
+            most = ranks.least(pools.affordable_bytes()) // self.cache.state_bytes
             limits = limits._replace(rows=min(limits.rows, power_of_two(most // 2 + 1)))
         self.scheduler = Scheduler(pages, limits, self.interface, self.pace)
         for request in self.requests:
@@ -187,12 +190,14 @@ class Engine(Turns):
         try:
             step = self.scheduler.schedule(may_preempt=earlier is None)
             sizes = self.scheduler.pages.capacities, self.scheduler.num_rows
-            self._launched = None if step is None else self.runner.launch(step, *sizes)
+            with ranks.sharing_memory_errors():
+                self._launched = None if step is None else self.runner.launch(step, *sizes)
+                texts = ranks.settle(list(self.runner.tokens_of(earlier)) if earlier else [])
         except torch.OutOfMemoryError as error:
             self._make_do(error.with_traceback(None))
         else:
             if earlier is not None:
-                self._collect(earlier)
+                self._collect(earlier, *texts)
             return
         self._recover()
 
@@ -207,11 +212,11 @@ class Engine(Turns):
         halves = (max(limit // 2, least) for limit, least in zip(self.limits, _LEAST_LIMITS))
         self.limits = Limits(*halves)
 
-    def _collect(self, launched: Launched) -> None:
+    def _collect(
+        self, launched: Launched, texts: list[list[int]], disputed: Container[int]
+    ) -> None:
         step, counts = launched.step, []
-        for place, (request, tokens) in enumerate(
-            zip(step.sampled, self.runner.tokens_of(launched))
-        ):
+        for place, (request, tokens) in enumerate(zip(step.sampled, texts)):
             if request.revision != launched.revisions[place]:
                 continue
             request.in_flight -= 1
@@ -222,6 +227,8 @@ class Engine(Turns):
             request.cached += len(tokens) - 1
             counts.append(len(tokens))
             self._append(request, tokens)
+            if place in disputed:  # Some rank's device has gone on from another token.
+                self.scheduler.preempt(request)
         if step.is_round and counts and self.pace is not None:
             self.pace.note_round(len(counts), sum(counts))
 

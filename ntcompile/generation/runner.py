@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ntcompile.errors import Unsupported
+from ntcompile.generation import ranks
 from ntcompile.generation.batch import Decode, Prefill
 from ntcompile.generation.bound import Bound, Graph
 from ntcompile.generation.buckets import row_bucket
@@ -158,7 +159,8 @@ class Runner:
         self._checked[state, rows == 1] = first.graph
         # Loading is quick, and now it delays no request but the first.
         (only,) = other.passes
-        if is_new and not self.speculation and self._compiled(only).load(*self._arguments(only)):
+        may_load = is_new and not self.speculation
+        if ranks.everywhere(may_load and self._compiled(only).load(*self._arguments(only))):
             self._checked[state, rows != 1] = first.graph
         return is_new
 
@@ -322,7 +324,8 @@ class Runner:
         if self._is_compiled(call) and call.kind in self._bound and self.graphs.replay(key()):
             return
         try:
-            bounds = self._bind(call)
+            with ranks.deciding():
+                bounds = self._bind(call)
         except Unsupported as reason:
             self.run_in_eager(str(reason))
             bounds = self._bind(call)

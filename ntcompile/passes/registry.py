@@ -50,7 +50,8 @@ _IN_ORDER = (
     *(matmul, scaled, lora, epilogue, gated, group),
     *(half_gate, router, shared.match_up),  # Launches are joined before one of them takes a norm.
     rounding,  # Until here, matmuls that round their input have another x than those that do not.
-    *(norms.match_sandwich, norms.match_scale, norms.match_addend, norms.match_sibling, prologue),
+    *(norms.match_sandwich, norms.match_scale, norms.match_addend, norms.match_sibling),
+    *(norms.match_reduced_residual, prologue),
     # A sum that the experts take in is no near miss for the matmul that made its other term.
     *(residual.match_experts, residual.match_matmul, shared.match_down, skip_zeros),
     *(choice, rope_qk, norms.match_residual),

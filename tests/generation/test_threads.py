@@ -127,9 +127,7 @@ def test_another_thread_draws_while_steps_are_recorded(model):
         finally:
             is_done.set()
     drawing.result()
-    assert (
-        sum(replay is not None for replay in engine_of(model).runner.graphs._replays.values()) > 3
-    )
+    assert sum(bool(entry.replay) for entry in engine_of(model).runner.graphs._entries.values()) > 3
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from ntcompile._compat import transformers as compat
 from ntcompile._compat.torch import tree_map
+from ntcompile.generation import ranks
 from ntcompile.generation.adapters import caches, media, reading
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.models import Served
@@ -55,8 +56,8 @@ class Loop:
         wanted = ("scores", "logits") if config.return_dict_in_generate else ()
         self.kept: dict[str, Any] = {n: () for n in wanted if getattr(config, f"output_{n}")}
         self.prompt = call.prompt.cpu().numpy()
-        self._may_change_model = any(
-            map(_is_users, (*call.processors, *self.criteria, call.streamer))
+        self._may_change_model = ranks.anywhere(
+            any(map(_is_users, (*call.processors, *self.criteria, call.streamer)))
         )
         # Steps that ran ahead of a change could not be taken out of a state.
         needs_logits = bool(self.kept) or (self._may_change_model and engine.has_states)
@@ -66,7 +67,8 @@ class Loop:
         self._read: Any = None
         self.requests = requests_of(served, call, self.prompt, needs_logits, self.is_read)
         self.host_chooses = self.requests[0].keeps_logits
-        self.is_watched = self.host_chooses or bool(self.criteria) or call.streamer is not None
+        has_callbacks = ranks.anywhere(self.criteria or call.streamer is not None)
+        self.is_watched = self.host_chooses or has_callbacks
         self.limit = call.max_length - self.prompt.shape[1]
         # The new tokens so far, and which rows have ended.
         self.columns: list[Sequence[Any]] = []
@@ -98,9 +100,9 @@ class Loop:
             self._watch = Watch(self.served.model)
         if self.call.streamer is not None:
             self.call.streamer.put(self.call.prompt.cpu())
-            if self._notice_change() and self.is_read:
-                self.served.state = Watch(self.served.model)
-                self.read_prompt()
+        if self._notice_change() and self.is_read:
+            self.served.state = Watch(self.served.model)
+            self.read_prompt()
         if self.is_read:  # If the host chooses, it does so later, as it does after every step.
             first = [0] * len(self.requests) if self.host_chooses else self._choose()
             for request, token in zip(self.requests, first):
@@ -145,7 +147,8 @@ class Loop:
             if name in self.kept:
                 self.kept[name] += (tensor,)
         samples = self.call.config.do_sample
-        return (scores.softmax(-1).multinomial(1)[:, 0] if samples else scores.argmax(-1)).tolist()
+        chosen = scores.softmax(-1).multinomial(1)[:, 0] if samples else scores.argmax(-1)
+        return ranks.first(chosen.tolist())
 
     def _look_at(self, column: list[int]) -> None:
         stops, device = [False] * len(column), self._text.device
@@ -161,6 +164,7 @@ class Loop:
                 )
                 if self.criteria:
                     stops = self.criteria(self._text, self.kept.get("scores")).tolist()
+        stops = list(map(any, zip(*ranks.gather("the stopping criteria", stops))))
         self.ended = [a or b or t in self.ends for a, b, t in zip(self.ended, stops, column)]
         if self.call.streamer is not None:
             self.call.streamer.put(torch.tensor(column, device="cpu"))
@@ -195,10 +199,11 @@ class Loop:
         """Whether the user's code has just changed the model."""
         if (before := self._watch) is None:
             return False
-        reason, has_changed = None, before.has_changed()
+        reason, has_changed = None, ranks.anywhere(before.has_changed())
         if has_changed:
             self._watch = Watch(self.served.model)
-            if (self._watch.key, self._watch.has_hooks) != (before.key, before.has_hooks):
+            now = self._watch.key, self._watch.has_hooks
+            if ranks.anywhere(now != (before.key, before.has_hooks)):
                 reason = "more than the model's tensors changed in the middle of a text"
         if has_changed or self.host_chooses:  # Dynamo's guards see what the state does not.
             self._post(self.engine.notice_change, reason)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -17,8 +18,10 @@ from ntcompile._compat import transformers as compat
 from ntcompile._compat.artifacts import hardware
 from ntcompile._compat.guards import NotPortable
 from ntcompile.errors import Unsupported, require_support
+from ntcompile.generation import ranks
+from ntcompile.generation.adapters import shards
 from ntcompile.generation.adapters.interface import CausalLM
-from ntcompile.generation.adapters.probe import holds, ignores_training, probe
+from ntcompile.generation.adapters.probe import holds, ignores_training, probe, runs_on_local_shards
 from ntcompile.generation.adapters.state import ModelState, PortableState
 from ntcompile.generation.adapters.training import hidden_from_steps
 from ntcompile.generation.compiled import Backend
@@ -112,6 +115,7 @@ class Served:
             device.type
         )
         self._memory = _MEMORIES.setdefault(model, _Memory())
+        self._is_sharded = shards.require_known_shards(model)
         self.num_embeddings = compat.num_embeddings(model)
 
     def look_up(self) -> CausalLM:
@@ -121,11 +125,12 @@ class Served:
 
     def _look_up(self) -> CausalLM:
         findings, key = self._memory.findings, (self.state.key, self._autocast)
-        if (known := findings.get(key)) is None:
+        if (known := ranks.if_shared(findings.get(key))) is None:
             try:
                 findings[key] = _Finding(self._probed())
             except Unsupported as reason:
                 findings[key] = _Finding(str(reason))
+            ranks.made_together(findings[key])
             if len(findings) > _MAX_STATES:
                 findings.popitem(last=False)
         self._finding = known or findings[key]
@@ -139,17 +144,23 @@ class Served:
             test = functools.partial(ignores_training, self.model, result, self.device)
             why = "the model's results depend on its being trained; try `model.eval()`"
             require_support(self.holds(("ignores training", hidden), test), why)
+        if self._is_sharded:
+            test = functools.partial(runs_on_local_shards, self.model, result, self.device)
+            why = "the model gives other logits on its local shards"
+            require_support(self.holds("runs on local shards", test), why)
         return result
 
     def _probed(self) -> CausalLM:
         """A model that was served is not tried again after a restart."""
-        try:
-            key = digest(PortableState(self.model).key), self._autocast, hardware(self.device)
-        except NotPortable:
-            return probe(self.model, self.device)
-        if (interface := cache.load(path := cache.cache_path("probes", key))) is None:
+        path: Any = None
+        with contextlib.suppress(NotPortable):
+            state = digest(PortableState(shards.localised(self.model)).key)
+            path = cache.cache_path("probes", (state, self._autocast, hardware(self.device)))
+        if not ranks.everywhere(interface := path and cache.load(path)):
             with showing(f"trying a few tokens on {type(self.model).__name__}"):
-                cache.store(path, interface := probe(self.model, self.device))
+                interface = probe(self.model, self.device)
+            if path is not None:
+                cache.store(path, interface)
         return interface
 
     def engine(
@@ -163,8 +174,9 @@ class Served:
         key = *settings, self._autocast, speculation, module is not None and weakref.ref(module)
         with (memory := self._memory).lock:
             memory.engines = {k: e for k, e in memory.engines.items() if k == key or e.requests}
-            if key not in memory.engines:
+            if ranks.if_shared(memory.engines.get(key)) is None:
                 memory.engines[key] = Engine(self.model, *settings, speculation, module)
+                ranks.made_together(memory.engines[key])
             return memory.engines[key]
 
     def compile(self, engine: Engine, rows: int) -> None:

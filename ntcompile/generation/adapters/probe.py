@@ -19,6 +19,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
+from ntcompile.generation import ranks
 from ntcompile.generation.adapters import caches, rope, training
 from ntcompile.generation.adapters.far_query import FarQuery, errors_of, is_same
 from ntcompile.generation.adapters.interface import CausalLM, EncoderDecoder
@@ -242,6 +243,17 @@ def ignores_training(model: Any, interface: CausalLM, device: torch.device) -> b
         own, traced = (_Probe(overlay.applied_to(model, each), device) for each in (False, True))
         is_close = errors_of(traced.expected, own.expected).max() <= own.tolerance
         return bool(is_close) and torch.equal(generators(), before)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def runs_on_local_shards(model: Any, interface: CausalLM, device: torch.device) -> bool:
+    """Whether this rank's twin of a sharded model gives the logits of the model itself."""
+    overlay = interface.new_overlay()
+    local = _Probe(overlay.applied_to(model), device)
+    ranks.meet()  # No alarm could wake a rank from the model's own collectives.
+    own = _Probe(overlay.keeping_dtensors(model), device)
+    return bool(errors_of(local.expected, own.expected).median() <= own.tolerance)
 
 
 @torch.inference_mode(False)

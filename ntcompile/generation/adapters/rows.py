@@ -10,6 +10,7 @@ import torch
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import require_support
+from ntcompile.generation import ranks
 from ntcompile.generation.adapters import caches
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.models import Served
@@ -118,6 +119,7 @@ def requests_of(
     # The host chooses the first token after a prompt that transformers has read.
     processors = without_first_token_bans(call.processors, width) if is_read else call.processors
     sampling = None if needs_logits else read_sampling(processors, call.config.do_sample)
+    sampling = None if ranks.anywhere(sampling is None) else sampling
     new_tokens, ends = 1 if sampling is None else call.max_length - width, call.ends
     requests = []
     for row in range(rows):
@@ -144,6 +146,6 @@ def seed(requests: list[Request], device: torch.device) -> None:
     This comes last, so that a call that is handed over has drawn nothing.
     """
     if sampled := [request for request in requests if request.sampling.temperature]:
-        seeds = torch.randint(1 << 62, (len(sampled),), device=device).tolist()
+        seeds = ranks.first(torch.randint(1 << 62, (len(sampled),), device=device).tolist())
         for request, number in zip(sampled, seeds):
             request.sampling = dataclasses.replace(request.sampling, seed=number)

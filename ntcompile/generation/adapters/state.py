@@ -25,6 +25,7 @@ from ntcompile._compat.modules import (
     tensor_tables_of,
     version_of,
 )
+from ntcompile._compat.tensor_parallel import is_dtensor
 from ntcompile._compat.transformers import is_foreign_hook
 from ntcompile.generation.adapters.wrappers import MARK
 
@@ -146,7 +147,7 @@ class Watch(ModelState):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        plain = (tensor for tensor in self.tensors if type(tensor) in (Tensor, nn.Parameter))
+        plain = (t for t in self.tensors if type(t) in (Tensor, nn.Parameter) or is_dtensor(t))
         self._versioned = [tensor for tensor in plain if not tensor.is_inference()]
         self._tables += map(children_of, self._attributes)
         self._containers += (table.values() for table in self._tables if table)

@@ -15,6 +15,7 @@ from torch import nn
 from ntcompile._compat import training as compat
 from ntcompile._compat.modules import tensor_tables_of
 from ntcompile.generation.adapters import rope
+from ntcompile.generation.adapters.shards import localised
 from ntcompile.generation.adapters.state import modules_of, parameters_of
 from ntcompile.generation.adapters.twins import with_twins
 
@@ -25,6 +26,9 @@ _FIRST_FLAGS: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictio
 
 class Overlay(rope.Frequencies):
     def applied_to(self, model: Any, is_traced: bool = False) -> Any:
+        return localised(self.keeping_dtensors(model, is_traced))
+
+    def keeping_dtensors(self, model: Any, is_traced: bool = False) -> Any:
         return super().applied_to(_as_traced(model) if is_traced else _in_eager(model))
 
 
