@@ -19,6 +19,7 @@ import torch
 
 from ntcompile.errors import UsageError
 from ntcompile.explain import explain
+from ntcompile.loading import from_pretrained
 from ntcompile.tools.bench import output
 from ntcompile.tools.bench.compare import Case
 from ntcompile.tools.bench.contender import inductor, ntops
@@ -91,6 +92,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--workload", choices=_WORKLOADS, nargs="+", default=_WORKLOADS[:2])
     command.add_argument("--mode", choices=_MODES, default="reduce-overhead", help="for both")
+    command.add_argument("--prompt", metavar="TEXT", help="for `serve`, in place of random tokens")
+    drafter = command.add_mutually_exclusive_group()
+    drafter.add_argument(
+        "--lookup", type=_positive, metavar="N", help="also time N drafts by lookup"
+    )
+    drafter.add_argument("--assistant", metavar="MODEL", help="or by a model or an EAGLE-3 head")
+    drafter.add_argument("--mtp", action="store_true", help="or by the model's own MTP head")
     output.add_arguments(command)
     command.set_defaults(run=_bench)
 
@@ -161,7 +169,20 @@ def _job(name: str, arguments: argparse.Namespace, device: str) -> Job:
         count, length, steps = min(count, 3), 16, 8
     text: Any = _workload("generate", arguments, length, min(steps, positions // 3))
     make = Job.uniform if name == "serve" else Job.mixed
-    return make(text.batch if text.batch > 1 else count, text.length, text.new_tokens)
+    batch = text.batch if text.batch > 1 else count
+    if name == "mixed" or arguments.prompt is None:
+        return make(batch, text.length, text.new_tokens)
+    from ntcompile.tools.chat import load_tokenizer  # It imports transformers.
+
+    prompt = tuple(load_tokenizer(arguments.model)(arguments.prompt).input_ids)
+    return dataclasses.replace(make(batch, len(prompt), text.new_tokens), prompt=prompt)
+
+
+def _drafting(arguments: argparse.Namespace, model: Any) -> dict[str, Any]:
+    if arguments.assistant is not None:
+        placement = {"dtype": model.dtype, "device_map": model.device}
+        return {"assistant_model": from_pretrained(arguments.assistant, **placement)}
+    return {"use_mtp": True} if arguments.mtp else {"prompt_lookup_num_tokens": arguments.lookup}
 
 
 def _chat(arguments: argparse.Namespace) -> int:
@@ -204,6 +225,9 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
+    has_drafter = arguments.lookup or arguments.assistant or arguments.mtp
+    if (has_drafter or arguments.prompt) and not {"serve", "mixed"} >= set(arguments.workload):
+        raise UsageError("drafts and --prompt need `--workload serve` or `--workload mixed`")
     output.check_destinations(arguments)
     device = _choose_device()
     sizes = (1024, 64) if device == "cuda" else (16, 2)
@@ -217,7 +241,8 @@ def _bench(arguments: argparse.Namespace) -> int:
     for name in dict.fromkeys(arguments.workload):
         if name in ("serve", "mixed"):
             job = _job(name, arguments, device)
-            cases.append(ServingCase(job.name, build, job, can_be_saved=not arguments.quantize))
+            drafting = functools.partial(_drafting, arguments) if has_drafter else None
+            cases.append(ServingCase(job.name, build, job, not arguments.quantize, drafting))
         else:
             workload = _workload(name, arguments, *sizes)
             cases.append(
