@@ -704,9 +704,10 @@ def sample(dtype, vocabulary, places=1):
     return Sample(logits=logits, marks=marks, **tables)
 
 
+import kernel_cases_adapters  # noqa: E402
 import kernel_cases_attention  # noqa: E402, F401
 import kernel_cases_layers  # noqa: E402, F401  (It builds on the cases above.)
 import kernel_cases_packed  # noqa: E402, F401
 import kernel_cases_recurrent  # noqa: E402
 
-CASES |= kernel_cases_recurrent.CASES
+CASES |= kernel_cases_adapters.CASES | kernel_cases_recurrent.CASES

@@ -39,6 +39,13 @@ def shallow_copy(module: nn.Module) -> Any:
     return copy
 
 
+def module_at(model: nn.Module, path: str) -> Any:
+    """`get_submodule`, several times as fast."""
+    for name in path.split("."):
+        model = children_of(vars(model))[name]
+    return model
+
+
 def global_hooks() -> tuple[dict[int, Any], ...]:
     return nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 

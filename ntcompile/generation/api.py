@@ -19,7 +19,7 @@ from ntcompile.generation import ranks
 from ntcompile.generation.adapters import calls
 from ntcompile.generation.adapters.drafting import for_transformers, take_drafting
 from ntcompile.generation.adapters.loop import Loop
-from ntcompile.generation.adapters.models import Served
+from ntcompile.generation.adapters.models import Served, adapters_of
 from ntcompile.generation.adapters.rows import seed
 from ntcompile.generation.adapters.shards import on_every_rank
 from ntcompile.generation.adapters.wrappers import (
@@ -82,8 +82,8 @@ def running(engine: Engine, requests: Sequence[Request]) -> Iterator[None]:
         engine.join_streams()
 
 
-def _loop_for(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loop:
-    served = Served(model)
+def _loop_for(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], wrapper: Any) -> Loop:
+    served = Served(model, adapters_of(model, wrapper, kwargs.get("adapter_names")))
     drafting, named = take_drafting(model, calls.by_name(args, kwargs))
     call = calls.prepare(model, named)
     engine = served.engine(call.config.compile_config, drafting=drafting)
@@ -113,7 +113,7 @@ def _within_its_own_generate(model: Any, args: tuple[Any, ...], kwargs: dict[str
     def stock_generate(*args: Any, **kwargs: Any) -> Any:
         try:
             with ranks.deciding():
-                loop = _loop_for(model, args, kwargs)
+                loop = _loop_for(model, args, kwargs, None)
         except Unsupported as unsupported:
             reasons.append(str(unsupported))
         else:
@@ -145,7 +145,8 @@ def generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: 
                     )
                     serve = functools.partial(_within_its_own_generate, base, args, kwargs)
                 else:
-                    serve = functools.partial(_serve, _loop_for(base, args, kwargs))
+                    wrapper = beneath_ours(method).__self__
+                    serve = functools.partial(_serve, _loop_for(base, args, kwargs, wrapper))
         except Unsupported as unsupported:
             reason = str(unsupported)
         else:

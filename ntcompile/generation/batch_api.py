@@ -20,12 +20,12 @@ from ntcompile.generation import ranks
 from ntcompile.generation.adapters import calls, media
 from ntcompile.generation.adapters.drafting import take_drafting
 from ntcompile.generation.adapters.loop import Loop
-from ntcompile.generation.adapters.models import Served
+from ntcompile.generation.adapters.models import Served, adapters_of
 from ntcompile.generation.adapters.processors import read_sampling
 from ntcompile.generation.adapters.prompts import require_known_tokens, stretch_for
 from ntcompile.generation.adapters.shards import on_every_rank
 from ntcompile.generation.adapters.steps import require_usual_steps
-from ntcompile.generation.adapters.wrappers import has_its_own_generate, unwrapped
+from ntcompile.generation.adapters.wrappers import beneath_ours, has_its_own_generate, unwrapped
 from ntcompile.generation.api import hand_over, running, their_generate, warn_of_hand_over
 from ntcompile.generation.engine import Engine
 from ntcompile.generation.request import Request, Sampling
@@ -90,6 +90,10 @@ def _jobs(model: Any, prompts: Any, configs: Any, settings: dict[str, Any]) -> l
         raise ValueError(f"there are {len(prompts)} prompts, but {len(configs)} generation configs")
     if given := [name for name in _FOR_ONE_PROMPT if settings.get(name) is not None]:
         raise ValueError(f"generate_batch takes no `{given[0]}`; ntcompile.generate does")
+    if (names := settings.get("adapter_names")) is not None and (
+        isinstance(names, str) or len(names) != len(prompts)
+    ):
+        raise ValueError(f"adapter_names needs a name for each of the {len(prompts)} prompts")
     fields, jobs = compat.generation_fields(), []
     for index, (prompt, config) in enumerate(zip(prompts, configs)):
         if not isinstance(config, (GenerationConfig, type(None))):
@@ -107,6 +111,8 @@ def _jobs(model: Any, prompts: Any, configs: Any, settings: dict[str, Any]) -> l
                 "generate_batch gives one text for each prompt: repeat a prompt for more"
             )
         job.settings["return_dict_in_generate"] = False
+        if names is not None:
+            job.settings["adapter_names"] = [names[index]]
         jobs.append(job)
     return jobs
 
@@ -144,7 +150,7 @@ class _Planner:
         rest = {
             k: v.tolist() if isinstance(v, torch.Tensor) else v
             for k, v in job.settings.items()
-            if k not in _LENGTHS
+            if k not in (*_LENGTHS, "adapter_names")
         }
         for settings, template in self._templates[-8:]:
             if settings == rest:
@@ -194,7 +200,8 @@ class _Planner:
         stretch = stretch_for(served.interface, len(tokens), most - len(tokens))
         is_uncached = calls.setting(served.model, job.settings, "use_cache") is False
         require_support(not (stretch and is_uncached), "it turns the cache off")
-        job.request = Request(tokens, most, ends, sampling, stretch=stretch)
+        (adapter,) = served.adapters_for(job.settings.get("adapter_names"), 1)
+        job.request = Request(tokens, most, ends, sampling, stretch=stretch, adapter=adapter)
         self._require_room(job, most)
 
     def _plan_a_loop(self, job: _Job) -> None:
@@ -212,10 +219,12 @@ class _Planner:
             )
 
 
-def _planner_for(method: Any, job: _Job, max_cached_tokens: int | None) -> _Planner:
+def _planner_for(method: Any, jobs: list[_Job], max_cached_tokens: int | None) -> _Planner:
     model = unwrapped(method)
     require_support(not has_its_own_generate(model), "the model has a `generate` of its own")
-    served, config = Served(model), calls.setting(model, job.settings, "compile_config")
+    job, names = jobs[0], [name for job in jobs for name in job.settings.get("adapter_names") or ()]
+    served = Served(model, adapters_of(model, beneath_ours(method).__self__, names or None))
+    config = calls.setting(model, job.settings, "compile_config")
     drafting, _ = take_drafting(model, job.settings)
     return _Planner(served, served.engine(config, max_cached_tokens, drafting))
 
@@ -265,7 +274,7 @@ def _texts(
     ) as bar:
         try:
             with ranks.deciding():
-                planner = _planner_for(method, jobs[0], max_cached_tokens)
+                planner = _planner_for(method, jobs, max_cached_tokens)
             size = len(jobs) if planner.served.interface.reads_prompts else _WAVE
             for start in range(0, len(jobs), size):
                 if ours := planner.plan_all(jobs[start : start + size], reasons):

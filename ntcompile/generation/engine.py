@@ -16,6 +16,7 @@ from ntcompile.generation.cache.pages import Pages
 from ntcompile.generation.cache.pools import past_of
 from ntcompile.generation.cache.spec import pages_for
 from ntcompile.generation.compiled import Backend
+from ntcompile.generation.lora import Adapter, Layout
 from ntcompile.generation.protocols import Interface
 from ntcompile.generation.request import Cached, Request
 from ntcompile.generation.rounds import Pace, Speculation
@@ -62,9 +63,9 @@ class Engine(Turns):
         self._launched: Launched | None = None
         self._is_started = False
 
-    def prepare(self, rows: int, state: Hashable) -> bool:
+    def prepare(self, rows: int, state: Hashable, layout: Layout | None = None) -> bool:
         """Raise `Unsupported` now if the model does not compile. Tells whether its graph is new."""
-        return self.runner.check(rows, state)
+        return self.runner.check(rows, state, layout)
 
     def fits(self, request: Request, length: int) -> bool:
         return self.scheduler.pages.fits_alone(request, length, self.limits.tokens)
@@ -73,12 +74,17 @@ class Engine(Turns):
         salt = uuid.uuid4().bytes
         is_long = any(len(r.tokens) >= _LONG_PROMPT and not r.past_length for r in requests)
         shares_pages = self.interface.reads_prompts and not self.has_states
-        if is_long and shares_pages:
-            if ranks.anywhere((weights := self.runner.model_identity()) != self._weights):
+        if is_kept := is_long and shares_pages:
+            weights = self.runner.model_identity(requests[0].layout)
+            if ranks.anywhere(weights != self._weights):
                 self._weights, self._salt = weights, salt
             salt = self._salt
+        salts: dict[Adapter | None, bytes] = {None: salt}
+        for adapter in filter(None, {request.adapter for request in requests}):
+            self.runner.forget_adapter(adapter)
+            salts[adapter] = salt + adapter.digest(self.device) if is_kept else uuid.uuid4().bytes
         for request in requests:
-            request.salt, request.is_isolated = salt, not shares_pages
+            request.salt, request.is_isolated = salts[request.adapter], not shares_pages
             if not self.interface.reads_prompts:
                 request.max_chunk = 1
             self.requests[request] = None
@@ -114,9 +120,12 @@ class Engine(Turns):
         if self.speculation is not None:
             self.speculation.leave(request)
 
-    def notice_change(self, reason: str | None) -> None:
+    def notice_change(self, reason: str | None, adapters: dict[Request, Adapter | None]) -> None:
         """The model may have changed in mid-text. With a `reason`, beyond its tensors."""
         self._weights = None
+        for request, adapter in adapters.items():
+            request.adapter = adapter
+        self.runner.forget_adapter()
         self.runner.forget_model()
         if reason is not None:
             self.runner.run_in_eager(reason)
@@ -179,6 +188,7 @@ class Engine(Turns):
         if self.pace is not None:
             self.pace.reset()
         self.runner.forget_model()
+        self.runner.forget_adapter()
         self.runner.is_eager = self.backend is None
         if self.limits != _FULL_LIMITS:  # Memory ran out, so somebody else needs it.
             self.limits = _FULL_LIMITS

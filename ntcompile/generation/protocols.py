@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -23,8 +23,13 @@ class Overlay(Protocol):
 
 
 class ModelOverlay(Overlay, Protocol):
-    def applied_to(self, model: Any, is_traced: bool = False) -> Any:
-        """What is traced is the same whether or not the model is being trained."""
+    def applied_to(
+        self, model: Any, is_traced: bool = False, layers: Mapping[str, Any] | None = None
+    ) -> Any:
+        """What is traced is the same whether or not the model is being trained.
+
+        `layers` are further modules to exchange, by their paths.
+        """
 
 
 class Interface(Hashable, Protocol):

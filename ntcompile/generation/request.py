@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ntcompile.generation.lora import Adapter, Layout
+
 
 class Cached(NamedTuple):
     """Of one text: its states, and each layer's keys and values as [heads, tokens, size]."""
@@ -61,6 +63,8 @@ class Request:
     # The indices of the prompt's tokens that nothing attends to.
     hidden: np.ndarray | None = None
     stretch: Stretch | None = None
+    # With none, any adapters are run by the model's own layers.
+    adapter: Adapter | None = None
     # What is cached of the first `past_length` tokens, and of the source that an encoder has read.
     past: Cached = dataclasses.field(default_factory=Cached)
     past_length: int = 0
@@ -118,6 +122,10 @@ class Request:
     @property
     def is_runnable(self) -> bool:
         return not self.is_finished and len(self.tokens) + self.in_flight < self.max_length
+
+    @property
+    def layout(self) -> Layout | None:
+        return None if self.adapter is None else self.adapter.layout
 
     @property
     def source_length(self) -> int:

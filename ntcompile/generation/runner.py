@@ -25,6 +25,7 @@ from ntcompile.generation.compiled import Backend, CompiledStep
 from ntcompile.generation.drafters.taps import Taps
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
 from ntcompile.generation.inputs import Filled, Inputs
+from ntcompile.generation.lora import Adapter, Bank, Layout
 from ntcompile.generation.protocols import Drafter, Interface
 from ntcompile.generation.rounds import Speculation
 from ntcompile.generation.scheduler import Step
@@ -33,6 +34,7 @@ from ntcompile.ops import Checksum
 
 _LOG = logging.getLogger("ntcompile")
 _PREFILL, _DRAFTER_PREFILL = "prefill", "the drafter's prefill"
+_MAX_BANKS = 4
 
 
 class _Tap(NamedTuple):
@@ -130,7 +132,10 @@ class Runner:
         self._forget_addresses = functools.partial(_clear, self._bound, graphs)
         self.inputs = Inputs(interface, self.tables, self._forget_addresses)
         # For each state of the model, its decode step's graph for one row, and for several.
-        self._checked: dict[tuple[Hashable, bool], Graph] = {}
+        self._checked: dict[tuple[Hashable, Layout | None, bool], Graph] = {}
+        # The adapters' slots, the least recently used first, and the layout of the next step.
+        self._banks: dict[Layout, Bank] = {}
+        self._layout: Layout | None = None
         self._in_eager = set() if interface.reads_prompts else {_PREFILL}
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._reserve([1] * len(self.pools.capacities), rows=1, length=1)
@@ -140,11 +145,37 @@ class Runner:
         self._bound.clear()
         self._rope_length = -1
 
-    def check(self, rows: int, state: Hashable) -> bool:
+    def forget_adapter(self, adapter: Adapter | None = None) -> None:
+        """The next step that needs it sees any change to its weights. By default, of all."""
+        for bank in self._banks.values():
+            bank.forget(adapter)
+
+    def _use(self, layout: Layout | None) -> None:
+        if layout is self._layout:
+            return
+        self._bound.clear()
+        if layout is not None:
+            bank, self._layout = self._banks.pop(layout, None), None
+            # Those for mixed batches are large.
+            kept = [pair for pair in self._banks.items() if min(pair[0].slots, layout.slots) == 1]
+            self._banks = dict(kept[1 - _MAX_BANKS :])
+            self._banks[layout] = bank or Bank(layout, self.device)
+        self._layout = layout
+
+    def _select_adapters(self, step: Step) -> None:
+        self._use((step.chunks[0].request if step.chunks else step.sampled[0]).layout)
+        if self._layout is not None:
+            span = self.speculation.count if step.is_round else 1
+            outputs: Any = [(request.adapter, span) for request in step.sampled]
+            tokens: Any = [(c.request.adapter, c.stop - c.start) for c in step.chunks] or outputs
+            self._banks[self._layout].select(tokens, outputs)
+
+    def check(self, rows: int, state: Hashable, layout: Layout | None) -> bool:
         """Compile now, while a request can still be handed over. Tells whether the code is new."""
         self.forget_model()
-        if self.is_eager or (state, rows == 1) in self._checked:
+        if self.is_eager or (state, layout, rows == 1) in self._checked:
             return False
+        self._use(layout)
         idle = Step([], [], [])
         call, other = (self._decode(idle, size) for size in ((1, 2) if rows == 1 else (2, 1)))
         self.tables.build_kernels(self.interface.logits_dtype)
@@ -156,12 +187,12 @@ class Runner:
         if self.speculation is not None:
             self._check_rounds(rows)
         is_new = first.graph not in self._checked.values()
-        self._checked[state, rows == 1] = first.graph
+        self._checked[state, layout, rows == 1] = first.graph
         # Loading is quick, and now it delays no request but the first.
         (only,) = other.passes
         may_load = is_new and not self.speculation
         if ranks.everywhere(may_load and self._compiled(only).load(*self._arguments(only))):
-            self._checked[state, rows != 1] = first.graph
+            self._checked[state, layout, rows != 1] = first.graph
         return is_new
 
     def _check_prefill(self, call: _Call, has_states: Any) -> None:
@@ -180,14 +211,19 @@ class Runner:
                 )
             self._bind(self._decode(Step([], [], [], is_round=True), min(rows, 2)))
 
-    def model_identity(self) -> Hashable:
-        """Of the code and of every bit of the weights that prefill reads, if that is known."""
+    def model_identity(self, layout: Layout | None) -> Hashable:
+        """Of the code and of every bit of the weights that prefill reads, if that is known.
+
+        The adapters of `layout` are left out.
+        """
+        self._use(layout)
         bound = None if self.is_eager else self._bind(self._prefill(Step([], [], [])))[0]
         if not isinstance(bound, Bound):
             return object()
         pools = (pool for layer in self.pools.layers for pool in layer)
         storages = {t.untyped_storage().data_ptr(): t for t in bound.tensors if t.numel()}
-        for tensor in (*self.inputs.buffers.values(), *pools):
+        slots = () if layout is None else self._banks[layout].tensors
+        for tensor in (*self.inputs.buffers.values(), *pools, *slots):
             storages.pop(tensor.untyped_storage().data_ptr(), None)
         sums = []
         for tensor in storages.values():
@@ -210,6 +246,7 @@ class Runner:
         if step.rope_length != self._rope_length:
             self._overlay.stretch_to(self._model(), step.rope_length)
             self._rope_length = step.rope_length
+        self._select_adapters(step)
 
         count, kept = len(step.sampled), None
         if any(request.keeps_logits for request in step.sampled):
@@ -255,7 +292,8 @@ class Runner:
 
     def _decode(self, step: Step, rows: int) -> _Call:
         # A batch that dwindles to one row is not worth compiling another graph for.
-        is_lone = rows == 1 and (not step.sampled or any(one for _, one in self._checked))
+        checked = (key[1:] for key in self._checked)
+        is_lone = rows == 1 and (not step.sampled or (self._layout, True) in checked)
         size, suffix = (1, " for one row") if is_lone else (row_bucket(max(rows, 2)), "")
         if not step.is_round:
             filled = self.inputs.decode(step, size, self._groups)
@@ -270,11 +308,10 @@ class Runner:
         return _Call(passes, checking._replace(sizes=checking.sizes + drafting.sizes))
 
     def _arguments(self, one: _Pass) -> tuple[Any, ...]:
-        model, own, pools = (
-            self._overlay.applied_to(self._model(), is_traced=not self.is_eager),
-            self.interface.cache,
-            self.pools,
-        )
+        model: Any = self._model()
+        own, pools = self.interface.cache, self.pools
+        adapted = None if self._layout is None else self._banks[self._layout].layers_for(model)
+        model = self._overlay.applied_to(model, not self.is_eager, adapted)
         layers, states = len(own.layers + own.cross), len(own.states)
         if one.function is _draft:
             drafter, module = self.speculation.drafter, self._module()

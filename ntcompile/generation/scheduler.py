@@ -6,12 +6,15 @@ import dataclasses
 import heapq
 from bisect import bisect
 from collections import OrderedDict
+from collections.abc import Collection
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
 from ntcompile.generation.cache.pages import Pages
 from ntcompile.generation.cache.spec import PAGE_SIZE
+from ntcompile.generation.lora import Adapter
 from ntcompile.generation.protocols import Interface
 from ntcompile.generation.request import Request
 from ntcompile.generation.rounds import Pace
@@ -54,6 +57,23 @@ class Step:
     rope_length: int = 0
     is_round: bool = False
     is_for_drafter: bool = False
+
+
+def _can_join(request: Request, adapters: Collection[Adapter | None]) -> bool:
+    """Whether a step that has these adapters can take its own too."""
+    if not adapters or request.adapter in adapters:
+        return True
+    first, layout = next(iter(adapters)), request.layout
+    return first is not None and first.layout is layout and len(adapters) < first.layout.slots
+
+
+def _sharing_a_step(requests: list[Request]) -> list[Request]:
+    """The oldest, and those whose adapters fit beside its own. An adapter's rows are adjacent."""
+    by_adapter: dict[Adapter | None, list[Request]] = {}
+    for request in requests:
+        if request.adapter in by_adapter or _can_join(request, by_adapter):
+            by_adapter.setdefault(request.adapter, []).append(request)
+    return list(chain.from_iterable(by_adapter.values()))
 
 
 class Scheduler:
@@ -109,7 +129,7 @@ class Scheduler:
         if not is_decode_due and (step := self._prefill(reading, len(decoding), may_preempt)):
             self._prefills += 1
             return step
-        self._prefills = 0
+        self._prefills, decoding = 0, _sharing_a_step(decoding)
         if self.pace is None or not decoding:
             return self._decode(decoding, may_preempt)
         return self._round_or_decode(self.pace, decoding, may_preempt)
@@ -183,6 +203,7 @@ class Scheduler:
 
     def _prefill(self, reading: list[Request], running: int, may_preempt: bool) -> Step | None:
         step, tokens, keys = Step([], [], []), 0, 0
+        adapters: set[Adapter | None] = set()
         running += len(reading)
         while tokens < self.limits.tokens and (
             reading or (self.waiting and running < self.limits.rows)
@@ -190,6 +211,8 @@ class Scheduler:
             request = reading[0] if reading else next(iter(self.waiting))
             is_alone = request.is_isolated or request.stretch is not None or not self.packed
             if tokens and (is_alone or tokens * (keys + len(request.tokens)) > _MAX_MASK):
+                break
+            if not _can_join(request, adapters):
                 break
             if reading:
                 del reading[0]
@@ -213,6 +236,7 @@ class Scheduler:
                 break
             self.pages.publish(request, start, stop)
             step.chunks.append(Chunk(request, start, stop))
+            adapters.add(request.adapter)
             request.cached, tokens, keys = stop, tokens + stop - start, keys + stop
             if stop == len(request.tokens):
                 request.in_flight += 1

@@ -11,6 +11,7 @@ from torch import Tensor
 from ntcompile.ops import Norm
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.gemm.epilogues import Epilogue, LowRank
+from ntcompile.ops.gemm.gathered import GatheredLowRank
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.parts import map_operands
 from ntcompile.runtime import Symbol
@@ -30,6 +31,8 @@ class Load:
     has_rows: bool
     left: Symbol | None = None
     scale: float = 1.0
+    # With these, that factor is a stack.
+    ids: Symbol | None = None
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,13 @@ class Binding:
                 return inner.setdefault("inner", Symbol(f"inner{len(self.tensors)}"))
             if isinstance(operand, LowRank):
                 left = self.operand(operand.left[rows], f"{height} _", "left")
-                right = self.operand(operand.right, f"{columns} _", "right")
-                loads.append(Load(right, Symbol(f"{right.name}_values"), True, left, operand.scale))
+                ids, dims = None, [columns, "_"]
+                if isinstance(operand, GatheredLowRank):
+                    ids = self.operand(operand.ids[rows, None], f"{height} _", "ids")
+                    dims = ["_", *dims]
+                right = self.operand(operand.right, " ".join(dims), "right")
+                variable = Symbol(f"{right.name}_values")
+                loads.append(Load(right, variable, True, left, operand.scale, ids))
                 return loads[-1].variable
             matrix = torch.atleast_2d(operand).expand(-1, width)
             matrix = matrix if len(matrix) == 1 else matrix[rows]

@@ -14,20 +14,28 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ntcompile._compat.extern_calls import call_externally, is_never_written, layout_of, size_hints
-from ntcompile.ops import OPS, Gemm, Op
+from ntcompile.ops import OPS, GatheredGemm, Gemm, Op
+from ntcompile.ops.gemm.gathered import GatheredLowRank
+from ntcompile.ops.parts import leaves_of
 from ntcompile.runtime import IMPLEMENTATIONS, LOWERINGS, ahead
 from ntcompile.runtime.device import device_info
 
 
-def may_preload(call: Gemm[Any], launched: set[Hashable]) -> bool:
-    operands = (operand for weight in call.weights for operand in weight.operands)
-    return Gemm in launched and all(map(is_never_written, operands))
+def _preloaded(call: Gemm[Any] | GatheredGemm[Any]) -> list[Any]:
+    if isinstance(call, GatheredGemm):
+        return [call.ids, *call.stacks]
+    gathered = ((part.ids, part.right) for part in leaves_of(call.projections, GatheredLowRank))
+    return leaves_of([*call.weights, *gathered])
 
 
-def _decide_preload(arguments: Sequence[Any], launched: set[Hashable]) -> Sequence[Any]:
-    call = Gemm.from_arguments(arguments)
+def may_preload(call: Gemm[Any] | GatheredGemm[Any], launched: set[Hashable]) -> bool:
+    return Gemm in launched and all(map(is_never_written, _preloaded(call)))
+
+
+def _decide_preload(op: Any, arguments: Sequence[Any], launched: set[Hashable]) -> Sequence[Any]:
+    call = op.from_arguments(arguments)
     call = dataclasses.replace(call, preload_weights=may_preload(call, launched))
-    launched.add(Gemm)
+    launched.add(op)
     return list(call.arguments().values())
 
 
@@ -48,5 +56,5 @@ for _overload, _op in OPS.items():
         f"ntcompile_{_op.name}",
         IMPLEMENTATIONS[_op].direct,
         observe=functools.partial(_announce, _op),
-        revise=_decide_preload if _op is Gemm else None,
+        revise=functools.partial(_decide_preload, _op) if _op in (Gemm, GatheredGemm) else None,
     )

@@ -14,6 +14,7 @@ from ntcompile.ops.checksum import Checksum
 from ntcompile.ops.cross_entropy import LinearCrossEntropy
 from ntcompile.ops.experts import Experts, Route, RoutedExperts
 from ntcompile.ops.gemm import codebooks, integers, scales  # A saved graph names their parts.
+from ntcompile.ops.gemm.gathered import GatheredGemm
 from ntcompile.ops.gemm.gemm import Dequantize, Gemm
 from ntcompile.ops.gemm.rounding import Round
 from ntcompile.ops.matmul_nnz import MatmulNnz

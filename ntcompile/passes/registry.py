@@ -7,6 +7,7 @@ from ntcompile.fusions.experts import choice, router, shared
 from ntcompile.fusions.gemm import (
     epilogue,
     gated,
+    gathered,
     group,
     half_gate,
     lora,
@@ -47,11 +48,11 @@ _IN_ORDER = (
     *(recurrence_conv, recurrence_norm, in_place),
     # A decode step's fusions come before those that would take its norms and rotations.
     *(norms.match_centring, attention_gate, paged_reads, cache_write, stored_keys),
-    *(matmul, scaled, lora, epilogue, gated, group),
+    *(matmul, scaled, gathered.match_product, lora, epilogue, gated, gathered.match_group, group),
     *(half_gate, router, shared.match_up),  # Launches are joined before one of them takes a norm.
     rounding,  # Until here, matmuls that round their input have another x than those that do not.
     *(norms.match_sandwich, norms.match_scale, norms.match_addend, norms.match_sibling),
-    *(norms.match_reduced_residual, prologue),
+    *(norms.match_reduced_residual, gathered.match_norm, prologue),
     # A sum that the experts take in is no near miss for the matmul that made its other term.
     *(residual.match_experts, residual.match_matmul, shared.match_down, skip_zeros),
     *(choice, rope_qk, norms.match_residual),

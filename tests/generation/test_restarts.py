@@ -147,7 +147,7 @@ def test_adapters_and_options_each_have_their_own(model):
     config = transformers.CompileConfig(backend="ntops", mode=None)
     config.options = {"ntops.disable": ["rope"]}
     for expected in (2, 0):
-        assert [traces(each) for each in adapted] == [expected] * 2
+        assert [traces(each) for each in adapted] == [expected, 0]  # A scale is no part of a graph.
         assert traces(model, compile_config=config) == expected
 
 

@@ -154,7 +154,9 @@ def test_a_soft_prompt_after_a_plain_request(model):
 def test_a_hand_over_leaves_an_adapter_on(model):
     adapted, ids = with_lora(model), tokens(1, 9)
     before = agree(adapted, input_ids=ids)
-    base = handed_over("adapter_names", adapted, input_ids=ids, adapter_names=["__base__"])
+    base = handed_over(
+        "disable_compile", adapted, input_ids=ids, adapter_names=["__base__"], disable_compile=True
+    )
     assert torch.equal(agree(adapted, input_ids=ids), before) and not torch.equal(base, before)
     with adapted.disable_adapter():
         assert torch.equal(agree(adapted, input_ids=ids), base)

@@ -35,7 +35,7 @@ class _Columns(NamedTuple):
 
         def take(dim: int, operand: Any) -> Any:
             if isinstance(operand, LowRank):
-                return dataclasses.replace(operand, right=take(0, operand.right))
+                return dataclasses.replace(operand, right=take(-2, operand.right))
             if len(range(width)[part]) == width or not equal(shape(operand)[dim:][:1], [width]):
                 return operand
             return edit.call(aten.slice.Tensor, operand, dim, part.start, part.stop, part.step)

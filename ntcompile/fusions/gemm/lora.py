@@ -11,11 +11,14 @@ from ntcompile.fusions.gemm.outputs import GemmOutput
 from ntcompile.fx.algebra import scaled
 from ntcompile.fx.checks import require_private, require_same_precision, require_supported
 from ntcompile.fx.nodes import aten, calls, is_tensor, operands, shape
+from ntcompile.fx.our_ops import producer
 from ntcompile.fx.rule import Decline, Match, Stage, first_match, require, rule
+from ntcompile.fx.search import walk_while
 from ntcompile.fx.sizes import equal, known
-from ntcompile.fx.views import flat, nearby_sources
+from ntcompile.fx.views import flat, is_exact, nearby_sources
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.epilogues import Add, AddScaled, Epilogue, LowRank
+from ntcompile.ops.gemm.gathered import GatheredGemm, GatheredLowRank
 from ntcompile.ops.gemm.gemm import MAX_RANK
 from ntcompile.ops.gemm.weights import Dense
 
@@ -36,24 +39,34 @@ def _is_adapted(result: Node, other: Node) -> bool:
     )
 
 
+def _second_matmul(update: Node) -> Any:
+    """Where a batch mixes adapters, each row gathers its weight."""
+    chain = list(walk_while(update, is_exact))
+    gathered: Any = producer(chain[-1], GatheredGemm)
+    return GemmOutput.of(update) if gathered is None else GemmOutput(gathered, chain)
+
+
 def _as_epilogue(adapter: GemmOutput, base: GemmOutput, scale: Any) -> list[Epilogue[Node]]:
-    (projection,), rank = adapter.call.projections, shape(adapter.call.x)[1]
+    call, rank = adapter.call, shape(adapter.call.x)[1]
     require(scale.is_number and scale.is_finite, "the adapter's scale is no finite constant")
-    require(isinstance(projection.weight, Dense), "the adapter's weight is quantised")
     require(known(rank <= MAX_RANK), f"the adapter's rank is over {MAX_RANK}")
     is_narrow = known(4 * rank <= shape(base.call.x)[1])
     require(is_narrow, "the adapter's rank is over a quarter of its input's width")
     require(equal(shape(adapter.output), shape(base.output)), "the sum broadcasts")
+    if isinstance(call, GatheredGemm):
+        return [Add(GatheredLowRank(call.x, call.stacks[0], float(scale), call.ids))]
+    (projection,) = call.projections
+    require(isinstance(projection.weight, Dense), "the adapter's weight is quantised")
     biases = [part.addend for part in projection.epilogue if isinstance(part, Add)]
     is_plain = len(biases) == len(projection.epilogue) and all(map(is_tensor, biases))
     require(is_plain, "the adapter has an adapter of its own")
-    update = LowRank(adapter.call.x, projection.weight.operands[0], float(scale))
+    update = LowRank(call.x, projection.weight.operands[0], float(scale))
     return [Add(update), *(AddScaled(bias, float(scale)) for bias in biases)]
 
 
 def _take_in(total: Node, result: Node, other: Node) -> Match:
     scale, update = scaled(other)
-    base, adapter = GemmOutput.of(result), GemmOutput.of(update)
+    base, adapter = GemmOutput.of(result), _second_matmul(update)
     if not (base and adapter and calls(total, aten.add) and operands(total)):
         raise Decline("more than a constant scale and a plain sum joins the adapter to its base")
     epilogue = _as_epilogue(adapter, base, scale)

@@ -34,7 +34,7 @@ _MODEL_INPUTS = {
     "logits_to_keep",
     *compat.CACHE_NAMES,
 }
-_KNOWN = {*_SIGNATURE.parameters, *_MODEL_INPUTS, "tokenizer"}
+_KNOWN = {*_SIGNATURE.parameters, *_MODEL_INPUTS, "tokenizer", "adapter_names"}
 
 
 @dataclasses.dataclass
@@ -51,6 +51,7 @@ class Call:
     cache: Any = None
     # Whether the caller passed the cache.
     owns_cache: bool = False
+    adapter_names: Any = None
 
     @property
     def wants_cache(self) -> bool:
@@ -144,10 +145,10 @@ def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
     _require_known_arguments(model, kwargs)
     kwargs = _stop_strings_as_a_criterion(model, kwargs)
     # Held back, so that it has seen nothing if the call is handed over.
-    streamer = kwargs.pop("streamer", None)
+    streamer, adapter_names = kwargs.pop("streamer", None), kwargs.pop("adapter_names", None)
     call: Call = GenerationMixin.generate(model, **kwargs | {"custom_generate": _capture})
     compat.loosen_leftovers(model)
-    config, call.streamer = call.config, streamer
+    config, call.streamer, call.adapter_names = call.config, streamer, adapter_names
     call.owns_cache = any(kwargs.get(name) is not None for name in compat.CACHE_NAMES)
 
     call.cache = call.model_inputs.get(compat.cache_keyword(model))

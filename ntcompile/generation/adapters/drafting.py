@@ -64,13 +64,14 @@ class Drafting:
         both = CacheSpec(
             cache.layers + own.layers, cache.states + own.states, has_spare_states=True
         )
-        cost = 0.0 if self.module is None else _cost(self.module, served.model, own, cache)
+        cost = 0.0 if self.module is None else _cost(self.module, served, own, cache)
         return Speculation(drafter, self.drafts, both, cost)
 
 
-def _cost(module: nn.Module, model: nn.Module, own: CacheSpec, cache: CacheSpec) -> float:
+def _cost(module: nn.Module, served: Served, own: CacheSpec, cache: CacheSpec) -> float:
     """A step's time goes to reading weights, and to launching layers."""
-    sizes = (sum(weight.nbytes for weight in m.parameters()) for m in (module, model))
+    weights = module.parameters(), set(served.state.parameters)
+    sizes = (sum(weight.nbytes for weight in own) for own in weights)
     depths = (len(spec.layers) + len(spec.states) / 2 for spec in (own, cache))
     return (operator.truediv(*sizes) + operator.truediv(*depths)) / 2
 

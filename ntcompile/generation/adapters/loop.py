@@ -97,11 +97,11 @@ class Loop:
     def start(self) -> None:
         """The caller then adds `requests` to the engine."""
         if self._may_change_model:
-            self._watch = Watch(self.served.model)
+            self._watch = self.served.watch()
         if self.call.streamer is not None:
             self.call.streamer.put(self.call.prompt.cpu())
         if self._notice_change() and self.is_read:
-            self.served.state = Watch(self.served.model)
+            self.served.state = self.served.state_now()
             self.read_prompt()
         if self.is_read:  # If the host chooses, it does so later, as it does after every step.
             first = [0] * len(self.requests) if self.host_chooses else self._choose()
@@ -201,12 +201,14 @@ class Loop:
             return False
         reason, has_changed = None, ranks.anywhere(before.has_changed())
         if has_changed:
-            self._watch = Watch(self.served.model)
+            self.served.read_adapters_again()
+            self._watch = self.served.watch()
             now = self._watch.key, self._watch.has_hooks
             if ranks.anywhere(now != (before.key, before.has_hooks)):
                 reason = "more than the model's tensors changed in the middle of a text"
         if has_changed or self.host_chooses:  # Dynamo's guards see what the state does not.
-            self._post(self.engine.notice_change, reason)
+            adapters = self.served.adapters_for(self.call.adapter_names, len(self.requests))
+            self._post(self.engine.notice_change, reason, dict(zip(self.requests, adapters)))
         return has_changed
 
     def _post(self, command: Callable[..., None], *arguments: Any) -> None:

@@ -8,8 +8,8 @@ import functools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,13 +22,17 @@ from ntcompile.generation import ranks
 from ntcompile.generation.adapters import shards
 from ntcompile.generation.adapters.interface import CausalLM
 from ntcompile.generation.adapters.probe import holds, ignores_training, probe, runs_on_local_shards
-from ntcompile.generation.adapters.state import ModelState, PortableState
+from ntcompile.generation.adapters.state import ModelState, PortableState, Watch
 from ntcompile.generation.adapters.training import hidden_from_steps
 from ntcompile.generation.compiled import Backend
 from ntcompile.generation.engine import Engine
+from ntcompile.generation.lora import Adapter
 from ntcompile.generation.portable import digest
 from ntcompile.progress import showing
 from ntcompile.runtime import cache
+
+if TYPE_CHECKING:
+    from ntcompile.generation.adapters.peft_lora import Adapters
 
 _MAX_STATES = 32
 
@@ -100,14 +104,33 @@ def release_large_cache(model: Any, share: float) -> None:
         release_cache(model)
 
 
-class Served:
-    """A model in its present state, which the engine is known to understand."""
+def adapters_of(model: Any, wrapper: Any, names: Sequence[str] | None) -> Adapters | None:
+    """None if it has none, or if its own layers must run them."""
+    if "peft_config" not in vars(model):
+        require_support(names is None, "it passes the model adapter_names")
+        return None
+    from ntcompile.generation.adapters.peft_lora import Adapters  # It imports PEFT.
 
-    def __init__(self, model: Any) -> None:
+    try:
+        return Adapters(model, wrapper, names)
+    except Unsupported as reason:
+        require_support(names is None, f"it passes adapter_names, and {reason}")
+    return None
+
+
+class Served:
+    """A model in its present state, which the engine is known to understand.
+
+    The state leaves out any `adapters`, but for their shapes.
+    """
+
+    def __init__(self, model: Any, adapters: Adapters | None = None) -> None:
         _require_plain_model(model)
-        self.model, self.state = model, ModelState(model)
+        self.model, self.adapters = model, adapters
+        self.state = self.state_now()
         require_support(not self.state.has_hooks, "a CUDA graph would skip the model's hooks")
-        devices = {weight.device for weight in self.state.parameters}
+        weights = *self.state.parameters, *(adapters.tensors if adapters else ())
+        devices = {weight.device for weight in weights}
         require_support(len(devices) == 1, "the model is not all on one device")
         self.device = device = devices.pop()
         require_support(device.type in ("cuda", "cpu"), f"the model is on {device}")
@@ -118,13 +141,50 @@ class Served:
         self._is_sharded = shards.require_known_shards(model)
         self.num_embeddings = compat.num_embeddings(model)
 
+    def state_now(self) -> ModelState:
+        return ModelState(self.model, self.adapters.modules if self.adapters else None)
+
+    def watch(self) -> Watch:
+        return Watch(self.model, self.adapters.watched if self.adapters else None)
+
+    def _unadapted(self) -> Any:
+        """What is probed, so that the finding holds for every adapter."""
+        return self.model if self.adapters is None else self.adapters.stripped()
+
     def look_up(self) -> CausalLM:
         with self._memory.lock:
             self.interface = self._look_up()
+        self._heads = None
+        if (adapters := self.adapters) is not None and adapters.are_named:
+            find = functools.partial(adapters.heads, self.interface, self.device)
+            if isinstance(heads := self.remembered("heads", find), str):
+                raise Unsupported(f"it passes adapter_names, and {heads}")
+            self._heads = heads
+        self._take(adapters)
         return self.interface
 
+    def _take(self, adapters: Adapters | None) -> None:
+        self.adapters = adapters
+        self.layout = adapters.layout(self._heads) if adapters else None
+        self._by_name = adapters.by_name(self.layout) if adapters and self.layout else {}
+
+    def read_adapters_again(self) -> None:
+        """In the middle of a text, which cannot be handed over."""
+        if (before := self.adapters) is not None:
+            try:
+                self._take(before.read_again())
+            except Unsupported:
+                self._take(before if before.are_named else None)
+
+    def adapters_for(self, names: Sequence[str] | None, rows: int) -> list[Adapter | None]:
+        if names is None or self.adapters is None or None in self._by_name:
+            return [self._by_name.get(None)] * rows
+        self.adapters.require_a_name_for_each(rows, names)
+        return [self._by_name[name] for name in names]
+
     def _look_up(self) -> CausalLM:
-        findings, key = self._memory.findings, (self.state.key, self._autocast)
+        sites = self.adapters and (self.adapters.sites, self.adapters.are_named)
+        findings, key = self._memory.findings, (self.state.key, self._autocast, sites)
         if (known := ranks.if_shared(findings.get(key))) is None:
             try:
                 findings[key] = _Finding(self._probed())
@@ -141,7 +201,10 @@ class Served:
             not is_restless, "the model keeps changing, and each change costs a compile"
         )
         if (hidden := hidden_from_steps(self.model, self.state.modules)) is not None:
-            test = functools.partial(ignores_training, self.model, result, self.device)
+
+            def test() -> bool:
+                return ignores_training(self._unadapted(), result, self.device)
+
             why = "the model's results depend on its being trained; try `model.eval()`"
             require_support(self.holds(("ignores training", hidden), test), why)
         if self._is_sharded:
@@ -153,12 +216,13 @@ class Served:
     def _probed(self) -> CausalLM:
         """A model that was served is not tried again after a restart."""
         path: Any = None
+        model = self._unadapted()
         with contextlib.suppress(NotPortable):
-            state = digest(PortableState(shards.localised(self.model)).key)
+            state = digest(PortableState(shards.localised(model)).key)
             path = cache.cache_path("probes", (state, self._autocast, hardware(self.device)))
         if not ranks.everywhere(interface := path and cache.load(path)):
             with showing(f"trying a few tokens on {type(self.model).__name__}"):
-                interface = probe(self.model, self.device)
+                interface = probe(model, self.device)
             if path is not None:
                 cache.store(path, interface)
         return interface
@@ -181,7 +245,7 @@ class Served:
 
     def compile(self, engine: Engine, rows: int) -> None:
         try:
-            is_new = engine.call(lambda: engine.prepare(rows, self._finding))
+            is_new = engine.call(lambda: engine.prepare(rows, self._finding, self.layout))
         except Unsupported as reason:
             if engine.backend == Backend() and not engine.speculation:  # Or those may be to blame.
                 self._finding.result = str(reason)

@@ -19,7 +19,6 @@ from ntcompile.generation.adapters import caches, media
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.interface import EncoderDecoder
 from ntcompile.generation.adapters.models import Served
-from ntcompile.generation.adapters.state import ModelState
 from ntcompile.generation.request import Request
 
 
@@ -60,7 +59,7 @@ def read_prompt(served: Served, call: Call, requests: Sequence[Request], names: 
     logits = _prefill(served, call, cache, requests[0].rope_length(0)).to(torch.float32, copy=True)
     reason = f"it passes the model {', '.join(names) or 'a prompt'}, which"
     if names:
-        tensors = (state.tensors for state in (served.state, ModelState(served.model)))
+        tensors = (state.tensors for state in (served.state, served.state_now()))
         before, after = (list(map(id, own)) for own in tensors)
         require_support(before == after, f"{reason} the model keeps for itself")
     is_usual = caches.holds_only(cache, interface, width)

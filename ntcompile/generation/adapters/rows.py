@@ -99,6 +99,9 @@ def requests_of(
         raise ValueError("the prompt is empty")
     require_known_tokens(prompt, served.num_embeddings, "the prompt")
     (rows, width), interface = prompt.shape, served.interface
+    adapters = served.adapters_for(call.adapter_names, rows)
+    is_ours = call.adapter_names is None or not is_read
+    require_support(is_ours, "it passes adapter_names, and transformers reads its prompt")
     if call.owns_cache:
         caches.require_fitting_cache(call.cache, served.model, interface, rows, call.max_length - 1)
     cached = caches.length_of(call.cache)
@@ -128,6 +131,7 @@ def requests_of(
         padding = width - request.prompt_length
         request.max_chunk = call.config.prefill_chunk_size or request.max_chunk
         request.keeps_logits, request.stretch = sampling is None, stretch
+        request.adapter = adapters[row]
         caches.give_past(request, call.cache, interface, row, padding, cached)
         if sampling is not None:
             request.ends = ends

@@ -32,7 +32,7 @@ from ntcompile.generation.adapters.wrappers import MARK
 _ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device}
 _MAX_ITEMS, _MAX_DEPTH = 512, 4
 # No step sees these.
-_IGNORED = {*training.ATTRIBUTES, MARK, "generate"}
+_IGNORED = {*training.ATTRIBUTES, MARK, "generate", "peft_config"}
 
 _is_present = functools.partial(operator.is_not, None)
 _layout_of = operator.attrgetter("__class__", "shape", "dtype", "device")
@@ -74,8 +74,8 @@ class ModelState:
     one, so the loops over all modules are `map`s, which run in C.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.modules = modules = modules_of(model)
+    def __init__(self, model: nn.Module, modules: list[nn.Module] | None = None) -> None:
+        self.modules = modules = modules or modules_of(model)
         attributes = list(map(vars, modules))
         stored = list(chain.from_iterable(map(tensor_tables_of, attributes)))
         hooks = [*global_hooks(), *chain.from_iterable(map(hook_tables_of, attributes))]
@@ -145,8 +145,8 @@ class PortableState(ModelState):
 class Watch(ModelState):
     """It holds on to the model's parts, so that it can tell quickly whether any was touched."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
+    def __init__(self, model: nn.Module, modules: list[nn.Module] | None = None) -> None:
+        super().__init__(model, modules)
         plain = (t for t in self.tensors if type(t) in (Tensor, nn.Parameter) or is_dtensor(t))
         self._versioned = [tensor for tensor in plain if not tensor.is_inference()]
         self._tables += map(children_of, self._attributes)

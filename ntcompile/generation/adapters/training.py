@@ -7,7 +7,7 @@ None of that should matter to a step, so the engine runs twins of the modules th
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch import nn
@@ -15,6 +15,7 @@ from torch import nn
 from ntcompile._compat import training as compat
 from ntcompile._compat.modules import tensor_tables_of
 from ntcompile.generation.adapters import rope
+from ntcompile.generation.adapters.overlay import overlaid
 from ntcompile.generation.adapters.shards import localised
 from ntcompile.generation.adapters.state import modules_of, parameters_of
 from ntcompile.generation.adapters.twins import with_twins
@@ -25,11 +26,20 @@ _FIRST_FLAGS: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictio
 
 
 class Overlay(rope.Frequencies):
-    def applied_to(self, model: Any, is_traced: bool = False) -> Any:
-        return localised(self.keeping_dtensors(model, is_traced))
+    def applied_to(
+        self, model: Any, is_traced: bool = False, layers: Mapping[str, Any] | None = None
+    ) -> Any:
+        return localised(self.keeping_dtensors(with_layers(model, layers or {}), is_traced))
 
     def keeping_dtensors(self, model: Any, is_traced: bool = False) -> Any:
         return super().applied_to(_as_traced(model) if is_traced else _in_eager(model))
+
+
+def with_layers(model: Any, layers: Mapping[str, nn.Module]) -> Any:
+    """A view, which has the model's history."""
+    view = overlaid(model, layers)
+    _FIRST_FLAGS[view] = _FIRST_FLAGS.get(model, [])
+    return view
 
 
 def _in_eager(model: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import looped, tiled
 from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
-from ntcompile.lowerings.gemm.kernels import dequantize
+from ntcompile.lowerings.gemm.kernels import dequantize, gathered
 from ntcompile.lowerings.gemm.kernels.output import (
     OutputConfig,
     arrange_output,
@@ -28,6 +28,7 @@ from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import Gemm, MatmulNnz
 from ntcompile.ops.arithmetic import Tile, f32
 from ntcompile.ops.gemm.epilogues import Add, Epilogue, LowRank
+from ntcompile.ops.gemm.gathered import GatheredLowRank
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.weights import Dense
 from ntcompile.ops.parts import map_operands
@@ -154,9 +155,12 @@ def gemm_steps(
     def written_out(operand: Any) -> Any:
         if not isinstance(operand, LowRank):
             return operand
-        update = operand.right.new_empty((len(operand.left), len(operand.right)))
-        product = functools.partial(_scaled_mm, operand.scale)
-        steps.append(TorchCall(product, (update, operand.left, operand.right.T)))
+        update = operand.right.new_empty((len(operand.left), operand.right.shape[-2]))
+        if isinstance(operand, GatheredLowRank):
+            steps.append(gathered.write_update(gpu, operand, update))
+        else:
+            product = functools.partial(_scaled_mm, operand.scale)
+            steps.append(TorchCall(product, (update, operand.left, operand.right.T)))
         return update
 
     for y, projection in zip(outputs, call.projections):

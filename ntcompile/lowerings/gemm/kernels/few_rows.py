@@ -15,6 +15,11 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import MIN_DOT, Arranged, after, looped, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding, apply_epilogue
+from ntcompile.lowerings.gemm.kernels.gathered import (
+    arrange_update,
+    gathered_update,
+    preload_updates,
+)
 from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig, ProjectionSlice, bind_slices
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, partial_sums
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
@@ -46,11 +51,15 @@ def _in_chunks(
 def _arrange_projection(
     config: FewRowsConfig, projection: ProjectionSlice, tensors: Operands
 ) -> Operands:
-    own, shared = {}, {}
+    own: Operands = {}
+    shared: Operands = {}
     for rows in projection.rows:
         own[rows.output.name] = tiled(tensors[rows.output.name], config.block_n, config.block_m)
         for load in rows.epilogue.loads:
             name, width = load.operand.name, config.block_m if load.has_rows else 1
+            if load.ids is not None:
+                shared |= arrange_update(config, projection, load, tensors)
+                continue
             if load.left is not None:
                 width = power_of_two(tensors[name].shape[1], least=MIN_DOT)
                 left = tiled(tensors[load.left.name], config.block_m, width).squeeze(1)
@@ -100,9 +109,11 @@ def _project_each_row(config: FewRowsConfig, projection: Any) -> None:
     """Each step loads the weights' tiles for the next, and the first are loaded before the wait."""
     pdl_launch_dependents(config)
     tile, inner_tile = _load_tiles(projection, 0)
+    for row in projection.rows:
+        preload_updates(config, projection, row)
     pdl_wait(config)
     for row in projection.rows:
-        _load_epilogue(config, row)
+        _load_epilogue(config, projection, row)
     if projection.has_operands:
         ntl.debug_barrier()  # Or the assembler moves their loads down to their use.
 
@@ -138,11 +149,13 @@ def _load_tiles(projection: Any, step: Tile) -> tuple[Tile, Tile]:
     return tile, None if projection.inner_weight is None else projection.inner_weight.load(step)
 
 
-def _load_epilogue(config: FewRowsConfig, rows: Any) -> None:
+def _load_epilogue(config: FewRowsConfig, projection: Any, rows: Any) -> None:
     """Before the sums, so that the epilogue does not wait for them."""
     for load in rows.epilogue.loads:
         if load.left is None:
             load.variable = f32(load.operand)
+        elif load.ids is not None:
+            load.variable = gathered_update(config, projection, load)
         elif config.block_m == 1:
             load.variable = ntl.sum(f32(load.operand) * f32(load.left), 1)[:, None] * load.scale
         else:
@@ -296,9 +309,10 @@ def _round(
 
 
 def _project_rows(config: FewRowsConfig, projection: Any, rows: Any) -> None:
+    preload_updates(config, projection, rows)
     pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
     pdl_launch_dependents(config)
-    _load_epilogue(config, rows)
+    _load_epilogue(config, projection, rows)
     sums, inner_sums, again = _dots(config, projection, rows, config.scales_sums)
     if config.scales_sums and again:
         sums, inner_sums, _ = _dots(config, projection, rows, False)
