@@ -37,9 +37,13 @@ _USUAL = {
 }
 
 
-def usual_sizes(expression: str) -> list[int] | None:
+def usual_sizes(expression: str, is_padded: bool) -> list[int] | None:
     """The buckets of the field of `Prefill` or `Decode` that `expression` takes a size of."""
-    return next((sizes for name, sizes in _USUAL.items() if f"].{name}" in expression), None)
+    sizes = next((sizes for name, sizes in _USUAL.items() if f"].{name}" in expression), None)
+    if sizes is None or is_padded or not counts_tokens(expression):
+        return sizes
+    # A kernel is built for what its sizes are multiples of.
+    return [size - less for size in sizes for less in (0, 1, 8)]
 
 
 def counts_tokens(expression: str) -> bool:

@@ -151,8 +151,9 @@ class CompiledStep:
             raise RuntimeError("its forward keeps tensors for itself")
         _LOG.warning("ntcompile is compiling %s. Later calls reuse it.", self.description)
         obstacle, sources = obstacle_in(module, self.backend), guards.argument_sources(module)
+        is_padded = not any(source.name.endswith(".state_row") for source in sources)
         sizes = {
-            symbol: Size(place, usual_sizes(sources[place].name) or [hint])
+            symbol: Size(place, usual_sizes(sources[place].name, is_padded) or [hint])
             for symbol, place, hint in guards.dynamic_sizes(module)
         }
         with ahead.collecting() as calls, artifacts.bundling():

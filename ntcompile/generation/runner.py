@@ -29,7 +29,7 @@ from ntcompile.generation.lora import Adapter, Bank, Layout
 from ntcompile.generation.protocols import Drafter, Interface
 from ntcompile.generation.rounds import Speculation
 from ntcompile.generation.scheduler import Step
-from ntcompile.generation.tables import Column, Tables, recent_tokens
+from ntcompile.generation.tables import Tables
 from ntcompile.ops import Checksum
 
 _LOG = logging.getLogger("ntcompile")
@@ -97,7 +97,7 @@ class Launched(NamedTuple):
     step: Step
     rows: list[Any]
     revisions: list[int]
-    state: Tensor
+    recent: Tensor
     logits: Tensor | None
     done: torch.cuda.Event | None
 
@@ -258,7 +258,7 @@ class Runner:
             [request.row for request in step.sampled],
             [request.revision for request in step.sampled],
             # Only the device knows where a round has ended, and the next one changes that.
-            self.tables.state.clone() if step.is_round else self.tables.state,
+            self.tables.snapshot() if step.is_round else self.tables.recent,
             None if kept is None else kept[:count].clone(),
             None if self._side_stream is None else torch.cuda.current_stream().record_event(),
         )
@@ -268,12 +268,11 @@ class Runner:
         if launched.done is not None:
             launched.done.synchronize()
         with contextlib.nullcontext() if launched.done is None else self._side_stream:  # type: ignore[union-attr]
-            state = launched.state.cpu().numpy()[np.array(launched.rows, int)]
-        step = launched.step
-        if not step.is_round:
-            return iter(recent_tokens(state, np.array(step.indices, int)[:, None]).tolist())
-        spans = (np.arange(len(r.tokens), s[Column.LAST] + 1) for r, s in zip(step.sampled, state))
-        return (recent_tokens(own[None], span[None])[0].tolist() for own, span in zip(state, spans))
+            recent = launched.recent.cpu().numpy()[np.array(launched.rows, int)].tolist()
+        step, ring = launched.step, self.tables.recent.shape[1]
+        for request, index, own in zip(step.sampled, step.indices, recent):
+            indices = range(len(request.tokens), own[-1] + 1) if step.is_round else [index]
+            yield [own[index % ring] for index in indices]
 
     def _reserve(self, capacities: list[int], rows: int, length: int) -> None:
         if capacities != self.pools.capacities:

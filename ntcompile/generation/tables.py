@@ -23,10 +23,10 @@ from ntcompile.runtime.device import device_info
 
 
 class Column:
-    """The columns of `Tables.state`. From `RECENT` on they hold the last tokens, in a ring."""
+    """The columns of `Tables.state`."""
 
     LAST, STOP, BASE, SOURCE_LAST, FIRST_DRAFTED, STATE_ROW, POSITION_SHIFT = range(7)
-    IS_MARKED, MIN_LENGTH, TOP_K, SEED, RECENT = range(7, 12)
+    IS_MARKED, MIN_LENGTH, TOP_K, SEED, COUNT = range(7, 12)
 
 
 _LEAST_ROWS, _LEAST_LENGTH = 16, 4096
@@ -42,12 +42,6 @@ def staged(array: np.ndarray, device: torch.device) -> Tensor:
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
-
-
-def recent_tokens(state: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """From rows of `Tables.state`, those at `indices` of [rows, tokens]."""
-    recent = state[:, Column.RECENT :]
-    return np.take_along_axis(recent, indices % recent.shape[1], 1)
 
 
 def _grown(table: Tensor, *sizes: int) -> Tensor:
@@ -72,9 +66,10 @@ class Tables:
     ) -> None:
         self.spec, self.device, self._speculation = spec, device, speculation
         self._text_groups, groups = len(spec.windows), len(spec.page_bytes)
-        # It holds the tokens of the step that the host reads, and of the one that is in flight.
-        self._ring = 2 if speculation is None else 2 * speculation.count
-        self.state = torch.zeros(0, Column.RECENT + self._ring, dtype=torch.int64, device=device)
+        self.state = torch.zeros(0, Column.COUNT, dtype=torch.int64, device=device)
+        # A ring with the tokens of the step that the host reads, and of the one that is in flight.
+        ring = 2 if speculation is None else 2 * speculation.count
+        self.recent = torch.zeros(0, ring, dtype=torch.int64, device=device)
         self.numbers = torch.zeros(0, 4, dtype=torch.float32, device=device)
         self.marks = torch.zeros(0, vocabulary, dtype=torch.uint8, device=device)
         self.texts = torch.zeros(0, 0, dtype=torch.int32, device=device)
@@ -86,9 +81,9 @@ class Tables:
         if rows <= old_rows and length <= old_length:
             return False
         rows = power_of_two(rows, least=max(old_rows, _LEAST_ROWS))
-        self.state, self.numbers, self.marks = (
-            _grown(table, rows, table.shape[1]) for table in (self.state, self.numbers, self.marks)
-        )
+        tables = self.state, self.recent, self.numbers, self.marks
+        grown = (_grown(table, rows, table.shape[1]) for table in tables)
+        self.state, self.recent, self.numbers, self.marks = grown
         length = power_of_two(length, least=max(old_length, _LEAST_LENGTH))
         self.slots = _grown(self.slots, groups, rows, length)
         self.texts = _grown(self.texts, rows, length)
@@ -140,10 +135,10 @@ class Tables:
             row += [self._speculation.first_token(request) if self._speculation else 0]
             row += [self.spec.state_row(request), request.position_shift]
             row += [self._is_marked(request), s.min_length, s.top_k, s.seed]
-            integers.append([request.row, *row, *[request.tokens[last]] * self._ring])
+            integers.append([request.row, *row, request.tokens[last]])
             numbers.append([s.penalty, s.temperature, s.top_p, s.min_p])
         state = upload(np.array(integers, np.int64), self.device)
-        self.state[state[:, 0]] = state[:, 1:]
+        self.state[state[:, 0]] = state[:, 1:-1]
         self.numbers[state[:, 0]] = upload(np.array(numbers, np.float32), self.device)
         self.texts[state[:, 0], state[:, 1 + Column.LAST]] = state[:, -1].int()
         for request in requests if self._speculation else ():  # Only drafters read earlier tokens.
@@ -169,6 +164,10 @@ class Tables:
             listed = upload(np.array(entries, np.int64).reshape(-1, 3), self.device)
             self.marks[listed[:, 0], listed[:, 1]] = listed[:, 2].to(torch.uint8)
 
+    def snapshot(self) -> Tensor:
+        """`recent`, with the index of each text's last token after it."""
+        return torch.cat([self.recent, self.state[:, Column.LAST, None]], 1)
+
     def build_kernels(self, dtype: torch.dtype) -> None:
         """The sampler's, in other processes. They tell one row from a few and from many."""
         for count in (1, 2, 16) if self.device.type == "cuda" and runs_on(self.device) else ():
@@ -187,7 +186,7 @@ class Tables:
             else None,
             last=self.state[:, Column.LAST],
             stops=self.state[:, Column.STOP],
-            recent=self.state[:, Column.RECENT :],
+            recent=self.recent,
             texts=self.texts,
             marks=self.marks,
             is_marked=self.state[:, Column.IS_MARKED],

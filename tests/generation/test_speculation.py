@@ -167,6 +167,9 @@ def test_lookup_quotes_the_longest_match(traced):
     # The last token also stands later in the text, where something else follows it.
     ids = torch.cat([path, tokens(1, 3), path[:, 1:2], tokens(1, 3), path[:, :1]], 1)
     assert drafted(model, {"prompt_lookup_num_tokens": 5}, ids, max_new_tokens=13) == 6
+    count = len(traced)
+    ntcompile.generate(model, ids, **GREEDY)
+    assert len(traced) == count  # Plain calls share its prefill and its decode step.
 
 
 def test_a_model_that_needs_one_length(in_eager):
