@@ -1,1 +1,1 @@
-"""Check every causal LM family in the installed transformers, at a tiny size."""
+"""Check every model family in the installed transformers, at a tiny size."""

@@ -1,99 +1,51 @@
-"""Shrink any transformers family to a few small layers, by the names of its config's fields."""
+"""A tiny model of any transformers family, with every kind of layer that the full one has."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import string
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from ntcompile.dependencies import require_module
+from ntcompile.tools.survey.configs import WIDTH, Shape, shrunk
 
-VOCABULARY = 128
-_WIDTH = 64
-_DEPTHS = (2, 4)
+CAUSAL, VISION, SEQ2SEQ, SPEECH = "CausalLM", "ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq"
+_MAPPINGS = {
+    CAUSAL: "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    VISION: "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
+    SEQ2SEQ: "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
+    SPEECH: "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES",
+}
+TASKS = tuple(_MAPPINGS)
+# These families join any two others, and so have no default config.
+_PAIRS = {
+    "encoder-decoder": ("bert", "bert"),
+    "speech-encoder-decoder": ("wav2vec2", "mbart"),
+    "vision-encoder-decoder": ("vit", "trocr"),
+}
+_DEPTHS = (2, 4, 6)
 _MAX_PARAMETERS = 30_000_000
 
-# The first pattern that matches a whole field name gives that field's value.
-_SIZES = {
-    r".*vocab(_size.*)?": VOCABULARY,
-    r"attn_layer_period|.*compress_ratio": 2,
-    r"attn_layer_offset|indexer_kv_heads": 1,
-    r"attention_hidden_size|mamba_d_ssm": 2 * _WIDTH,
-    r"qk_rope_head_dim|rotary_dim": 8,
-    r"qk_nope_head_dim|v_head_dim": 8,
-    r"(mamba|ssm)_(n|num)_heads|n_mamba_heads": 8,
-    r".*(n|num)_groups?|topk_group|first_k_dense_replace|.*shared_experts": 1,
-    r".*(head_dim|d_head|head_size|kv_channels|d_kv)": 16,
-    r".*(key_value|kv)_heads.*|.*key_heads": 2,
-    r".*(attention_heads|n_heads?|num_heads|value_heads)": 4,
-    r".*(per_tok|per_token|top_?k)|moe_k": 2,
-    r".*(n|num)_(local_|routed_|zero_)?experts?|.*expert_num": 4,
-    r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|d_ff|dff|d_inner|n_inner|dim_ff)": 128,
-    r".*lora_rank|.*state_size|.*d_state|.*chunk_size|.*per_layer_input|.*dt_rank": 16,
-    r".*(hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_(size|dim)|proj_dim)": _WIDTH,
-    r"lru_width|input_embedding_size|output_embedding_size": _WIDTH,
-    r"sliding_window(_size)?|window_size|attention_window_size|indexer_budget": 8,
-    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
-}
-_SETTINGS = {
-    "is_decoder": True,
-    "attention_types": [[["global", "local"], 1]],
-    "axial_pos_embds_dim": (_WIDTH // 2, _WIDTH // 2),
-    "default_language": "en_XX",
-    "expand": 1,
-    "mamba_d_head": 16,
-    # Hybrids get a layer with attention.
-    "attn_layer_indices": [1],
-    "block_types": ["recurrent", "attention"],
-}
-_DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth")
+
+def families_of(task: str) -> list[str]:
+    """The model types that `AutoModelFor<task>` builds."""
+    auto = require_module("transformers", extra="models").models.auto.modeling_auto
+    return sorted(getattr(auto, _MAPPINGS[task]))
 
 
-class _Attempt(NamedTuple):
-    fills_blanks: bool
-    depth: int
-    grouped: bool
-
-
-def _per_layer(values: Any, depth: int) -> list[Any]:
-    """Each kind of layer that the full model has, in turn."""
-    kinds = [kind for index, kind in enumerate(values) if kind not in values[:index]]
-    if len(kinds) > depth < max(_DEPTHS):
-        raise ValueError(f"{depth} layers cannot show {len(kinds)} kinds")
-    return list(itertools.islice(itertools.cycle(kinds), depth))
-
-
-def _shrunk(config: Any, attempt: _Attempt) -> Any:
-    _, depth, grouped = attempt
-    full_depth = getattr(config, "num_hidden_layers", None)
-    changes: dict[str, Any] = {}
-    for name in (field.name for field in dataclasses.fields(config)):
-        value = vars(config).get(name)
-        size = next((size for rule, size in _SIZES.items() if re.fullmatch(rule, name)), None)
-        if dataclasses.is_dataclass(value):
-            changes[name] = _shrunk(value, attempt)
-        elif isinstance(value, (list, tuple)) and len(value) == full_depth:
-            changes[name] = _per_layer(value, depth) if size is None else [size] * depth
-        elif name in _SETTINGS:
-            changes[name] = _SETTINGS[name]
-        elif value is None and name == "layer_types" and attempt.fills_blanks:
-            changes[name] = ["full_attention"] * depth
-        elif value is None and size is not None and attempt.fills_blanks:
-            changes[name] = size
-        elif type(value) is not int:
-            continue
-        elif _DEPTH.fullmatch(name):
-            changes[name] = depth
-        elif re.search("token_(id|index)|_index$", name):
-            changes[name] = value % VOCABULARY
-        elif size is not None and value > 0:
-            changes[name] = 4 if size == 2 and "heads" in name and not grouped else min(size, value)
-    return type(config)(**changes)
+def kinds_of_layer(model: torch.nn.Module) -> set[tuple[str, str, Any]]:
+    """Each class of module, with each of its parts, switches and modes that occurs."""
+    kinds = set()
+    for module in model.modules():
+        parts = ((name.strip(string.digits), part) for name, part in module.named_children())
+        for name, value in (*vars(module).items(), *parts):
+            kind = value if isinstance(value, (bool, str)) else type(value).__name__
+            kinds.add((type(module).__name__, name, kind))
+    return kinds
 
 
 def randomise(model: Any) -> Any:
@@ -101,24 +53,40 @@ def randomise(model: Any) -> Any:
     with torch.no_grad():
         for weight in filter(torch.is_floating_point, model.parameters()):
             if weight.ndim > 1:
-                weight.normal_(std=_WIDTH**-0.5)
+                weight.normal_(std=WIDTH**-0.5)
             else:
                 weight.add_(torch.randn_like(weight), alpha=0.3)
     return model
 
 
-def candidates(family: str) -> Iterator[Any]:
-    """Functions that each try to build the family in another way."""
+def _config(family: str, task: str, shape: Shape) -> Any:
     transformers = require_module("transformers", extra="models")
+    if family in _PAIRS:
+        halves = (_config(half, SEQ2SEQ, shape) for half in _PAIRS[family])
+        return transformers.CONFIG_MAPPING[family].from_encoder_decoder_configs(*halves)
+    config = shrunk(transformers.AutoConfig.for_model(family), shape)
+    if task == CAUSAL and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    return config
 
-    def build(attempt: _Attempt) -> Any:
-        config = _shrunk(transformers.AutoConfig.for_model(family), attempt)
+
+def candidates(family: str, task: str = CAUSAL) -> Iterator[Callable[[], Any]]:
+    """Functions that each try to build the family in another way."""
+    auto = getattr(require_module("transformers", extra="models"), f"AutoModelFor{task}")
+
+    @functools.cache
+    def outline(shape: Shape) -> Any:
         with torch.device("meta"):
-            size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-        if size > _MAX_PARAMETERS:
+            return auto.from_config(_config(family, task, shape))
+
+    def build(shape: Shape) -> Any:
+        if (size := outline(shape).num_parameters()) > _MAX_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
+        full = outline(shape._replace(depth=None))
+        if lost := kinds_of_layer(full) - kinds_of_layer(outline(shape)):
+            raise ValueError("it has no {}.{} that is {}".format(*min(lost, key=str)))
         torch.manual_seed(0)
-        return randomise(transformers.AutoModelForCausalLM.from_config(config)).eval()
+        return randomise(auto.from_config(_config(family, task, shape))).eval()
 
     for choices in itertools.product((False, True), _DEPTHS, (True, False)):
-        yield functools.partial(build, _Attempt(*choices))
+        yield functools.partial(build, Shape(*choices))
