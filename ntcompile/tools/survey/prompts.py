@@ -30,9 +30,9 @@ def _mask(length: int, padding: int) -> Tensor:
 
 
 def text(is_left: bool = True, length: int = _LENGTH) -> Inputs:
-    """It is longer than any window of a tiny model."""
+    """It is longer than any window. No token comes twice, or a top-k over keys would tie."""
     draws = torch.Generator().manual_seed(0)
-    ids = torch.randint(3, FIRST_SPECIAL, (_ROWS, length), generator=draws)
+    ids = 3 + torch.rand(_ROWS, FIRST_SPECIAL - 3, generator=draws).argsort()[:, :length]
     mask = _mask(length, _PADDING)
     return {"input_ids": ids, "attention_mask": mask.flip(1) if is_left else mask}
 

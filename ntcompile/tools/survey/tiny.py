@@ -42,7 +42,8 @@ def kinds_of_layer(model: torch.nn.Module) -> set[tuple[str, str, Any]]:
     kinds = set()
     for module in model.modules():
         parts = ((name.strip(string.digits), part) for name, part in module.named_children())
-        for name, value in (*vars(module).items(), *parts):
+        own = (item for item in vars(module).items() if not item[0].startswith("_"))
+        for name, value in (*own, *parts):
             kind = value if isinstance(value, (bool, str)) else type(value).__name__
             kinds.add((type(module).__name__, name, kind))
     return kinds
