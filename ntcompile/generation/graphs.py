@@ -49,7 +49,6 @@ class Graphs:
         self._record = recorder_for(device)
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._numbers = itertools.count()
-        ranks.note_graphs(self)
 
     @property
     def can_record(self) -> bool:
@@ -82,6 +81,7 @@ class Graphs:
             self._entries.popitem(last=False)
 
     def _recorded(self, launch: Launch) -> Launch | None:
+        ranks.note_graphs(self)
         try:
             return None if self._record is None else self._record(launch)
         except torch.OutOfMemoryError:

@@ -77,7 +77,8 @@ class Link:
         # What holds CUDA graphs of them. NCCL ends only once those are gone.
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self.failure: Failure | None = None
-        self._lock, self._has_failed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._has_failed, self._is_closed = threading.Event(), threading.Event()
         self._alarm: Any = None
         self._listener = threading.Thread(target=self._listen, name="ntcompile", daemon=True)
         self._listener.start()
@@ -108,9 +109,9 @@ class Link:
 
     @torch.inference_mode(False)  # gloo's threads write to the tensor.
     def _gather_frames(self, data: bytes, size: int) -> np.ndarray:
-        hosts, frames = self._hosts, np.empty((self.size, size), np.uint8)
         self.check()
-        self._wait(compat.all_gather(hosts, torch.from_numpy(frames), _framed(data, size)))
+        frames = np.empty((self.size, size), np.uint8)
+        self._wait(compat.all_gather(self._hosts, torch.from_numpy(frames), _framed(data, size)))
         return frames
 
     def all_reduce(self, tensor: Tensor, label: str) -> None:
@@ -123,30 +124,30 @@ class Link:
         return wholes
 
     def _run(self, label: str, collective: Any, *tensors: Tensor) -> None:
-        devices = self._devices
         self.check()
         if self.has_nccl and not self.history:  # NCCL now takes memory that PyTorch may hoard.
             torch.cuda.empty_cache()
         self.history = zlib.crc32(label.encode(), self.history)
-        work = collective(devices, *tensors)
-        if not self.has_nccl:
-            self._wait(work)
+        if self.has_nccl:
+            collective(self._devices, *tensors)
+        else:
+            self._wait(collective(self._devices, *tensors))
 
     def _wait(self, work: Any) -> None:
-        has_failed = False
-        while not work.is_completed():
-            if has_failed:
-                self.check()
-            has_failed = self.failure is not None
-            with contextlib.suppress(RuntimeError):
-                work.wait(_PATIENCE)
         try:
-            work.wait()
+            has_failed = False
+            while not (work.is_completed() or has_failed):
+                has_failed = self.failure is not None
+                with contextlib.suppress(RuntimeError):
+                    work.wait(_PATIENCE)
+            if work.is_completed():
+                work.wait()
+                return
         except RuntimeError as error:
             self._has_failed.wait(_CLOSING.total_seconds())  # The alarm says more.
             self.fail(Failure(f"rank {self.rank} has lost the others: {error}"))
-        else:
-            return
+        finally:
+            del work  # Or a traceback would keep its sockets open.
         self.check()
 
     def check(self) -> None:
@@ -176,6 +177,8 @@ class Link:
                 self._alarm.wait(_CLOSING)
         if self.has_nccl:
             self._devices.abort()
+        self._is_closed.wait()
+        # In this thread, since gloo ends an abandoned collective only once a peer has got here.
         self._alarm = self._hosts = self._devices = None
 
     def _heard(self) -> Failure:
@@ -190,5 +193,6 @@ class Link:
         self.fail(Failure(f"rank {self.rank} has ended", Cause.EXIT))
         for graphs in list(self.graphs):
             graphs.clear()
+        self._is_closed.set()
         if threading.current_thread() is not self._listener:  # Any thread may collect garbage.
             self._listener.join(_CLOSING.total_seconds())

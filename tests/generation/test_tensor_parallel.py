@@ -7,12 +7,16 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from compiled import Compiled
 from generating import GREEDY
-from numerics import DEVICE
+from numerics import DEVICE, randn
 from processes import ROOT, run
 from sharding import Replays, assert_fused
 from tiny_models import tiny_model, tokens
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.tensor import init_device_mesh
 from transformers.distributed.tensor_parallel import (
     ALL_PARALLEL_STYLES,
@@ -43,7 +47,9 @@ def test_two_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_on_other_models(tmp_path):
-    on_two_ranks(tmp_path, "other_families changes_to_the_model", **ON_THE_CPU)
+    cases = """other_families changes_to_the_model random_requests fused_experts
+    a_graph_that_one_rank_has_saved"""
+    on_two_ranks(tmp_path, cases, **ON_THE_CPU)
 
 
 @pytest.mark.gpu
@@ -70,6 +76,17 @@ def one_rank(monkeypatch):
     dist.init_process_group(name, store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+def test_a_residual_joins_the_norm_after_any_all_reduce(one_rank):
+    def layer(x, residual, weight):
+        total = residual + all_reduce(x, "sum", dist.group.WORLD)
+        return F.linear(F.rms_norm(total, (32,), eps=1e-6), weight), total
+
+    inputs, backend = (randn(1, 32), randn(1, 32), randn(16, 32)), Compiled()
+    torch.testing.assert_close(torch.compile(layer, backend=backend)(*inputs), layer(*inputs))
+    assert backend.calls["ntcompile.gemm"] == 1
+    assert not (backend.calls["aten.add"] or backend.norms)
 
 
 @pytest.mark.gpu

@@ -7,8 +7,10 @@ import contextlib
 import faulthandler
 import functools
 import os
+import random
 import signal
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,12 +32,14 @@ import ntcompile
 from ntcompile import backend
 from ntcompile._compat.transformers import CACHE
 from ntcompile.errors import FallbackWarning
-from ntcompile.generation import batch_api, graphs, runner
+from ntcompile.generation import batch_api, compiled, graphs, runner, saved
 from ntcompile.generation.adapters import models
 from ntcompile.generation.cache.pools import Pools
 
 FOLDER = Path(sys.argv[1])
 HANG_SECONDS = {"cpu": 400, "cuda": 60}
+EXPERTS = {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2}
+EXPERTS |= {"moe_intermediate_size": 32}
 SAMPLED = GREEDY | {"do_sample": True, "temperature": 3.0}
 
 
@@ -115,14 +119,11 @@ def throw(error):
     return mock.Mock(side_effect=error)
 
 
-def recorded_steps(compile_graph):
+def recorded_steps():
     (whole, model), replays = llama(), Replays()
     text = {"input_ids": prompt(), "attention_mask": None, "max_new_tokens": 4}
     ntcompile.release_cache(model)
-    with (
-        mock.patch.object(backend, "backend", compile_graph),
-        mock.patch.object(graphs, "recorder_for", replays),
-    ):
+    with mock.patch.object(graphs, "recorder_for", replays):
         agree(whole, model, **text)
         assert replays.counts == [2], replays.counts
         # One rank's graph would read the old weight, and the other's is still right.
@@ -134,23 +135,51 @@ def recorded_steps(compile_graph):
         replays.graphs[1].side_effect = on(1, KeyError("oops"))
         with pytest.raises(on(1, KeyError, RuntimeError), match="oops"):
             agree(whole, model, **text)
-        agree(whole, model, **text | {"max_new_tokens": 3})
 
 
-def fused_steps():
+@contextlib.contextmanager
+def fusing():
     def compile_graph(module, inputs, options):
         found.append(Compiled())
         return found[-1](module, inputs, options={"ntops.force": False, **options})
 
     found = []
-    recorded_steps(compile_graph)
+    with mock.patch.object(backend, "backend", compile_graph):
+        yield found
+
+
+def fused_steps():
+    with fusing() as found:
+        recorded_steps()
     prefill, decode = found
     assert_fused(prefill)
     assert_fused(decode)
 
 
 def traced_steps():
-    recorded_steps(lambda module, *_, **__: module.forward)
+    """It leaves CUDA graphs behind, which must not keep the process from ending."""
+    with mock.patch.object(backend, "backend", lambda module, *_, **__: module.forward):
+        recorded_steps()
+        agree(*llama(), input_ids=prompt(), attention_mask=None)
+
+
+def fused_experts():
+    with fusing() as found:
+        agree(*load("qwen3_moe", **EXPERTS), max_new_tokens=2)
+    for step in found:
+        assert step.calls["ntcompile.experts"] == step.report.fused["attention"] == 1, step.calls
+
+
+def a_graph_that_one_rank_has_saved():
+    whole, model = load("llama", num_hidden_layers=1)
+    agree(whole, model, max_new_tokens=2)
+    ntcompile.release_cache(model)
+    runner._compiled.cache_clear()
+    with (
+        patch_on(0, compiled.CompiledStep, "_trace", throw(AssertionError("it was not saved"))),
+        patch_on(1, saved.SavedGraphs, "bind", lambda *_: None),
+    ):
+        agree(whole, model, max_new_tokens=2)
 
 
 @in_eager
@@ -318,6 +347,45 @@ def checksum_of(model):
 
 
 @in_eager
+def random_requests():
+    """A fuzzer: each request meets some trouble, on one rank."""
+    whole, model = load("mistral")
+    for seed in range(20):
+        draw, silu = random.Random(seed), torch.nn.functional.silu
+        torch.manual_seed(seed)
+        rank, ours = draw.randrange(2), {}
+        settings = padded(draw.randint(1, 3), draw.randint(5, 40))
+        settings |= {
+            "max_new_tokens": draw.randint(1, 12),
+            "eos_token_id": draw.sample(range(128), 9),
+        }
+        settings |= draw.choice([{}, LOGITS, {"repetition_penalty": 1.5}, {"min_new_tokens": 1}])
+        if draw.random() < 0.3:
+            ours["prompt_lookup_num_tokens"] = draw.randint(1, 4)
+        callbacks = {
+            "streamer": Recorder(),
+            "max_time": 1e9,
+            "logits_processor": [at_call(0, None)],
+        }
+        ours |= on(rank, dict(draw.sample(list(callbacks.items()), draw.randrange(3))), {})
+        print(f"seed {seed}\n", end="")
+        if draw.random() < 0.2:
+            on(rank, ntcompile.release_cache, mock.Mock())(model)
+        agree(whole, model, ours, **settings)
+        short = at_call(draw.randint(1, 12), throw(torch.OutOfMemoryError("no memory")), silu)
+        with patch_on(rank, runner.Runner, "launch", launching_with(short)):
+            agree(whole, model, ours, **settings)
+
+
+def launching_with(silu, launch=runner.Runner.launch):
+    def patched(*arguments):
+        with mock.patch.object(torch.nn.functional, "silu", silu):
+            return launch(*arguments)
+
+    return patched
+
+
+@in_eager
 def a_rank_that_is_killed():
     """It comes last."""
     whole, model = llama()
@@ -350,7 +418,11 @@ def main(cases):
     for case in cases:
         faulthandler.dump_traceback_later(HANG_SECONDS[DEVICE], exit=True)
         globals()[case]()
-        print(f"rank {rank} passed {case}\n", end="", flush=True)
+        print(
+            f"rank {rank} passed {case} {time.process_time():.0f} {time.ctime()}\n",
+            end="",
+            flush=True,
+        )
     dist.destroy_process_group()
     if child:
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
