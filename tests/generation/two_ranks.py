@@ -10,7 +10,6 @@ import os
 import random
 import signal
 import sys
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -419,7 +418,7 @@ def main(cases):
         faulthandler.dump_traceback_later(HANG_SECONDS[DEVICE], exit=True)
         globals()[case]()
         print(
-            f"rank {rank} passed {case} {time.process_time():.0f} {time.ctime()}\n",
+            f"rank {rank} passed {case}\n",
             end="",
             flush=True,
         )

@@ -134,6 +134,10 @@ def _sharded_modules(model: Any) -> list[nn.Module]:
     return list(filter(compat.has_style, modules_of(model)))
 
 
+def is_sharded(model: Any) -> bool:
+    return bool(_sharded_modules(model))
+
+
 def localised(model: Any) -> Any:
     """The model as this rank's steps run it. One that is not sharded stays as it is."""
     if not (sharded := _sharded_modules(model)):
@@ -143,7 +147,7 @@ def localised(model: Any) -> Any:
 
 
 def require_known_shards(model: Any) -> bool:
-    """Tells whether it is sharded."""
+    """Tells whether it `is_sharded`."""
     for style in (styles := list(map(compat.style_of, _sharded_modules(model)))):
         require_support(style.role, f"the model is sharded by {style.name}, in a way of its own")
         require_support(ranks.includes(style.group), "the model is sharded over other ranks")
