@@ -6,7 +6,7 @@ batch, S the queries, T the keys, and D is H heads of E. To fuzz a new rule, add
 
 import math
 
-from fuzz import attention_steps, layers, packed, recurrent
+from fuzz import adapters, attention_steps, layers, packed, recurrent
 from fuzz.program import Program, Writer
 
 SDPA = "F.scaled_dot_product_attention"
@@ -687,6 +687,7 @@ FRAGMENTS = {
     layers.sandwich: (0.5, 1.5),
     layers.shared_experts: (0.3, 1.2),
     packed.declared: (0.4, 1.2),
+    adapters.mixed: (0.3, 0.8),
     recurrent.conv: (0.4, 0.6),
     recurrent.recurrence: (0.4, 2),
     sparse_decoder: (0.2, 0.6),

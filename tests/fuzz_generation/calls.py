@@ -262,13 +262,6 @@ def model_argument(call, draw, family):
 
 
 @unusual
-def base_adapter(call, draw, family):
-    call.makers["adapter_names"] = lambda holder: (
-        ["__base__"] * len(call.ids) if holder.has_lora else None
-    )
-
-
-@unusual
 def beams(call, draw, family):
     call.settings["num_beams"] = 2
 

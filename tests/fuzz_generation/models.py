@@ -18,6 +18,8 @@ VOCABULARY = SIZES["vocab_size"]
 POSITIONS = 96
 _BART = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 64}
 
+_ADAPTED = "q_proj", "v_proj", "kv_b_proj", "c_attn", "query_key_value", "in_proj_qkv", "lm_head"
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:
@@ -154,6 +156,28 @@ def llama_lora(holder):
     elif holder.has_lora:
         holder.model.base_model.disable_adapter_layers()
         return holder.model.base_model.enable_adapter_layers
+
+
+def with_adapters(model, draw):
+    """Two of one shape, and one of another."""
+    present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    targets = [name for name in _ADAPTED if name in present]
+    alike = {"r": 4, "target_modules": targets}
+    other = {"r": 2, "target_modules": draw.sample(targets, 2), "rank_pattern": {targets[0]: 7}}
+    for index, settings in enumerate((alike, alike, other)):
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=2 + 3 * index, **settings
+        )
+        if index:
+            model.add_adapter(f"task{index}", config)
+        else:
+            model = peft.get_peft_model(model, config, "task0")
+    return model.eval()
+
+
+def adapter_switched(holder):
+    names = list(holder.model.peft_config)
+    holder.model.set_adapter(names[(names.index(holder.model.active_adapter) + 1) % len(names)])
 
 
 @change

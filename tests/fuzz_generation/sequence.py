@@ -54,10 +54,15 @@ class Sequence:
         torch.manual_seed(self.seed)
         self.family = models.FAMILIES[name]
         model = self.family.build(attention)
-        self.ours, self.theirs = Holder(model, True), Holder(copy.deepcopy(model), False)
         self.prefix = calls.random_tokens(self.draw, 34)
         drafts = self.family.is_served and self.mode != "fused" and self.draw.random() < 0.35
         self.drafter = calls.drafter_for(model, self.draw, self.family) if drafts else {}
+        # Its unused cross-attention, or its images, would have named adapters handed over.
+        self.takes_names = self.family.model_type not in ("bart", *models.VISION)
+        if self.draw.random() < 0.25:
+            model = models.with_adapters(model, self.draw)
+            self.log.append("with adapters")
+        self.ours, self.theirs = Holder(model, True), Holder(copy.deepcopy(model), False)
         kinds = {k: v if isinstance(v, int) else type(v).__name__ for k, v in self.drafter.items()}
         self.log.append(f"{name}, {attention}, {self.mode} {kinds}")
 
@@ -69,6 +74,7 @@ class Sequence:
         with engine_in(self.mode, draw, self.counts):
             for action in draw.choices(actions, (6, 2, 2, 1, 3, 1), k=draw.randint(3, 6)):
                 action()
+                self.maybe_switch_adapters()
             if self.mode == "traced" and draw.random() < 0.5:
                 self.log.append("restart")
                 graph_store.restart()
@@ -89,6 +95,24 @@ class Sequence:
                 steps.append(models.CHANGES[name](holder))
             self.undo += [(name, steps)] if any(steps) else []
 
+    def maybe_switch_adapters(self):
+        if self.ours.has_lora and self.draw.random() < 0.5:
+            self.log.append("adapter switched")
+            for holder in (self.ours, self.theirs):
+                models.adapter_switched(holder)
+
+    def _names(self, count):
+        """PEFT refuses names in training mode."""
+        can = self.takes_names and self.ours.has_lora and not self.ours.model.training
+        if not can or self.draw.random() < 0.4:
+            return {}
+        names = self.draw.choices([*self.ours.model.peft_config, "__base__"], k=count)
+        self.log.append(f"names {names}")
+        return {"adapter_names": names}
+
+    def _makers_of_names(self, count):
+        return {key: lambda _, names=names: names for key, names in self._names(count).items()}
+
     def revert(self):
         if self.undo:
             name, steps = self.undo.pop()
@@ -108,6 +132,8 @@ class Sequence:
         # transformers would refuse most of these calls with drafts.
         if not (self.is_unusual or call.may_be_handed_over) and self.draw.random() < 0.8:
             call.drafting = self.drafter
+        rows = len(call.ids) * call.settings.get("num_return_sequences", 1)
+        call.makers |= self._makers_of_names(rows)
         return call
 
     def _ours(self, call):
@@ -148,6 +174,9 @@ class Sequence:
             if not self._they_raise_it_too(call, error):
                 raise
             self.counts["refused by both"] += 1
+            for module in (*self.ours.model.modules(), *self.theirs.model.modules()):
+                if isinstance(module, peft.tuners.lora.LoraLayer):
+                    module._forward_pre_hooks.clear()  # After an error, PEFT leaves them behind.
             return None
         theirs = self._compare(call, ours, given, reasons)
         states = (oracle.state_of(holder.model) for holder in (self.ours, self.theirs))
@@ -177,6 +206,8 @@ class Sequence:
         call.settings["return_dict_in_generate"] = True
         name = list(outputs[0].keys())[-1]
         call.makers[name] = lambda holder: oracle.cache_of(outputs[not holder.is_ours])
+        call.makers.pop("adapter_names", None)
+        call.makers |= self._makers_of_names(len(text))
         call.features.append("continued")
         self.generate(call)
 
@@ -202,14 +233,17 @@ class Sequence:
         self.log.append(f"batch in {room} {[(c.width, c.features) for c in group]}")
         configs = [transformers.GenerationConfig(**call.settings) for call in group]
         prompts = [call.ids[0].tolist() for call in group]
+        named = self._names(len(group))
+        settings = named | group[0].drafting
         with _hand_overs() as reasons:
             texts = ntcompile.generate_batch(
-                self.ours.model, prompts, configs, max_cached_tokens=room, **group[0].drafting
+                self.ours.model, prompts, configs, max_cached_tokens=room, **settings
             )
         assert not reasons, reasons
-        for call, config, text in zip(group, configs, texts, strict=True):
+        for index, (call, config, text) in enumerate(zip(group, configs, texts, strict=True)):
             ids, new = call.ids[:1], call.ids.new_tensor([text])
             given = {"attention_mask": call.mask[:1], "generation_config": config}
+            given |= {key: names[index : index + 1] for key, names in named.items()}
             theirs = oracle.led_along(
                 new, functools.partial(self.theirs.model.generate, ids, **given)
             )

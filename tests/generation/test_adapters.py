@@ -8,12 +8,15 @@ import peft
 import pytest
 import torch
 from generating import GREEDY, LOGITS, agree, alone, engine_of, padded
+from makers import MAKERS, by_bitsandbytes, write
+from numerics import DEVICE
 from tiny_models import tiny_model, tokens
 
 import ntcompile
 from ntcompile.errors import FallbackWarning
 from ntcompile.generation.adapters import models, peft_lora
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 BASE = "__base__"
 UNALIKE = {
     "a": {"r": 4},
@@ -83,7 +86,7 @@ def test_a_mixed_batch_is_fused(reports):
     for graph in reports:
         assert (graph.calls["ntcompile.gathered_gemm"], graph.calls["ntcompile.gemm"]) == (4, 5)
     # Two of those take the place of a norm.
-    assert reports[1].report.fused["linear_lora"] == 7 and not reports[1].calls["ntcompile.norm"]
+    assert reports[1].report.fusions["linear_lora"] == 7 and not reports[1].calls["ntcompile.norm"]
 
 
 def test_unalike_adapters_in_every_kind_of_call(traced):
@@ -117,6 +120,18 @@ def test_other_families(family, in_eager):
         assert texts[2] == alone(model, prompts[2], **GREEDY)
     (layout,) = engine_of(model.get_base_model()).runner._banks
     assert (layout.slots == 1) == ("moe" in family)
+
+
+@pytest.mark.parametrize("loader", ["ntcompile", "transformers"])
+def test_quantised_base_layers(loader, in_eager, tmp_path):
+    model = tiny_model("llama", num_hidden_layers=1)
+    if loader == "transformers":
+        model = by_bitsandbytes(model, tmp_path, torch.float32)
+    else:
+        write(model, MAKERS["gptq_ordered"](), tmp_path / "model")
+        model = ntcompile.from_pretrained(tmp_path / "model", device_map=DEVICE)
+    model = add(add(model, "a"), "b", r=2)
+    agree(model, **padded(), adapter_names=["b", BASE, "a"], **LOGITS | {"max_new_tokens": 2})
 
 
 def test_drafts(in_eager):
@@ -228,7 +243,6 @@ def test_errors_are_those_of_peft(in_eager):
         ({"target_modules": ["embed_tokens", "v_proj"]}, "Embedding"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*lora_bias")
 def test_other_adapters_run_in_their_own_layers(settings, reason, in_eager):
     model, ids = (
         adapted(adapters={"a": settings, "b": {"target_modules": ["q_proj"]}}),

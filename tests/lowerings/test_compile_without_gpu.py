@@ -19,6 +19,8 @@ CALLS = [
     "gemm-fp8_blocks_1:bfloat16",
     "gemm-tile_packed_wide_5:bfloat16",
     "gemm-words_rounds:float16",
+    "gathered_normed:bfloat16",
+    "gathered_update_written_out:bfloat16",
     "dequantize-nibbles:float16",
     "packed_gemm-nvfp4_40:float16",
     "round_input-int8_rows:float32",

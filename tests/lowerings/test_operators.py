@@ -52,6 +52,7 @@ ONE_OF_EACH = [
     "recurrence-delta_layer",
     "sample-small",
     "checksum-words",
+    "gathered_normed",
 ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,7 @@ from ntcompile.fx.nodes import (
 )
 from ntcompile.fx.our_ops import call_at, outputs_of, producer
 from ntcompile.fx.rule import Match, Stage, first_match, require, rule
-from ntcompile.fx.search import first_input, readers, skip_while, users, walk_while
+from ntcompile.fx.search import BUDGET, first_input, readers, skip_while, users, walk_while
 from ntcompile.fx.sizes import equal, known, static
 from ntcompile.fx.views import exact, is_reshape, is_widening, widened
 from ntcompile.ops import Normalize
@@ -80,7 +81,8 @@ def match_group(node: Node) -> Match | None:
         is_open = len(group.stacks) < MAX_PROJECTIONS
         return is_alike and is_open and equal(shape(group.stacks[0]), shape(call.stacks[0]))
 
-    neighbours = readers(skip_while(call.x, is_reshape), is_reshape)
+    # An input may have thousands of readers.
+    neighbours = itertools.islice(readers(skip_while(call.x, is_reshape), is_reshape), BUDGET)
     if (first := next(filter(is_open_sibling, neighbours), None)) is None:
         return None
 
