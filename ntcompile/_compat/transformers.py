@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import sys
@@ -17,7 +18,15 @@ _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnly
 # The cache's name among the results of `generate`.
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 CACHE_NAMES = "cache", "cache_params", "past_key_values"
-_LOOP = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
+_LOOP = "_sample", "_prefill", "_has_unfinished_sequences"
+_UPDATE = "_update_model_kwargs_for_generation"
+_LIMITS = (
+    "max_decoder_position_embeddings",
+    "max_position_embeddings",
+    "max_target_positions",
+    "max_text_positions",
+    "max_seq_len",
+)
 # PEFT's wrappers and `generate` itself remove these before it looks for typos.
 _TAKEN_ON_THE_WAY = ("adapter_names", "alora_offsets", "assistant_tokenizer", "trust_remote_code")
 
@@ -57,10 +66,29 @@ def prepares_its_own_inputs(model: Any) -> bool:
     return _overrides(model, "prepare_inputs_for_generation")
 
 
+def _extends_text_as_usual(model: Any) -> bool:
+    """Between two steps, and with no look at what the model gave."""
+    if model.config.is_encoder_decoder:
+        return False
+    given = {"attention_mask": torch.tensor([[0, 1, 1]]), "position_ids": torch.tensor([[0, 0, 1]])}
+    try:
+        own, usual = (
+            getattr(kind, _UPDATE)(model, (), dict(given))
+            for kind in (type(model), GenerationMixin)
+        )
+    except (AttributeError, KeyError, TypeError):
+        return False
+    return own.keys() == usual.keys() and all(torch.equal(own[name], usual[name]) for name in own)
+
+
 def has_its_own_steps(model: Any) -> bool:
     """Whether a part of the loop is overridden. transformers' own models may prepare inputs."""
-    source = getattr(model.prepare_inputs_for_generation, "__module__", None) or ""
-    return not source.startswith("transformers.") or any(_overrides(model, n) for n in _LOOP)
+    methods = model.prepare_inputs_for_generation, getattr(model, _UPDATE)
+    sources = (getattr(method, "__module__", None) or "" for method in methods)
+    if not all(source.startswith("transformers.") for source in sources):
+        return True
+    is_usual = not _overrides(model, _UPDATE) or _extends_text_as_usual(model)
+    return not is_usual or any(_overrides(model, name) for name in _LOOP)
 
 
 def prefill(model: Any, ids: Any, config: Any, model_kwargs: dict[str, Any]) -> Any:
@@ -70,7 +98,7 @@ def prefill(model: Any, ids: Any, config: Any, model_kwargs: dict[str, Any]) -> 
 
 def next_inputs(model: Any, ids: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The model's inputs in that loop's second step."""
-    later = model._update_model_kwargs_for_generation({}, dict(model_kwargs))
+    later = getattr(model, _UPDATE)((), dict(model_kwargs), model.config.is_encoder_decoder)
     return model.prepare_inputs_for_generation(ids, next_sequence_length=1, **later)
 
 
@@ -115,16 +143,16 @@ def position_limit(model: Any) -> int:
     """How many tokens the model can take at all. RoPE goes on past what it was trained on."""
     config = model.config.get_text_config(decoder=True)
     is_rotary = getattr(config, "rope_parameters", None) is not None
-    names = "max_position_embeddings", "max_target_positions", "max_seq_len"
-    limits = filter(None, (getattr(config, name, None) for name in names))
+    limits = (limit for name in _LIMITS if (limit := getattr(config, name, None) or 0) > 0)
     return sys.maxsize if is_rotary else next(limits, sys.maxsize)
 
 
 def num_embeddings(model: Any) -> int:
     """Of the tokens that it generates."""
     decoder = model.get_decoder() if model.config.is_encoder_decoder else model
-    size = getattr(decoder.get_input_embeddings(), "num_embeddings", None)
-    return size or model.config.get_text_config(decoder=True).vocab_size
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return decoder.get_input_embeddings().num_embeddings
+    return getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or sys.maxsize
 
 
 def is_foreign_hook(hook: Any) -> bool:

@@ -53,6 +53,8 @@ class Backend:
     def compile(self, module: GraphModule, inputs: list[Any]) -> Any:
         from ntcompile.backend import backend as ntops  # Not sooner: a restart needs no rules.
 
+        if self.name == "eager":
+            return module.forward
         if self.name == "ntops":
             return ntops(module, inputs, options=self.options)
         return inductor.compile_fx(module, inputs, config_patches=self.options)

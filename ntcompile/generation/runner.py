@@ -116,6 +116,8 @@ class Runner:
     ) -> None:
         self._model, self.interface = weakref.ref(model), interface
         self.device, self.backend, self.is_eager = device, backend, backend is None
+        # The probe's few steps are not worth a kernel.
+        self._has_kernels = backend is not None and backend.name != "eager"
         self._overlay, self._rope_length = interface.new_overlay(), -1
         self.speculation: Any = speculation
         if speculation is not None:
@@ -178,7 +180,8 @@ class Runner:
         self._use(layout)
         idle = Step([], [], [])
         call, other = (self._decode(idle, size) for size in ((1, 2) if rows == 1 else (2, 1)))
-        self.tables.build_kernels(self.interface.logits_dtype)
+        if self._has_kernels:
+            self.tables.build_kernels(self.interface.logits_dtype)
         self._check_prefill(self._prefill(idle), self.interface.cache.states)
         if not isinstance(first := self._bind(call)[0], Bound):
             return False
@@ -372,10 +375,10 @@ class Runner:
             if not call.is_sampled:
                 return
             sampling = self.tables.sampling(logits, rows)
-            if self.backend is None:  # The probe's few steps are not worth a kernel.
-                sampling.reference()
-            else:
+            if self._has_kernels:
                 sampling.run_on(self.device)
+            else:
+                sampling.reference()
             if kept is not None:
                 kept[: len(logits)] = logits
 

@@ -111,12 +111,17 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--jobs", type=_positive, default=os.cpu_count())
     command.set_defaults(run=_build)
 
-    command = commands.add_parser("survey", help="check every causal LM family in transformers")
+    command = commands.add_parser("survey", help="check every model family in transformers")
     command.add_argument("families", nargs="*", help="model types; by default, all")
     command.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
     command.add_argument("--jobs", type=_positive, default=os.cpu_count())
     command.add_argument(
         "--generate", action="store_true", help="check ntcompile.generate, not a forward pass"
+    )
+    command.add_argument(
+        "--trace-only",
+        action="store_true",
+        help="with --generate: trace each step with Dynamo, but skip our kernels and Inductor",
     )
     command.set_defaults(run=_survey, chart=None)
     return parser
@@ -268,4 +273,5 @@ def _survey(arguments: argparse.Namespace) -> int:
     device = _choose_device()
     from ntcompile.tools.survey.run import survey
 
-    return survey(arguments.families, device, arguments.jobs, arguments.json, arguments.generate)
+    modes = {"generates": arguments.generate, "traces_only": arguments.trace_only}
+    return survey(arguments.families, device, arguments.jobs, arguments.json, **modes)

@@ -18,10 +18,10 @@ from ntcompile.generation.request import Cached, Request
 
 
 def new_cache(model: Any) -> Any:
-    """The one that `generate` makes."""
+    """The one that `generate` makes. No window applies to an encoder's output."""
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
-        return EncoderDecoderCache(DynamicCache(config=config), DynamicCache(config=config))
+        return EncoderDecoderCache(DynamicCache(config=config), DynamicCache())
     return DynamicCache(config=config)
 
 
@@ -44,6 +44,11 @@ def attention_layers(cache: Any) -> list[Any]:
 def _cross_layers(cache: Any) -> list[Any]:
     layers = cache.cross_attention_cache.layers if type(cache) is EncoderDecoderCache else ()
     return [layer for layer in layers if layer.get_seq_length()]
+
+
+def cuts_the_source(cache: Any) -> bool:
+    is_split = type(cache) is EncoderDecoderCache
+    return is_split and any(map(window_of, cache.cross_attention_cache.layers))
 
 
 def length_of(cache: Any) -> int:

@@ -79,17 +79,21 @@ class FarQuery:
         visible = (is_present & self._in_window(w) for w in self.interface.cache.windows)
         return self.interface.masks([mask.roll(shift)[None, None] for mask in visible])
 
-    def takes_our_masks(self, drops_keys: bool) -> bool:
-        """Whether its own masks are the same as ours, and it has no other use for the length.
+    def _kept(self, drops_keys: bool) -> Tensor:
+        """With `drops_keys`, the model may rely on transformers' cache to apply its one window."""
+        windows = self.interface.cache.windows
+        return self._in_window(windows[0] if drops_keys and len(windows) == 1 else None)
 
-        With `drops_keys`, it may rely on transformers' cache to apply its one window.
-        """
+    def takes_our_masks(self, drops_keys: bool) -> bool:
+        """Whether its own masks are the same as ours, and it has no other use for the length."""
         length = self.distances[0].clone().as_subclass(WatchedTensor)
         ours = self._logits(self._our_masks(self.is_present), length)
-        windows = self.interface.cache.windows
-        kept = self._in_window(windows[0] if drops_keys and len(windows) == 1 else None)
-        theirs = self._logits((self.is_present & kept)[None].long())
+        theirs = self._logits((self.is_present & self._kept(drops_keys))[None].long())
         return not length.is_read and is_same(ours, theirs)
+
+    def ignores_its_mask(self) -> bool:
+        mask = self.is_present[None].long()
+        return is_same(self._logits(mask), self._logits(torch.ones_like(mask)))
 
     def applies_its_windows(self) -> bool:
         """If not, only transformers' cache does, by dropping keys between two steps."""
@@ -101,12 +105,13 @@ class FarQuery:
         mask = self.is_present[None].long()
         return is_same(self._logits(mask, pools=changed), self._logits(mask))
 
-    def error_among_other_keys(self) -> float:
+    def error_among_other_keys(self, drops_keys: bool) -> float:
         """A model that knows only a dynamic cache may take the last key for the query's own."""
         half = self.length // 2
         length, reads = self.distances[half].clone(), self.distances + 1
         is_present = self.is_present & (self.distances < length) | (self.distances == length)
-        theirs = self._logits(is_present[None, half:].long(), length, reads[half:])
+        shown = is_present & self._kept(drops_keys)
+        theirs = self._logits(shown[None, half:].long(), length, reads[half:])
         shift = -(half // 2)
         ours = self._logits(self._our_masks(is_present, shift), length, reads.roll(shift))
         return float(errors_of(ours, theirs))

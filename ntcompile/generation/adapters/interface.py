@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from ntcompile._compat.dynamo import check
 from ntcompile._compat.recurrent import Slots, StateLayer
 from ntcompile.generation.adapters import rope, training
 from ntcompile.generation.adapters.layers import HybridLayer, PagedLayer
+from ntcompile.generation.adapters.steps import source_inputs
 from ntcompile.generation.batch import Batch
 from ntcompile.generation.cache.spec import EMPTY_SLOT, CacheSpec
 
@@ -39,11 +39,15 @@ class CausalLM:
     is_packed: bool = False
     # Whether it may be shown keys that do not exist yet, as a static cache would show it.
     pads_keys: bool = True
+    # If not, it attends to a prompt's padding in every step but the first.
+    hides_padding: bool = True
     # If not, only a step of one token is right on our cache, so transformers reads each prompt.
     reads_prompts: bool = True
     masks_sources: bool = False
     # Whether it gives the same logits with no cache.
     is_cache_optional: bool = False
+    # Whether a decode step of texts with no padding gives the same logits with no mask.
+    is_mask_optional: bool = False
     max_length: int = sys.maxsize
     # That of an additive mask, or bool.
     mask_dtype: torch.dtype = torch.bool
@@ -52,6 +56,8 @@ class CausalLM:
     # The layers of the model's cache that have states or no keys, by their places.
     state_layers: tuple[tuple[int, Slots], ...] = ()
     rope_tables: tuple[rope.Table, ...] = ()
+    # What its own steps add to the positions that `generate` counts. None if they drop them.
+    position_offset: int | None = 0
 
     def new_overlay(self) -> training.Overlay:
         return training.Overlay(self.rope_tables)
@@ -97,11 +103,14 @@ class CausalLM:
         inputs = self.inputs(tokens, positions, mask, cache, cross)
         return model(**inputs, **more, use_cache=True, return_dict=True).logits
 
+    def _typed(self, is_visible: Tensor) -> Tensor:
+        """A model that knows no static cache may do arithmetic on a mask."""
+        return is_visible if self.pads_keys else is_visible.long()
+
     def _mask(self, batch: Batch) -> Any:
         # A recurrent layer finds a prompt's hidden tokens only in a mask of two dimensions.
         if batch.hides_tokens or not self.is_packed:
-            is_visible = batch.groups[0].reads != EMPTY_SLOT
-            return is_visible if self.pads_keys else is_visible.long()
+            return self._typed(batch.groups[0].reads != EMPTY_SLOT)
         return self.masks([access.mask for access in batch.groups]) if self.cache.layers else None
 
     def forward(
@@ -120,7 +129,9 @@ class CausalLM:
         for pool in states:
             check(pool.shape[0] == states[0].shape[0])
         cache = self.cache_of(layers, [pool[batch.read_rows] for pool in states], length)
-        inputs = model, batch.tokens, batch.positions, self._mask(batch), cache, cross
+        offset = self.position_offset
+        positions = batch.positions + offset if offset else batch.positions
+        inputs = model, batch.tokens, positions, self._mask(batch), cache, cross
         if batch.outputs is None:
             logits = self.logits(*inputs).flatten(0, 1)
         elif self.takes_logits_to_keep:
@@ -137,6 +148,7 @@ class EncoderDecoder(CausalLM):
     """Its decoder. The encoder's output is the source, of which only keys and values are kept."""
 
     source_width: int
+    # Whether it ignores `attention_mask`. Any mask of the source is then its encoder's.
     ignores_source_mask: bool = False
 
     def inputs(
@@ -144,11 +156,11 @@ class EncoderDecoder(CausalLM):
     ) -> dict[str, Any]:
         reads = cross[0].reads
         # With its keys and values cached, only its shape is read.
-        source = cross[0].pools[0].new_zeros(()).expand(*reads.shape, self.source_width)
+        source = cross[0].pools[0].new_zeros(*reads.shape, self.source_width)
+        is_visible = self._typed(reads != EMPTY_SLOT) if self.masks_sources else None
         return ({"decoder_position_ids": positions} if self.takes_positions else {}) | {
             "decoder_input_ids": tokens,
             "decoder_attention_mask": mask,
-            "encoder_outputs": BaseModelOutput(last_hidden_state=source),
-            "attention_mask": reads != EMPTY_SLOT if self.masks_sources else None,
+            **source_inputs(source, is_visible, self.ignores_source_mask),
             self.cache_parameter: EncoderDecoderCache(cache, Cache(layers=list(cross))),
         }

@@ -17,9 +17,10 @@ from ntcompile.generation.adapters import caches
 from ntcompile.generation.adapters.calls import Call
 from ntcompile.generation.adapters.far_query import is_same
 from ntcompile.generation.adapters.models import Served
+from ntcompile.generation.adapters.probe import holds
 
 _PLAIN = {"input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache"}
-_PLAIN |= {"decoder_attention_mask", "encoder_outputs", *compat.CACHE_NAMES}
+_PLAIN |= {"decoder_input_ids", "decoder_attention_mask", "encoder_outputs", *compat.CACHE_NAMES}
 
 
 def _is_integers(value: Any) -> bool:
@@ -46,6 +47,10 @@ def _ignores_zeros(served: Served, name: str) -> bool:
 @torch.no_grad()
 def inputs_of(served: Served, call: Call) -> list[str]:
     """Their names. A processor marks plain text with zeros, which most models do without."""
+    # The engine always has a mask. A decoder gets none, and newer versions drop one of all ones.
+    mask = call.model_inputs.get(compat.decoder_name(served.model, "attention_mask"))
+    is_alike = mask is not None or served.interface.is_mask_optional
+    require_support(is_alike, "it has no attention mask, which changes this model's results")
     others = _others(call.model_inputs)
     names = [
         name
@@ -55,14 +60,11 @@ def inputs_of(served: Served, call: Call) -> list[str]:
     ]
     if names:
         reason = f"it passes the model {', '.join(names)}"
-        require_support(not served.interface.cache.cross, f"{reason}, beside its encoder's output")
         require_support(not caches.length_of(call.cache), f"{reason}, and a cache that is in use")
         require_support(call.config.use_cache, f"{reason}, with no cache")
         require_support(not call.config.prefill_chunk_size, f"{reason}, in chunks")
-        later = _others(_second_step(served, call, caches.new_cache(served.model)))
-        # Such as an image's grid. A faint effect of features might pass for rounding.
-        are_labels = all(value is False or _is_integers(value) for value in later.values())
-        require_support(are_labels, f"{reason}, at every step")
+        is_plain = holds(_later_steps_get_no_features, served, call)
+        require_support(is_plain, f"{reason}, at every step")
     return names
 
 
@@ -71,6 +73,14 @@ def _second_step(served: Served, call: Call, cache: Any) -> dict[str, Any]:
     ids = torch.cat([call.prompt, call.prompt[:, :1]], 1)
     inputs = call.model_inputs | {compat.cache_keyword(served.model): cache}
     return compat.next_inputs(served.model, ids, inputs)
+
+
+def _later_steps_get_no_features(served: Served, call: Call) -> bool:
+    """Labels, such as an image's grid, are tried later. A faint feature might pass for rounding."""
+    later = _others(_second_step(served, call, caches.new_cache(served.model)))
+    if served.interface.cache.cross:
+        return not later
+    return all(value is False or _is_integers(value) for value in later.values())
 
 
 def _second_steps_agree(served: Served, call: Call, cache: Any) -> bool:
@@ -86,6 +96,8 @@ def _second_steps_agree(served: Served, call: Call, cache: Any) -> bool:
 
 def goes_on_as_text(served: Served, call: Call, names: list[str], cache: Any) -> bool:
     """`cache` holds the prompt."""
+    if served.interface.cache.cross:  # Its later steps get none of them.
+        return True
     positions = call.model_inputs.get("position_ids")
     last = () if positions is None else positions[..., 0, -1].flatten().tolist()
     key = "goes on as text", *names, len(set(last))

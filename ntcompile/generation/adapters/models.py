@@ -54,7 +54,7 @@ def _backend(config: Any) -> Backend:
         return Backend()
     from ntcompile.options import parse  # Not sooner: a restart needs no rules.
 
-    is_known = config.backend in ("ntops", "inductor")
+    is_known = config.backend in ("ntops", "inductor", "eager")
     require_support(is_known, f"it asks for the backend {config.backend}")
     options = inductor.config_patches(config.mode, {}) | (config.options or {})
     options["triton.cudagraphs"] = False

@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation import ranks
 from ntcompile.generation.adapters import caches, rope, training
+from ntcompile.generation.adapters.bounds import CheckedIndices
 from ntcompile.generation.adapters.far_query import FarQuery, errors_of, is_same
 from ntcompile.generation.adapters.interface import CausalLM, EncoderDecoder
 from ntcompile.generation.adapters.prompts import request_for
 from ntcompile.generation.adapters.state import Watch
-from ntcompile.generation.adapters.steps import step_inputs
+from ntcompile.generation.adapters.steps import position_offset, source_inputs, step_inputs
 from ntcompile.generation.engine import Engine
 from ntcompile.generation.portable import digest
 
@@ -53,7 +53,8 @@ class _Probe:
         self.mask = (torch.arange(_LENGTH, device=device) >= padding).long()
         self.source: Any = None
         if model.config.is_encoder_decoder:
-            sizes = len(_PADDING), _SOURCE, model.get_encoder().config.hidden_size
+            encoder = model.get_encoder().config
+            sizes = len(_PADDING), _SOURCE, getattr(encoder, "text_config", encoder).hidden_size
             self.source = torch.from_numpy(draw.normal(size=sizes)).to(device, model.dtype)
 
         cache = caches.new_cache(model)
@@ -69,20 +70,22 @@ class _Probe:
         self.tolerance = torch.finfo(narrowest).eps ** 0.5
         self.interface = self._interface_of(cache)
 
-    def _their_step(
-        self, ids: Tensor, end: int, count: int, cache: Any, source: Any = None, **more: Any
-    ) -> Tensor:
-        if self.source is not None:
-            states = self.source if source is None else source
-            more["encoder_outputs"] = BaseModelOutput(last_hidden_state=states)
-        parts = (tensor[:, :end] for tensor in (ids, self.mask, self.positions))
-        inputs = step_inputs(self.model, *parts, count, cache, **more)  # type: ignore[call-arg, arg-type]
+    def _their_inputs(self, ids: Tensor, end: int, count: int, cache: Any, **source: Any) -> Any:
+        if self.source is not None and not source:
+            source = source_inputs(self.source[: len(ids)], None, False)
+        source = copy.deepcopy(source)  # A decoder may add its positions in place.
+        parts = (tensor[: len(ids), :end] for tensor in (ids, self.mask, self.positions))
+        inputs = step_inputs(self.model, *parts, count, cache, **source)  # type: ignore[call-arg, arg-type]
         inputs.pop("logits_to_keep", None)
-        self.takes_positions = compat.decoder_name(self.model, "position_ids") in inputs
-        return self.model(**inputs, return_dict=True).logits
+        positions = inputs.get(compat.decoder_name(self.model, "position_ids"))
+        self.takes_positions = positions is not None
+        return inputs | {"return_dict": True}
 
-    def _in_one_pass(self, ids: Tensor, source: Any = None, **more: Any) -> Tensor:
-        return self._their_step(ids, _LENGTH, _LENGTH, caches.new_cache(self.model), source, **more)
+    def _their_step(self, ids: Tensor, end: int, count: int, cache: Any, **source: Any) -> Tensor:
+        return self.model(**self._their_inputs(ids, end, count, cache, **source)).logits
+
+    def _in_one_pass(self, ids: Tensor, **source: Any) -> Tensor:
+        return self._their_step(ids, _LENGTH, _LENGTH, caches.new_cache(self.model), **source)
 
     def _interface_of(self, cache: Any) -> CausalLM:
         spec, state_layers = caches.spec_of(cache, len(self.ids), _LENGTH, _SOURCE)
@@ -102,27 +105,29 @@ class _Probe:
             mask_dtype=torch.bool if is_sdpa else self.model.dtype,
             layer_types=tuple(types.items()),
             state_layers=state_layers,
+            position_offset=position_offset(self.model),
         )
         if self.source is None:
             return interface
         require_support(spec.cross, "the model does not cache what its encoder gives")
-        fields: Any = vars(interface) | {"masks_sources": holds(self._masks_sources)}
         ignores = holds(self._ignores_source_mask)
+        fields: Any = vars(interface) | {"masks_sources": holds(self._masks_sources, ignores)}
         return EncoderDecoder(
             **fields, source_width=self.source.shape[2], ignores_source_mask=ignores
         )
 
-    def _under_a_source_mask(self, source: Tensor) -> Tensor:
+    def _under_a_source_mask(self, source: Tensor, is_encoded: bool = False) -> Tensor:
         mask = (torch.arange(_SOURCE, device=self.device) % 2).expand(len(source), -1)
-        return self._in_one_pass(self.ids, source, attention_mask=mask)
+        return self._in_one_pass(self.ids, **source_inputs(source, mask, is_encoded))
 
-    def _masks_sources(self) -> bool:
+    def _masks_sources(self, is_encoded: bool) -> bool:
         """Whether to hide a part of the source is to leave it out."""
         louder = self.source.clone()
         louder[:, ::2] *= -8
-        masked, shortened = self._under_a_source_mask(louder), self.source[:, 1::2]
-        is_hidden = is_same(masked, self._under_a_source_mask(self.source))
-        error = errors_of(masked, self._in_one_pass(self.ids, shortened)).median()
+        masked = self._under_a_source_mask(louder, is_encoded)
+        is_hidden = is_same(masked, self._under_a_source_mask(self.source, is_encoded))
+        shortened = source_inputs(self.source[:, 1::2], None, is_encoded)
+        error = errors_of(masked, self._in_one_pass(self.ids, **shortened)).median()
         return is_hidden and bool(error <= self.tolerance)
 
     def _ignores_source_mask(self) -> bool:
@@ -152,12 +157,25 @@ class _Probe:
         """Whether a token's logits depend on no later token."""
         changed = self.ids.clone()
         changed[0, _CHUNK:] = changed[0, _CHUNK:].roll(1)
-        if not is_same(self._in_one_pass(changed)[0, :_CHUNK], self.whole[0, :_CHUNK]):
-            return False
+        # Without padding, transformers makes no mask, and leaves it to the layers to be causal.
+        unpadded = self._in_one_pass(self.ids[:1])
+        for ids, logits in ((changed, self.whole), (changed[:1], unpadded)):
+            if not is_same(self._in_one_pass(ids)[0, :_CHUNK], logits[0, :_CHUNK]):
+                return False
         # Steps of other shapes round differently, and quantised activations amplify that.
         noise = float(errors_of(self.whole[:, _PROMPT - 1], self.expected[:, 0]).median())
         self.tolerance = max(self.tolerance, 4 * noise)
         return True
+
+    def needs_no_mask(self, cached: int) -> bool:
+        """Whether the pair with no padding does without, in a step after `cached` tokens."""
+        ids, cache, found = self.ids[:2], caches.new_cache(self.model), []
+        if cached:
+            self._their_step(ids, cached, cached, cache)
+        for mask in ({}, {compat.decoder_name(self.model, "attention_mask"): None}):
+            inputs = self._their_inputs(ids, _LENGTH, _LENGTH - cached, copy.deepcopy(cache))
+            found.append(self.model(**inputs | mask).logits)
+        return bool(errors_of(*found).median() <= self.tolerance)
 
     def agrees(self, interface: CausalLM) -> bool:
         """Whether the engine gives the expected logits. One text of each pair will do.
@@ -190,16 +208,19 @@ class _Probe:
         spec = self.interface.cache
 
         def takes_our_masks(drops_keys: bool) -> bool:
-            is_alike = far.takes_our_masks(drops_keys)
-            return is_alike and (is_declared or far.error_among_other_keys() <= self.tolerance)
+            return far.takes_our_masks(drops_keys) and (
+                is_declared or far.error_among_other_keys(drops_keys) <= self.tolerance
+            )
 
         # An indexer may choose keys by their places, which few tokens would not show.
         can_pack = all(len(kv.parts) == 2 for kv in spec.layers)
         has_windows = any(spec.windows)
         applies_windows = not has_windows or holds(far.applies_its_windows)
-        is_causal = self.is_causal()
+        is_causal = self.is_causal() and holds(self.needs_no_mask, 0)
         general = dataclasses.replace(
-            far.interface, is_cache_optional=is_causal and applies_windows
+            far.interface,
+            is_cache_optional=is_causal and applies_windows,
+            is_mask_optional=holds(self.needs_no_mask, _LENGTH - 1),
         )
         for reads_prompts in (True, False) if is_causal and self.source is None else (False,):
             way = dataclasses.replace(general, reads_prompts=reads_prompts)
@@ -216,13 +237,17 @@ class _Probe:
                     "cache": dataclasses.replace(spec, layers=layers),
                     "layer_types": (),
                 }
-                yield dataclasses.replace(way, **changes, max_length=limit, pads_keys=is_declared)
+                way = dataclasses.replace(way, **changes, max_length=limit, pads_keys=is_declared)
+                yield way
+                if not (is_declared or spec.states) and holds(far.ignores_its_mask):
+                    yield dataclasses.replace(way, hides_padding=False)
 
 
 def holds(test: Any, *arguments: Any) -> bool:
     """A model that cannot take what a test gives it may raise anything."""
     try:
-        return test(*arguments)
+        with CheckedIndices():
+            return test(*arguments)
     except torch.OutOfMemoryError:
         raise
     except Exception:

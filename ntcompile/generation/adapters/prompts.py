@@ -19,7 +19,7 @@ def request_for(
     padding = int(np.argmax(mask != 0)) if interface.is_packed else 0
     length = len(tokens) - padding
     request = Request(tokens[padding:].tolist(), length + new_tokens)
-    if len(hidden := np.flatnonzero(mask[padding:] == 0)):
+    if interface.hides_padding and len(hidden := np.flatnonzero(mask[padding:] == 0)):
         request.hidden = hidden
     if positions is not None and not np.array_equal(positions[padding:], np.arange(length)):
         request.positions = positions[padding:].astype(np.int64)

@@ -7,6 +7,7 @@ several tokens are wrong on our cache.
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,22 +18,37 @@ from ntcompile._compat import transformers as compat
 from ntcompile.errors import require_support
 from ntcompile.generation.adapters import caches, media
 from ntcompile.generation.adapters.calls import Call
+from ntcompile.generation.adapters.far_query import is_same
 from ntcompile.generation.adapters.interface import EncoderDecoder
 from ntcompile.generation.adapters.models import Served
 from ntcompile.generation.request import Request
 
 
-def _source_mask(interface: EncoderDecoder, call: Call) -> Tensor | None:
+def _source_mask(served: Served, interface: EncoderDecoder, call: Call) -> Tensor | None:
     """Which of the encoder's outputs each row attends to, on the host. None stands for all."""
-    states, *others = call.model_inputs["encoder_outputs"][:]
+    require_support(not caches.cuts_the_source(call.cache), "its cache cuts the encoder's output")
+    output, mask = call.model_inputs["encoder_outputs"], call.model_inputs.get("attention_mask")
+    if interface.ignores_source_mask:
+        mask = getattr(output, "attention_mask", None) if interface.masks_sources else None
+    states, *others = (part for part in output[:] if part is not mask)
     masks = [x for x in others if isinstance(x, Tensor) and not x.is_floating_point()]
     require_support(all(mask.all() for mask in masks), "its encoder gives a mask of its own")
-    mask = call.model_inputs.get("attention_mask")
-    if mask is None or interface.ignores_source_mask or (mask := mask.cpu()).all():
+    if mask is None:
         return None
-    is_plain = interface.masks_sources and mask.shape == states.shape[:2] and mask.any(1).all()
+    mask = mask.cpu() != 0
+    if interface.masks_sources:
+        is_plain = mask.shape == states.shape[:2] and bool(mask.any(1).all())
+    else:
+        is_plain = bool(mask.all()) and _needs_no_mask(served, call)
     require_support(is_plain, "the model hides the padding of its input in its own way")
-    return mask != 0
+    return None if mask.all() else mask
+
+
+def _needs_no_mask(served: Served, call: Call) -> bool:
+    """A model that shortens a mask of ones to its encoder's output might hide the last of it."""
+    unmasked = dataclasses.replace(call, model_inputs=call.model_inputs | {"attention_mask": None})
+    logits = [_prefill(served, own, caches.new_cache(served.model), 0) for own in (call, unmasked)]
+    return is_same(*logits)
 
 
 def _prefill(served: Served, call: Call, cache: Any, length: int) -> Tensor:
@@ -50,7 +66,7 @@ def read_prompt(served: Served, call: Call, requests: Sequence[Request], names: 
     `names` are the call's other inputs. The caller's own cache stays as it is.
     """
     interface, width = served.interface, call.prompt.shape[1]
-    mask = _source_mask(interface, call) if isinstance(interface, EncoderDecoder) else None
+    mask = _source_mask(served, interface, call) if isinstance(interface, EncoderDecoder) else None
     cache = caches.new_cache(served.model)
     if requests[0].past.states or caches.length_of(call.cache):
         is_dynamic = type(caches.of_text(call.cache)) is type(caches.of_text(cache))

@@ -20,10 +20,13 @@ from ntcompile.generation.adapters.steps import require_usual_steps
 from ntcompile.generation.request import Request
 
 
-def _of_one_axis(positions: Any, is_read: bool) -> Any:
+def _of_one_axis(positions: Any, mask: Any, is_read: bool) -> Any:
     """Images have several axes. In text they agree, but for a first that only counts the tokens."""
     used = positions[-3:, :, -1:] if is_read else positions
-    require_support((used == used[:1]).all(), "its positions differ between their axes")
+    is_alike = used == used[:1]
+    if mask is not None and mask.shape == used.shape[1:]:
+        is_alike |= mask == 0
+    require_support(is_alike.all(), "its positions differ between their axes")
     return positions[-1]
 
 
@@ -45,9 +48,11 @@ def _mask_and_positions(served: Served, call: Call, is_read: bool) -> tuple[np.n
     require_support(is_whole, "its prompt leaves out the tokens that are cached")
     names = (compat.decoder_name(served.model, n) for n in ("attention_mask", "position_ids"))
     mask, positions = map(call.model_inputs.get, names)
+    if interface.position_offset is None:
+        positions = None
     if getattr(positions, "ndim", 0) == 3:
         require_support(compat.has_position_axes(served.model), "its position_ids is no matrix")
-        positions = _of_one_axis(positions, is_read)
+        positions = _of_one_axis(positions, mask, is_read)
     mask = _matrix(call, "attention_mask", mask)
     positions = _matrix(call, "position_ids", positions)
     if mask is None:

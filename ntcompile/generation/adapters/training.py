@@ -16,6 +16,7 @@ from ntcompile._compat import training as compat
 from ntcompile._compat.modules import tensor_tables_of
 from ntcompile.generation.adapters import rope
 from ntcompile.generation.adapters.overlay import overlaid
+from ntcompile.generation.adapters.read_only import with_fixed_buffers
 from ntcompile.generation.adapters.shards import localised
 from ntcompile.generation.adapters.state import modules_of, parameters_of
 from ntcompile.generation.adapters.twins import with_twins
@@ -32,7 +33,8 @@ class Overlay(rope.Frequencies):
         return localised(self.keeping_dtensors(with_layers(model, layers or {}), is_traced))
 
     def keeping_dtensors(self, model: Any, is_traced: bool = False) -> Any:
-        return super().applied_to(_as_traced(model) if is_traced else _in_eager(model))
+        model = super().applied_to(_as_traced(model) if is_traced else _in_eager(model))
+        return with_fixed_buffers(model) if is_traced else model
 
 
 def with_layers(model: Any, layers: Mapping[str, nn.Module]) -> Any:
