@@ -112,6 +112,7 @@ def adapters_of(model: Any, wrapper: Any, names: Sequence[str] | None) -> Adapte
     from ntcompile.generation.adapters.peft_lora import Adapters  # It imports PEFT.
 
     try:
+        require_support(not shards.is_sharded(model), "the model is sharded")
         return Adapters(model, wrapper, names)
     except Unsupported as reason:
         require_support(names is None, f"it passes adapter_names, and {reason}")
