@@ -17,6 +17,7 @@ from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import holds, is_cast, is_widening
 from ntcompile.ops.devices import runs_on
 
+GRADIENTS_ARE_ON = "gradients are on, and it is fused only in inference"
 # These take a subgraph that must stay pointwise.
 _POINTWISE_CALLERS = {"associative_scan", "flex_attention", "flex_gemm", "foreach_map"}
 
@@ -43,7 +44,7 @@ def require_room_for_a_kernel(node: Node) -> None:
 
 
 def require_no_gradients(node: Node) -> None:
-    require(not is_training(node.graph), "gradients are on, and it is fused only in inference")
+    require(not is_training(node.graph), GRADIENTS_ARE_ON)
 
 
 def require_plain_autograd(node: Node, operands: Iterable[torch.Tensor]) -> None:

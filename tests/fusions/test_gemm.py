@@ -151,7 +151,7 @@ def test_a_long_epilogue_is_cut():
 
 def test_gradients_are_a_reason():
     inputs = randn(2, 32, **BF16).requires_grad_(), *weights((32, 32))
-    check(F.linear, *inputs, declined="torch.no_grad")
+    check(F.linear, *inputs, declined="gradients are on")
 
 
 @pytest.mark.parametrize("fusion", MLP_FUSIONS)

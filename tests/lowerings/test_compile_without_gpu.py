@@ -47,6 +47,7 @@ CALLS = [
     "checksum-words:float32",
 ]
 PORTABLE = {
+    "gathered_gemm",
     "rms_norm",
     "rms_norm_backward",
     "column_sum",

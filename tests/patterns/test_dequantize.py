@@ -305,7 +305,7 @@ def test_many_rows_and_training_are_left_as_they_are():
     compiled = check(product_with(weight), randn(33, K, **BF16), *operands(), fused={})
     assert compiled.calls["aten.mm"] == 1
     x = randn(2, K, **BF16).requires_grad_()
-    check(product_with(weight), x, *operands(), fused={}, declined="torch.no_grad")
+    check(product_with(weight), x, *operands(), fused={}, declined="gradients are on")
 
 
 def test_with_linear_off_the_weight_is_written_out():

@@ -25,7 +25,7 @@ def _stored_names(kind: Any) -> frozenset[str]:
 
 
 def _sets_a_buffer(module: Any) -> bool:
-    return not _stored_names(type(module)).isdisjoint(tensor_tables_of(vars(module))[1])
+    return not _stored_names(module.__class__).isdisjoint(tensor_tables_of(vars(module))[1])
 
 
 def _keep(module: nn.Module, name: str, value: Any) -> None:
@@ -41,6 +41,6 @@ def _read_only(kind: type) -> type:
 def with_fixed_buffers(model: Any) -> Any:
     def edit(twin: Any) -> None:
         if _sets_a_buffer(twin):
-            twin.__class__ = _read_only(type(twin))
+            twin.__class__ = _read_only(twin.__class__)
 
     return with_twins(model, filter(_sets_a_buffer, modules_of(model)), edit)

@@ -118,7 +118,7 @@ def _localise(shards: dict[int, nn.Parameter], twin: Any) -> None:
             weights[name] = shards.setdefault(id(weight), compat.local_shard(weight))
     if style.role is Role.LOCAL:
         return
-    twin.__class__ = _combined(_SHARDS[style.role], type(twin))
+    twin.__class__ = _combined(_SHARDS[style.role], twin.__class__)
     own.update(shard_rank=style.group.rank(), shard_count=style.group.size(), site=style.name)
     if style.role in (Role.ROWS, Role.ROWS_OF_WHOLE) and twin.shard_rank and "bias" in weights:
         weights["bias"] = None  # Rank zero's product adds it for all.

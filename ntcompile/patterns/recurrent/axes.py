@@ -57,7 +57,7 @@ def reshaped(layout: Layout, node: Node) -> Layout | None:
     """`node`, which has the same elements in the same order."""
     sizes = generic_shape(node)
     with contextlib.suppress(Decline):
-        if math.prod(sizes) == math.prod(layout.shape):
+        if math.prod(sizes) == math.prod(layout.shape) > 0:
             return dataclasses.replace(layout.reshaped(sizes), base=node)
     return None
 

@@ -21,7 +21,7 @@ from ntcompile._compat import frames
 from ntcompile._compat.dynamo import graph_modules
 from ntcompile._compat.fx import is_marked_dynamic
 from ntcompile.errors import BugWarning
-from ntcompile.fx.checks import require_supported
+from ntcompile.fx.checks import GRADIENTS_ARE_ON, require_supported
 from ntcompile.fx.nodes import aten, calls, is_tensor, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.sizes import hint, known, may_guard_on, static, unify
@@ -35,7 +35,6 @@ from ntcompile.report import Declined
 
 # A query, a key, a value and a gate.
 _LEAST_TENSORS = 4
-_GRADIENTS = "gradients are on; call the model under torch.no_grad()"
 
 
 def _may_loop(code: types.CodeType) -> bool:
@@ -98,7 +97,7 @@ class Recogniser:
         if not readings or not all(x.is_floating_point() for x in tensors.values()):
             return
         is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
-        require(not is_trained, _GRADIENTS)
+        require(not is_trained, GRADIENTS_ARE_ON)
         require(all(map(frames.is_plain_tensor, tensors.values())), "it takes a tensor subclass")
         require_supported(*tensors.values())
         settings = {name: x for name, x in given.items() if name not in tensors and _is_setting(x)}
@@ -232,5 +231,5 @@ def retrace_if_unrolled(module: GraphModule, disabled: Collection[str]) -> list[
     for code, tensors, is_trained in _loops(module) if {DELTA_RULE, SCAN} - {*disabled} else ():
         if not is_trained:
             frames.retrace_intercepting(Recogniser(disabled))
-        declined.append(_declined(code, tensors, _GRADIENTS))
+        declined.append(_declined(code, tensors, GRADIENTS_ARE_ON))
     return declined
