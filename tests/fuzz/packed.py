@@ -37,8 +37,8 @@ def _linear(w, x):
 
 
 def _rounded(w, x):
-    """Integers to steps of 4 / 3, so that none lies between two codes."""
-    scale = _stored(w, "scale", "torch.full((1, 1), 4 / 3, device=DEVICE, dtype=torch.float32)")
+    """Integers to steps of 1.25, so that none lies between two codes."""
+    scale = _stored(w, "scale", "torch.full((1, 1), 1.25, device=DEVICE, dtype=torch.float32)")
     rounding = Rounding(is_float=w.chance(0.5), scale=...)
     return w.let(f"{_OPS}.round_input({x}, [{scale}], {flatten(rounding)[1]!r})")
 
