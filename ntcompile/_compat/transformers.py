@@ -12,8 +12,6 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ntcompile._compat.modules import LEFTOVER
-
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 # The cache's name among the results of `generate`.
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
@@ -100,13 +98,6 @@ def next_inputs(model: Any, ids: Any, model_kwargs: dict[str, Any]) -> dict[str,
     """The model's inputs in that loop's second step."""
     later = getattr(model, _UPDATE)((), dict(model_kwargs), model.config.is_encoder_decoder)
     return model.prepare_inputs_for_generation(ids, next_sequence_length=1, **later)
-
-
-def loosen_leftovers(model: Any) -> None:
-    """Preparing a call leaves its rows' `rope_deltas` on a model, which hands them back unread."""
-    for holder in (model, model.base_model):
-        if isinstance(deltas := vars(holder).get(LEFTOVER), torch.Tensor):
-            torch._dynamo.maybe_mark_dynamic(deltas, 0)
 
 
 def has_position_axes(model: Any) -> bool:

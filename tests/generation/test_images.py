@@ -26,6 +26,14 @@ def test_text_alone(family, traced, steps):
     assert ntcompile.generate_batch(model, prompts, **GREEDY) == expected
 
 
+def test_what_a_call_leaves_on_the_model_compiles_nothing(traced):
+    model = tiny_vision_model("qwen3_5")
+    for rows in (1, 3, 1):
+        agree(model, **prompt_for("qwen3_5", rows, images=0))
+        assert model.base_model.rope_deltas.shape == (rows, 1)
+    assert len(traced) == 3  # Prefill, and the decode steps for one row and for several.
+
+
 @pytest.mark.parametrize("family", VISION)
 def test_images(family, traced, steps):
     model, prompt = tiny_vision_model(family), prompt_for(family, rows=3, images=2)

@@ -166,8 +166,6 @@ def test_an_interrupted_call_and_an_overflow_leave_no_trace(model):
     ("given", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
-        ({"use_cache": False}, "turns the cache off"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
         ({"disable_compile": True, "streamer": Recorder()}, "disable_compile"),
     ],

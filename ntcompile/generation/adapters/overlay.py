@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ntcompile._compat.modules import children_of
+from ntcompile._compat.modules import LEFTOVER, children_of
 from ntcompile.generation.adapters.twins import twin_of
 
 
@@ -23,3 +23,13 @@ def overlaid(model: Any, modules: Mapping[str, nn.Module]) -> Any:
     children = children_of(vars(copy))
     children |= {name: overlaid(children[name], inner) for name, inner in below.items()}
     return copy
+
+
+def without_leftovers(model: Any) -> Any:
+    """A step hands back the last call's `rope_deltas`, and would be compiled for their shape."""
+    for path, module in {"": model, **children_of(vars(model))}.items():
+        if module is not None and vars(module).get(LEFTOVER) is not None:
+            twin = twin_of(module, {})
+            vars(twin)[LEFTOVER] = None
+            model = overlaid(model, {path: twin})
+    return model

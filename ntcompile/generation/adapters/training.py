@@ -15,7 +15,7 @@ from torch import nn
 from ntcompile._compat import training as compat
 from ntcompile._compat.modules import tensor_tables_of
 from ntcompile.generation.adapters import rope
-from ntcompile.generation.adapters.overlay import overlaid
+from ntcompile.generation.adapters.overlay import overlaid, without_leftovers
 from ntcompile.generation.adapters.read_only import with_fixed_buffers
 from ntcompile.generation.adapters.shards import localised
 from ntcompile.generation.adapters.state import modules_of, parameters_of
@@ -34,7 +34,7 @@ class Overlay(rope.Frequencies):
 
     def keeping_dtensors(self, model: Any, is_traced: bool = False) -> Any:
         model = super().applied_to(_as_traced(model) if is_traced else _in_eager(model))
-        return with_fixed_buffers(model) if is_traced else model
+        return without_leftovers(with_fixed_buffers(model) if is_traced else model)
 
 
 def with_layers(model: Any, layers: Mapping[str, nn.Module]) -> Any:
