@@ -10,7 +10,9 @@ spare row. Once the whole window is known, that row becomes the text's, and the 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
 
 from ntcompile.generation.cache.spec import CacheSpec
 from ntcompile.generation.protocols import Drafter
@@ -22,7 +24,7 @@ MAX_DRAFTS = LAG_WINDOW - 1
 _MAX_TOKENS = 128
 # In plain steps: what the rounds may lose before a pause, and how much of a gain is remembered.
 _MAX_LOSS, _MAX_CREDIT = 1.0, 8.0
-_PAUSES = 8, 64
+_PAUSES = 4, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +33,11 @@ class Speculation:
     drafts: int
     # The model's cache, with the drafter's after it.
     cache: CacheSpec
-    # Of one pass of the drafter, in steps of the model.
-    cost: float = 0.0
+    # In plain steps: what one pass of the drafter takes, and what a check takes beyond one step.
+    pass_cost: float = 0.0
+    check_cost: float = 0.0
+    # After a pause, rounds wait until a text's last tokens, this many, have occurred in it before.
+    quote_length: int = 0
 
     @property
     def lags(self) -> bool:
@@ -92,6 +97,19 @@ class Speculation:
         request.base = None
 
 
+def _ends_in_a_quote(tokens: list[int], length: int) -> bool:
+    """Whether its last tokens also stand earlier. `index` scans faster than a step reads keys."""
+    if not length:
+        return True
+    quote, end = tokens[-length:], length - 1
+    with contextlib.suppress(ValueError):
+        while True:
+            end = tokens.index(quote[-1], end, -1) + 1
+            if tokens[end - length : end] == quote:
+                return True
+    return False
+
+
 class Pace:
     """Rounds go on while they gain. Otherwise plain steps run, for longer each time."""
 
@@ -104,9 +122,15 @@ class Pace:
 
     def reset(self) -> None:
         self._credit, self._pause, self._next_pause = 0.0, 0, _PAUSES[0]
+        self._awaits_quote = False
 
-    def wants_round(self, rows: int) -> bool:
-        return not self._pause and rows <= self._max_rows
+    def wants_round(self, requests: Sequence[Request]) -> bool:
+        if self._pause or len(requests) > self._max_rows:
+            return False
+        length = self.speculation.quote_length
+        if self._awaits_quote and any(_ends_in_a_quote(r.tokens, length) for r in requests):
+            self._awaits_quote = False
+        return not self._awaits_quote
 
     def note_plain_step(self) -> None:
         self._pause = max(self._pause - 1, 0)
@@ -114,11 +138,11 @@ class Pace:
     def note_round(self, rows: int, tokens: int) -> None:
         s = self.speculation
         self.rounds, self.tokens = self.rounds + rows, self.tokens + tokens
-        cost = 1.1 + rows * s.count / (2 * _MAX_TOKENS) + s.passes * s.cost
+        cost = 1 + s.check_cost + rows * s.count / (2 * _MAX_TOKENS) + s.passes * s.pass_cost
         # The cost is only an estimate, so a drafter that is mostly right is never paused.
         self._credit += tokens / rows - min(cost, 1 + s.drafts / 2)
         if self._credit >= _MAX_CREDIT:
             self._credit, self._next_pause = _MAX_CREDIT, _PAUSES[0]
         elif self._credit < -_MAX_LOSS and not self._pause:
-            self._credit, self._pause = 0.0, self._next_pause
+            self._credit, self._pause, self._awaits_quote = 0.0, self._next_pause, True
             self._next_pause = min(2 * self._next_pause, _PAUSES[1])

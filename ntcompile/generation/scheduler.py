@@ -138,7 +138,7 @@ class Scheduler:
         self, pace: Pace, requests: list[Request], may_preempt: bool
     ) -> Step | None:
         can_draft = not any(request.keeps_logits or request.stretch for request in requests)
-        is_round = can_draft and pace.wants_round(len(requests))
+        is_round = can_draft and pace.wants_round(requests)
         changing = [request for request in requests if (request.base is not None) != is_round]
         if any(request.in_flight for request in changing):  # The host must know their lengths.
             return None

@@ -281,7 +281,8 @@ def drafter_for(model, draw, family):
     kinds = ["lookup", "stranger"] + ["twin", "twin"] * family.takes_positions
     kind = draw.choice(kinds + ["head"] * (family.model_type == "llama"))
     if kind == "lookup":
-        return {"prompt_lookup_num_tokens": draw.choice((1, 3, 10))}
+        lookups, longest = draw.choice((1, 3, 10)), draw.choice((1, 2, 8))
+        return {"prompt_lookup_num_tokens": lookups, "max_matching_ngram_size": longest}
     if kind == "twin":
         assistant = family.build(family.attentions[0])
         assistant.load_state_dict(model.state_dict(), strict=False)

@@ -172,6 +172,28 @@ def test_lookup_quotes_the_longest_match(traced):
     assert len(traced) == count  # Plain calls share its prefill and its decode step.
 
 
+def test_lookup_that_has_missed_waits_for_a_quote(in_eager):
+    model = successor_model(vocab_size=4096, tie_word_embeddings=False)
+    path = model.generate(tokens(1, 1), **GREEDY | {"max_new_tokens": 50})
+    assert len(path.unique()) == 51
+    lookup = {"prompt_lookup_num_tokens": 5, "max_matching_ngram_size": 3}
+    assert drafted(model, lookup, path[:, :1], max_new_tokens=50) == 1
+    assert (missed := engine_of(model).pace.rounds) <= 2
+
+    # The text runs into this prompt after 20 tokens.
+    drafted(model, lookup, torch.cat([path[:, 20:], path[:, :1]], 1), max_new_tokens=50)
+    pace = engine_of(model).pace
+    assert pace.tokens - pace.rounds >= 20 and pace.rounds - missed <= 8
+
+
+@pytest.mark.parametrize(
+    ("text", "is_quote"),
+    [("abcab", True), ("aaa", True), ("aa", False), ("a", False), ("bcab", False), ("bbab", False)],
+)
+def test_what_counts_as_a_quote(text, is_quote):
+    assert rounds._ends_in_a_quote(list(text), 2) == is_quote
+
+
 def test_a_model_that_needs_one_length(in_eager):
     model = tiny_model("bloom", None)
     assert drafted(model, {"assistant_model": tiny_model("llama")}, tokens(1, 5)) >= 1

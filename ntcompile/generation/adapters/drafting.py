@@ -23,6 +23,9 @@ from ntcompile.generation.rounds import MAX_DRAFTS, Speculation
 from ntcompile.heads import DraftHead, mtp_head
 
 _DRAFTS, _MTP_DRAFTS, _MAX_MATCH = 4, 3, 8
+# A layer's further launches in a check take as long as reading this many bytes. The smallest layers
+# are bound by launches in a plain step too, so their share stops growing.
+_LAUNCH_BYTES, _MAX_CHECK_COST = 30e6, 1.2
 _ARGUMENTS = "assistant_model", "prompt_lookup_num_tokens", "use_mtp"
 _OTHER_VOCABULARY = "its assistant has another vocabulary"
 # These ask for other methods.
@@ -64,16 +67,29 @@ class Drafting:
         both = CacheSpec(
             cache.layers + own.layers, cache.states + own.states, has_spare_states=True
         )
-        cost = 0.0 if self.module is None else _cost(self.module, served, own, cache)
-        return Speculation(drafter, self.drafts, both, cost)
+        check_cost = _check_cost(served)
+        if self.module is None:
+            return Speculation(drafter, self.drafts, both, 0.0, check_cost, self.max_match)
+        pass_cost = _pass_cost(self.module, served, own)
+        return Speculation(drafter, self.drafts, both, pass_cost, check_cost)
 
 
-def _cost(module: nn.Module, served: Served, own: CacheSpec, cache: CacheSpec) -> float:
+def _depth(cache: CacheSpec) -> float:
+    return len(cache.layers) + len(cache.states) / 2
+
+
+def _check_cost(served: Served) -> float:
+    """Several tokens need more launches than one, which counts for most in a small layer."""
+    weight_bytes = sum(tensor.nbytes for tensor in set(served.state.tensors))
+    launch_bytes = _LAUNCH_BYTES * _depth(served.interface.cache)
+    return min(launch_bytes / weight_bytes, _MAX_CHECK_COST)
+
+
+def _pass_cost(module: nn.Module, served: Served, own: CacheSpec) -> float:
     """A step's time goes to reading weights, and to launching layers."""
     weights = module.parameters(), set(served.state.parameters)
     sizes = (sum(weight.nbytes for weight in own) for own in weights)
-    depths = (len(spec.layers) + len(spec.states) / 2 for spec in (own, cache))
-    return (operator.truediv(*sizes) + operator.truediv(*depths)) / 2
+    return (operator.truediv(*sizes) + _depth(own) / _depth(served.interface.cache)) / 2
 
 
 def _count(name: str, value: Any) -> int:

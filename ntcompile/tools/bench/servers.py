@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import multiprocessing
+import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -63,6 +64,8 @@ _llm: Any = None
 
 def _start_vllm(folder: str, settings: dict[str, Any]) -> None:
     global _llm
+    # It forks by default, which fails if importing the caller's main module has touched CUDA.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     _llm = require_module("vllm").LLM(folder, **settings)
 
 
