@@ -54,7 +54,7 @@ JOBS = {
     Model(GEMMA_E4B): [ONE],
     Model(HYBRID_A3B, layers=8): [ONE],
     Model(NEMOTRON, layers=9): [ONE],
-    Model(GEMMA_A4B, layers=12): [ONE],
+    Model(GEMMA_A4B, layers=8): [ONE],
     Model(GLM, layers=8): [Job.uniform(1, 1024, 128), Job.uniform(1, 8192, 128)],
 }
 _BESIDE_VLLM = SMALL, MEDIUM, LARGE, WINDOWED, A3B, HYBRID_LARGE

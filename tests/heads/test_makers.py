@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from drafting import PROMPT, ROWS, STEPS, drafted_logits, results_of, tapped_states
-from makers import library
 from numerics import DEVICE
 from tiny_heads import (
     eagle3_settings,
@@ -53,7 +52,7 @@ def speculators(monkeypatch):
     # Its models import a type from there, and with it the heavy libraries that training needs.
     monkeypatch.setitem(sys.modules, "speculators.train.data", SimpleNamespace(BatchType=dict))
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        yield library("speculators")
+        yield pytest.importorskip("speculators")
 
 
 def assert_same_logits(actual, expected):

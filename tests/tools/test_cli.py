@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 from processes import run
+from tiny_chat import save_tiny_chat
 from tiny_models import SIZES
 
 from ntcompile.tools.cli import main
@@ -70,6 +71,17 @@ def test_bench_of_whole_requests(config, tmp_path):
     assert row["contender"] == "ntcompile" and row["error"] <= 1
     assert row["milliseconds"] > 0 and row["first_token_ms"] > 0
     assert all(column in printed for column in ("tokens/s", "first token ms", "a token ms"))
+
+
+@pytest.mark.slow
+def test_bench_with_drafts(tmp_path):
+    save_tiny_chat(tmp_path)
+    results, drafting = tmp_path / "results.json", ["--lookup=2", "--prompt=w9 w8 w9 w8"]
+    command = "bench", tmp_path, "--workload=serve", f"--json={results}"
+    printed, _ = run("-m", "ntcompile", *command, *drafting)
+    plain, drafted = json.loads(results.read_text())["results"]
+    assert plain["tokens_a_round"] is None and 1 <= drafted["tokens_a_round"] <= 3
+    assert drafted["error"] <= 1 and "tokens a round" in printed
 
 
 @pytest.mark.slow
