@@ -16,6 +16,8 @@ _SIZES = {
     r".*vocab(_size.*)?": VOCABULARY,
     r".*compress_ratio|index_kpool": 2,
     r"indexer_kv_heads": 1,
+    # With few heads, many of an indexer's scores are zero, and `topk` may break their tie any way.
+    r"index_n_heads": 16,
     r"attention_hidden_size|mamba_d_ssm": 2 * WIDTH,
     r"qk_rope_head_dim|rotary_dim": 8,
     r"qk_nope_head_dim|v_head_dim": 8,

@@ -34,7 +34,7 @@ def _start_worker() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
 
 
 def _check(case: tuple[str, str], device: str, generates: bool, traces_only: bool) -> list[Row]:
