@@ -59,6 +59,13 @@ def _unread_values(program, made):
                 yield _unless_read(program, hidden)
 
 
+def _infinite_expansion(program, made):
+    """Latent attention sums before it expands, so it meets an infinite weight only once."""
+    if made["latent_attention"] and any(line.startswith("poison(w") for line in program.before):
+        eager = Reference(program).eager
+        yield lambda label, actual: numbers(eager[label]).isnan() & numbers(actual).isinf()
+
+
 def _sdpas_formula(program, made):
     """Its kernels differ from it on a row of padding, a negative scale, and where NaNs spread."""
     if made["attention"] and "scaled_dot_product_attention" in names_in(*program.body):
@@ -75,6 +82,7 @@ def _checkpoint_whose_inputs_change(program, made):
 LIMITS = {
     "tied scores": _tied_scores,
     "unread values": _unread_values,
+    "an infinite expansion": _infinite_expansion,
     "SDPA's formula": _sdpas_formula,
     "a checkpoint whose inputs change": _checkpoint_whose_inputs_change,
 }

@@ -102,8 +102,9 @@ class Sequence:
                 models.adapter_switched(holder)
 
     def _names(self, count):
-        """PEFT refuses names in training mode."""
+        """PEFT refuses names in training mode, and we hand them over if some layers are idle."""
         can = self.takes_names and self.ours.has_lora and not self.ours.model.training
+        can &= all(name != "llama_fewer_layers" for name, _ in self.undo)
         if not can or self.draw.random() < 0.4:
             return {}
         names = self.draw.choices([*self.ours.model.peft_config, "__base__"], k=count)
