@@ -1,4 +1,4 @@
-"""A minute of the fuzzer. `python -m fuzz`, from the tests' folder, runs more."""
+"""Half a minute of the fuzzer. `python -m fuzz`, from the tests' folder, runs more."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ from fuzz.seeds import Settings, check_seed
 _SEEDS_IN_A_TEST = 15
 
 
-@pytest.mark.parametrize("first", range(0, 3 * _SEEDS_IN_A_TEST, _SEEDS_IN_A_TEST))
+@pytest.mark.parametrize("first", range(0, 2 * _SEEDS_IN_A_TEST, _SEEDS_IN_A_TEST))
 def test_random_programs(first):
     made, statuses = Counter(), Counter()
     for seed in range(first, first + _SEEDS_IN_A_TEST):

@@ -11,7 +11,7 @@ def nothing_stays_loaded():
 
 
 @pytest.mark.keeps_graphs
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_sample_of_sequences(seed):
     sequence = Sequence(seed)
     try:

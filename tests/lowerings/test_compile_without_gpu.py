@@ -109,10 +109,13 @@ def compiled(archs, calls):
 
 
 def pytest_generate_tests(metafunc):
-    """A process takes as long to start as to compile for one GPU, so the sample shares them."""
+    """A process takes as long to start as to compile for one GPU, so the sample shares them.
+
+    It leaves out sm_80, which runs sm_86's code with more shared memory.
+    """
     if "archs" not in metafunc.fixturenames:
         return
-    settings = [([80, 86, 89], CALLS), ([100, 120], CALLS), ([90], CALLS)]
+    settings = [([86, 89], CALLS), ([100, 120], CALLS), ([90], CALLS)]
     if metafunc.config.getoption("exhaustive"):
         calls = [f"{case}:{dtype}" for case in CASES for dtype in ("bfloat16", "float32")]
         settings = [([arch], CALLS + calls[i::4]) for arch in GPUS for i in range(4)]

@@ -35,6 +35,7 @@ def test_column_sparsity(tmp_path):
     assert "'linear_skip_zeros': 1" in printed and plot.stat().st_size
 
 
+@pytest.mark.slow
 def test_finetune():
     printed, _ = run(EXAMPLES / "finetune.py", "--tiny", "--steps=3")
     losses = [
