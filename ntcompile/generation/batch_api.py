@@ -191,7 +191,7 @@ class _Planner:
         if not ranks.everywhere(template) or template is None:
             return self._plan_a_loop(job)
         require_support(most <= served.interface.max_length, "it may outgrow the model's positions")
-        require_usual_steps(served.model, len(job.prompt), most)
+        require_usual_steps(served.model, served.interface.position_offset, len(job.prompt), most)
         (sampling, ends), tokens = template, job.prompt.tolist()
         penalised = tuple(tokens) if sampling.penalty != 1 else ()
         sampling = dataclasses.replace(

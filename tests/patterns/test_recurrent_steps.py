@@ -66,6 +66,10 @@ def test_a_clamp_stays():
     assert backend.calls["aten.clamp_max"] == 1
 
 
+def test_an_empty_batch_is_left_to_inductor():
+    check(delta_step, *delta_inputs(0, 3), fused={})
+
+
 def test_training_is_left_to_inductor():
     inputs = (x.requires_grad_() for x in delta_inputs(2, 3))
     check(delta_step, *inputs, fused={}, declined="gradients are on")

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ntcompile._compat import peft as compat
 from ntcompile._compat.modules import children_of, hook_tables_of, tensor_tables_of
-from ntcompile._compat.tensor_parallel import has_style
 from ntcompile.errors import require_support
 from ntcompile.generation.adapters import caches
 from ntcompile.generation.adapters.interface import CausalLM
@@ -74,7 +73,6 @@ class Adapters:
             self._check(wrapper, names)
         layers = list(self._layers.values())
         require_support(layers, "its adapters are on no linear layer")
-        require_support(not any(map(has_style, self.modules)), "the model is sharded")
         is_plain = all(x.cast_input_dtype_enabled and not x.merged for x in layers)
         require_support(is_plain and _are_untouched(layers), "its LoRA layers have been altered")
 

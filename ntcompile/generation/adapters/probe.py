@@ -59,6 +59,7 @@ class _Probe:
 
         cache = caches.new_cache(model)
         caches.require_plain_cache(cache)
+        self.offset = position_offset(model)
         steps = [self._their_step(self.ids, _PROMPT, _PROMPT, cache)]
         self.after_prompt = copy.deepcopy(cache)
         steps += [self._their_step(self.ids, end + 1, 1, cache) for end in range(_PROMPT, _LENGTH)]
@@ -75,7 +76,7 @@ class _Probe:
             source = source_inputs(self.source[: len(ids)], None, False)
         source = copy.deepcopy(source)  # A decoder may add its positions in place.
         parts = (tensor[: len(ids), :end] for tensor in (ids, self.mask, self.positions))
-        inputs = step_inputs(self.model, *parts, count, cache, **source)  # type: ignore[call-arg, arg-type]
+        inputs = step_inputs(self.model, self.offset, *parts, count, cache, **source)  # type: ignore[call-arg, arg-type]
         inputs.pop("logits_to_keep", None)
         positions = inputs.get(compat.decoder_name(self.model, "position_ids"))
         self.takes_positions = positions is not None
@@ -105,7 +106,7 @@ class _Probe:
             mask_dtype=torch.bool if is_sdpa else self.model.dtype,
             layer_types=tuple(types.items()),
             state_layers=state_layers,
-            position_offset=position_offset(self.model),
+            position_offset=self.offset,
         )
         if self.source is None:
             return interface

@@ -85,7 +85,10 @@ def _mask_and_positions(served: Served, call: Call, is_read: bool) -> tuple[np.n
         longest = max(longest, positions.max() + 1, positions[:, -1].max() + new)
     require_support(longest <= interface.max_length, "it may outgrow the model's positions")
     require_usual_steps(
-        served.model, caches.length_of(call.cache) if call.owns_cache else width, call.max_length
+        served.model,
+        interface.position_offset,
+        caches.length_of(call.cache) if call.owns_cache else width,
+        call.max_length,
     )
     return mask, positions
 

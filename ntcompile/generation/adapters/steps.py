@@ -55,9 +55,19 @@ def position_offset(model: Any) -> int | None:
 
 
 def step_inputs(
-    model: Any, ids: Tensor, mask: Tensor, positions: Tensor, count: int, cache: Any, **source: Any
+    model: Any,
+    offset: int | None,
+    ids: Tensor,
+    mask: Tensor,
+    positions: Tensor,
+    count: int,
+    cache: Any,
+    **source: Any,
 ) -> dict[str, Any]:
-    """The model's own inputs for the last `count` of `ids`, if they are the usual ones."""
+    """The model's own inputs for the last `count` of `ids`, if they are the usual ones.
+
+    `offset` is its `position_offset`.
+    """
     tokens_name, mask_name = (
         compat.decoder_name(model, n) for n in ("input_ids", "attention_mask")
     )
@@ -67,7 +77,7 @@ def step_inputs(
     expected[compat.cache_parameter(model)] = cache
     if _is_given_positions(model):
         given["position_ids"] = positions
-        if (offset := position_offset(model)) is not None:
+        if offset is not None:
             expected["position_ids"] = positions[:, -count:] + offset
     inputs = _prepared(model, ids, count, cache, **given)
     if "decoder_position_ids" in inputs:  # A decoder is given none, and may count its mask.
@@ -92,8 +102,8 @@ class _CacheOfLength(DynamicCache):
         return self.length
 
 
-def require_usual_steps(model: Any, cached: int, length: int) -> None:
+def require_usual_steps(model: Any, offset: int | None, cached: int, length: int) -> None:
     """Some models change their steps as a text grows from `cached` tokens to `length`."""
     if compat.prepares_its_own_inputs(model) and not model.config.is_encoder_decoder:
         ones = torch.ones((), dtype=torch.int64, device=model.device).expand(1, max(length - 1, 2))
-        step_inputs(model, ones, ones, ones, 1, _CacheOfLength(model.config, cached))
+        step_inputs(model, offset, ones, ones, ones, 1, _CacheOfLength(model.config, cached))
