@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 import ninetoothed.language as ntl
 import torch
@@ -38,6 +40,7 @@ _INTERPRETER_ROWS = 32
 _CHUNKS_IN_PLACE = 4
 # The neighbouring columns that one thread holds.
 _GROUP = 8
+_FLOAT16_EXPONENT = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,8 +140,14 @@ KERNEL = Kernel(
 )
 
 
-def _add_column_sums(total: Tensor, rows: Tensor) -> None:
-    total += rows.sum(0, dtype=total.dtype)
+def _add_column_sums(scale: float, total: Tensor, rows: Tensor) -> None:
+    total.add_(rows.sum(0, dtype=total.dtype), alpha=scale)
+
+
+def _boost(call: LinearCrossEntropy[Tensor]) -> float:
+    """The power of two that lifts the logits' gradient to the top of float16's range, if needed."""
+    _, exponent = math.frexp(call.scale * (call.softcap or 1))
+    return 2.0 ** (_FLOAT16_EXPONENT - exponent) if call.widens_gradients else 1.0
 
 
 def _sum(total: Tensor, losses: Tensor) -> None:
@@ -146,10 +155,11 @@ def _sum(total: Tensor, losses: Tensor) -> None:
 
 
 def _weight_steps(
-    grad: Tensor, total: Tensor, rows: Tensor, x: Tensor, index: int, count: int
+    grad: Tensor, total: Tensor, rows: Tensor, x: Tensor, index: int, count: int, scale: float
 ) -> Steps:
     """Add one chunk's share to `grad`, and move that to `total` before it is rounded too often."""
-    steps = weight_grad_steps(grad, rows, x, accumulates=index % _CHUNKS_IN_PLACE > 0)
+    is_fresh = index == 0 if total is grad else index % _CHUNKS_IN_PLACE == 0
+    steps = weight_grad_steps(grad, rows, x, not is_fresh, scale)
     if total is not grad and (index + 1 == count or (index + 1) % _CHUNKS_IN_PLACE == 0):
         steps.append(TorchCall(Tensor.add_, (total, grad)))
     return steps
@@ -176,7 +186,8 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
     padded = call.x.new_empty((chunk_rows, stride))
     losses = outputs[0].new_empty(rows) if call.summed else outputs[0]
     grads = dict(zip(call.wanted.split(), outputs[1:]))
-    widened = ("bias", "weight") if len(starts) > _CHUNKS_IN_PLACE else ("bias",)
+    drifts = len(starts) > _CHUNKS_IN_PLACE and not call.widens_gradients
+    widened, boost = ("bias", "weight") if drifts else ("bias",), _boost(call)
     totals = {n: torch.empty_like(grads[n], dtype=torch.float32) for n in widened if n in grads}
     # Long rows take an SM each, so that L2 holds more of them until the second pass.
     widest = 16384 if classes > 1 << 16 else 8192
@@ -195,6 +206,8 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
         "ignore_index": call.ignore_index,
         "smoothing": call.label_smoothing or None,
     }
+    if call.widens_gradients:
+        constants["loss_grad"] = boost
 
     steps, weight, bias = padded_for_a_bias(call.weight, call.bias, stride)
     steps += [TorchCall(Tensor.zero_, (total,)) for total in totals.values()]
@@ -207,10 +220,11 @@ def lower(gpu: DeviceInfo, call: LinearCrossEntropy[Tensor], outputs: list[Tenso
         steps += logit_steps(padded[: len(x)], x, weight, bias)
         steps.append(KERNEL(config, logits=padded[: len(x)], **operands, **constants))
         if "x" in grads:
-            steps += x_grad_steps(grads["x"][chunk], logits, call.weight)
+            steps += x_grad_steps(grads["x"][chunk], logits, call.weight, 1 / boost)
         if (grad := grads.get("weight")) is not None:
-            steps += _weight_steps(grad, totals.get("weight", grad), logits, x, index, len(starts))
+            total = totals.get("weight", grad)
+            steps += _weight_steps(grad, total, logits, x, index, len(starts), 1 / boost)
         if "bias" in grads:
-            steps.append(TorchCall(_add_column_sums, (totals["bias"], logits)))
+            steps.append(TorchCall(partial(_add_column_sums, 1 / boost), (totals["bias"], logits)))
     steps += [TorchCall(Tensor.copy_, (grads[name], total)) for name, total in totals.items()]
     yield [*steps, TorchCall(_sum, (outputs[0], losses))] if call.summed else steps

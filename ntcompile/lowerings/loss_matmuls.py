@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import torch
 from torch import Tensor
 
 from ntcompile.lowerings.gemm.kernels.cublas import addmm
@@ -23,8 +24,17 @@ def _class_ranges(classes: int) -> list[slice]:
     return [slice(aligned), slice(aligned, classes)]
 
 
-def _matmul(output: Tensor, left: Tensor, right: Tensor, accumulates: bool = False) -> TorchCall:
-    return TorchCall(functools.partial(Tensor.addmm_, beta=int(accumulates)), (output, left, right))
+def _addmm(beta: int, alpha: float, output: Tensor, left: Tensor, right: Tensor) -> None:
+    if output.is_cuda and output.dtype != left.dtype:
+        torch.addmm(output, left, right, output.dtype, beta=beta, alpha=alpha, out=output)
+    else:
+        output.addmm_(left.to(output.dtype), right.to(output.dtype), beta=beta, alpha=alpha)
+
+
+def _matmul(
+    output: Tensor, left: Tensor, right: Tensor, accumulates: bool = False, scale: float = 1.0
+) -> TorchCall:
+    return TorchCall(functools.partial(_addmm, int(accumulates), scale), (output, left, right))
 
 
 def padded_for_a_bias(
@@ -51,15 +61,17 @@ def logit_steps(padded: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) 
     return [_matmul(padded[:, part], x, weight[part].T) for part in _class_ranges(len(weight))]
 
 
-def x_grad_steps(grad: Tensor, logit_grad: Tensor, weight: Tensor) -> Steps:
+def x_grad_steps(grad: Tensor, logit_grad: Tensor, weight: Tensor, scale: float) -> Steps:
     return [
-        _matmul(grad, logit_grad[:, part], weight[part], accumulates=index > 0)
+        _matmul(grad, logit_grad[:, part], weight[part], index > 0, scale)
         for index, part in enumerate(_class_ranges(len(weight)))
     ]
 
 
-def weight_grad_steps(grad: Tensor, logit_grad: Tensor, x: Tensor, accumulates: bool) -> Steps:
+def weight_grad_steps(
+    grad: Tensor, logit_grad: Tensor, x: Tensor, accumulates: bool, scale: float
+) -> Steps:
     return [
-        _matmul(grad[part], logit_grad[:, part].T, x, accumulates)
+        _matmul(grad[part], logit_grad[:, part].T, x, accumulates, scale)
         for part in _class_ranges(len(grad))
     ]

@@ -17,12 +17,12 @@ from ntcompile.ops.parts import T
 TRAINABLE = ("x", "weight", "bias")
 
 
-def _like_a_factors_gradient(factor: Tensor) -> Tensor:
+def _like_a_factors_gradient(factor: Tensor, dtype: torch.dtype) -> Tensor:
     """Autograd gives it by columns for a factor that is dense by columns, and else by rows."""
     rows, columns = factor.shape
     if factor.stride(0) == 1 and factor.stride(1) == rows:
-        return factor.new_empty((columns, rows)).T
-    return factor.new_empty((rows, columns))
+        return factor.new_empty((columns, rows), dtype=dtype).T
+    return factor.new_empty((rows, columns), dtype=dtype)
 
 
 @operator("linear_cross_entropy")
@@ -52,13 +52,19 @@ class LinearCrossEntropy(Op[T]):
         loss = self.x.new_empty(() if self.summed else self.labels.shape, dtype=torch.float32)
         return [loss, *map(self._allocate_gradient, self.wanted.split())]
 
+    @property
+    def widens_gradients(self: Any) -> bool:
+        """Before the backward has scaled them, float16 lacks their range. They are then float32."""
+        return self.x.dtype == torch.float16 and self.loss_grad is None
+
     def _allocate_gradient(self: LinearCrossEntropy[Tensor], name: str) -> Tensor:
-        if name == "weight":
-            return _like_a_factors_gradient(self.weight.T).T
         operand = getattr(self, name)
-        return (
-            _like_a_factors_gradient(operand) if name == "x" else operand.new_empty(operand.shape)
-        )
+        dtype = torch.float32 if self.widens_gradients else operand.dtype
+        if name == "weight":
+            return _like_a_factors_gradient(operand.T, dtype).T
+        if name == "x":
+            return _like_a_factors_gradient(operand, dtype)
+        return operand.new_empty(operand.shape, dtype=dtype)
 
     def reference(self: LinearCrossEntropy[Tensor]) -> list[Tensor]:
         x, weight = widen(self.x), widen(self.weight)
@@ -86,10 +92,8 @@ class LinearCrossEntropy(Op[T]):
         return [losses.sum() if self.summed else losses, *(grads[n] for n in self.wanted.split())]
 
 
-def taken_in_forward(trained: list[str], dtype: torch.dtype, summed: bool) -> str:
+def taken_in_forward(trained: list[str], summed: bool) -> str:
     """The gradients that the backward need only scale, and so without the logits made again."""
-    if dtype == torch.float16:  # They would underflow before the loss is scaled up.
-        return ""
     return " ".join(name for name in trained if summed or name == "x")
 
 
@@ -107,7 +111,7 @@ def _differentiate(ctx: Any, output_grads: list[Tensor]) -> tuple[Tensor | None,
     early = [] if torch.is_grad_enabled() else call.wanted.split()
     by_row = torch.where(call.labels == call.ignore_index, 0.0, loss_grad)
     grads = {
-        name: (widen(unscaled) * (by_row[:, None] if name == "x" else loss_grad)).to(unscaled.dtype)
+        name: (widen(unscaled) * (by_row[:, None] if name == "x" else loss_grad)).to(call.x.dtype)
         for name, unscaled in zip(early, ctx.saved_tensors[count:])
     }
     needed = itertools.compress(TRAINABLE, ctx.needs_input_grad)

@@ -139,7 +139,8 @@ def test_spellings(function):
         (torch.bfloat16, "mean", "xwb", 1),
         (torch.bfloat16, "none", "x", 1),
         (torch.bfloat16, "none", "xwb", 2),
-        (torch.float16, "sum", "xw", 2),
+        (torch.float16, "sum", "xwb", 1),
+        (torch.float16, "none", "xw", 2),
         (torch.float32, "sum", "b", 1),
         (torch.float32, "mean", "", 1),
     ],
@@ -150,6 +151,22 @@ def test_the_logits_are_made_again_only_where_scaling_will_not_do(dtype, reducti
 
     backend = check(loss, *operands(dtype, trained), fused=FUSED)
     assert backend.calls["ntcompile.linear_cross_entropy"] == calls
+
+
+@pytest.mark.parametrize(("size", "loss_scale"), [(1, 2.0**15), (1e-3, 2.0**20), (3e3, 1.0)])
+def test_float16_gradients_neither_underflow_nor_overflow(size, loss_scale):
+    """Unscaled, the weight's gradient is a sum over the rows, where eager's is a mean."""
+
+    def loss(x, w, b, labels):
+        return plain(x, w, b, labels) * loss_scale
+
+    x, w, b, labels = operands(torch.float16, length=100)
+    with torch.no_grad():
+        x.abs_().mul_(size), w.div_(max(size, 1)), labels.fill_(7 if size > 1 else 0)
+    if size <= 1:
+        labels.random_(CLASSES)
+    backend = check(loss, x, w, b, labels, fused=FUSED)
+    assert backend.calls["ntcompile.linear_cross_entropy"] == 1
 
 
 def test_many_chunks_add_up_without_drift():

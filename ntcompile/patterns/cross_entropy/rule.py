@@ -124,7 +124,7 @@ def match(loss: Node) -> Match | None:
             ignore_index=ignore_index,
             label_smoothing=found.smoothing,
             summed=reduction != "none",
-            wanted=taken_in_forward(trained, dtype(matmul), summed=reduction != "none"),
+            wanted=taken_in_forward(trained, summed=reduction != "none"),
         )
         result = edit.op(call)[0]
         if reduction == "mean":
