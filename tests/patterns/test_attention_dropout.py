@@ -8,6 +8,7 @@ from compiled import Compiled
 from numerics import DEVICE, assert_within_promise, in_float64, randn
 from torch.utils.checkpoint import checkpoint
 
+from ntcompile.lowerings.attention import library
 from ntcompile.ops.attention.dropout import WORD_RANGE, is_kept, threshold
 from ntcompile.passes import ranking
 from ntcompile.runtime import preview
@@ -141,16 +142,25 @@ def test_a_buffer_is_no_trained_bias():
     assert backend.report.fused == ONE, backend.reasons
 
 
-@pytest.mark.parametrize("lengths", [(8, 200), (200, 8)])
+@pytest.mark.parametrize(
+    ("lengths", "reason"),
+    [
+        ((24, 200), "is faster"),
+        ((200, 24), "is faster"),
+        ((24, 8), "the host"),
+        ((8, 24), "the host"),
+    ],
+)
 @torch.no_grad()
-def test_a_length_gets_the_same_kernel_whichever_came_first(lengths, monkeypatch):
+def test_a_length_gets_the_same_kernel_whichever_came_first(lengths, reason, monkeypatch):
+    monkeypatch.setattr(library, "_FEW_SCORES", 1000)
     for module in (preview, ranking):
         monkeypatch.setattr(module, "device_info", lambda device: GPUS[90])
     backend, options = Compiled(), {"ntops.force": False}
     compiled = torch.compile(by_sdpa, backend=backend, dynamic=True, options=options)
     for length in lengths:
         compiled(*(randn(1, 2, length, 16) for _ in range(3)))
-    assert backend.report.fused == ONE and "is faster" in backend.reasons
+    assert backend.report.fused == ONE and reason in backend.reasons
 
 
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])

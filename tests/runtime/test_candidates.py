@@ -12,7 +12,7 @@ import ntcompile.lowerings  # noqa: F401
 from ntcompile.errors import FallbackWarning
 from ntcompile.lowerings import activation
 from ntcompile.lowerings.attention.library import by_sdpa
-from ntcompile.ops import Attention, GatedActivation
+from ntcompile.ops import Attention, GatedActivation, Sdpa
 from ntcompile.runtime import (
     IMPLEMENTATIONS,
     LAST_RESORT,
@@ -176,6 +176,16 @@ def test_tf32_keeps_our_kernel_first():
 def test_cublas_ranks_first_where_our_product_with_counts_is_slower(sizes, reason):
     found = library_reason(matmul_nnz(BF16, sizes), gpu=H100)
     assert found is None if reason is None else reason in found
+
+
+@pytest.mark.parametrize(("batch", "is_left"), [(16, True), (32, False)])
+def test_an_sdpa_with_dropout_is_left_until_it_pays_for_its_launches(batch, is_left):
+    heads = torch.empty(batch, 12, 512, 64, dtype=BF16, device="meta")
+    words = heads.new_empty(batch, 12, 512, dtype=torch.int32)
+    noise = {"dropout": 0.1, "query_noise": words, "key_noise": words}
+    mask = heads.new_empty(batch, 1, 512, 512, dtype=torch.bool)
+    call = Sdpa(query=heads, key=heads, value=heads, mask=mask, **noise, order=[0, 1, 2, 3])
+    assert ("cost the host" in (library_reason(call, gpu=H100) or "")) == is_left
 
 
 def test_a_small_loss_and_a_small_sparse_product_are_left():

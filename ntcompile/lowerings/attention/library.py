@@ -5,11 +5,13 @@ benchmarks/single_kernels.py has a case for each class.
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ntcompile.ops import Attention
+from ntcompile.ops import Attention, Sdpa
 from ntcompile.runtime import DeviceInfo, Library
 
 _LONG = 192
@@ -17,10 +19,16 @@ _LONG = 192
 _SMALL_HEAD = 64
 # A wider head is padded to twice this.
 _WIDEST_TILE = 512
+# Drawing the dropout's words and one more launch take a slow host about 0.1 ms, which our kernels
+# gain on this many scores.
+_FEW_SCORES = 1 << 26
 
 
 def why_faster(gpu: DeviceInfo, call: Attention[Tensor]) -> str | None:
     """Symbolic sizes get a guard for each test, so a size is tested only where it decides."""
+    scores = math.prod(call.query.shape[:3]) * call.num_keys
+    if isinstance(call, Sdpa) and call.dropout and scores < _FEW_SCORES:
+        return "with dropout and this few scores, our launches cost the host more than they save"
     if call.from_unmasked_sdpa and (call.upper is None or call.key.shape[3] > _SMALL_HEAD):
         reason = "PyTorch's own kernel is faster for a long SDPA that has no mask"
     elif call.query.dtype == torch.float32 and not gpu.tf32:
