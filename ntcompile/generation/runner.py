@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -24,13 +23,13 @@ from ntcompile.generation.cache.spec import PAGE_SIZE
 from ntcompile.generation.compiled import Backend, CompiledStep
 from ntcompile.generation.drafters.taps import Taps
 from ntcompile.generation.graphs import Graphs, warn_unrecorded
+from ntcompile.generation.identity import digest_of
 from ntcompile.generation.inputs import Filled, Inputs
 from ntcompile.generation.lora import Adapter, Bank, Layout
 from ntcompile.generation.protocols import Drafter, Interface
 from ntcompile.generation.rounds import Speculation
 from ntcompile.generation.scheduler import Step
 from ntcompile.generation.tables import Tables
-from ntcompile.ops import Checksum
 
 _LOG = logging.getLogger("ntcompile")
 _PREFILL, _DRAFTER_PREFILL = "prefill", "the drafter's prefill"
@@ -138,6 +137,8 @@ class Runner:
         # The adapters' slots, the least recently used first, and the layout of the next step.
         self._banks: dict[Layout, Bank] = {}
         self._layout: Layout | None = None
+        # The model as the steps run it. It is kept only while a call is under way.
+        self._view: Any = None
         self._in_eager = set() if interface.reads_prompts else {_PREFILL}
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._reserve([1] * len(self.pools.capacities), rows=1, length=1)
@@ -145,7 +146,7 @@ class Runner:
     def forget_model(self) -> None:
         """The next step of each kind goes through Dynamo's guards, and so sees any change."""
         self._bound.clear()
-        self._rope_length = -1
+        self._view, self._rope_length = None, -1
 
     def forget_adapter(self, adapter: Adapter | None = None) -> None:
         """The next step that needs it sees any change to its weights. By default, of all."""
@@ -156,6 +157,7 @@ class Runner:
         if layout is self._layout:
             return
         self._bound.clear()
+        self._view = None
         if layout is not None:
             bank, self._layout = self._banks.pop(layout, None), None
             # Those for mixed batches are large.
@@ -178,6 +180,12 @@ class Runner:
         if self.is_eager or (state, layout, rows == 1) in self._checked:
             return False
         self._use(layout)
+        try:
+            return self._compile(rows, state, layout)
+        finally:  # No request may follow, whose end would let the model go.
+            self._view = None
+
+    def _compile(self, rows: int, state: Hashable, layout: Layout | None) -> bool:
         idle = Step([], [], [])
         call, other = (self._decode(idle, size) for size in ((1, 2) if rows == 1 else (2, 1)))
         if self._has_kernels:
@@ -224,18 +232,10 @@ class Runner:
         if not isinstance(bound, Bound):
             return object()
         pools = (pool for layer in self.pools.layers for pool in layer)
-        storages = {t.untyped_storage().data_ptr(): t for t in bound.tensors if t.numel()}
         slots = () if layout is None else self._banks[layout].tensors
-        for tensor in (*self.inputs.buffers.values(), *pools, *slots):
-            storages.pop(tensor.untyped_storage().data_ptr(), None)
-        sums = []
-        for tensor in storages.values():
-            dtype = torch.uint8 if tensor.untyped_storage().nbytes() % 4 else torch.int32
-            words = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage())
-            sums += Checksum(words=words.to(self.device)).run_on(self.device)
-        layouts = [tensor.storage_offset() for tensor in bound.tensors]
-        digest = hashlib.blake2b(torch.cat(sums).cpu().numpy().tobytes()).digest()
-        return bound.graph, digest, tuple(layouts)
+        ours = *self.inputs.buffers.values(), *pools, *slots
+        digest = digest_of(bound.tensors, ours, self.inputs, self.graphs)
+        return bound.graph, digest, tuple(tensor.storage_offset() for tensor in bound.tensors)
 
     def launch(self, step: Step, capacities: list[int], rows: int) -> Launched:
         unlisted = [r for r in step.sampled if r.listed_pages != len(r.pages[0])]
@@ -309,11 +309,15 @@ class Runner:
         passes.append(_Pass(f"the check of {s.count} tokens{suffix}", _step, checking.tensors))
         return _Call(passes, checking._replace(sizes=checking.sizes + drafting.sizes))
 
+    def _viewed_model(self) -> Any:
+        if self._view is None or self.is_eager:  # In eager, each step sees the model as it is.
+            model: Any = self._model()
+            adapted = None if self._layout is None else self._banks[self._layout].layers_for(model)
+            self._view = self._overlay.applied_to(model, not self.is_eager, adapted)
+        return self._view
+
     def _arguments(self, one: _Pass) -> tuple[Any, ...]:
-        model: Any = self._model()
-        own, pools = self.interface.cache, self.pools
-        adapted = None if self._layout is None else self._banks[self._layout].layers_for(model)
-        model = self._overlay.applied_to(model, not self.is_eager, adapted)
+        model, own, pools = self._viewed_model(), self.interface.cache, self.pools
         layers, states = len(own.layers + own.cross), len(own.states)
         if one.function is _draft:
             drafter, module = self.speculation.drafter, self._module()
