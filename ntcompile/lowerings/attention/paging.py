@@ -12,9 +12,11 @@ from typing import TypeVar
 import ninetoothed.language as ntl
 from torch import Tensor
 
+from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tiled
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import Attention
 from ntcompile.ops.arithmetic import Tile
-from ntcompile.runtime import Operands
+from ntcompile.runtime import Config, DeviceInfo, Kernel, Launch, Operands
 
 Call = TypeVar("Call", bound=Attention[Tensor])
 
@@ -72,3 +74,50 @@ def load_pages(swept: Tile, block: Tile, pool: Tile, pages: Tile) -> Tile:
     rows = row_address(pool, pages, swept[block].offsets(1), keys % pool.source.shape[2])[:, None]
     wanted = (keys < swept.source.shape[-2])[:, None] & (elements < pool.source.shape[3])
     return ntl.load(rows + elements * pool.source.stride(3), mask=wanted, other=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GatherConfig(Config):
+    block_n: int
+    key_size: int
+    value_size: int
+
+
+def arrangement(config: GatherConfig, tensors: Operands) -> Operands:
+    sizes = {"key": config.key_size, "value": config.value_size}
+    return {
+        name: looped(tiled(tensor, config.block_n, sizes[name]), 3)
+        if name in sizes
+        else as_pointer(tensor)
+        for name, tensor in tensors.items()
+    }
+
+
+def application(config, key, value, key_pool, value_pool, page_table) -> None:
+    pdl_begin(config)
+    pages = pages_of(key, 0, key_pool, page_table)
+    keys, values = load_pages(key, 0, key_pool, pages), load_pages(value, 0, value_pool, pages)
+    key[0] = keys
+    value[0] = values
+
+
+KERNEL = Kernel(
+    "gather_pages",
+    arrangement,
+    application,
+    key="batch kv_heads keys K",
+    value="batch kv_heads keys V",
+    **SHAPES,
+)
+
+
+def gather(gpu: DeviceInfo, call: Call) -> tuple[Launch, Call]:
+    """The launch that copies each row's keys and values out of the pools, and the call on those."""
+    rows = by_row(call)
+    key, value = (like.new_empty(like.shape) for like in (rows.key, rows.value))
+    key_size, value_size = (power_of_two(copy.shape[3]) for copy in (key, value))
+    config = GatherConfig(
+        block_n=gpu.coarsened(32, 256), key_size=key_size, value_size=value_size, pdl=gpu.has_pdl
+    )
+    launch = KERNEL(config, key=key, value=value, **operands(call))
+    return launch, dataclasses.replace(rows, key=key, value=value)
