@@ -1,7 +1,8 @@
 """Measure the tables of tiles on this GPU, and write them as a module for its architecture.
 
 Each row is timed on the layers of well-known models that it serves, and moves to a neighbour while
-that is faster. The conditions and the comments stay. So does `pdl`, which only a whole step shows.
+that is faster. The conditions and the comments stay. So do `pdl` and `late`, which only a whole
+step shows.
 """
 
 from __future__ import annotations
@@ -120,7 +121,7 @@ def neighbours(tiles: dict[str, int]) -> Iterator[dict[str, int]]:
     for name, value in tiles.items():
         if name in ("num_stages", "unroll"):
             yield from (tiles | {name: other} for other in (value - 1, value + 1) if other)
-        elif name not in ("pdl", "registers"):
+        elif name not in ("pdl", "late", "registers"):
             yield from (tiles | {name: other} for other in (value // 2, value * 2) if other)
 
 
@@ -172,7 +173,7 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="as in ntcompile/lowerings/tiles/sm_80.py")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 8, 32])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 8, 32, 64, 128])
     parser.add_argument("--layers", type=int, default=3, help="how many to time for each row")
     parser.add_argument("--moves", type=int, default=4, help="how far a row may move")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a trial")

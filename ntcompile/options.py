@@ -40,6 +40,7 @@ _VALID: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
         os.path.abspath,
     ),
     "max_num_configs": ("a positive integer", lambda value: type(value) is int and value > 0, int),
+    "unshared_writes": ("True or False", lambda value: isinstance(value, bool), bool),
     "patterns": (
         "a list of ntcompile.Pattern, with names that no built-in rule has",
         _is_patterns,

@@ -321,6 +321,12 @@ def dequantize(dtype, kind):
 @cases(
     **{f"{n}_{rows}": {**o, "rows": rows} for n, o in _GEMMS.items() for rows in (1, 2, 5, 32, 70)},
     **{f"{n}_{r}": {**o, "rows": r, "codes": n} for n, o in _CODED.items() for r in (1, 2, 5)},
+    split={"rows": 20, "columns": (40,), "residual": True},
+    split_tall={"rows": 100, "columns": (56,), "bias": True, "width": 1104},
+    tall={"rows": 40, "columns": (96, 40), "bias": True, "offset": 0.0, "width": 1104},
+    tall_gated={"rows": 100, "columns": (72,), "gate": (RELU,), "width": 272},
+    one_step={"rows": 7, "columns": (24, 9), "offset": 1.0, "width": 1000},
+    one_step_gated={"rows": 12, "columns": (40,), "offset": 0.0, "width": 200, "gate": (RELU,)},
     shared_layer_norm={"rows": 2, "offset": 0.0, "norm": "layer", "shared": True},
     shared_int8={"rows": 1, "offset": 0.0, "shared": True, "codes": "int8"},
     shared_tile_packed={
@@ -507,9 +513,10 @@ def make_mask(kind, queries, keys, dtype):
     bias={"kind": "bias"},
     one_query={"queries": 1},
     few_queries={"queries": 5, "kind": "min"},
+    few_in_a_band={"queries": 20, "keys": 2500, "lower": -700, "from_end": True},
 )
-def block_mask(dtype, kind="bool", queries=200, **options):
-    return BlockMask(mask=make_mask(kind, queries, 330, dtype), **options)
+def block_mask(dtype, kind="bool", queries=200, keys=330, **options):
+    return BlockMask(mask=make_mask(kind, queries, keys, dtype), **options)
 
 
 def sorted_tiles(call, by_keys=False):
@@ -640,11 +647,12 @@ def cached_attention(
     one_row={"batch": 1},
     rows={},
     single_slots={"page_size": 1, "batch": 1},
+    unshared_writes={"unshared_writes": True},
     long_pages={"page_size": 100},
     several={"tokens": 5},
     chunk={"tokens": 66, "page_size": 1},
 )
-def paged_attention(dtype, batch=2, tokens=1, page_size=16):
+def paged_attention(dtype, batch=2, tokens=1, page_size=16, **options):
     """Pages that no row lists hold NaN."""
     keys, listed = 300, -(-300 // page_size)
     table = torch.randperm(3 * listed)[: batch * listed].view(batch, listed).to(DEVICE)
@@ -663,6 +671,24 @@ def paged_attention(dtype, batch=2, tokens=1, page_size=16):
         **{name: randn(batch, 2, tokens, 80, dtype=dtype) for name in ("new_key", "new_value")},
         position=table.gather(1, places // page_size) * page_size + places % page_size,
         **{name: randn(batch, 1, tokens, 80, dtype=dtype) for name in ("cos", "sin")},
+        **options,
+    )
+
+
+@cases(long={})
+def paged_prompt(dtype):
+    """Long enough for the kernel that gathers its pages."""
+    table = torch.randperm(2100, device=DEVICE)[None].int()
+    mask = torch.ones(1, 1, 2100, 2100, dtype=torch.bool, device=DEVICE).tril()
+    pools = randn(2, 2100, 2, 1, 16, dtype=dtype)
+    return Attention(
+        query=randn(1, 10, 2100, 16, dtype=dtype),
+        key=pools[0],
+        value=pools[1],
+        page_table=table,
+        mask=mask,
+        block_mask=BlockMask(mask=mask).reference()[0].int(),
+        order=[0, 2, 1, 3],
     )
 
 

@@ -55,8 +55,8 @@ class Backend:
 
         if self.name == "eager":
             return module.forward
-        if self.name == "ntops":
-            return ntops(module, inputs, options=self.options)
+        if self.name == "ntops":  # Texts share only full pages, to which no step writes.
+            return ntops(module, inputs, options={"ntops.unshared_writes": True} | self.options)
         return inductor.compile_fx(module, inputs, config_patches=self.options)
 
 

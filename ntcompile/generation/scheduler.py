@@ -266,7 +266,8 @@ class Scheduler:
                 has_room or self._extend(request, request.cached + 1, may_preempt) or may_preempt
             ):
                 return None
-        sampled = self._sample(requests)
+        # The longest first, so that attention does not end with a few long sweeps.
+        sampled = sorted(self._sample(requests), key=lambda request: -request.cached)
         indices = [request.cached for request in sampled]
         return Step([], sampled, indices, rope_length=kind[0]) if sampled else None
 

@@ -85,11 +85,13 @@ class Norm(Part[T]):
         variance = ntl.where(square < INFINITY, ntl.abs(square - error * error), square)
         return rough_mean + error, ntl.rsqrt(variance + self._eps())
 
+    def weighted_by(self, values: Tile, weights: Tile) -> Tile:
+        return values * (f32(weights) + self.offset if self.offset else f32(weights))
+
     def weighted(self: Norm[Tile], values: Tile, step: Tile = None) -> Tile:
         """Kernel: apply the weight, the bias and the scale, or one step's part of them."""
         if self.weight is not None:
-            weights = f32(self.weight if step is None else self.weight[step])
-            values *= weights + self.offset if self.offset else weights
+            values = self.weighted_by(values, self.weight if step is None else self.weight[step])
         if self.bias is not None:
             values += f32(self.bias if step is None else self.bias[step])
         return scaled_tile(values, self.scale)

@@ -23,6 +23,7 @@ from ntcompile.fx.rule import Decline, Match, Rule, Stage
 from ntcompile.fx.scalars import assuming
 from ntcompile.fx.training import saved_by_eager
 from ntcompile.layers.expansion import Expansion, NotExpandable
+from ntcompile.ops import CachedAttention
 from ntcompile.ops.devices import INTERPRETED
 from ntcompile.passes import checkpointing, descent, dynamic_floats, ranking
 from ntcompile.passes.coverage import count_operators
@@ -233,6 +234,8 @@ class Passes(CustomGraphPass):
                 "force": options.force or None,
             }
             node.kwargs = {**node.kwargs, **{k: v for k, v in given.items() if v is not None}}
+            if options.unshared_writes and our_op(node) is CachedAttention:
+                node.kwargs = {**node.kwargs, "unshared_writes": True}
 
     def _log(self, name: str, graph: Graph) -> None:
         log_artifact(name, lambda: graph.python_code("self", verbose=True).src, self.options.dump)

@@ -11,6 +11,7 @@ from ntcompile.patterns.user.rule import UserRule
 class Options:
     disable: tuple[str, ...] = ()
     force: bool = False
+    unshared_writes: bool = False
     verify: bool = False
     dump: str | None = None
     max_num_configs: int = 16

@@ -40,7 +40,7 @@ def test_one_graph_serves_every_count_of_rows():
     assert backend.compiles == 1 and backend.report.fusions == MLP_FUSIONS
 
 
-@pytest.mark.parametrize(("rows", "runner"), [(4, "ninetoothed"), (40, "library")])
+@pytest.mark.parametrize(("rows", "runner"), [(40, "ninetoothed"), (200, "library")])
 @torch.no_grad()
 def test_explain_says_who_runs_the_example(rows, runner):
     x = randn(rows, 32, **BF16)
@@ -185,7 +185,7 @@ def test_a_gpt2_mlp_with_a_scaled_residual_is_two_launches(activation, rows):
     assert launches(check(block, *inputs, fused={"layer_norm": 1})) == {"ntcompile.gemm": 2}
 
 
-@pytest.mark.parametrize("rows", [1, 2, 5, 40])
+@pytest.mark.parametrize("rows", [1, 2, 5, 40, 70])
 def test_a_norm_after_a_product(rows):
     def block(x, w, first, second):
         total = x + norm(F.linear(x, first), w)
@@ -196,7 +196,7 @@ def test_a_norm_after_a_product(rows):
     assert compiled.report.fusions["sandwich_norm"] == 1 and all(
         call.first for call in compiled.norms
     )
-    assert len(compiled.norms) == (rows == 40)
+    assert len(compiled.norms) == (rows == 70)
 
 
 SHARED_NORMS = {

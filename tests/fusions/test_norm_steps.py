@@ -101,7 +101,7 @@ def test_a_matmul_after_two_branches_repeats_no_sum():
 
 @pytest.mark.parametrize("block", [scaled_sandwich, sum_after_a_norm, several_norms])
 def test_many_rows_take_one_launch_of_the_norm(block):
-    assert launches(check(block, *inputs(40))).keys() == {"norm", "aten.mm"}
+    assert launches(check(block, *inputs(70))).keys() == {"norm", "aten.mm"}
 
 
 def test_symbolic_rows_through_inductor():

@@ -122,6 +122,14 @@ def test_a_row_sees_what_another_row_writes():
     assert_fused(step(), *new, table[:1].repeat(2, 1), lengths.flip(0), keys, values)
 
 
+@pytest.mark.parametrize(("is_promised", "launches"), [(False, 1), (True, 0)])
+def test_writes_that_no_other_row_reads_need_no_launch(is_promised, launches, tmp_path):
+    options = {"ntops.unshared_writes": is_promised, "ntops.dump": tmp_path}
+    assert_fused(step(), *inputs(3), options=options)
+    assert list(tmp_path.glob("ntops_decode_attention*"))
+    assert len(list(tmp_path.glob("ntops_append_tokens*"))) == launches
+
+
 @pytest.mark.parametrize(("dynamic", "compiles"), [(None, 2), (True, 1)])
 def test_one_graph_serves_every_size(dynamic, compiles):
     backend, function = Compiled(), step()

@@ -178,7 +178,7 @@ def test_lookup_that_has_missed_waits_for_a_quote(in_eager):
     assert len(path.unique()) == 51
     lookup = {"prompt_lookup_num_tokens": 5, "max_matching_ngram_size": 3}
     assert drafted(model, lookup, path[:, :1], max_new_tokens=50) == 1
-    assert (missed := engine_of(model).pace.rounds) <= 2
+    assert (missed := engine_of(model).pace.rounds) <= 3
 
     # The text runs into this prompt after 20 tokens.
     drafted(model, lookup, torch.cat([path[:, 20:], path[:, :1]], 1), max_new_tokens=50)

@@ -23,7 +23,7 @@ def results(call, method, **options):
 def is_slow(case):
     """The interpreter takes seconds over each case with many rows."""
     op, _, variant = case.partition("-")
-    if op == "attention" and variant.startswith("long"):
+    if op in ("attention", "paged_prompt") and variant.startswith("long"):
         return True
     if op == "attention" and variant.endswith("_130"):
         return variant.removesuffix("_130") not in SAMPLED_PREFILLS

@@ -29,6 +29,8 @@ CALLS = [
     "experts-alternating_short_tile:bfloat16",
     "route-softmax:bfloat16",
     "block_mask-minimum:float32",
+    "block_mask-one_query:float32",
+    "paged_prompt-long:float16",
     "attention-window_130:bfloat16",
     "attention-long_96:bfloat16",
     "attention_backward-everything:bfloat16",
@@ -69,6 +71,7 @@ PORTABLE = {
     "add_splits",
     "classify_block_mask",
     "list_block_mask",
+    "step_block_mask",
     "attention",
     "attention_query_grad",
     "attention_key_grad",
@@ -89,7 +92,13 @@ PORTABLE = {
 }
 STREAMING = {"gemm", "dequantize", "experts_up", "experts_down", "checksum"}
 OWN = {
-    90: {"matmul_nnz_persistent", "long_attention", "gemm_split"},
+    90: {
+        "matmul_nnz_persistent",
+        "long_attention",
+        "gather_pages",
+        "pair_block_mask",
+        "gemm_split",
+    },
     120: {"matmul_nnz_persistent"},
 }
 FEATURES = {

@@ -38,9 +38,12 @@ CALLS = {
     "DENSE_TRANSPOSED": ((1,), [None], (1096,)),
     "DECODED": ((2, 1), ["nibbles", "halves", "words_across", "int8"], (384, 16512)),
     "SCALED_SUMS": ((1,), ["nibbles_wide", "int8"], (768, 8448)),
-    "DENSE_DOT": ((5,), [None], (520, 4104)),
+    "DENSE_DOT": ((5, 17), [None], (520, 1096, 4104, 8200)),
+    "OTHER_DOT": ((5,), [None], (520, 4104)),
+    "TALL_DOT": ((40, 70), [None], (528,)),
     "DECODED_DOT": ((5,), ["int8", "nibbles"], (384, 4224, 8448)),
     "SCALED_DOT": ((5, 9), ["nibbles_wide"], (768,)),
+    "SPLIT": ((20, 40, 70), [None, "nibbles_wide"], (1152, 8448)),
 }
 
 
@@ -52,7 +55,7 @@ def matmuls(table, conditions):
     def tried(flag):
         return [True] if flag in words else [False] if f"!{flag}" in words else [False, True]
 
-    transposed = "TRANSPOSED" in table or "transposed" in words
+    transposed = "TRANSPOSED" in table or "transposed" in words or table == "OTHER_DOT"
     sizes = sorted(itertools.product((1, 9, 17, 25, 33, 49, 64, 81, 151), widths), key=sum)
     flags = itertools.product(counts, formats, tried("gated"), tried("normed"), tried("busy"))
     for (n, width), (rows, codes, gated, normed, busy) in itertools.product(sizes, flags):
@@ -65,7 +68,7 @@ def matmuls(table, conditions):
             codes=codes,
             layout="transposed" if transposed else None,
             gate=(Activate("silu"),) * gated,
-            offset=0.0 if normed and rows <= 2 else None,
+            offset=0.0 if normed and (rows <= 2 or table == "DENSE_DOT") else None,
             norm="sandwich" if "after_norm" in words else "rms",
             rank=4 * (busy and gated),
         )
@@ -86,8 +89,9 @@ def mixtures():
 
 @pytest.mark.parametrize(("table", "index"), ROWS)
 def test_a_row_is_reached_and_right(table, index, monkeypatch):
-    if table == "SCALED_DOT" and not GPU.has_wgmma:
+    if table in ("SCALED_DOT", "TALL_DOT", "SPLIT") and not GPU.has_wgmma:
         pytest.skip("needs wgmma")
+    gpu = dataclasses.replace(GPU, num_sms=2) if table == "SPLIT" else GPU
     row, serves, used = rows_of(GPU.arch, table)[index], Row.serves, []
 
     def recording(other, facts):
@@ -96,8 +100,9 @@ def test_a_row_is_reached_and_right(table, index, monkeypatch):
 
     monkeypatch.setattr(Row, "serves", recording)
     for call in matmuls(table, row.conditions) if table in CALLS else mixtures():
-        plan = next(plan for plan in plans(GPU, call) if plan.reason is None)
-        if any(used):
+        used.clear()
+        plan = next((plan for plan in plans(gpu, call) if plan.reason is None), None)
+        if plan is not None and any(used):
             break
     assert any(used)
     actual, *_ = plan.load(call.x.device)(call.operands)

@@ -32,7 +32,7 @@ from ntcompile.fx.views import exact, holds, is_cast, is_reshape, is_view, with_
 from ntcompile.ops import Dequantize, Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.epilogues import Add
-from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
+from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection, most_rows
 from ntcompile.ops.gemm.weights import Dense, Rounded, Weight
 
 
@@ -89,7 +89,7 @@ def match(node: Node) -> Match | None:
         return None
     x, rows = matmul.x, matmul.rows
     # A data-dependent count may be zero, and a call that launches nothing is no barrier for PDL.
-    if known(rows > MAX_ROWS) or not known(rows > 0) or not runs_on(value(x).device):
+    if known(rows > most_rows(dtype(x))) or not known(rows > 0) or not runs_on(value(x).device):
         return None
     chain = list(walk_while(matmul.matrix, lambda step: is_view(step) or is_cast(step)))
     is_stored = chain[-1].op in ("placeholder", "get_attr") or _quantised(chain)

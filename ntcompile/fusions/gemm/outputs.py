@@ -14,11 +14,11 @@ from ntcompile.fx.nodes import FLOATS, calls, dtype, is_tensor, shape, value
 from ntcompile.fx.our_ops import call_at, producer
 from ntcompile.fx.rule import require
 from ntcompile.fx.search import BUDGET, first_input, readers, skip_while, walk_while
-from ntcompile.fx.sizes import hint
+from ntcompile.fx.sizes import hint, known
 from ntcompile.fx.views import is_exact, is_reshape, with_rounding
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.epilogues import Epilogue
-from ntcompile.ops.gemm.gemm import MAX_EPILOGUE, MAX_ROWS
+from ntcompile.ops.gemm.gemm import MAX_DENSE_ROWS, MAX_EPILOGUE, MAX_ROWS
 
 
 def require_short(epilogue: tuple[Epilogue[Node], ...]) -> None:
@@ -57,7 +57,8 @@ class GemmOutput(NamedTuple):
 
     @property
     def has_few_rows(self) -> bool:
-        return (hint(shape(self.output)[0]) or 0) <= MAX_ROWS
+        rows = shape(self.output)[0]
+        return known(rows <= MAX_DENSE_ROWS) or (hint(rows) or 0) <= MAX_ROWS
 
     def feeds_only(self, allowed: Collection[Node]) -> bool:
         """Whether nothing but `allowed` needs it, in any shape or dtype."""

@@ -25,7 +25,7 @@ from ntcompile.heads import DraftHead, mtp_head
 _DRAFTS, _MTP_DRAFTS, _MAX_MATCH = 4, 3, 8
 # A layer's further launches in a check take as long as reading this many bytes. The smallest layers
 # are bound by launches in a plain step too, so their share stops growing.
-_LAUNCH_BYTES, _MAX_CHECK_COST = 30e6, 1.2
+_LAUNCH_BYTES, _MAX_CHECK_COST = 30e6, 0.7
 _ARGUMENTS = "assistant_model", "prompt_lookup_num_tokens", "use_mtp"
 _OTHER_VOCABULARY = "its assistant has another vocabulary"
 # These ask for other methods.

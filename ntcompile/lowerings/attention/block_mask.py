@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import ninetoothed.language as ntl
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import as_pointer, looped, power_of_two, tiled
 from ntcompile.lowerings.attention.masking import apply_mask, masking_operands
+from ntcompile.lowerings.pdl import pdl_begin
 from ntcompile.ops import BlockMask
 from ntcompile.ops.arithmetic import INFINITY, Tile
 from ntcompile.ops.attention.masking import FULL, NEGLIGIBLE, PARTIAL, TILE
@@ -50,7 +52,10 @@ def _per_block(config: ClassifyConfig, flags: Tile) -> Tile:
     return ntl.sum(ntl.reshape(columns, (config.blocks, TILE)), 1)
 
 
-def classify_application(config, kinds, mask, fill, lower, upper) -> None:
+def _kinds(
+    config: ClassifyConfig, mask: Tile, fill: Tile, lower: Tile, upper: Tile
+) -> Iterator[tuple[Tile, Tile]]:
+    """Each step along the keys, and the kinds of its blocks."""
     if config.finite:
         row_max = ntl.full((config.block_m,), -INFINITY, ntl.float32)
         for step in range(mask.shape[0]):
@@ -65,7 +70,37 @@ def classify_application(config, kinds, mask, fill, lower, upper) -> None:
         kind = ntl.where(_per_block(config, ~hidden) > 0, _PARTLY_VISIBLE, _HIDDEN)
         if config.block_m == TILE:
             kind = ntl.where(_per_block(config, bias == 0) == TILE * TILE, _PLAIN, kind)
+        yield step, kind
+
+
+def classify_application(config, kinds, mask, fill, lower, upper) -> None:
+    for step, kind in _kinds(config, mask, fill, lower, upper):
         kinds[step] = kind
+
+
+def few_arrangement(config: ClassifyConfig, tensors: Operands) -> Operands:
+    return {
+        "mask": looped(tiled(tensors["mask"], config.block_m, config.blocks * TILE), 3),
+        "block_mask": as_pointer(tensors["block_mask"]),
+    }
+
+
+def few_application(config, mask, block_mask, fill, lower, upper) -> None:
+    """For fewer queries than a tile, and a mask that all heads share. No block is full."""
+    pdl_begin(config)
+    length, places = block_mask.source.shape[3], ntl.arange(0, config.blocks)
+    start = block_mask.source.data_ptr() + ntl.program_id(0) * block_mask.source.stride(0)
+    for first in range(0, 4 * length, config.blocks):  # Two lines, of two lists each.
+        ntl.store(start + first + places, 0, mask=first + places < 4 * length)
+    ntl.debug_barrier()
+    # The sole line is given twice.
+    lists = start + PARTIAL * length + ntl.arange(0, 2)[:, None] * block_mask.source.stride(1)
+    count = ntl.zeros((1, 1), ntl.int32)
+    for step, kind in _kinds(config, mask, fill, lower, upper):
+        slots = count + ntl.cumsum(kind, 0)[None, :]
+        ntl.store(lists + slots, (step * config.blocks + places)[None, :], mask=kind[None, :] > 0)
+        count += ntl.sum(kind, 0)
+    ntl.store(lists, count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +143,13 @@ CLASSIFY_KERNEL = Kernel(
     kinds="batch heads down across",
     mask="batch heads queries keys",
 )
+FEW_KERNEL = Kernel(
+    "step_block_mask",
+    few_arrangement,
+    few_application,
+    mask="batch _ queries keys",
+    block_mask="batch _ _ entries",
+)
 LIST_KERNEL = Kernel(
     "list_block_mask",
     list_arrangement,
@@ -132,10 +174,13 @@ def lower(gpu: DeviceInfo, call: BlockMask[Tensor], outputs: list[Tensor]) -> Ca
         finite=additive or call.fill is not None,
         num_warps=8,
     )
+    operands = {"mask": mask, **masking_operands(call, queries, keys)}
+    if queries < TILE and mask.shape[1] == 1 and not call.by_keys:
+        yield [FEW_KERNEL(replace(classify, pdl=gpu.has_pdl), block_mask=outputs[0], **operands)]
     lines = kinds.permute(0, 3, 1, 2) if call.by_keys else kinds.permute(0, 2, 1, 3)
     lines = lines.expand(-1, outputs[0].shape[1], -1, -1)
     listing = ListConfig(blocks=power_of_two(lines.shape[3], least=128))
     yield [
-        CLASSIFY_KERNEL(classify, kinds=kinds, mask=mask, **masking_operands(call, queries, keys)),
+        CLASSIFY_KERNEL(classify, kinds=kinds, **operands),
         LIST_KERNEL(listing, kinds=lines, block_mask=outputs[0].flatten()),
     ]

@@ -141,7 +141,6 @@ def application(
     split = 0 if split_max is None else split_max.offsets(3)
     splits = 1 if split_max is None else split_max.source.shape[3]
     length = key.source.shape[2]
-    pdl_launch_dependents(config)
     if config.key_prefetch:
         filled = length
         if block_mask is not None:  # A guess, which may be stale: it only bounds what L2 fetches.
@@ -160,6 +159,7 @@ def application(
             places = early % key_pool.source.shape[2]
             _prefetch(config, key_pool, value_pool, guesses, head, places, wanted)
     pdl_wait(config)
+    pdl_launch_dependents(config)  # Any sooner, the next matmul's loads would delay the last one's.
 
     # Few queries have no full blocks.
     _, _, first, count = visible_blocks(

@@ -35,8 +35,9 @@ def lower_fused(gpu: DeviceInfo, call: FusedAttention[Tensor], outputs: list[Ten
     writes = isinstance(call, CachedAttention)
     first: Steps = [roll(gpu, call)] if isinstance(call, CachedAttention) and call.rolls else []
     batch, _, tokens, _ = call.query.shape
-    # A row may read a page that another row writes, so those writes need a launch of their own.
-    is_inline = tokens == 1 and not (writes and call.page_table is not None and batch > 1)
+    # Writes that another row may read need a launch of their own.
+    may_share = isinstance(call, CachedAttention) and not call.unshared_writes
+    is_inline = tokens == 1 and not (may_share and call.page_table is not None and batch > 1)
     if not is_inline and (writes or call.prepares_query):
         launch, query = append(gpu, call)
         first, call = [*first, launch], call.after_preparing(query)

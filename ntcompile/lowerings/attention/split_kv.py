@@ -28,7 +28,7 @@ from ntcompile.ops.attention.masking import TILE
 from ntcompile.runtime import Candidates, DeviceInfo, Operands, Steps, Symbol, has_aligned_rows
 
 _MAX_SPLITS = 64
-_LONG_CACHE = 8192
+_SHORT_CACHE, _LONG_CACHE = 512, 8192
 _MANY_ROW_TILES = 32
 # Longer rows are split even on a full GPU, or the longest would keep it waiting.
 _LONGEST_SWEEP, _MOST_PROGRAMS_PER_SM = 2048, 8
@@ -86,6 +86,12 @@ def _rows(call: Attention[Tensor]) -> int:
     return call.query.shape[1] // call.key.shape[1] * call.query.shape[2]
 
 
+def _is_light(call: Attention[Tensor]) -> bool:
+    """Whether it is a usual decode step, with few rows and small heads of 16 bits."""
+    size = max(call.key.shape[3], call.value.shape[3])
+    return _rows(call) <= MIN_DOT and size <= 128 and call.key.itemsize == 2
+
+
 def _schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
     """Several small programs on an SM hide each other's loads better than more stages do."""
     (batch, kv_heads, keys, size), rows = call.key.shape, _rows(call)
@@ -100,6 +106,10 @@ def _schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
         num_warps = 2
     # The partial results of many rows are as large as their keys.
     programs_per_sm = 4 if has_room or keys >= _LONG_CACHE else 2 if rows < TILE else 1
+    if _is_light(call):
+        # As many as an SM holds, unless a second block for some costs less than a second program.
+        resident, crowd = (5, 2) if size <= 64 else (3, 1.5)
+        programs_per_sm = 1 if blocks <= crowd * gpu.num_sms else resident
     return {
         "block_m": MIN_DOT if rows <= MIN_DOT else block_n,
         "block_n": block_n,
@@ -124,10 +134,12 @@ def _wide_schedule(gpu: DeviceInfo, call: Attention[Tensor]) -> dict[str, Any]:
 def _count_splits(gpu: DeviceInfo, call: Attention[Tensor], config: DecodeConfig) -> int:
     batch, kv_heads, keys, _ = call.value.shape
     unsplit = batch * kv_heads * triton.cdiv(_rows(call), config.block_m)
+    if unsplit >= gpu.num_sms and keys <= _SHORT_CACHE:
+        return 1
     places = config.programs_per_sm * gpu.num_sms
-    filling, most = triton.cdiv(places, unsplit), _MAX_SPLITS
-    if _has_wide_heads(call):  # One program too many would wait for the end of another.
-        filling, most = places // unsplit, 2 * _MAX_SPLITS
+    filling, most = triton.cdiv(places, unsplit), _MAX_SPLITS * (1 + _has_wide_heads(call))
+    if _has_wide_heads(call) or _is_light(call):  # One program too many would wait for another.
+        filling = places // unsplit
     affordable = triton.cdiv(_MOST_PROGRAMS_PER_SM * gpu.num_sms, unsplit)
     wanted = max(filling, min(triton.cdiv(keys, _LONGEST_SWEEP), affordable))
     return max(min(wanted, triton.cdiv(keys, config.block_n), most), 1)

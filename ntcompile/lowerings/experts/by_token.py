@@ -30,7 +30,7 @@ from ntcompile.lowerings.gemm.weight_tiles import (
     partial_sums,
     weight_fields,
 )
-from ntcompile.lowerings.pdl import pdl_begin
+from ntcompile.lowerings.pdl import pdl_begin, pdl_launch_dependents, pdl_wait
 from ntcompile.lowerings.tiles import columns_per_thread, look_up
 from ntcompile.ops import Experts, Route
 from ntcompile.ops.arithmetic import Tile, f32
@@ -47,6 +47,8 @@ class UpConfig(StackConfig):
     repeats_x: bool = False
     # With one, each program finds its expert in the logits.
     router: Router | None = None
+    # The second launch starts only after the sums. Sooner, its programs would land unevenly.
+    signals_late: bool = False
 
     def alternatives(self) -> dict[str, tuple[int, ...]]:
         tiles = {"block_n": (2, 4, 8, 16, 32), "block_k": (256, 512, 1024, 2048)}
@@ -116,7 +118,9 @@ def _row_sums(config: UpConfig, expert: Tile, x: Tile) -> tuple[Tile, Tile]:
 
 
 def apply_up(config, output, x, ids, topk_weights, logits, bias, expert_scales) -> None:
-    pdl_begin(config)
+    if not config.signals_late:
+        pdl_launch_dependents(config)
+    pdl_wait(config)
     if config.router is None:
         chosen = ntl.sum(ids)
     else:
@@ -126,6 +130,8 @@ def apply_up(config, output, x, ids, topk_weights, logits, bias, expert_scales) 
         chosen = ntl.max(config.router.expert_in(ranks, ntl.program_id(0) % config.ids_per_row))
     expert, _ = expert_of(config, chosen)
     acc, inner_acc = _row_sums(config, expert, x)
+    if config.signals_late:
+        pdl_launch_dependents(config)
     output = finish(config, expert, ntl.sum(acc, 1)[None, :], ntl.sum(inner_acc, 1)[None, :])
 
 

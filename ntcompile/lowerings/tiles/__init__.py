@@ -2,7 +2,8 @@
 
 A table is text, which `benchmarks/tiles.py` measures and rewrites. A call gets the first row whose
 conditions all hold, as in `gated !resident rows<=8`. The cells are fields of a config, where `.` is
-the default. But `loads` is `block_k` in loads of one thread, and `n_bytes` is `block_n` in bytes.
+the default. But `loads` is `block_k` in loads of one thread, `n_bytes` is `block_n` in bytes, and
+`late` is `signals_late`.
 """
 
 from __future__ import annotations
@@ -81,4 +82,6 @@ def look_up(gpu: DeviceInfo, table: str, weight: Weight[Tensor], **facts: float)
         tiles["block_k"] = tiles.pop("loads") * per_thread
     if "n_bytes" in tiles:
         tiles["block_n"] = tiles.pop("n_bytes") // itemsize
+    if "late" in tiles:
+        tiles["signals_late"] = bool(tiles.pop("late"))
     return tiles

@@ -21,7 +21,8 @@ class CachedAttention(FusedAttention[T]):
     query is. `position` broadcasts to `[batch, tokens]`. If `consecutive`, each token's place
     among the new ones is added to its position. No position is the last slot. If the cache
     `rolls`, it first moves down by one slot. In a pool of pages, a position counts the slots of
-    all pages, and every row sees what any row writes.
+    all pages, and every row sees what any row writes. `unshared_writes` promises that no row reads
+    a slot that another writes.
     """
 
     mutates = ("key", "value")
@@ -34,6 +35,7 @@ class CachedAttention(FusedAttention[T]):
     value_norm: Norm[T] | None = None
     consecutive: bool = False
     rolls: bool = False
+    unshared_writes: bool = False
 
     def unfused(self: CachedAttention[Tensor]) -> Attention[Tensor]:
         batch, _, tokens, _ = self.query.shape

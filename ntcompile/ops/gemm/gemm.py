@@ -24,14 +24,19 @@ from ntcompile.ops.gemm.rounding import Rounding
 from ntcompile.ops.gemm.weights import Weight
 from ntcompile.ops.parts import Part, T, leaves_of, map_operands
 
-# What the kernel for few rows takes.
-MAX_ROWS = 32
+# The rows up to which our kernels are faster for any weight, and for any of 16 bits.
+MAX_ROWS, MAX_DENSE_ROWS = 32, 64
 MAX_PROJECTIONS = 4
 MAX_RANK = 128
 # Each further step rewrites the whole call, and lengthens its kernel.
 MAX_EPILOGUE = 16
 # With more rows, few inputs are zero in all of them.
 MAX_SPARSE_ROWS = 8
+
+
+def most_rows(dtype: torch.dtype) -> int:
+    """A matmul that is known to have more is left to Inductor."""
+    return MAX_DENSE_ROWS if dtype.itemsize == 2 else MAX_ROWS
 
 
 @dataclass(frozen=True)

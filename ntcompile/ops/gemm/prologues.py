@@ -60,6 +60,14 @@ class Prologue(Part[T]):
         """An RMSNorm's factor is one number, so it can follow the matmul, and x is read once."""
         return not self.norm.centred and self.addend is None
 
+    @property
+    def has_only_a_weight(self) -> bool:
+        """Whether it is one RMSNorm, with a weight and nothing else, that only the matmul reads."""
+        has_more = self.is_shared or self.norm.scale or len(self.operands) > 1
+        return (
+            self.is_factor_last and self.norm.weight is not None and not (has_more or self.siblings)
+        )
+
     def statistics(self, config: Any, x: Tile) -> tuple[Tile, Tile]:
         """Kernel: the mean and the factor that need a pass over a row before its matmul begins."""
         if self.norm.centred:

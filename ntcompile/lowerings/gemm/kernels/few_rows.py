@@ -81,28 +81,28 @@ def arrangement(config: FewRowsConfig, tensors: Operands) -> Operands:
     for projection in config.slices:
         arranged |= _arrange_projection(config, projection, tensors)
     for name in tensors.keys() - arranged.keys():  # Every program reads x and the prologue's.
-        tiles = _in_chunks(config, tensors[name], config.block_m, config.block_k, False)
+        rows = 1 if tensors[name].shape[0] == 1 else config.block_m
+        tiles = _in_chunks(config, tensors[name], rows, config.block_k, False)
         arranged[name] = tiles[:1].expand((projection.end,))
     return arranged
 
 
 def application(config) -> None:
-    _project(config, config.slices)
+    # With `else` between them, Triton would not let the slices share their shared memory.
+    for projection in config.slices:
+        if config.has_one_slice or projection.has_this_program():
+            _project(config, projection)
 
 
 def _project(config: FewRowsConfig, projection: Any) -> None:
-    """Run this program's slice of the grid: `projection`, or one of those that follow it."""
-    if projection.following is None or ntl.program_id(0) < projection.end:
-        if config.rounds > 1:
-            for row in projection.rows:
-                _project_in_rounds(config, projection, row)
-        elif config.block_m == 1:
-            _project_each_row(config, projection)
-        else:
-            for rows in projection.rows:
-                _project_rows(config, projection, rows)
+    if config.rounds > 1:
+        for row in projection.rows:
+            _project_in_rounds(config, projection, row)
+    elif config.block_m == 1:
+        _project_each_row(config, projection)
     else:
-        _project(config, projection.following)
+        for rows in projection.rows:
+            _project_rows(config, projection, rows)
 
 
 def _project_each_row(config: FewRowsConfig, projection: Any) -> None:
@@ -309,18 +309,29 @@ def _round(
 
 
 def _project_rows(config: FewRowsConfig, projection: Any, rows: Any) -> None:
+    """A weight of one step is loaded before the wait."""
+    tile, inner_tile = _load_tiles(projection, 0) if config.steps == 1 else (None, None)
     preload_updates(config, projection, rows)
     pdl_wait(config)  # Programs that waited for longer would hold shared memory that others need.
-    pdl_launch_dependents(config)
+    if not config.signals_late:
+        pdl_launch_dependents(config)
     _load_epilogue(config, projection, rows)
-    sums, inner_sums, again = _dots(config, projection, rows, config.scales_sums)
+    sums, inner_sums, again = _dots(config, projection, rows, config.scales_sums, tile, inner_tile)
+    if config.signals_late:
+        pdl_launch_dependents(config)
     if config.scales_sums and again:
-        sums, inner_sums, _ = _dots(config, projection, rows, False)
+        sums, inner_sums, _ = _dots(config, projection, rows, False, tile, inner_tile)
     rows.output = apply_epilogue(rows.epilogue, sums, inner_sums)
 
 
-def _dots(config: FewRowsConfig, projection: Any, rows: Any, scaled: bool) -> tuple[Tile, ...]:
-    """The sums of the projection's weight and of its inner one, and whether to make them again."""
+def _dots(
+    config: FewRowsConfig, projection: Any, rows: Any, scaled: bool, sole: Tile, inner_sole: Tile
+) -> tuple[Tile, ...]:
+    """The sums of the projection's weight and of its inner one, and whether to make them again.
+
+    `sole` is the tile of a weight that has one step. A prologue is an RMSNorm, whose weight goes
+    on x and whose factor goes on the sums.
+    """
     if config.is_batched:
         acc = ntl.zeros((config.chunks, config.block_n, config.block_m), ntl.float32)
     else:
@@ -328,24 +339,36 @@ def _dots(config: FewRowsConfig, projection: Any, rows: Any, scaled: bool) -> tu
     terms = ntl.zeros((config.tile_rows // 16, 8, 4), ntl.float32) if scaled else None
     inner_acc, inner_terms = acc, terms
     weight, inner = projection.weight, projection.inner_weight
-    # A group's scales come one step ahead. With two, Triton would not pipeline the loop.
+    norm = None if rows.prologue is None else rows.prologue.norm
+    # Narrow operands come one step ahead. With two, Triton would not pipeline the loop.
     ahead = weight.load_ahead(0)
     inner_ahead = 0 if inner is None else inner.load_ahead(0)
+    if norm is not None:
+        norm_ahead, squares = norm.weight[0], ntl.zeros(config.x_shape, ntl.float32)
     for step in range(config.steps):
         following = ntl.minimum(step + 1, config.steps - 1)
-        x = cast_to(rows.x[step], config.dot_dtype)
+        x = rows.x[step]
+        if norm is not None:
+            squares += f32(x) * f32(x)
+            x = norm.weighted_by(f32(x), norm_ahead)
+            norm_ahead = norm.weight[following]
+        x = cast_to(x, config.dot_dtype)
         x = ntl.trans(x, 0, 2, 1) if config.is_batched else ntl.trans(x)
-        tile = weight.load_rest(step, ahead)
+        tile = weight.load_rest(step, ahead) if sole is None else sole
         ahead = weight.load_ahead(following)
         acc, terms = _add_dot(config, weight, tile, step, x, acc, terms)
         if inner is not None:
-            inner_tile = inner.load_rest(step, inner_ahead)
+            inner_tile = inner.load_rest(step, inner_ahead) if sole is None else inner_sole
             inner_ahead = inner.load_ahead(following)
             inner_acc, inner_terms = _add_dot(
                 config, inner, inner_tile, step, x, inner_acc, inner_terms
             )
     sums = _over_chunks(config, acc)
     inner_sums = sums if inner is None else _over_chunks(config, inner_acc)
+    if norm is not None:
+        by_chunk = ntl.sum(squares, 2) if config.is_batched else ntl.trans(squares)
+        factors = norm.factor(by_chunk, config.width, 0)[None, :]
+        sums, inner_sums = sums * factors, inner_sums * factors
     if not scaled:
         return sums, inner_sums, 0
     again = weight.is_dot_unsound(config, _without_padding(config, projection, sums), terms)

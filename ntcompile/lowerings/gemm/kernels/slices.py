@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,8 +31,14 @@ class FewRowsConfig(WeightConfig):
     masks_x: bool = False
     # The graph multiplies in float32. One chain on the tensor cores would have 4 times its error.
     sums_steps_apart: bool = False
+    # The next kernel starts only after the sums. Sooner, its programs would crowd a few idle SMs.
+    signals_late: bool = False
     # The call's parts, bound to the launch's operands.
-    slices: Any = None
+    slices: tuple[ProjectionSlice, ...] = ()
+
+    @property
+    def has_one_slice(self) -> bool:
+        return len(self.slices) == 1
 
     @property
     def is_batched(self) -> bool:
@@ -48,6 +52,11 @@ class FewRowsConfig(WeightConfig):
         if self.is_batched:
             return self.chunks, self.block_n, self.block_k
         return self.tile_rows, self.block_k
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        """Of a step's tile on the tensor cores."""
+        return *self.tile_shape[:-2], self.block_m, self.block_k
 
     def columns_by_chunk(self, step: Tile) -> Tile:
         starts = (step * self.chunks + ntl.arange(0, self.chunks)) * self.block_k
@@ -98,10 +107,9 @@ class ProjectionSlice:
     weight: Weight[Matrix]
     inner_weight: Weight[Matrix] | None
     rows: tuple[Rows, ...]
-    following: ProjectionSlice | None
 
-    def __iter__(self) -> Iterator[ProjectionSlice]:
-        return itertools.chain([self], self.following or ())
+    def has_this_program(self) -> Tile:
+        return (ntl.program_id(0) >= self.start) & (ntl.program_id(0) < self.end)
 
     @property
     def has_operands(self) -> bool:
@@ -110,7 +118,7 @@ class ProjectionSlice:
 
 def bind_slices(
     binding: Binding, config: FewRowsConfig, call: Gemm[Tensor], outputs: list[Tensor]
-) -> ProjectionSlice:
+) -> tuple[ProjectionSlice, ...]:
     """The first operand is x, which every program reads, and so sets the grid."""
     is_by_row = config.block_m == 1
     parts = [slice(i, i + 1) for i in range(len(call.x))] if is_by_row else [slice(None)]
@@ -123,9 +131,9 @@ def bind_slices(
     xs = [binding.operand(call.x[part], f"{height} K", "x") for part in parts]
     prologues: list[Any] = [prologue and prologue.map(partial(bind_row, part)) for part in parts]
 
-    def bind_from(index: int, start: int) -> ProjectionSlice:
-        projection, output, rows = call.projections[index], outputs[index], []
-        width = output.shape[1]
+    slices, end, per_program = [], 0, config.block_n * config.rounds
+    for index, (projection, output) in enumerate(zip(call.projections, outputs)):
+        width, rows = output.shape[1], []
         for part, x, bound in zip(parts, xs, prologues):
             epilogue = binding.epilogue(
                 projection.epilogue, width, f"{height} N{index}", True, part
@@ -133,15 +141,8 @@ def bind_slices(
             stored = binding.operand(output[part].T, f"N{index} {height}", "output")
             variables = (Symbol(f"{stored.name}_{name}") for name in _VARIABLES)
             rows.append(Rows(x, bound, epilogue, stored, *variables))
-        per_program = config.block_n * config.rounds
-        end = start + triton.cdiv(width, per_program)
-        return ProjectionSlice(
-            start,
-            end,
-            width % per_program if config.scales_sums else 0,
-            *bind_weights(binding, config, projection),
-            tuple(rows),
-            bind_from(index + 1, end) if index + 1 < len(call.projections) else None,
-        )
-
-    return bind_from(0, 0)
+        start, end = end, end + triton.cdiv(width, per_program)
+        remainder = width % per_program if config.scales_sums else 0
+        weights = bind_weights(binding, config, projection)
+        slices.append(ProjectionSlice(start, end, remainder, *weights, tuple(rows)))
+    return tuple(slices)

@@ -1,7 +1,6 @@
-"""A quantised matmul of some tens of rows, and of too few outputs to give each SM a program.
+"""A matmul of some tens of rows, and of too few outputs to give each SM a program.
 
-Decoding takes a program so long that an SM needs several. So the sum is split among programs, and
-the kernel of the epilogue adds their parts.
+The sum is split among programs, and the kernel of the epilogue adds their parts.
 """
 
 from __future__ import annotations
@@ -24,13 +23,13 @@ from ntcompile.lowerings.gemm.weight_tiles import (
     weight_fields,
 )
 from ntcompile.lowerings.pdl import pdl_launch_dependents, pdl_wait
+from ntcompile.lowerings.tiles import look_up
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.runtime import DeviceInfo, Kernel, Operands
 
-# By the most rows: `block_n`, `block_k`, the stages, and the programs that then fit an SM.
-_TILES = {32: (64, 256, 2, 4), 64: (64, 256, 3, 2), 128: (128, 128, 4, 1)}
-MAX_ROWS = max(_TILES)
-_LEAST_COLUMNS = 1024
+MAX_ROWS = 128
+# The epilogue's kernel adds the parts one by one.
+_MAX_SPLITS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,16 +78,15 @@ KERNEL = Kernel("gemm_split", arrangement, application, sums="SPLITS N m", x="m 
 
 def multiply(gpu: DeviceInfo, _: Tensor, x: Tensor, projection: Projection[Tensor]) -> Sums:
     weight, block_m = projection.weight, power_of_two(len(x), least=MIN_DOT)
-    block_n, block_k, num_stages, per_sm = _TILES[max(block_m, min(_TILES))]
-    n, steps = weight.shape[0], triton.cdiv(weight.shape[1], block_k)
-    wanted = max(per_sm * gpu.num_sms // triton.cdiv(n, block_n), 1)
+    n, width = weight.shape
+    tiles = look_up(gpu, "SPLIT", weight, rows=len(x), outputs=n)
+    wanted = tiles.pop("per_sm") * gpu.num_sms // triton.cdiv(n, tiles["block_n"])
+    columns = max(triton.cdiv(width, min(max(wanted, 1), _MAX_SPLITS)), tiles.pop("least_columns"))
     config = SplitConfig(
+        **tiles,
         block_m=block_m,
-        block_n=block_n,
-        block_k=block_k,
-        steps_per_split=max(triton.cdiv(steps, wanted), _LEAST_COLUMNS // block_k),
-        num_warps=block_n // 16,
-        num_stages=num_stages,
+        steps_per_split=triton.cdiv(columns, tiles["block_k"]),
+        num_warps=tiles["block_n"] // 16,
         pdl=gpu.has_pdl,
         **weight_fields(gpu, weight, x.dtype),
     )

@@ -14,6 +14,7 @@ from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
 from ntcompile.lowerings.gemm.weight_tiles import coarsened, weight_fields
 from ntcompile.lowerings.tiles import columns_per_thread, look_up
 from ntcompile.ops import Gemm
+from ntcompile.ops.gemm.gemm import MAX_ROWS
 from ntcompile.ops.gemm.quantised import DOT_COLUMNS
 from ntcompile.ops.gemm.weights import Dense
 from ntcompile.runtime import DeviceInfo
@@ -32,6 +33,22 @@ def _is_resident(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     return size <= _RESIDENT_BYTES * gpu.num_sms
 
 
+def _folds_norm(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
+    """Whether the tensor cores' programs take a plain RMSNorm in. Its weight then goes on x before
+    its factor does, for which float16 lacks the range.
+    """
+    prologue, (rows, width) = call.prologue, call.x.shape
+    if prologue is None or not prologue.has_only_a_weight or call.rounding or call.has_adapter:
+        return False
+    is_dense = all(type(weight) is Dense and not weight.is_transposed for weight in call.weights)
+    if not (is_dense and call.x.dtype == call.compute_dtype == torch.bfloat16):
+        return False
+    outputs_per_sm = sum(weight.shape[0] for weight in call.weights) / gpu.num_sms
+    if len(call.weights) > len(call.projections):  # The work on x serves two weights.
+        return rows <= 8 or (rows <= 16 and outputs_per_sm <= 256)
+    return rows <= 8 and width <= 1024 and outputs_per_sm <= 64
+
+
 def repeats_prologue(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     """Whether repeating it in every program is faster than giving it a launch of its own.
 
@@ -41,7 +58,7 @@ def repeats_prologue(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     has_sum = prologue and (prologue.residual is not None or prologue.addend is not None)
     if has_sum and not any(weight.is_quantised or weight.is_transposed for weight in call.weights):
         return rows == 1 and _is_resident(gpu, call)
-    return rows <= MAX_SEPARATE_ROWS
+    return rows <= MAX_SEPARATE_ROWS or _folds_norm(gpu, call)
 
 
 def is_widened_router(call: Gemm[Tensor]) -> bool:
@@ -63,6 +80,7 @@ def _facts(gpu: DeviceInfo, call: Gemm[Tensor]) -> dict[str, Any]:
         "gated": gated,
         "normed": call.prologue is not None,
         "busy": len(call.x) > 1 or (gated and call.has_adapter),
+        "lone": len(call.x) == len(call.weights) == 1 and call.prologue is None,
         "resident": _is_resident(gpu, call),
         "float32": call.compute_dtype == torch.float32,
     }
@@ -81,8 +99,9 @@ def _with_rounds(gpu: DeviceInfo, call: Gemm[Tensor], weight: Any, gated: bool) 
     if gpu.is_coarse:
         block_n = TRITON_MAX_TENSOR_NUMEL // block_k
     num_warps = block_k // (32 * per_load)
-    # Wider codes are bound by memory as it is.
-    if per_load <= 16 or call.has_adapter or not 1 <= num_warps <= 8 or 4 * width < 3 * block_k:
+    # Wider codes are bound by memory, so they gain only where two weights share x.
+    gains = 4 * width >= 3 * block_k if per_load > 16 else gated and width == block_k
+    if not gains or call.has_adapter or not 1 <= num_warps <= 8:
         return {}
     tiles = sum(triton.cdiv(part.weight.shape[0], block_n) for part in call.projections)
     per_sm = 1 if gpu.is_coarse else _SM_REGISTERS // (_ROUND_REGISTERS * 32 * num_warps)
@@ -125,8 +144,19 @@ def _on_tensor_cores(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any])
     if gpu.has_wgmma and _scales_sums(call, on_tensor_cores=True):
         tiles = look_up(gpu, "SCALED_DOT", weight, **facts)
         return tiles | {"block_k": DOT_COLUMNS, "scales_sums": True}
-    table = "DECODED_DOT" if weight.is_quantised else "DENSE_DOT"
-    tiles = look_up(gpu, table, weight, **facts, transposed=call.weights[0].is_transposed)
+    is_transposed = call.weights[0].is_transposed
+    if weight.is_quantised:
+        table = "DECODED_DOT"
+    elif len(call.x) > MAX_ROWS:
+        table = "TALL_DOT"
+    else:
+        table = "OTHER_DOT" if is_transposed or facts["float32"] else "DENSE_DOT"
+    tiles = {"chunks": 1} | look_up(gpu, table, weight, **facts, transposed=is_transposed)
+    if table in ("DENSE_DOT", "TALL_DOT"):
+        each = triton.cdiv(call.x.shape[1], tiles["chunks"])
+        tiles |= {"pdl": True, "block_k": power_of_two(each, most=tiles["block_k"])}
+    if call.has_adapter:  # The adapter's next launch loads its weights early.
+        tiles["signals_late"] = False
     tiles["sums_steps_apart"] = is_widened_router(call)
     if tiles["sums_steps_apart"] or (weight.is_quantised and facts["float32"]):
         tiles["block_k"] = 32  # The error of a step's sum grows with its length.

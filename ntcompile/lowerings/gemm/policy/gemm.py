@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntcompile.lowerings.gemm.kernels import cublas, few_rows, fp8, rounding, skip_zeros
+from ntcompile.lowerings.gemm.kernels import cublas, few_rows, fp8, rounding, skip_zeros, split_k
 from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
-from ntcompile.lowerings.gemm.policy import codes
+from ntcompile.lowerings.gemm.policy import codes, halves
 from ntcompile.lowerings.gemm.policy.few_rows import (
     MAX_SEPARATE_ROWS,
     choose_config,
@@ -48,10 +48,10 @@ def _prologue_apart(
     return steps, replace(call, x=results[0], prologue=None)
 
 
-def _why_cublas(call: Gemm[Tensor]) -> str | None:
+def _why_cublas(gpu: DeviceInfo, call: Gemm[Tensor]) -> str | None:
     m, width = call.x.shape
     if m > MAX_ROWS:
-        return f"cuBLAS is faster for more than {MAX_ROWS} rows"
+        return None if halves.is_whole(gpu, call) else "cuBLAS is faster for this many rows"
     if is_widened_router(call):
         return None  # cuBLAS would need both operands copied.
     sizes = [weight.operands[0].nbytes for weight in call.weights]
@@ -95,7 +95,7 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
         yield from _with_rounding(gpu, call, outputs)
         return
     first, rest = _prologue_apart(gpu, call, outputs)
-    m, reason = len(call.x), _why_cublas(rest)
+    m, reason = len(call.x), _why_cublas(gpu, rest)
 
     def by_cublas(why: str | None) -> Steps:
         return first + cublas.gemm_steps(gpu, rest, outputs, partial(cublas.by_cublas, gpu, why))
@@ -111,11 +111,13 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
         if call.weights[0].operands[0].nbytes < _SPARSE_WEIGHT_BYTES:
             yield Library("a weight this small is read whole as fast", None)
         yield skip_zeros.steps(gpu, call, outputs[0])
+    if halves.is_split(gpu, rest):
+        yield first + cublas.gemm_steps(gpu, rest, outputs, partial(split_k.multiply, gpu))
     if reason is not None:
         yield by_cublas(reason)
     if repeats_prologue(gpu, call):
         yield [few_rows.launch(choose_config(gpu, call), call, outputs)]
-    elif m <= MAX_ROWS:
+    elif m <= MAX_ROWS or reason is None:
         yield [*first, few_rows.launch(choose_config(gpu, rest, bool(first)), rest, outputs)]
     if reason is None:
         yield by_cublas("our kernel does not fit this GPU")
