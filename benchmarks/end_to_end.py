@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from dropout import TrainWithDropout, bert_base, gpt2
+from odd_shapes import odd_steps
 from replayed import Replayed
 from selection import run
 from shapes import A3B, GPT2, GPT_OSS, LARGE, MEDIUM, MIXTRAL, SMALL, WINDOWED, Model
@@ -76,6 +77,10 @@ class TrainFlattened(Train):
 
 
 def _other_decode_steps() -> Iterator[Case]:
+    for name, batch in ((SMALL, 1), *((MEDIUM, batch) for batch in (1, 4, 8, 16, 64))):
+        yield Case(f"step, batch {batch}, {name}", Model(name), Replayed(batch), REPLAYED)
+    for name, model, step in odd_steps():
+        yield Case(f"odd, {name}", model, step, DEFAULT_MODE)
     shallow = Model(MEDIUM, layers=8)
     yield Case("step, batch 2, 1B/8", shallow, Replayed(2), REPLAYED[-1:])
     yield Case("step, batch 2 after 4, 1B/8", shallow, Replayed(2, earlier_batch=4), REPLAYED[-1:])
@@ -145,6 +150,8 @@ def cases() -> Iterator[Case]:
     yield Case(f"train, loss alone, {SMALL}", Model(SMALL), Train(loss_alone=True), peers)
     flattened = TrainFlattened(loss_alone=True)
     yield Case(f"train, loss flattened, {SMALL}", Model(SMALL), flattened, [chunker, *DEFAULT_MODE])
+    halved, step = Model(SMALL, layers=4, dtype=torch.float16), Train(loss_alone=True)
+    yield Case(f"train, float16, {SMALL}/4", halved, step, DEFAULT_MODE)
     grown, step = Model(WINDOWED, layers=6, added_tokens=3), Train(2, loss_alone=True)
     yield Case(f"train, added tokens, {WINDOWED}/6", grown, step, DEFAULT_MODE)
     yield Case("train, dropout, BERT-base", bert_base, TrainWithDropout(16, 512), DEFAULT_MODE)

@@ -65,7 +65,7 @@ def cases() -> Iterator[ServingCase]:
         for job in jobs:
             name = ", ".join(filter(None, (model.name, model.quantized, job.name)))
             has_peer = model.quantized is None and model.name in _BESIDE_VLLM
-            yield ServingCase(name, model, job, has_peer)
+            yield ServingCase(name, model, job, has_peer, has_stock_loop=has_peer and job == ONE)
 
 
 if __name__ == "__main__":

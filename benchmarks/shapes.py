@@ -135,6 +135,7 @@ class Model:
     quantized: str | None = None
     experts: str | None = None
     added_tokens: int = 0
+    dtype: torch.dtype = torch.bfloat16
     # With a token vision tower, since vLLM loads Qwen3.5 only as a vision-language model.
     has_vision: bool = False
 
@@ -143,7 +144,7 @@ class Model:
         config = config_of(self.name, **changes)
         config.vocab_size += self.added_tokens
         model = (
-            random_model(config, "cuda", torch.bfloat16, self.attention)
+            random_model(config, "cuda", self.dtype, self.attention)
             if not self.has_vision
             else _with_vision(config)
         )

@@ -19,7 +19,12 @@ from ntcompile.tables import format_table
 from ntcompile.tools.bench.compare import Case, Result, compare, progress
 from ntcompile.tools.bench.serving import ServingCase, compare_engines
 
-_COLOURS = {"eager": "#b8b8b8", "fastest peer": "#5b7fa6", "ntops": "#e07b22"}
+_COLOURS = {
+    **dict.fromkeys(("eager", "transformers"), "#b8b8b8"),
+    **dict.fromkeys(("fastest peer", "vLLM"), "#5b7fa6"),
+    **dict.fromkeys(("ntops", "ntcompile"), "#e07b22"),
+    "ntcompile, with drafts": "#a34d0a",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,25 +107,41 @@ def as_json(results: Sequence[Result]) -> str:
     return json.dumps(document, indent=2)
 
 
+def _speeds(results: Sequence[Result], case: str) -> dict[str, tuple[float, str]]:
+    """By contender, the length of its bar and the bar's label."""
+    own = [result for result in results if result.case == case and result.milliseconds]
+    if all(result.first_token_ms for result in own):
+        rates = {r.contender: 1e3 * (r.tokens or 0) / (r.milliseconds or 0) for r in own}
+        return {name: (rate, f"{rate:,.0f}") for name, rate in rates.items()}
+    peer = _fastest(results, case, ours=False)
+    times = {
+        "eager": next((r.milliseconds for r in own if r.contender == "eager"), None),
+        "fastest peer": peer,
+        "ntops": _fastest(results, case, ours=True),
+    }
+    return {name: (peer / ms, f"{ms:.3g} ms") for name, ms in times.items() if peer and ms}
+
+
 def draw(results: Sequence[Result], path: Path) -> None:
-    """For each case, the speeds of eager and of ntops as multiples of the fastest peer's."""
+    """A whole job's speed is its tokens a second, and a step's a multiple of the fastest peer's."""
     from matplotlib.figure import Figure
 
-    eager = dict.fromkeys(result.case for result in results)
-    eager |= {result.case: result.milliseconds for result in results if result.contender == "eager"}
-    figure = Figure(figsize=(8, 1.2 + 0.62 * len(eager)), layout="constrained")
-    axes = figure.subplots()
-    for row, case in enumerate(eager):
-        peer = _fastest(results, case, ours=False)
-        times = (eager[case], peer, _fastest(results, case, ours=True))
-        for offset, ((label, colour), time) in enumerate(zip(_COLOURS.items(), times), -1):
-            if peer and time:
-                place, name = row + 0.28 * offset, None if row else label
-                bar = axes.barh(place, peer / time, height=0.26, color=colour, label=name)
-                axes.bar_label(bar, [f"{time:.3g} ms"], padding=3, fontsize=8)
-    axes.set_yticks(range(len(eager)), list(eager))
+    cases = {result.case: _speeds(results, result.case) for result in results}
+    names = [name for name in _COLOURS if any(name in speeds for speeds in cases.values())]
+    figure = Figure(figsize=(8, 1.2 + 0.2 * len(names) * len(cases)), layout="constrained")
+    axes, height = figure.subplots(), 0.84 / max(len(names), 1)
+    for place, name in enumerate(names):
+        rows = {row: own[name] for row, own in enumerate(cases.values()) if name in own}
+        places = [row + (place - (len(names) - 1) / 2) * height for row in rows]
+        lengths, labels = zip(*rows.values())
+        bars = axes.barh(places, lengths, 0.93 * height, color=_COLOURS[name], label=name)
+        axes.bar_label(bars, labels, padding=3, fontsize=8)
+    axes.set_yticks(range(len(cases)), list(cases))
     axes.invert_yaxis()
-    axes.set_xlabel("speed, as a multiple of the fastest peer's")
+    are_steps = "ntops" in names
+    axes.set_xlabel(
+        "speed, as a multiple of the fastest peer's" if are_steps else "tokens a second"
+    )
     axes.margins(x=0.12, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)

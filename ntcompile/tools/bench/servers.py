@@ -1,7 +1,8 @@
-"""The engines that serve a job: ours, and vLLM where it is installed."""
+"""The engines that serve a job: ours, transformers' own loop, and vLLM where it is installed."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -19,6 +20,29 @@ from ntcompile.tools.bench.jobs import Job
 Texts = list[list[int]]
 
 
+def _settings(job: Job) -> dict[str, Any]:
+    settings = {"do_sample": job.top_p is not None, "eos_token_id": None, "repetition_penalty": 1.0}
+    return settings | ({"top_p": job.top_p, "top_k": 0, "temperature": 1.0} if job.top_p else {})
+
+
+def _as_one_batch(generate: Any, job: Job, prompts: Texts, device: torch.device) -> Texts:
+    ids = torch.tensor(prompts, device=device)
+    sizes = {"attention_mask": torch.ones_like(ids), "max_new_tokens": job.new_tokens[0]}
+    return generate(ids, **sizes, **_settings(job))[:, ids.shape[1] :].tolist()
+
+
+class Transformers:
+    """`model.generate` with its defaults, for a job whose requests are of one size."""
+
+    name = "transformers"
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def serve(self, job: Job, prompts: Texts) -> Texts:
+        return _as_one_batch(self.model.generate, job, prompts, self.model.device)
+
+
 class Ours:
     """`drafting` has the arguments that ask for drafts."""
 
@@ -34,17 +58,9 @@ class Ours:
         return count_rounds(self.model) if self.drafting else (0, 0)
 
     def serve(self, job: Job, prompts: Texts) -> Texts:
-        settings: dict[str, Any] = {"do_sample": job.top_p is not None, "eos_token_id": None}
-        settings |= {"repetition_penalty": 1.0, **self.drafting}
-        if job.top_p is not None:
-            settings |= {"top_p": job.top_p, "top_k": 0, "temperature": 1.0}
         if job.is_uniform:
-            ids = torch.tensor(prompts, device=self.model.device)
-            settings |= {
-                "attention_mask": torch.ones_like(ids),
-                "max_new_tokens": job.new_tokens[0],
-            }
-            return ntcompile.generate(self.model, ids, **settings)[:, ids.shape[1] :].tolist()
+            generate = functools.partial(ntcompile.generate, self.model, **self.drafting)
+            return _as_one_batch(generate, job, prompts, self.model.device)
         config = require_module("transformers").GenerationConfig
         configs = {count: config(max_new_tokens=count) for count in set(job.new_tokens)}
         return ntcompile.generate_batch(
@@ -52,7 +68,8 @@ class Ours:
             prompts,
             [configs[count] for count in job.new_tokens],
             max_cached_tokens=self.cached_tokens,
-            **settings,
+            **_settings(job),
+            **self.drafting,
         )
 
     def close(self) -> None:

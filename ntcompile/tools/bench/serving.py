@@ -17,7 +17,7 @@ from ntcompile.generation.cache.spec import PAGE_SIZE
 from ntcompile.tools.bench.compare import Result, progress
 from ntcompile.tools.bench.jobs import Job, error_of
 from ntcompile.tools.bench.routing import expert_layers
-from ntcompile.tools.bench.servers import Ours, Texts, Vllm
+from ntcompile.tools.bench.servers import Ours, Texts, Transformers, Vllm
 
 _MAX_CACHED_TOKENS = 1 << 18
 # A job takes turns until each engine has had this many seconds, within these bounds.
@@ -33,6 +33,8 @@ class ServingCase:
     can_be_saved: bool = True
     # Gives a model's arguments for speculative decoding, which then takes turns too.
     drafting: Callable[[Any], dict[str, Any]] | None = None
+    # Whether transformers' own loop takes turns too.
+    has_stock_loop: bool = False
 
 
 def _bytes_of(module: Any) -> int:
@@ -101,6 +103,7 @@ def _timed(server: Any, job: Job, prompts: Texts) -> tuple[float, Texts]:
 
 def measure(model: Any, servers: list[Any], case: ServingCase) -> list[Result]:
     job, vocabulary = case.job, model.config.get_text_config().vocab_size
+    servers = [*servers, Transformers(model)] if case.has_stock_loop else servers
     results = {s: Result(case.name, s.name, isinstance(s, Ours)) for s in servers}
     for server, result in results.items():
         try:
