@@ -4,6 +4,7 @@ A fragment takes a `Writer` and returns the name of a result with B * S * D elem
 batch, S the queries, T the keys, and D is H heads of E. To fuzz a new rule, add one to `FRAGMENTS`.
 """
 
+import copy
 import math
 
 from fuzz import adapters, attention_steps, layers, packed, recurrent
@@ -710,6 +711,8 @@ def write(random):
     }
     halves = ["bfloat16", "bfloat16", "float16"]
     dtype = random.choice(["float32"] * (3 if decode else 7) + halves)
+    if sizes["B"] == 3 and dtype != "float32":  # These reach other kernels with more rows.
+        sizes["B"] = copy.copy(random).choice([3, 12, 20, 40])
     writer = Writer(Program(dtype, {name: str(size) for name, size in sizes.items()}), random)
     weights = [pair[decode] for pair in FRAGMENTS.values()]
     for fragment in random.choices(list(FRAGMENTS), weights, k=random.choice([1] * 7 + [2, 2, 3])):
