@@ -243,6 +243,13 @@ def test_eagle3_with_fused_kernels(reports):
     assert [compiled.report.fusions["cache_write"] for compiled in reports] == [2, 2, 1, 1, 2]
 
 
+def test_a_head_on_a_model_that_runs_only_its_first_layer(in_eager):
+    model = tiny_model("llama", num_hidden_layers=2)
+    model.config.num_hidden_layers = 1
+    head = tiny_eagle3(eagle_aux_hidden_state_layer_ids=[0, 0, 1])
+    assert drafted(model, {"assistant_model": head}, **padded()) >= 1
+
+
 def test_qwens_own_head(in_eager):
     assert drafted(tiny_qwen_with_mtp(), {"use_mtp": True}, **padded()) >= 1
 

@@ -52,7 +52,9 @@ class Taps:
     def __init__(self, model: Any, taps: Sequence[int]) -> None:
         decoder = model.get_decoder()
         require_support(hasattr(decoder, "layers"), "its head cannot find the model's layers")
-        count = len(decoder.layers)
+        # A model runs only as many of its layers as its config says.
+        depth = model.config.get_text_config(decoder=True).num_hidden_layers
+        count = min(len(decoder.layers), depth)
         self._taps = [_LAST if tap in (_LAST, count) else tap % (count + 1) for tap in taps]
         self._states: dict[int, Tensor] = {}
         layers = {
@@ -64,6 +66,8 @@ class Taps:
         self.model = overlaid(model, {_path_to(model, decoder): tapped})
 
     def take(self) -> list[Tensor]:
+        all_ran = all(tap in self._states for tap in self._taps)
+        require_support(all_ran, "its head reads a layer that the model skips")
         taken = [self._states[tap] for tap in self._taps]
         self._states.clear()  # Or a compiled step would have to return them.
         return taken
