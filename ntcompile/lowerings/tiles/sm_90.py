@@ -1,4 +1,4 @@
-"""The tiles for the H100.
+"""The tiles for the H100 and the H200.
 
 `look_up` and its callers say what each fact in a condition means.
 """
