@@ -8,6 +8,7 @@ from numerics import DEVICE
 from tiny_models import tiny_model, tiny_vision_model, tokens
 
 import ntcompile
+from ntcompile.ops.gemm.integers import Integers
 
 # No multiple of 128, so the last group or block of a row is partial.
 SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 1}
@@ -171,3 +172,9 @@ def test_smollm2_gives_the_text_of_its_twin(name, tmp_path):
     assert torch.equal(model.generate(ids, **greedy), expected)
     if DEVICE == "cuda":  # The interpreter would take an hour.
         assert torch.equal(ntcompile.generate(model, ids, **greedy), expected)
+
+
+@pytest.mark.parametrize(("bits", "shifts"), [(4, (0, -1)), (4, (0, 5)), (3, (0, 3))])
+def test_codes_are_whole_nibbles_or_bytes(bits, shifts):
+    with pytest.raises(ValueError, match="cannot hold codes"):
+        Integers(torch.zeros(2, 2, dtype=torch.uint8), bits, shifts=shifts)

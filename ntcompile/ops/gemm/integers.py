@@ -97,6 +97,10 @@ class Integers(Quantised):
     shifts: tuple[int, ...] = (0,)
     column_stride: int = 1
 
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8) or any(s < 0 or s % self.bits for s in self.shifts):
+            raise ValueError(f"a word cannot hold codes of {self.bits} bits at {self.shifts}")
+
     @property
     def count(self) -> int:
         return len(self.shifts)
