@@ -21,7 +21,7 @@ from ntcompile.heap import seldom_collected
 from ntcompile.layers.expansion import NotExpandable
 from ntcompile.layers.shortening import shorten
 from ntcompile.lowerings import extern  # noqa: F401  (It registers the ops.)
-from ntcompile.ops.devices import INTERPRETED, REQUIREMENT, runs_on
+from ntcompile.ops.devices import REQUIREMENT, runs_on
 from ntcompile.options import parse
 from ntcompile.passes.manager import Passes
 from ntcompile.passes.registry import REPEATED_LAYERS
@@ -54,6 +54,7 @@ def compile_graph(
     inner_compile: Callable[..., Any] = inductor.compile_fx_inner,
 ) -> Any:
     ours, patches = parse(mode, options)
+    inner_compile = torch_bugs.keeping_write_order(inner_compile)
     if not _has_a_usable_device(module, inputs) and report is None:
         with torch_bugs.caching_only_if_sound(module):
             return inductor.compile_fx(module, inputs, inner_compile, patches)
@@ -89,8 +90,6 @@ def _compile(
     if passes.options.descent:  # passes/descent.py says why.
         patches["coordinate_descent_tuning"] = False
         inner_compile = inductor.config.patch(coordinate_descent_tuning=True)(inner_compile)
-    if INTERPRETED:
-        inner_compile = torch_bugs.keeping_write_order(inner_compile)
     with (
         dynamo.forgetting_constants(),
         torch_bugs.caching_only_if_sound(module),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
-from torch._inductor.dependencies import WeakDep
+from torch._inductor.dependencies import StarDep, WeakDep
 from torch.fx import GraphModule, Node
 
 from ntcompile._compat.dynamo import FloatInput, float_input, specialise
@@ -63,15 +63,15 @@ def allow_compiling_in_any_thread() -> None:
 
 @repair("torch", fixed_by="2.12")
 def keeping_write_order(inner_compile: Callable[..., Any]) -> Callable[..., Any]:
-    """When torch 2.11's C++ backend fuses a write, it forgets the reads that must come first."""
+    """When torch 2.11's C++ backend fuses a write, it forgets the nodes that must come first."""
     from torch._inductor.scheduler import SchedulerNode
 
     recompute = SchedulerNode.recompute_size_and_body
 
     def remembering(node: Any, *args: Any, **kwargs: Any) -> None:
-        readers = [dep for dep in node.read_writes.reads if isinstance(dep, WeakDep)]
+        earlier = [dep for dep in node.read_writes.reads if isinstance(dep, (StarDep, WeakDep))]
         recompute(node, *args, **kwargs)
-        for dep in readers:
+        for dep in earlier:
             node.add_fake_dep(dep)
 
     return patched(SchedulerNode, recompute_size_and_body=remembering)(inner_compile)

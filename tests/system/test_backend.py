@@ -165,3 +165,18 @@ def test_an_input_is_written_after_the_kernel_that_reads_its_old_values():
     q, k, v = randn(2, 2, 5, 16), randn(2, 1, 11, 16), randn(2, 1, 11, 16)
     visible = torch.ones(5, 11, dtype=torch.bool, device=DEVICE).tril()
     check(attend, q, k, v, visible, q.new_zeros(()), fused={"attention": 1}, inductor=True)
+
+
+@pytest.mark.filterwarnings("ignore:ntcompile leaves graphs")
+@pytest.mark.parametrize("is_left_to_inductor", [False, True])
+def test_an_indexed_write_comes_after_the_copy_that_it_writes_to(is_left_to_inductor, monkeypatch):
+    def update(states, rows, k, v):
+        state = (k[..., None] * v[:, :, None]).exp()
+        total = state.sum(2)
+        return states.index_put((rows,), state), total, state
+
+    if is_left_to_inductor:
+        monkeypatch.setattr("ntcompile.backend.runs_on", lambda device: False)
+    states, k, v = randn(3, 2, 16, 16), randn(1, 2, 16) / 4, randn(1, 2, 16) / 4
+    args = states, torch.tensor([1], device=DEVICE), k, v
+    torch.testing.assert_close(torch.compile(update, backend="ntops")(*args), update(*args))
