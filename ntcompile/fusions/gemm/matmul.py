@@ -32,7 +32,7 @@ from ntcompile.fx.views import exact, holds, is_cast, is_reshape, is_view, with_
 from ntcompile.ops import Dequantize, Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.epilogues import Add
-from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection, most_rows
+from ntcompile.ops.gemm.gemm import FEW_ROWS, Projection, most_rows
 from ntcompile.ops.gemm.weights import Dense, Rounded, Weight
 
 
@@ -96,7 +96,7 @@ def match(node: Node) -> Match | None:
     # Others may be those of an attention, which Inductor's own rewrite would look for.
     if calls(node, aten.bmm) and not (is_stored and value(chain[-1]).ndim < 4):
         return None
-    if (not is_stored or is_training(node.graph)) and (hint(rows) or 0) > MAX_ROWS:
+    if (not is_stored or is_training(node.graph)) and (hint(rows) or 0) > FEW_ROWS:
         return None
     require_no_gradients(node)
     if not _quantised(chain):

@@ -18,7 +18,7 @@ from ntcompile.fx.sizes import hint, known
 from ntcompile.fx.views import is_exact, is_reshape, with_rounding
 from ntcompile.ops import Gemm
 from ntcompile.ops.gemm.epilogues import Epilogue
-from ntcompile.ops.gemm.gemm import MAX_DENSE_ROWS, MAX_EPILOGUE, MAX_ROWS
+from ntcompile.ops.gemm.gemm import FEW_16_BIT_ROWS, FEW_ROWS, MAX_EPILOGUE
 
 
 def require_short(epilogue: tuple[Epilogue[Node], ...]) -> None:
@@ -58,7 +58,7 @@ class GemmOutput(NamedTuple):
     @property
     def has_few_rows(self) -> bool:
         rows = shape(self.output)[0]
-        return known(rows <= MAX_DENSE_ROWS) or (hint(rows) or 0) <= MAX_ROWS
+        return known(rows <= FEW_16_BIT_ROWS) or (hint(rows) or 0) <= FEW_ROWS
 
     def feeds_only(self, allowed: Collection[Node]) -> bool:
         """Whether nothing but `allowed` needs it, in any shape or dtype."""

@@ -23,7 +23,7 @@ from ntcompile.fx.views import is_cast
 from ntcompile.ops import Gemm
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.epilogues import Add, Multiply
-from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
+from ntcompile.ops.gemm.gemm import FEW_ROWS, Projection
 from ntcompile.ops.gemm.quantised import Float8
 
 
@@ -43,9 +43,9 @@ def _widened_once(edit: Editor, x: Node) -> Node:
 def match(matmul: Node) -> Match | None:
     x, transposed, row_scale, column_scale = (argument(matmul, index) for index in range(4))
     rows, columns = shape(matmul)
-    if (hint(rows) or 0) > MAX_ROWS or not known(rows > 0) or not runs_on(value(x).device):
+    if (hint(rows) or 0) > FEW_ROWS or not known(rows > 0) or not runs_on(value(x).device):
         return None
-    require(known(rows <= MAX_ROWS), f"it may get over {MAX_ROWS} rows, where cuBLAS is faster")
+    require(known(rows <= FEW_ROWS), f"it may get over {FEW_ROWS} rows, where cuBLAS is faster")
     require_no_gradients(matmul)
     static_shape(transposed)
     is_e4m3 = dtype(x) == dtype(transposed) == torch.float8_e4m3fn

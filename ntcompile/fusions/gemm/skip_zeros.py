@@ -16,7 +16,7 @@ from ntcompile.fx.sizes import hint, known
 from ntcompile.fx.views import flat
 from ntcompile.ops import Gemm, MatmulNnz
 from ntcompile.ops.gemm.epilogues import Activate, Multiply, Square
-from ntcompile.ops.gemm.gemm import MAX_ROWS, MAX_SPARSE_ROWS
+from ntcompile.ops.gemm.gemm import FEW_ROWS, MAX_SPARSE_ROWS
 from ntcompile.ops.gemm.weights import Dense
 
 
@@ -46,7 +46,7 @@ def _has_zeros(node: Any, depth: int = 3) -> bool:
 def match(node: Node) -> Match | None:
     call = call_at(node)
     rows = hint(shape(call.x)[0]) or 0
-    if call.prologue is not None or rows > MAX_ROWS or not _has_zeros(call.x):
+    if call.prologue is not None or rows > FEW_ROWS or not _has_zeros(call.x):
         return None
     weight, *others = call.weights
     require(not (others or call.has_adapter), "the matmul shares its launch with others")

@@ -25,7 +25,7 @@ from ntcompile.ops.gemm.weights import Weight
 from ntcompile.ops.parts import Part, T, leaves_of, map_operands
 
 # The rows up to which our kernels are faster for any weight, and for any of 16 bits.
-MAX_ROWS, MAX_DENSE_ROWS = 32, 64
+FEW_ROWS, FEW_16_BIT_ROWS = 32, 64
 MAX_PROJECTIONS = 4
 MAX_RANK = 128
 # Each further step rewrites the whole call, and lengthens its kernel.
@@ -36,7 +36,7 @@ MAX_SPARSE_ROWS = 8
 
 def most_rows(dtype: torch.dtype) -> int:
     """A matmul that is known to have more is left to Inductor."""
-    return MAX_DENSE_ROWS if dtype.itemsize == 2 else MAX_ROWS
+    return FEW_16_BIT_ROWS if dtype.itemsize == 2 else FEW_ROWS
 
 
 @dataclass(frozen=True)

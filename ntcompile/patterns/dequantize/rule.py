@@ -27,7 +27,7 @@ from ntcompile.ops.declared import PACKED_LINEAR
 from ntcompile.ops.devices import runs_on
 from ntcompile.ops.gemm.codebooks import BITSANDBYTES_VALUES, Blockwise, Codebook
 from ntcompile.ops.gemm.epilogues import Add
-from ntcompile.ops.gemm.gemm import MAX_ROWS, Projection
+from ntcompile.ops.gemm.gemm import FEW_ROWS, Projection
 from ntcompile.ops.gemm.integers import Integers, TilePacked
 from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.ops.gemm.weights import Weight
@@ -44,7 +44,7 @@ def _match(
     bias: Node | None = None,
 ) -> Match | None:
     rows = shape(matmul)[-1] if is_transposed else math.prod(shape(matmul)[:-1])
-    if (few_rows_only and known(rows > MAX_ROWS)) or not known(rows > 0):
+    if (few_rows_only and known(rows > FEW_ROWS)) or not known(rows > 0):
         return None
     if not runs_on(value(matmul).device):
         return None
@@ -55,7 +55,7 @@ def _match(
 
     def rewrite(edit: Editor) -> None:
         x, weight = operands(edit)
-        if known(rows > MAX_ROWS):  # `linear` would leave it.
+        if known(rows > FEW_ROWS):  # `linear` would leave it.
             projection: Any = Projection(weight, (Add(bias),) if bias else ())
             (result,) = edit.op(Gemm(x=x, projections=(projection,), dtype=dtype(x)))
         else:

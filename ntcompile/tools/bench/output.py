@@ -107,10 +107,10 @@ def as_json(results: Sequence[Result]) -> str:
     return json.dumps(document, indent=2)
 
 
-def _speeds(results: Sequence[Result], case: str) -> dict[str, tuple[float, str]]:
+def _speeds(results: Sequence[Result], case: str, are_jobs: bool) -> dict[str, tuple[float, str]]:
     """By contender, the length of its bar and the bar's label."""
     own = [result for result in results if result.case == case and result.milliseconds]
-    if all(result.first_token_ms for result in own):
+    if are_jobs:
         rates = {r.contender: 1e3 * (r.tokens or 0) / (r.milliseconds or 0) for r in own}
         return {name: (rate, f"{rate:,.0f}") for name, rate in rates.items()}
     peer = _fastest(results, case, ours=False)
@@ -126,7 +126,8 @@ def draw(results: Sequence[Result], path: Path) -> None:
     """A whole job's speed is its tokens a second, and a step's a multiple of the fastest peer's."""
     from matplotlib.figure import Figure
 
-    cases = {result.case: _speeds(results, result.case) for result in results}
+    are_jobs = any(result.first_token_ms for result in results)
+    cases = {result.case: _speeds(results, result.case, are_jobs) for result in results}
     names = [name for name in _COLOURS if any(name in speeds for speeds in cases.values())]
     figure = Figure(figsize=(8, 1.2 + 0.2 * len(names) * len(cases)), layout="constrained")
     axes, height = figure.subplots(), 0.84 / max(len(names), 1)
@@ -138,10 +139,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
         axes.bar_label(bars, labels, padding=3, fontsize=8)
     axes.set_yticks(range(len(cases)), list(cases))
     axes.invert_yaxis()
-    are_steps = "ntops" in names
-    axes.set_xlabel(
-        "speed, as a multiple of the fastest peer's" if are_steps else "tokens a second"
-    )
+    axes.set_xlabel("tokens a second" if are_jobs else "speed, as a multiple of the fastest peer's")
     axes.margins(x=0.12, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)

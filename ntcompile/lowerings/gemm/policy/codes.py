@@ -14,7 +14,7 @@ from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
 from ntcompile.lowerings.gemm.policy.few_rows import MAX_SEPARATE_ROWS
 from ntcompile.lowerings.gemm.weight_tiles import coarsened, weight_fields
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm.gemm import MAX_ROWS
+from ntcompile.ops.gemm.gemm import FEW_ROWS
 from ntcompile.runtime import DeviceInfo, Steps
 
 _BLOCK_N = 64
@@ -35,7 +35,7 @@ def decodes_in_registers(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     is_possible = quantised and gpu.has_wgmma and call.compute_dtype != torch.float32
     if not is_possible or not MAX_SEPARATE_ROWS < rows <= split_k.MAX_ROWS:
         return False
-    if rows > MAX_ROWS:
+    if rows > FEW_ROWS:
         return True
     if all(weight.scales_sums(on_tensor_cores=True) for weight in call.weights):
         return _is_narrow(gpu, call) and rows > _SCALED_ROWS and width > _SCALED_WIDTH

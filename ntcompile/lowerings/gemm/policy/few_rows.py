@@ -14,7 +14,7 @@ from ntcompile.lowerings.gemm.kernels.slices import FewRowsConfig
 from ntcompile.lowerings.gemm.weight_tiles import coarsened, weight_fields
 from ntcompile.lowerings.tiles import columns_per_thread, look_up
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm.gemm import MAX_ROWS
+from ntcompile.ops.gemm.gemm import FEW_ROWS
 from ntcompile.ops.gemm.quantised import DOT_COLUMNS
 from ntcompile.ops.gemm.weights import Dense
 from ntcompile.runtime import DeviceInfo
@@ -147,7 +147,7 @@ def _on_tensor_cores(gpu: DeviceInfo, call: Gemm[Tensor], facts: dict[str, Any])
     is_transposed = call.weights[0].is_transposed
     if weight.is_quantised:
         table = "DECODED_DOT"
-    elif len(call.x) > MAX_ROWS:
+    elif len(call.x) > FEW_ROWS:
         table = "TALL_DOT"
     else:
         table = "OTHER_DOT" if is_transposed or facts["float32"] else "DENSE_DOT"

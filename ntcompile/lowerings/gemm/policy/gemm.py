@@ -19,13 +19,13 @@ from ntcompile.lowerings.gemm.policy.few_rows import (
     repeats_prologue,
 )
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm.gemm import MAX_ROWS, MAX_SPARSE_ROWS
+from ntcompile.ops.gemm.gemm import FEW_ROWS, MAX_SPARSE_ROWS
 from ntcompile.ops.gemm.weights import Dense
 from ntcompile.runtime import LOWERINGS, Candidates, DeviceInfo, Library, Steps, lowers
 
 # A program reads whole rows of a weight, where cuBLAS would split long ones. Measured on an H100:
 # the elements of a row that one program gets through in a microsecond, by the most rows of x,
-_ROW_RATES = {1: 4200, 2: 3000, 16: 1300, MAX_ROWS: 700}
+_ROW_RATES = {1: 4200, 2: 3000, 16: 1300, FEW_ROWS: 700}
 # and the microseconds that cuBLAS takes more to start, and its bytes in each further one.
 _CUBLAS_START, _CUBLAS_RATE = 3.0, 2.7e6
 _SMALL_WEIGHT_BYTES = 1 << 20
@@ -50,7 +50,7 @@ def _prologue_apart(
 
 def _why_cublas(gpu: DeviceInfo, call: Gemm[Tensor]) -> str | None:
     m, width = call.x.shape
-    if m > MAX_ROWS:
+    if m > FEW_ROWS:
         return None if halves.is_whole(gpu, call) else "cuBLAS is faster for this many rows"
     if is_widened_router(call):
         return None  # cuBLAS would need both operands copied.
@@ -80,7 +80,7 @@ def _with_rounding(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -
             config = replace(config, block_n=max(config.block_n, _ROUNDING_BLOCK_N))
         yield [few_rows.launch(replace(config, rounding=call.rounding), call, outputs)]
     first, rest = _prologue_apart(gpu, call, outputs)
-    if len(call.x) > MAX_ROWS and fp8.can_multiply(gpu, rest):
+    if len(call.x) > FEW_ROWS and fp8.can_multiply(gpu, rest):
         yield first + fp8.gemm_steps(gpu, rest, outputs)
     x = rest.x.new_empty(rest.x.shape)
     first.append(rounding.launch(gpu, call.rounding, rest.x, x))  # type: ignore[arg-type]
@@ -102,10 +102,10 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
 
     if codes.decodes_in_registers(gpu, rest):
         yield first + codes.steps(gpu, rest, outputs)
-    if m > MAX_ROWS and any(weight.is_quantised for weight in call.weights):
+    if m > FEW_ROWS and any(weight.is_quantised for weight in call.weights):
         yield by_cublas(None)  # Our kernel writes the weight out, so this is no library's way.
         return
-    if m > MAX_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
+    if m > FEW_ROWS and any(t.shape[1] * t.itemsize % 16 for t in (rest.x, *outputs)):
         yield Library("Inductor pads a matmul of many rows whose sizes are odd", None)
     if call.skips_zeros and m <= MAX_SPARSE_ROWS:
         if call.weights[0].operands[0].nbytes < _SPARSE_WEIGHT_BYTES:
@@ -117,7 +117,7 @@ def lower(gpu: DeviceInfo, call: Gemm[Tensor], outputs: list[Tensor]) -> Candida
         yield by_cublas(reason)
     if repeats_prologue(gpu, call):
         yield [few_rows.launch(choose_config(gpu, call), call, outputs)]
-    elif m <= MAX_ROWS or reason is None:
+    elif m <= FEW_ROWS or reason is None:
         yield [*first, few_rows.launch(choose_config(gpu, rest, bool(first)), rest, outputs)]
     if reason is None:
         yield by_cublas("our kernel does not fit this GPU")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.gemm.kernels import split_k
 from ntcompile.ops import Gemm
-from ntcompile.ops.gemm.gemm import MAX_DENSE_ROWS, MAX_ROWS
+from ntcompile.ops.gemm.gemm import FEW_16_BIT_ROWS, FEW_ROWS
 from ntcompile.ops.gemm.weights import Dense
 from ntcompile.runtime import DeviceInfo, has_aligned_rows
 
@@ -28,7 +28,7 @@ def _is_plain(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     stored = [w.operands[0].T if w.is_transposed else w.operands[0] for w in call.weights]
     is_alike = all(t.dtype == call.compute_dtype and has_aligned_rows(t) for t in (call.x, *stored))
     # With many rows, L2 is the limit, and a row that starts within a sector takes more of it.
-    fills_sectors = len(call.x) <= MAX_ROWS or call.x.shape[1] * call.x.itemsize % _SECTOR == 0
+    fills_sectors = len(call.x) <= FEW_ROWS or call.x.shape[1] * call.x.itemsize % _SECTOR == 0
     return is_alike and fills_sectors and call.x.itemsize == 2
 
 
@@ -45,7 +45,7 @@ def is_split(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
     programs = _programs(call, _NARROW_TILE)
     if len(call.weights) > 1 or 2 * programs > gpu.num_sms or not _is_plain(gpu, call):
         return False
-    if rows > MAX_ROWS:
+    if rows > FEW_ROWS:
         return rows <= split_k.MAX_ROWS
     if rows > 16:
         return width > 1024
@@ -53,11 +53,11 @@ def is_split(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
 
 
 def is_whole(gpu: DeviceInfo, call: Gemm[Tensor]) -> bool:
-    """Whether the kernel for few rows beats cuBLAS on more than `MAX_ROWS` of them."""
+    """Whether the kernel for few rows beats cuBLAS on more than `FEW_ROWS` of them."""
     rows, programs = len(call.x), _programs(call, _WIDE_TILE)
     if rows > split_k.MAX_ROWS or not _is_plain(gpu, call):
         return False
-    if rows <= MAX_DENSE_ROWS:
+    if rows <= FEW_16_BIT_ROWS:
         return programs <= _MOST_WAVES * gpu.num_sms
     # Only sharing a launch gains here, and a second wave of programs would lose that.
     return len(call.weights) > 1 and programs <= gpu.num_sms
