@@ -56,8 +56,10 @@ def compile_graph(
     ours, patches = parse(mode, options)
     inner_compile = torch_bugs.keeping_write_order(inner_compile)
     if not _has_a_usable_device(module, inputs) and report is None:
-        with torch_bugs.caching_only_if_sound(module):
-            return inductor.compile_fx(module, inputs, inner_compile, patches)
+        # Plain Inductor may have cached this graph, with a bug that we repair.
+        with torch_bugs.caching_only_if_sound(module), inductor.caching_apart():
+            apart = inductor.caching_apart()(inner_compile)  # A backward is compiled later.
+            return inductor.compile_fx(module, inputs, apart, patches)
     declined = calls.retrace_if_unrolled(module, ours.disable)
     if report is not None:
         report.declined += declined

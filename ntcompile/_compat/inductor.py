@@ -65,3 +65,9 @@ def apply_joint_patterns(module: GraphModule, accepts: Callable[[Match], bool]) 
         chosen.patterns[anchor] = [checked(entry) for entry in entries]
     if chosen.apply(module.graph):
         joint_graph.stable_topological_sort(module.graph)
+
+
+def caching_apart() -> Any:
+    """A context or a decorator, under which no graph comes from plain Inductor's cache."""
+    settings: Any = torch.compiler.config
+    return settings.patch(cache_key_tag=f"{settings.cache_key_tag} ntcompile")

@@ -1,5 +1,6 @@
 """The torch.compile protocol: finding the backend, modes, options and fallbacks."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -179,4 +180,6 @@ def test_an_indexed_write_comes_after_the_copy_that_it_writes_to(is_left_to_indu
         monkeypatch.setattr("ntcompile.backend.runs_on", lambda device: False)
     states, k, v = randn(3, 2, 16, 16), randn(1, 2, 16) / 4, randn(1, 2, 16) / 4
     args = states, torch.tensor([1], device=DEVICE), k, v
+    with contextlib.suppress(Exception):  # Its result may be wrong, and it is cached.
+        torch.compile(update)(*args)
     torch.testing.assert_close(torch.compile(update, backend="ntops")(*args), update(*args))
