@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import sys
@@ -118,6 +119,24 @@ def dropped_mask_length(config: Any) -> int | None:
 def is_prepared(config: Any) -> bool:
     """Whether this is `generate`'s own, prepared copy of a generation config."""
     return hasattr(config, "_eos_token_tensor")
+
+
+def prepared_by_generate(model: Any, **kwargs: Any) -> Any:
+    """`GenerationMixin.generate`, but it builds no default config of the model's class.
+
+    transformers 5.17 does that in every call, only to excuse settings of generation that the
+    model's config has by default. For a vision-language model, it takes longer than all the rest.
+    """
+    names = GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
+    if any(getattr(model.config, name, None) is not None for name in names):
+        return GenerationMixin.generate(model, **kwargs)
+    twin, config = object.__new__(type(model)), copy.copy(model.config)
+    vars(config)["has_no_defaults_at_init"] = True
+    vars(twin).update(before := vars(model) | {"config": config})
+    result = GenerationMixin.generate(twin, **kwargs)
+    # Some models note their positions for the next call.
+    vars(model).update({k: v for k, v in vars(twin).items() if v is not before.get(k, twin)})
+    return result
 
 
 def generation_fields() -> set[str]:

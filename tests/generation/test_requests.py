@@ -192,3 +192,13 @@ def test_bad_arguments_raise(model):
         ntcompile.generate(model, tokens(1, 5), **GREEDY, temprature=0.5)
     with pytest.raises(TypeError, match="no transformers model"):
         ntcompile.generate(torch.nn.Linear(2, 2), tokens(1, 5))
+
+
+def test_a_call_builds_no_config_of_the_model(model, monkeypatch):
+    expected = agree(model, ids := tokens(1, 5))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model.config), "__init__", None)
+        assert torch.equal(ntcompile.generate(model, ids, **GREEDY), expected)
+    model.config.temperature = 0.5
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        ntcompile.generate(model, ids, **GREEDY)

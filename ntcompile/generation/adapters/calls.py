@@ -146,7 +146,7 @@ def prepare(model: Any, kwargs: dict[str, Any]) -> Call:
     kwargs = _stop_strings_as_a_criterion(model, kwargs)
     # Held back, so that it has seen nothing if the call is handed over.
     streamer, adapter_names = kwargs.pop("streamer", None), kwargs.pop("adapter_names", None)
-    call: Call = GenerationMixin.generate(model, **kwargs | {"custom_generate": _capture})
+    call: Call = compat.prepared_by_generate(model, **kwargs | {"custom_generate": _capture})
     config, call.streamer, call.adapter_names = call.config, streamer, adapter_names
     call.owns_cache = any(kwargs.get(name) is not None for name in compat.CACHE_NAMES)
 
