@@ -428,11 +428,12 @@ _EXPERTS = {
     **{f"{n}_{t}": {**o, "tokens": t} for n, o in _EXPERTS.items() for t in (2, 9)},
     **{f"{n}_short_tile": {**o, "tokens": 68, "spread": 0} for n, o in _EXPERTS.items()},
     **{f"{n}_1": {**o, "tokens": 1} for n, o in _EXPERTS.items()},
+    **{f"reordered_{t}": {"tokens": t, "is_reordered": True, "codes": "nibbles"} for t in (2, 9)},
     one_expert_has_all={"tokens": 350, "bounds": "clamp", "spread": 0},
 )
 def experts(
     dtype, tokens, gated=True, gate_parity=None, layout=None, bias=False, residual=False,
-    bounds="clamp", codes=None, spread=1, sizes=(264, 40),
+    bounds="clamp", codes=None, spread=1, sizes=(264, 40), is_reordered=False,
 ):  # fmt: skip
     count, top_k, width, inner = (6, 3, 192, 96) if codes else (6, 3, *sizes)
 
@@ -445,6 +446,9 @@ def experts(
     def projection(weight):
         return Projection(weight, (Add(randn(count, inner, dtype=dtype)),) * bias)
 
+    def orders(k):
+        return randn(count, k).argsort().int() if is_reordered else None
+
     up = projection(weight(inner if gate_parity is None else 2 * inner, width))
     gate = projection(weight(inner, width) if gate_parity is None else None)
     low, high = (-count, count) if bounds == "wrap" else (-1, count + 1)
@@ -456,6 +460,8 @@ def experts(
         gate_parity=gate_parity,
         down=weight(width, inner),
         down_bias=randn(count, width, dtype=dtype) if bias else None,
+        up_order=orders(width),
+        down_order=orders(inner),
         bounds=bounds,
         epilogue=(Add(randn(tokens, width, dtype=dtype)),) * residual,
         dtype=dtype,

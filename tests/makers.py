@@ -133,13 +133,15 @@ def _gptq_layer():
     return module.QuantLinear
 
 
-def gptq(bits, group, sym=True, desc_act=False, version=1):
+def gptq(bits, group, sym=True, desc_act=False, version=1, seed_of=lambda width: width):
+    """By default, layers with the same input get the same order."""
+
     def pack(weight):
         (n, k), middle = weight.shape, 2 ** (bits - 1)
         layer = _gptq_layer()(bits, group, k, n, bias=False)
         g_idx = layer.g_idx
-        if desc_act:  # Layers with the same input get the same order.
-            g_idx = g_idx[torch.randperm(k, generator=torch.Generator().manual_seed(k))]
+        if desc_act:
+            g_idx = g_idx[torch.randperm(k, generator=torch.Generator().manual_seed(seed_of(k)))]
         scales = _scales(weight, n, len(layer.scales), steps=middle / 2).half().float()
         zeros = (
             torch.full(scales.shape, middle) if sym else torch.randint(1, 2 * middle, scales.shape)
@@ -208,6 +210,7 @@ _INT4 = partial(compressed, "pack-quantized", num_bits=4)
 _FP8 = partial(compressed, "float-quantized", type="float")
 _FP4 = partial(compressed, type="float", num_bits=4)
 _BY_TOKEN = {"strategy": "token", "dynamic": True}
+_BY_INPUT = {"strategy": "tensor", "dynamic": True}
 MAKERS = {
     "awq": partial(awq, 32),
     "awq_by_row": partial(awq, -1),
@@ -221,6 +224,8 @@ MAKERS = {
     "int8": partial(compressed, "pack-quantized", strategy="channel", symmetric=False),
     "int8_tokens": partial(compressed, "int-quantized", _BY_TOKEN, strategy="channel"),
     "int8_static": partial(compressed, "int-quantized", {"strategy": "tensor", "symmetric": False}),
+    "int8_whole_input": partial(compressed, "int-quantized", _BY_INPUT | {"symmetric": False}),
+    "fp8_whole_input": partial(_FP8, _BY_INPUT | {"type": "float"}),
     "fp8_weights": partial(_FP8, strategy="block", block_structure=[48, 64]),
     "fp8_tokens": partial(_FP8, _BY_TOKEN | {"type": "float"}, strategy="channel"),
     "fp8_static": partial(_FP8, {"type": "float"}),

@@ -33,6 +33,7 @@ from ntcompile.runtime import ahead
 _LOG = logging.getLogger("ntcompile")
 # PyTorch's own operators do not wait for the host, but for those that read a value back.
 _PLAIN_NAMESPACES = (None, "aten", "prims", "ntcompile", "torchao")
+_PLAIN_OPERATORS = ("bitsandbytes.gemm_4bit.default",)
 _ODD_COUNTS = 2, 5, 63, 65, 200
 
 _handed_over = threading.local()
@@ -65,7 +66,8 @@ def obstacle_in(module: GraphModule, backend: Backend) -> str | None:
     if backend.options.get("ntops.verify"):
         return "`ntops.verify` reads each kernel's result back"
     for node in module.graph.nodes:
-        if called_namespace(node.target) not in _PLAIN_NAMESPACES:
+        is_plain = called_namespace(node.target) in _PLAIN_NAMESPACES
+        if not (is_plain or str(node.target) in _PLAIN_OPERATORS):
             return f"the model calls {node.target}, which may depend on the host"
         if node.meta.get("unbacked_bindings"):
             return f"the model reads a value back from the device, in `{node.name}`"

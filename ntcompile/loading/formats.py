@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ntcompile.loading.files import FLOATS, CheckpointError, Stored, require_scheme
 from ntcompile.loading.packing import (
+    WHOLE_INPUT,
     Packed,
     affine,
     codebook_of,
@@ -262,9 +263,13 @@ class CompressedTensors(Format):
             raise CheckpointError(f"none of the config_groups has {stored.modules[0]} as a target")
         return targets[found[0]]
 
+    @staticmethod
+    def _strategy(arguments: dict[str, Any]) -> str:
+        implied = "tensor" if arguments.get("group_size") is None else "group"
+        return arguments.get("strategy") or implied
+
     def _blocks(self, arguments: dict[str, Any], width: int) -> tuple[int, int]:
-        size = arguments.get("group_size")
-        strategy = arguments.get("strategy") or ("tensor" if size is None else "group")
+        size, strategy = arguments.get("group_size"), self._strategy(arguments)
         if strategy == "block":
             block = arguments["block_structure"]
             block_n, size = map(int, block.split("x")) if isinstance(block, str) else block
@@ -280,15 +285,20 @@ class CompressedTensors(Format):
         kind, bits = self._type(arguments) if arguments else ("float", 16)
         if not arguments or (kind, bits) in (("float", 4), ("float", 16)):
             return None
-        is_symmetric, strategy = arguments.get("symmetric", True), arguments.get("strategy")
+        is_symmetric, strategy = arguments.get("symmetric", True), self._strategy(arguments)
         is_plain = (
             bits == 8 and (is_symmetric or kind == "int") and not arguments.get("scale_dtype")
         )
         self._require(is_plain, f"the activations {arguments}")
         if arguments.get("dynamic"):
-            group = arguments["group_size"] if strategy == "group" else 0
-            return _rounding_in_groups(group, is_float=kind == "float", is_symmetric=is_symmetric)
-        self._require(strategy in ("tensor", None), f"stored scales for each {strategy} of inputs")
+            codes: Any = {"is_float": kind == "float", "is_symmetric": is_symmetric}
+            if strategy == "tensor":
+                return Rounding(group=WHOLE_INPUT, **codes)
+            self._require(strategy in ("token", "group"), f"scales for each {strategy} of inputs")
+            return _rounding_in_groups(
+                arguments["group_size"] if strategy == "group" else 0, **codes
+            )
+        self._require(strategy == "tensor", f"stored scales for each {strategy} of inputs")
         zero = None if is_symmetric else _one_number(stored, "input_zero_point", (torch.int8,))
         return Rounding(
             is_float=kind == "float", scale=_one_number(stored, "input_scale"), zero=zero

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,7 +13,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import ntcompile.lowerings  # noqa: F401  (The operators below launch its kernels.)
 from ntcompile._compat.packed import KeepsDtypes, ReadOnly
-from ntcompile.ops.declared import PACKED_LINEAR, ROUND_INPUT, UNPACK
+from ntcompile.loading.packing import WHOLE_INPUT
+from ntcompile.ops.base import widen
+from ntcompile.ops.declared import PACKED_LINEAR, ROUND_INPUT, UNPACK, UNPERMUTE
 from ntcompile.ops.parts import flatten, unflatten
 
 # The name of a packed module's buffer of one element, which has its device and its dtype.
@@ -48,13 +51,28 @@ class InputRounding(Operands):
         return ROUND_INPUT(x, self.tensors(), self.text)
 
 
+class WholeInputRounding(InputRounding):
+    """One scale serves all the rows. Once it is found, it is declared as a stored one would be."""
+
+    def __init__(self, rounding: Any) -> None:
+        super().__init__(rounding)
+        self.kind, self.count = rounding, 1 if rounding.is_symmetric else 2
+        found = dict.fromkeys(("scale", "zero")[: self.count], Tensor())
+        _, self.text_once_found = flatten(dataclasses.replace(rounding, group=0, **found))
+
+    def forward(self, x: Tensor) -> Tensor:
+        found = self.kind.found_in(widen(x.detach()).reshape(1, -1))
+        return ROUND_INPUT(x, list(found[: self.count]), self.text_once_found)
+
+
 class PackedWeight(nn.Module):
     """Weights whose rows follow each other, the order of each one's columns, and their rounding."""
 
     def __init__(self, weights: tuple[Any, ...], rounding: Any, orders: Tensor | None) -> None:
         super().__init__()
         self.weights = Operands(weights)
-        self.rounding = None if rounding is None else InputRounding(rounding)
+        kind = WholeInputRounding if rounding and rounding.group == WHOLE_INPUT else InputRounding
+        self.rounding = None if rounding is None else kind(rounding)
         self.orders = None if orders is None else Operands(orders)
 
     def equals(self, other: PackedWeight) -> bool:
@@ -66,17 +84,13 @@ class PackedWeight(nn.Module):
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:
         rows = UNPACK(self.weights.tensors(), self.weights.text, dtype)
-        if self.orders is None:
-            return rows
-        (orders,) = self.orders.tensors()
-        by_part = rows.unflatten(-2, (orders.shape[-2], -1))
-        return by_part.take_along_dim(orders.argsort()[..., None, :], -1).flatten(-3, -2)
+        return rows if self.orders is None else UNPERMUTE(rows, *self.orders.tensors())
 
     def of_expert(self, index: int, x: Tensor) -> Tensor:
         """`x @ weight[index].T`"""
-        results = []
+        results, orders = [], None if self.orders is None else self.orders.parts()[index]
         for part, stack in enumerate(self.weights.parts()):
-            inputs = x if self.orders is None else x[:, self.orders.parts()[index, part]]
+            inputs = x if orders is None else x[:, orders[part % len(orders)]]
             results.append(PACKED_LINEAR(inputs, *flatten((stack.of_stack(index),)), False))
         return torch.cat(results, -1)
 

@@ -19,6 +19,9 @@ from ntcompile.ops.gemm.scales import Rescaled
 # Gives some rows of a weight's codes, with a byte for each.
 Rows = Callable[[slice], Tensor]
 
+# As the group of a `Rounding`: all the rows of an input.
+WHOLE_INPUT = -1
+
 _CHUNK_ELEMENTS = 1 << 20
 _MIN_GROUP = 8
 

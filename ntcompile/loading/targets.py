@@ -18,7 +18,7 @@ from ntcompile._compat.checkpoints import Names, Place
 from ntcompile.loading.files import CheckpointError, Files, Stored, key_of, name_of, require_scheme
 from ntcompile.loading.formats import Format
 from ntcompile.loading.modules import PackedWeight
-from ntcompile.loading.packing import Packed
+from ntcompile.loading.packing import WHOLE_INPUT, Packed
 from ntcompile.ops.gemm.codebooks import Blockwise
 from ntcompile.ops.parts import flatten, unflatten
 
@@ -74,6 +74,9 @@ class Target:
         weights, roundings, orders = zip(*parts)
         stacked_orders = _stacked_orders(orders, -2)
         if stacked_orders is not None:
+            # A gate and an up projection were calibrated on one input, and so have one order.
+            if (stacked_orders == stacked_orders[..., :1, :]).all():
+                stacked_orders = stacked_orders[..., :1, :]
             stacked_orders = stacked_orders.expand(*stack, -1, -1).contiguous()
         return PackedWeight(weights, self._shared(roundings), stacked_orders)
 
@@ -92,7 +95,10 @@ class Target:
         first = roundings[0]
         is_alike = len({flatten(each)[1] for each in roundings}) == 1
         require_scheme(is_alike, f"experts of different activations, as in {self.name}")
-        if first is None or first.scale is None or len(self.shape) == 2:
+        if first is None or len(self.shape) == 2:
+            return first
+        require_scheme(first.group != WHOLE_INPUT, "experts with a dynamic scale for a whole input")
+        if first.scale is None:
             return first
         require_scheme(first.zero is None, "experts whose inputs have stored zero points")
         scale = torch.cat([each.scale.flatten() for each in roundings]).max().reshape(1, 1)

@@ -51,6 +51,18 @@ def _allocate_rows(operands: list[Tensor], weights: str, dtype: torch.dtype) -> 
     return operands[0].new_empty((*stack, len(parts) * n, k), dtype=dtype)
 
 
+@torch.library.custom_op("ntcompile::unpermute", mutates_args=())
+def _unpermute(rows: Tensor, orders: Tensor) -> Tensor:
+    """Column `j` goes to `orders[..., part, j]`, for each of some equal parts of the rows."""
+    by_part = rows.unflatten(-2, (orders.shape[-2], -1))
+    return by_part.take_along_dim(orders.argsort()[..., None, :], -1).flatten(-3, -2).contiguous()
+
+
+@_unpermute.register_fake
+def _(rows: Tensor, orders: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape)
+
+
 @torch.library.custom_op("ntcompile::packed_linear", mutates_args=())
 def _packed_linear(x: Tensor, operands: list[Tensor], weights: str, is_gradient: bool) -> Tensor:
     """`x @ weight.T`, or for a gradient `x @ weight`, so that no backward holds the matrix."""
@@ -95,5 +107,6 @@ _packed_linear.register_autograd(_linear_gradient, setup_context=_keep_operands)
 _round_input.register_autograd(_straight_through, setup_context=_keep_operands)
 
 UNPACK = torch.ops.ntcompile.unpack.default
+UNPERMUTE = torch.ops.ntcompile.unpermute.default
 PACKED_LINEAR = torch.ops.ntcompile.packed_linear.default
 ROUND_INPUT = torch.ops.ntcompile.round_input.default

@@ -36,7 +36,8 @@ class Experts(CompositeOp[T]):
     for all. Where gate and up are alternate rows of one weight, `gate_parity` says which are the
     gate's. The inner projection then has no weight, and the outer has that one.
 
-    `rounding` applies to what `down` multiplies.
+    `rounding` applies to what `down` multiplies. With an `up_order` or a `down_order`, column `j`
+    of that weight for expert `e` multiplies its input `order[e, j]`.
 
     The result of a `shared` expert joins the sum. That is only for `MAX_ROUTED_TOKENS` tokens.
 
@@ -52,6 +53,8 @@ class Experts(CompositeOp[T]):
     rounding: Rounding[T] | None = None
     down: Weight[T]
     down_bias: T | None = None
+    up_order: T | None = None
+    down_order: T | None = None
     bounds: str
     shared: SharedExpert[T] | None = None
     epilogue: tuple[Epilogue[T], ...] = ()
@@ -69,7 +72,11 @@ class Experts(CompositeOp[T]):
         def own(stack: Tensor) -> Tensor:
             return stack[index % len(stack)]
 
+        def ordered(rows: Tensor, orders: Tensor | None) -> Tensor:
+            return rows if orders is None else rows[:, orders[index]]
+
         up: Any = self.up.map(own)
+        x = ordered(x, self.up_order)
         if self.gate_parity is None:
             hidden = up.reference(x)
         else:
@@ -79,7 +86,7 @@ class Experts(CompositeOp[T]):
             hidden = reference_of(steps, both[..., 1 - self.gate_parity])
         if self.rounding is not None:
             hidden = self.rounding.reference(hidden)
-        return self.down_projection.map(own).reference(hidden)
+        return self.down_projection.map(own).reference(ordered(hidden, self.down_order))
 
     def reference(self: Experts[Tensor]) -> list[Tensor]:
         """Every expert takes every token, so that nothing waits for the GPU."""

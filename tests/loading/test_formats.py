@@ -170,8 +170,9 @@ def test_smollm2_gives_the_text_of_its_twin(name, tmp_path):
     model, expected = load(tmp_path / name), twin.generate(ids, **greedy)
     assert len(set(expected[0, ids.shape[1] :].tolist())) > 4
     assert torch.equal(model.generate(ids, **greedy), expected)
-    if DEVICE == "cuda":  # The interpreter would take an hour.
-        assert torch.equal(ntcompile.generate(model, ids, **greedy), expected)
+    if DEVICE == "cpu":  # Our loop with no kernels, on which the interpreter would take an hour.
+        greedy["compile_config"] = transformers.CompileConfig(backend="eager", mode=None)
+    assert torch.equal(ntcompile.generate(model, ids, **greedy), expected)
 
 
 @pytest.mark.parametrize(("bits", "shifts"), [(4, (0, -1)), (4, (0, 5)), (3, (0, 3))])

@@ -1,13 +1,14 @@
 """Packed layers get the fusions that dense ones do, and the engine serves them."""
 
 import copy
+import itertools
 
 import peft
 import pytest
 import torch
 import transformers
 from compiled import Compiled
-from makers import MAKERS, by_bitsandbytes, mxfp4, write
+from makers import MAKERS, by_bitsandbytes, gptq, mxfp4, write
 from numerics import DEVICE, assert_within_promise
 from tiny_models import tiny_model, tokens
 
@@ -56,8 +57,8 @@ def sampled(names, usual):
 def test_a_layer_is_four_launches(name, tmp_path):
     backend = checked_step(loaded(name, tmp_path, "qwen2"))
     assert_four_launches(backend)
-    is_reordered = name in ("gptq_ordered", "gptq_8_bits")
-    assert backend.calls["ntcompile.norm"] == 2 * is_reordered
+    reads_norms_first = name in ("gptq_ordered", "gptq_8_bits") or name.endswith("whole_input")
+    assert backend.calls["ntcompile.norm"] == 2 * reads_norms_first
 
 
 @pytest.mark.parametrize("name", sampled(["nf4_nested", "fp8_blocks"], []))
@@ -87,14 +88,39 @@ def test_gpt_oss(tmp_path):
     assert checked_step(model).calls["ntcompile.routed_experts"] == 1
 
 
+def reordered_experts(folder, layers_in_an_order):
+    """Each expert has three layers, which are packed in turn."""
+    places = itertools.count()
+    maker = gptq(4, 32, desc_act=True, seed_of=lambda k: next(places) // layers_in_an_order + k)
+    twin = write(tiny_model("mixtral", **SIZES), maker, folder / "model", r"\.w[123]\.weight")
+    model = ntcompile.from_pretrained(folder / "model", dtype=torch.float32, device_map=DEVICE)
+    return model, twin.double()
+
+
+@pytest.mark.parametrize("batch", [1, pytest.param(9, marks=pytest.mark.slow)])
+def test_experts_in_activation_order(batch, tmp_path):
+    model, twin = reordered_experts(tmp_path, layers_in_an_order=3)
+    twin.set_experts_implementation("eager")
+    backend = checked_step(model, batch, exact=twin)
+    assert backend.report.fused["experts"] == 1, backend.reasons
+
+
 @pytest.mark.slow
 @torch.no_grad()
-def test_experts_in_activation_order_are_unpacked(tmp_path):
-    model, ids = loaded("gptq_ordered", tmp_path, "mixtral"), tokens(1, 4)
-    exact, backend = copy.deepcopy(model).to(torch.float64), Compiled()
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
-    assert_within_promise(*(each(ids).logits for each in (compiled, model, exact)))
-    assert backend.calls["ntcompile.unpack"] == 2
+def test_a_gate_in_an_order_of_its_own_is_unpacked(tmp_path):
+    (model, twin), ids = reordered_experts(tmp_path, layers_in_an_order=1), tokens(1, 4)
+    twin.set_experts_implementation("eager")
+    compiled = torch.compile(model, backend=(backend := Compiled()), fullgraph=True)
+    assert_within_promise(*(each(ids).logits for each in (compiled, model, twin)))
+    torch.testing.assert_close(model(ids).logits, twin(ids).logits.float(), atol=1e-4, rtol=1e-4)
+    assert "different activation orders" in str(backend.reasons)
+
+
+@pytest.mark.slow
+def test_texts_that_would_share_a_scale_are_handed_over(tmp_path):
+    model, ids = loaded("fp8_whole_input", tmp_path, dtype=torch.float32), tokens(2, 5)
+    with pytest.warns(UserWarning, match="depend on the other rows"):
+        assert torch.equal(ntcompile.generate(model, ids, **GREEDY), model.generate(ids, **GREEDY))
 
 
 @pytest.mark.parametrize("rows", [70, pytest.param(512, marks=pytest.mark.gpu)])
@@ -129,6 +155,7 @@ def test_a_model_that_transformers_loaded_with_bitsandbytes(kind, nested, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:ntcompile launches each step from the host")
 def test_such_a_model_is_served(tmp_path):
     model, ids = (
         by_bitsandbytes(tiny_model("qwen2", **SIZES), tmp_path, torch.float32),

@@ -19,6 +19,7 @@ from ntcompile.lowerings.arranging import (
 )
 from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.experts import grouping
+from ntcompile.lowerings.experts.reorder import reordered
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
     arrange_stacks,
@@ -203,7 +204,10 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
     hidden = output.new_empty((tokens * top_k, call.down.shape[2]), dtype=call.dot_dtype)
     results = hidden.new_empty((len(hidden), width))
 
-    up = _matmul(gpu, call, tiles | {"x": call.x, "output": hidden}, True, is_small)
+    x, before = reordered(gpu, call, call.x, call.up_order)
+    up = _matmul(gpu, call, tiles | {"x": x, "output": hidden}, True, is_small)
+    rounding_steps = rounding.in_place(gpu, call.rounding, hidden)
+    hidden, between = reordered(gpu, call, hidden, call.down_order)
     down = _matmul(gpu, call, tiles | {"x": hidden, "output": results}, False, is_small)
 
     binding, tile = Binding(), output_tile(gpu, output)
@@ -216,4 +220,4 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
         ids=call.ids.T[..., None],
         topk_weights=call.topk_weights.T[..., None],
     )
-    return [group, up, *rounding.in_place(gpu, call.rounding, hidden), down, combine]
+    return [group, *before, up, *rounding_steps, *between, down, combine]

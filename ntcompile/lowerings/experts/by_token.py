@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, broadcast, looped, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
+from ntcompile.lowerings.experts.reorder import reordered
 from ntcompile.lowerings.experts.router import COLUMNS, Router, operands_of
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
@@ -238,19 +239,23 @@ def steps(
 ) -> Steps:
     """With a `route`, the first launch fills the call's ids and topk_weights."""
     tokens, top_k = call.ids.shape
-    hidden = output.new_empty((tokens, top_k, call.down.shape[2]), dtype=call.dot_dtype)
+    hidden = output.new_empty((tokens * top_k, call.down.shape[2]), dtype=call.dot_dtype)
 
     tiles = _tiles(gpu, call, "EXPERTS_UP", call.up.weight)
     up = UpConfig(**stack_fields(gpu, call, is_up=True), **tiles)
     up = gpu.tuned("up", coarsened(gpu, up, call.up.weight.shape[1]))
-    up = bind_stacks(binding := Binding(), up, call.up, hidden.shape[2])
+    up = bind_stacks(binding := Binding(), up, call.up, hidden.shape[1])
     choice, copies = {"ids": call.ids}, 1
     if route is not None:
         # Each warp makes the choice for itself, so that no step of it waits at a barrier.
         up, copies = replace(up, router=Router.of(route)), up.num_warps
         choice = operands_of(route, call.topk_weights, call.ids)
     choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
-    first = UP(up, binding.tensors, output=hidden.flatten(0, 1), x=call.x, **choice)
+    x, before = reordered(gpu, call, call.x, call.up_order)
+    choice["ids"] = choice["ids"] if call.up_order is None else call.ids.reshape(-1, 1, 1)
+    first = UP(up, binding.tensors, output=hidden, x=x, **choice)
+    rounded = rounding.in_place(gpu, call.rounding, hidden)
+    hidden, between = reordered(gpu, call, hidden, call.down_order)
 
     tiles = _tiles(gpu, call, "EXPERTS_DOWN", call.down)
     down = DownConfig(**stack_fields(gpu, call, is_up=False), **tiles, top_k=top_k)
@@ -259,11 +264,10 @@ def steps(
     down = replace(down, last=binding.epilogue(call.epilogue, output.shape[1], "tokens N"))
     operands = {
         "output": output,
-        "hidden": hidden,
+        "hidden": hidden.unflatten(0, (tokens, top_k)),
         "ids": call.ids,
         "topk_weights": call.topk_weights,
     }
     if call.shared is not None:
         down, operands["shared_hidden"] = _with_shared(gpu, call, binding, down), call.shared.hidden
-    rounded = rounding.in_place(gpu, call.rounding, hidden.flatten(0, 1))
-    return [first, *rounded, DOWN(down, binding.tensors, **operands)]
+    return [*before, first, *rounded, *between, DOWN(down, binding.tensors, **operands)]

@@ -35,7 +35,7 @@ def lower_routed(gpu: DeviceInfo, call: RoutedExperts[Tensor], outputs: list[Ten
     experts = call.given(*choice)
     # Every program would repeat the choice, and with groups that is several times the work.
     is_cheap = len(experts.x) <= MAX_ROUTED_TOKENS and call.route.groups is None
-    if is_cheap and _has_few_pairs(experts):
+    if is_cheap and _has_few_pairs(experts) and experts.up_order is None:
         yield by_token.steps(gpu, experts, outputs[0], call.route)
     for steps in _ways(gpu, experts, outputs[0]):
         yield [router.launch(gpu, call.route, *choice), *steps]

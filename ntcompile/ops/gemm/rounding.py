@@ -56,7 +56,7 @@ class Rounding(Part[T]):
     def highest(self) -> float:
         return FP8_MAX if self.is_float else 127.0
 
-    def _found_in(self, groups: Tensor) -> tuple[Tensor, Any]:
+    def found_in(self, groups: Tensor) -> tuple[Tensor, Any]:
         """The scale and the zero point."""
         low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
         span = 2 * torch.maximum(-low, high) if self.is_symmetric else high - low
@@ -71,7 +71,7 @@ class Rounding(Part[T]):
         group = self.group or width
         groups = F.pad(widen(x), (0, -width % group)).unflatten(-1, (-1, group))
         if self.scale is None:
-            scale, zero = self._found_in(groups)
+            scale, zero = self.found_in(groups)
         else:
             scale, zero = self.scale, 0 if self.zero is None else self.zero
         codes = (groups / scale + zero).clamp(self.lowest, self.highest)
@@ -79,7 +79,7 @@ class Rounding(Part[T]):
         return ((codes - zero) * scale).flatten(-2)[..., :width]
 
     def _found(self, groups: Tile, is_exact: bool) -> tuple[Tile, Tile]:
-        """Kernel: `_found_in`."""
+        """Kernel: `found_in`."""
         if self.is_symmetric:
             span = 2 * ntl.max(ntl.abs(groups), 1, keep_dims=True)
         else:

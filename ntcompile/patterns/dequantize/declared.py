@@ -11,7 +11,7 @@ from ntcompile.fx.geometry import same_values
 from ntcompile.fx.layouts import Layout, static_shape
 from ntcompile.fx.nodes import argument, aten, calls, shape
 from ntcompile.fx.rule import require
-from ntcompile.fx.search import first_input
+from ntcompile.fx.search import MAX_DEPTH, first_input
 from ntcompile.fx.sizes import equal
 from ntcompile.fx.views import flat
 from ntcompile.ops.declared import ROUND_INPUT
@@ -24,7 +24,8 @@ def first_alike(x: Node) -> Node:
     """Each layer rounds and reorders its input itself. Matmuls share a launch if they share x."""
     if not calls(x, ROUND_INPUT, aten.index.Tensor):
         return x
-    return next(other for other in sorted(first_input(x).users) if same_values(other, x))
+    others = sorted(first_input(x).users)
+    return next(other for other in others if same_values(other, x, MAX_DEPTH))
 
 
 def before_rounding(rows: Node) -> tuple[Node, Rounding[Node] | None]:

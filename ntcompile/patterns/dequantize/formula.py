@@ -33,7 +33,7 @@ from ntcompile.fx.search import first_input, skip_while, upstream
 from ntcompile.fx.sizes import hint
 from ntcompile.fx.views import is_cast, is_view
 from ntcompile.ops import Gemm
-from ntcompile.ops.declared import PACKED_LINEAR, UNPACK
+from ntcompile.ops.declared import PACKED_LINEAR, UNPACK, UNPERMUTE
 from ntcompile.ops.gemm.quantised import Float8, Quantised
 from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.ops.gemm.weights import Dense, Weight
@@ -146,7 +146,7 @@ def _step(node: Node, dot_dtype: torch.dtype) -> tuple[Node, Step] | None:
 def _read(node: Node, dot_dtype: torch.dtype) -> Formula:
     if moves_weights(node):
         return _read(moved_from(node), dot_dtype).map(lambda layout: layout.moved(node))
-    if value(node).is_floating_point() and (is_stored(node) or calls(node, UNPACK)):
+    if value(node).is_floating_point() and (is_stored(node) or calls(node, UNPACK, UNPERMUTE)):
         require(dtype(node) in (_FLOAT8, *FLOATS), f"its codes are stored as {dtype(node)}")
         return Formula(Layout.whole(node, static_shape(node)))
     if value(node).is_floating_point():

@@ -13,6 +13,7 @@ from ntcompile.fx.layouts import Layout, gather_before, generic_shape, moved_fro
 from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, name_of, value
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import flat
+from ntcompile.ops.declared import UNPERMUTE
 from ntcompile.patterns.dequantize.formula import Formula, Step, operand_layout, read_formula
 from ntcompile.patterns.experts.offsets import require_offsets
 from ntcompile.patterns.experts.operands import count, repeating, sources
@@ -34,6 +35,8 @@ class Stacked(NamedTuple):
     bias: Layout | None
     # Whether its rows are zero for an id past the last expert.
     is_masked: bool
+    # As in `Experts`, but of shape (experts, 1, K).
+    order: Node | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,13 +124,14 @@ class Reader:
         require(count(matmul) == count(total), "an expert's matmul is broadcast")
         self.matmuls.append(matmul)
         rows, weight = (self._grouped if self.sorting else self._gathered)(matmul)
+        weight, order = _as_stored(weight)
         experts = weight.shape[0]
         if scale is not None:
             factor = self._by_column(scale, scaled, experts).reshaped((*weight.shape[:2], 1))
             steps = (*weight.steps, Step("mul", factor.repeated(weight.shape)))
             weight = Formula(weight.codes, steps)
         biases = None if bias is None else self._by_column(bias, total, experts)
-        return Stacked(rows, weight, biases, is_masked)
+        return Stacked(rows, weight, biases, is_masked, order)
 
     def tokens(self, projection: Stacked, top_k: int) -> Node:
         """x, which has a row for each token."""
@@ -139,6 +143,17 @@ class Reader:
         copies = top_k if count(rows) == self.pairs * width else 1
         found = repeating(sources(rows), (self.pairs // top_k, copies, width), repeated=1)
         return require(found, "a token's experts have different inputs")
+
+
+def _as_stored(weight: Formula) -> tuple[Formula, Node | None]:
+    """A packed weight whose columns are in activation order, and that order."""
+    if not (isinstance(weight.codes, Layout) and calls(whole := weight.codes.base, UNPERMUTE)):
+        return weight, None
+    is_whole = weight == Formula(Layout.whole(whole, generic_shape(whole)))
+    require(is_whole, "it changes a packed weight that is in activation order")
+    stored, order = whole.args
+    require(generic_shape(order)[1] == 1, "gate and up are in different activation orders")
+    return read_formula(stored), order
 
 
 def _leads_to_a_matmul(node: Node) -> bool:

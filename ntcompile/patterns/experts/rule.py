@@ -55,6 +55,10 @@ def _bias(edit: Editor, stacked: Stacked) -> Any:
     return stacked.bias and stacked.bias.without_repeats(0)[0].view(edit)
 
 
+def _order(edit: Editor, stacked: Stacked) -> Node | None:
+    return stacked.order and edit.reshape(stacked.order, stacked.shape[::2])
+
+
 def _part(reader: Reader, half: Node) -> tuple[Node, Stacked, Digit, int]:
     """The matmul that `half` has some columns of, which those are, and the first of them."""
     *_, layout = sources(half)
@@ -139,6 +143,7 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
     require(copies < SYMBOLIC, "its count of experts for a token is dynamic")
     x, *others = (reader.tokens(part, top_k * copies) for part in parts)
     require(all(same_values(x, other) for other in others), "gate and up have different inputs")
+    require(parts[0].order is parts[-1].order, "gate and up are in different activation orders")
     is_aligned = all(part.shape[:2] == down.shape[::2] for part in parts)
     require(is_aligned and down.shape[1] == width, "its matmuls differ in their sizes")
     require(len(set(map(dtype, reader.matmuls))) == 1, "its matmuls differ in dtype")
@@ -161,6 +166,8 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
             rounding=rounding,
             down=build_weight(edit, down.weight),
             down_bias=_bias(edit, down),
+            up_order=_order(edit, parts[0]),
+            down_order=_order(edit, down),
             bounds=bounds,
             dtype=dtype(total if summed.start else root),
             dot_dtype=dtype(matmul),
