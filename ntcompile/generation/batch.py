@@ -138,7 +138,7 @@ class Prefill(NamedTuple):
     queries: Tensor
     keys: list[Tensor]
     outputs: Tensor
-    # With states, the chunk is one text's, and has no padding. This is their row.
+    # With states, the chunk is one text's, and no padding follows it. This is their row.
     state_row: Tensor | None
     hides_tokens: bool
 
@@ -185,3 +185,12 @@ def pack(chunks: Sequence[Chunk], groups: Sequence[Group]) -> tuple[np.ndarray, 
         queries.append(np.stack(columns, 1).astype(np.int32))
     keys += [[source_slots(chunk.request)] for chunk in chunks if chunk.request.source_length]
     return np.concatenate(queries), [np.concatenate(parts) for parts in keys]
+
+
+def pad_left(
+    queries: np.ndarray, keys: np.ndarray, tokens: int, width: int
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Those of one chunk and one group, after hidden tokens. The keys end with the last token."""
+    queries = np.pad(queries, ((tokens - len(queries), 0), (0, 0)))
+    queries[:, _INDEX] = np.arange(width - tokens, width)
+    return queries, [np.pad(keys, (width - len(keys), 0), constant_values=EMPTY_SLOT)]

@@ -244,9 +244,10 @@ class Engine(Turns):
 
     def _append(self, request: Request, tokens: list[int]) -> None:
         for token in tokens:
-            if token < 0 and not request.is_isolated:
-                # Hidden values are multiplied by zero, so the NaN may be another prompt's.
-                request.is_isolated = True
+            had_company = self.interface.pads_prompts or not request.is_isolated
+            if token < 0 and had_company and not request.had_nan:
+                # Hidden values are multiplied by zero, so the NaN may not be its own.
+                request.is_isolated = request.had_nan = True
                 self.scheduler.pages.forget_prefixes()
                 return self.scheduler.preempt(request)
             if token < 0 and request.sampling.temperature:

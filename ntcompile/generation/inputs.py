@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ntcompile._compat.dynamo import maybe_mark_dynamic
-from ntcompile.generation.batch import Decode, Prefill, pack
+from ntcompile.generation.batch import Decode, Prefill, pack, pad_left
 from ntcompile.generation.buckets import key_bucket, row_bucket, token_bucket
 from ntcompile.generation.cache.spec import Group
 from ntcompile.generation.protocols import Interface
@@ -78,13 +78,20 @@ class Inputs:
 
     def prefill(self, step: Step, groups: tuple[Group, ...], has_states: bool) -> Filled:
         interface, (queries, keys) = self.interface, pack(step.chunks, groups)
+        ends = np.cumsum([chunk.stop - chunk.start for chunk in step.chunks], dtype=np.int32) - 1
         is_packed = interface.is_packed or step.is_for_drafter
-        is_exact = has_states or not interface.reads_prompts  # Padding would enter the states.
+        pads_left = interface.pads_prompts and not step.is_for_drafter
+        # Padding would enter the states, unless it comes first and they are still zero.
+        is_exact = has_states or not interface.reads_prompts
+        is_exact &= not (pads_left and all(chunk.may_follow_padding for chunk in step.chunks))
         tokens = len(queries) or _TYPICAL
         tokens = tokens if is_exact else token_bucket(tokens)
         widths = [key_bucket(len(part) + tokens - len(queries)) for part in keys]
-        hides_tokens = is_exact and any(chunk.hides_tokens for chunk in step.chunks)
-        if is_exact and step.chunks and (hides_tokens or not is_packed):
+        hides_tokens = pads_left or (is_exact and any(chunk.hides_tokens for chunk in step.chunks))
+        if pads_left:
+            ends += tokens - len(queries)
+            queries, keys = pad_left(queries, keys[0], tokens, widths[0])
+        elif is_exact and step.chunks and (hides_tokens or not is_packed):
             widths = list(map(len, keys))
         elif not is_packed:  # The model takes a key's place for its position.
             tokens = min(tokens, interface.max_length - len(keys[0]) + len(queries))
@@ -92,7 +99,6 @@ class Inputs:
         hides_tokens &= is_packed  # Any other model always gets such a mask.
 
         outputs = row_bucket(max(len(step.sampled), 2))
-        ends = np.cumsum([chunk.stop - chunk.start for chunk in step.chunks], dtype=np.int32) - 1
         is_sampled = np.array([c.stop == len(c.request.tokens) for c in step.chunks], bool)
         sizes = tokens, outputs, outputs, *widths
         parts = queries, ends[is_sampled], [request.row for request in step.sampled], *keys
@@ -107,7 +113,7 @@ class Inputs:
             return Prefill(groups, queries, keys, ends, row, hides_tokens)
 
         # A model takes another branch for these, and they are too rare for graphs of their own.
-        is_compiled = not (hides_tokens or tokens == 1)
+        is_compiled = tokens > 1 and hides_tokens == pads_left
         is_short = tokens * max(widths) <= _MAX_RECORDED_MASK
         is_short &= not is_exact or tokens <= _MAX_RECORDED_CHUNK
         return Filled(sizes, tensors, lambda: _first(buffers[2], outputs), is_compiled, is_short)

@@ -59,6 +59,10 @@ class Interface(Hashable, Protocol):
     def reads_prompts(self) -> bool:
         """Whether a step may read several tokens of a text."""
 
+    @property
+    def pads_prompts(self) -> bool:
+        """Whether its states stay zero through hidden tokens, so that those may precede a text."""
+
     def new_overlay(self) -> ModelOverlay: ...
     def forward(
         self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch

@@ -81,6 +81,8 @@ class Request:
     salt: bytes = dataclasses.field(default=b"", init=False)
     # Whether it must be read with no other prompt in the step, and from none of their pages.
     is_isolated: bool = dataclasses.field(default=False, init=False)
+    # Whether it is being read again, because it gave NaN beside another text or after padding.
+    had_nan: bool = dataclasses.field(default=False, init=False)
     # Tokens in flight count only if this is still what it was at their launch.
     revision: int = dataclasses.field(default=0, init=False)
 

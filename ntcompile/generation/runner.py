@@ -17,7 +17,7 @@ from ntcompile.errors import Unsupported
 from ntcompile.generation import ranks
 from ntcompile.generation.batch import Decode, Prefill
 from ntcompile.generation.bound import Bound, Graph
-from ntcompile.generation.buckets import row_bucket
+from ntcompile.generation.buckets import row_bucket, token_bucket
 from ntcompile.generation.cache.pools import Pools
 from ntcompile.generation.cache.spec import PAGE_SIZE
 from ntcompile.generation.compiled import Backend, CompiledStep
@@ -172,6 +172,8 @@ class Runner:
             span = self.speculation.count if step.is_round else 1
             outputs: Any = [(request.adapter, span) for request in step.sampled]
             tokens: Any = [(c.request.adapter, c.stop - c.start) for c in step.chunks] or outputs
+            if len(step.chunks) == 1:  # Its padding may come first.
+                tokens = [(adapter, token_bucket(count)) for adapter, count in tokens]
             self._banks[self._layout].select(tokens, outputs)
 
     def check(self, rows: int, state: Hashable, layout: Layout | None) -> bool:

@@ -19,8 +19,10 @@ from ntcompile.generation.protocols import Interface
 from ntcompile.generation.request import Request
 from ntcompile.generation.rounds import Pace
 
-# Running texts wait for no more prefill steps than this.
+# Running texts wait for no longer than this many full prefill steps take.
 _PREFILLS_IN_A_ROW = 2
+# A step reads all the weights, so it takes at least this share of a full one's time.
+_LEAST_PREFILL = 1 / 16
 # A prefill step takes no further prompt once its mask, of tokens x keys, would be larger.
 _MAX_MASK = 1 << 26
 
@@ -43,6 +45,10 @@ class Chunk(NamedTuple):
     def hides_tokens(self) -> bool:
         hidden = self.request.hidden
         return hidden is not None and bool(((hidden >= self.start) & (hidden < self.stop)).any())
+
+    @property
+    def may_follow_padding(self) -> bool:
+        return not (self.start or self.request.past.states or self.request.had_nan)
 
 
 @dataclasses.dataclass
@@ -94,7 +100,7 @@ class Scheduler:
         # Row zero is for padding.
         self.num_rows = 1
         self._free_rows: list[int] = []
-        self._prefills = 0
+        self._prefills = 0.0
 
     def add(self, request: Request) -> None:
         """Again whenever its client has revised it."""
@@ -127,9 +133,10 @@ class Scheduler:
                 (decoding if is_read else reading).append(request)
         is_decode_due = decoding and self.packed and self._prefills >= _PREFILLS_IN_A_ROW
         if not is_decode_due and (step := self._prefill(reading, len(decoding), may_preempt)):
-            self._prefills += 1
+            tokens = sum(chunk.stop - chunk.start for chunk in step.chunks)
+            self._prefills += max(tokens / self.limits.tokens, _LEAST_PREFILL)
             return step
-        self._prefills, decoding = 0, _sharing_a_step(decoding)
+        self._prefills, decoding = 0.0, _sharing_a_step(decoding)
         if self.pace is None or not decoding:
             return self._decode(decoding, may_preempt)
         return self._round_or_decode(self.pace, decoding, may_preempt)

@@ -70,6 +70,38 @@ def test_texts_come_and_go_and_are_preempted(traced, steps, monkeypatch):
     assert all(len(pool) <= 5 for pool in engine_of(model).runner.pools.states)
 
 
+@pytest.mark.parametrize("family", ["lfm2", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
+def test_prompts_of_many_lengths_share_a_recording(family, traced):
+    model, settings = tiny_model(family), GREEDY | {"max_new_tokens": 1}
+    prompts = [tokens(1, length)[0].tolist() for length in (257, 290, 319, 320)]
+    for _ in range(2):  # At first the pool grows, which discards the recordings.
+        texts = ntcompile.generate_batch(model, prompts, **settings)
+        assert texts == [alone(model, prompt, **settings) for prompt in prompts]
+    entries = engine_of(model).runner.graphs._entries
+    ((_, sizes, _), entry), *others = entries.items()
+    assert sizes[0] == 320 and entry.replay and not others
+
+
+def test_a_bias_that_would_let_padding_into_a_state(traced):
+    """It is still zero when the model is probed."""
+    model = tiny_model("lfm2", conv_bias=True)
+    biases = [p for name, p in model.named_parameters() if name.endswith("in_proj.bias")]
+    for value in (0.0, 1.0):
+        for bias in biases:
+            torch.nn.init.constant_(bias, value)
+        agree(model, tokens(1, 5), **LOGITS)
+    assert biases and not engine_of(model).interface.pads_prompts
+
+
+def test_padding_that_is_not_finite_reaches_no_text(traced):
+    model, ids = tiny_model("qwen3_5_text", tie_word_embeddings=False), tokens(2, 5).clamp(min=1)
+    agree(model, ids)
+    assert engine_of(model).interface.pads_prompts
+    torch.nn.init.constant_(model.model.embed_tokens.weight[0], torch.nan)
+    agree(model, ids, suppress_tokens=[0])
+    agree(model, ids, suppress_tokens=[0], **LOGITS)
+
+
 def test_a_streamer_changes_the_model(traced):
     class Streamer(transformers.generation.BaseStreamer):
         def put(self, _):

@@ -43,6 +43,8 @@ class CausalLM:
     hides_padding: bool = True
     # If not, only a step of one token is right on our cache, so transformers reads each prompt.
     reads_prompts: bool = True
+    # Whether its states stay zero through hidden tokens, so that those may precede a text.
+    pads_prompts: bool = False
     masks_sources: bool = False
     # Whether it gives the same logits with no cache.
     is_cache_optional: bool = False

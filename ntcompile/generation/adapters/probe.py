@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
@@ -26,6 +26,7 @@ from ntcompile.generation.adapters.interface import CausalLM, EncoderDecoder
 from ntcompile.generation.adapters.prompts import request_for
 from ntcompile.generation.adapters.state import Watch
 from ntcompile.generation.adapters.steps import position_offset, source_inputs, step_inputs
+from ntcompile.generation.adapters.twins import with_twins
 from ntcompile.generation.engine import Engine
 from ntcompile.generation.portable import digest
 
@@ -178,6 +179,19 @@ class _Probe:
             found.append(self.model(**inputs | mask).logits)
         return bool(errors_of(*found).median() <= self.tolerance)
 
+    def keeps_padding_out_of_states(self) -> bool:
+        """Whether they are exactly zero after it, whatever values the model's biases get later."""
+
+        def fill_vectors(twin: Any) -> None:
+            for name, parameter in list(twin.named_parameters(recurse=False)):
+                if parameter.ndim == 1:
+                    setattr(twin, name, nn.Parameter(torch.ones_like(parameter), False))
+
+        biased = with_twins(self.model, self.model.modules(), fill_vectors)
+        cache, padding = caches.new_cache(self.model), _PADDING[-1]
+        biased(**self._their_inputs(self.ids, padding, padding, cache))
+        return not any(state[-1].any() for state in self.interface.states_in(cache))
+
     def agrees(self, interface: CausalLM) -> bool:
         """Whether the engine gives the expected logits. One text of each pair will do.
 
@@ -228,6 +242,8 @@ class _Probe:
             # Hidden tokens reach a recurrent layer in a mask that has no room for a window.
             is_packable = can_pack and not (reads_prompts and spec.states and has_windows)
             if is_packable and (not spec.layers or holds(takes_our_masks, not reads_prompts)):
+                if reads_prompts and spec.states and holds(self.keeps_padding_out_of_states):
+                    yield dataclasses.replace(way, is_packed=True, pads_prompts=True)
                 yield dataclasses.replace(way, is_packed=True)
             if not reads_prompts or (is_declared and applies_windows):
                 windows = () if applies_windows else filter(None, spec.windows)
