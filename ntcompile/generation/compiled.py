@@ -33,7 +33,8 @@ from ntcompile.runtime import ahead
 _LOG = logging.getLogger("ntcompile")
 # PyTorch's own operators do not wait for the host, but for those that read a value back.
 _PLAIN_NAMESPACES = (None, "aten", "prims", "ntcompile", "torchao")
-_PLAIN_OPERATORS = ("bitsandbytes.gemm_4bit.default",)
+# Our rules replace these. If one is left and waits for the host, recording fails and says so.
+_FUSED_OPERATORS = ("bitsandbytes.gemm_4bit", "transformers.grouped_mm_fallback")
 _ODD_COUNTS = 2, 5, 63, 65, 200
 
 _handed_over = threading.local()
@@ -67,7 +68,7 @@ def obstacle_in(module: GraphModule, backend: Backend) -> str | None:
         return "`ntops.verify` reads each kernel's result back"
     for node in module.graph.nodes:
         is_plain = called_namespace(node.target) in _PLAIN_NAMESPACES
-        if not (is_plain or str(node.target) in _PLAIN_OPERATORS):
+        if not (is_plain or str(node.target).removesuffix(".default") in _FUSED_OPERATORS):
             return f"the model calls {node.target}, which may depend on the host"
         if node.meta.get("unbacked_bindings"):
             return f"the model reads a value back from the device, in `{node.name}`"
@@ -133,7 +134,7 @@ class CompiledStep:
             backend = functools.partial(self._compile, self._copy.__name__)
             self._traced = torch.compile(self._copy, backend=backend, fullgraph=True, dynamic=False)
         try:
-            with self.backend.tracing():
+            with self.backend.tracing(), torch_bugs.restoring_dynamic_settings():
                 return self._traced(*arguments)
         except dynamo.RecompileLimitHit:  # Those were for models that may be long gone.
             self._start_afresh()

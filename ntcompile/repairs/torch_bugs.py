@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo import config as dynamo_config
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._inductor.dependencies import StarDep, WeakDep
 from torch.fx import GraphModule, Node
+from torch.utils import _config_module
 
 from ntcompile._compat.dynamo import FloatInput, float_input, specialise
 from ntcompile._compat.overrides import patched
@@ -59,6 +61,32 @@ def allow_compiling_in_any_thread() -> None:
 
     threading.Thread(target=register_for_good, daemon=True).start()
     is_registered.wait()
+
+
+# For each call under way, Dynamo's settings from before the first of them.
+_settings_before: list[dict[str, bool]] = []
+_settings_lock = threading.Lock()
+
+
+@repair("torch", fixed_by="2.14")
+@contextlib.contextmanager
+def restoring_dynamic_settings() -> Iterator[None]:
+    """A call under `dynamic=False` patches them. If two overlap, the later one's patch stays."""
+    if hasattr(_config_module, "ContextVar"):  # Each thread has its own.
+        yield
+        return
+    names = "automatic_dynamic_shapes", "assume_static_by_default"
+    with _settings_lock:
+        now = {name: getattr(dynamo_config, name) for name in names}
+        _settings_before.append(next(iter(_settings_before), now))
+    try:
+        yield
+    finally:
+        with _settings_lock:
+            before = _settings_before.pop()
+            for name in () if _settings_before else names:
+                if getattr(dynamo_config, name) != before[name]:
+                    setattr(dynamo_config, name, before[name])
 
 
 @repair("torch", fixed_by="2.12")

@@ -1,8 +1,10 @@
 """What a program gives in eager and in float64, and how far from that a result may be."""
 
+import collections
 import contextlib
 import functools
 import math
+import sys
 from unittest import mock
 
 import torch
@@ -32,20 +34,26 @@ class _Casts:
     """A cast to the same dtype is no copy, so in float64 a write would reach other tensors."""
 
     def __init__(self):
-        self.copied = []
+        # By the place of the call, since PyTorch's own casts may differ with the dtype.
+        self.copied = collections.defaultdict(collections.deque)
+
+    def _of_the_caller(self):
+        frame = sys._getframe(2)
+        return self.copied[frame.f_code.co_filename, frame.f_lineno]
 
     def recording(self):
         def cast(tensor, *args):
-            self.copied.append((result := _CAST(tensor, *args)) is not tensor)
+            self._of_the_caller().append((result := _CAST(tensor, *args)) is not tensor)
             return result
 
         return mock.patch.object(torch.Tensor, "to", cast)
 
     def replaying(self):
-        copied = iter(self.copied)
-        return mock.patch.object(
-            torch.Tensor, "to", lambda tensor, *args: _CAST(tensor, *args, copy=next(copied))
-        )
+        def cast(tensor, *args):
+            copied = self._of_the_caller()  # A checkpoint may run more of its block again.
+            return _CAST(tensor, *args, copy=copied.popleft() if len(copied) > 1 else any(copied))
+
+        return mock.patch.object(torch.Tensor, "to", cast)
 
 
 class Reference:

@@ -124,7 +124,7 @@ def test_a_few_roundings_too_many_fail_however_small_the_values(judge, label, dt
 
 
 def _one_element(value):
-    return lambda tensor: tensor.flatten().index_fill(0, torch.tensor(5), value).view_as(tensor)
+    return lambda tensor: tensor.flatten().index_fill(0, tensor.new_tensor(5).long(), value).view_as(tensor)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ def test_each_listed_bug_excuses_its_example(name):
     verdict = check(Program(**fields), codegen, confirm=False)
     if verdict.status == PASSED and torch.__version__ >= "2.12":
         pytest.skip("fixed since the oldest supported torch")
+    if verdict.status == PASSED and codegen and torch.cuda.is_available():
+        pytest.skip("only Inductor's C++ has it")
     assert (verdict.status, verdict.kind) == (UPSTREAM, name), verdict.detail
 
 

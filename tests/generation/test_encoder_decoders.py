@@ -1,5 +1,6 @@
 """Models whose decoder attends to an encoder's output."""
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -70,7 +71,8 @@ def test_the_fused_step(reports):
 
 
 def pretrained(kind, name):
-    if DEVICE == "cuda" and transformers.utils.is_offline_mode():
+    is_cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    if DEVICE == "cuda" and huggingface_hub.is_offline_mode() and not is_cached:
         pytest.skip("it downloads a model")
     return kind.from_pretrained(name, dtype=torch.float32).to(DEVICE)
 

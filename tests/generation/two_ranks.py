@@ -342,7 +342,7 @@ def changes_to_the_model():
 
 
 def checksum_of(model):
-    return lambda _: model.model.layers[0].mlp.up_proj.weight.to_local().sum().item()
+    return lambda *_: model.model.layers[0].mlp.up_proj.weight.to_local().sum().item()
 
 
 @in_eager

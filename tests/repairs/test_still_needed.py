@@ -62,6 +62,11 @@ BUGS = {
         test_backend.test_an_input_is_written_after_the_kernel_that_reads_its_old_values,
         "error .* eager's",
     ),
+    "restoring_dynamic_settings": (
+        nothing,
+        test_torch_settings.test_steps_that_are_traced_at_once_leave_dynamos_settings_alone,
+        "a patch has stayed",
+    ),
     "saving_no_tuples": (
         nothing,
         lambda: test_torch_settings.test_a_checkpoint_policy_holds_under_a_memory_budget(

@@ -54,3 +54,19 @@ def test_a_checkpoint_policy_holds_under_a_memory_budget(saved, attentions):
 
     with functorch_config.patch(activation_memory_budget=0.05):
         assert check_step(checkpointed).calls["ntcompile.attention"] == attentions
+
+
+def test_steps_that_are_traced_at_once_leave_dynamos_settings_alone():
+    class Slow(Backend):
+        def compile(self, module, inputs):
+            if not later:  # The other call begins now, and ends last.
+                later.append(pool.submit(steps[1].bind, randn(2)))
+            time.sleep(0.5)
+            return module.forward
+
+    later, device = [], torch.device(DEVICE)
+    steps = [CompiledStep(lambda x: x + 1, Slow("eager"), "a step", key, device) for key in "ab"]
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=True), ThreadPoolExecutor(1) as pool:
+        steps[0].bind(randn(2))
+        later[0].result()
+        assert torch._dynamo.config.automatic_dynamic_shapes, "a patch has stayed"
