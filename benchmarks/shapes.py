@@ -39,7 +39,13 @@ _SHAPES = {
 }
 SMALL, MEDIUM, LARGE, WINDOWED, GPT2, A3B, MIXTRAL, GPT_OSS, HYBRID, *_RECENT = _SHAPES
 HYBRID_LARGE, HYBRID_A3B, GEMMA_E4B, GEMMA_A4B, GLM, NEMOTRON = _RECENT
-_DELTA_NET = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_DELTA_NET = {
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    # As it is published. transformers always keeps its states so, and vLLM only if it is told.
+    "mamba_ssm_dtype": "float32",
+}
 _GEMMA_4 = {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
 _OTHER_FIELDS: dict[str, dict[str, Any]] = {
     WINDOWED: {"head_dim": 256, "sliding_window": 512},

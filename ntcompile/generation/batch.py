@@ -12,7 +12,7 @@ from torch import Tensor
 from ntcompile._compat.dynamo import check
 from ntcompile.generation.cache.pages import slots_of, source_slots
 from ntcompile.generation.cache.pools import writable
-from ntcompile.generation.cache.spec import EMPTY_SLOT, Group
+from ntcompile.generation.cache.spec import EMPTY_SLOT, CacheSpec, Group
 from ntcompile.generation.scheduler import Chunk
 from ntcompile.generation.tables import Column
 from ntcompile.ops.sampling import NO_ROW
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     written_rows: Any
     # The slots of the encoder's output, as [rows, keys].
     source: Any
-    # The tokens whose logits are wanted, in a step of one row.
+    # The tokens of each row whose logits are wanted, if not all are.
     outputs: Tensor | None = None
     # Whether the states must skip some of its tokens. Its keys then end with its last token.
     hides_tokens: bool = False
@@ -159,6 +159,28 @@ class Prefill(NamedTuple):
         source = self.keys[-1][None] if len(self.keys) > len(self.groups) else None
         batch = Batch(tokens, positions, groups, length, row, row, source)
         return batch._replace(outputs=self.outputs, hides_tokens=self.hides_tokens)
+
+
+class Prompts(NamedTuple):
+    """Whole prompts of a model with states, a row each, padded on the left."""
+
+    # [rows, tokens, 4]: the token, its position, its slot, and the row of its text's states.
+    prompts: Tensor
+
+    def batch(self) -> Batch:
+        tokens, positions, slots, rows = self.prompts.long().unbind(2)
+        groups = [Access(writable(slots), slots, (slots != EMPTY_SLOT)[:, None])]
+        batch = Batch(tokens, positions, groups, rows.new_zeros(()), rows[:, -1], rows[:, -1], None)
+        return batch._replace(outputs=rows.new_full((1,), rows.shape[1] - 1), hides_tokens=True)
+
+
+def stack(chunks: Sequence[Chunk], spec: CacheSpec, width: int) -> np.ndarray:
+    """The tensor of `Prompts`."""
+    prompts = np.zeros((len(chunks), width, 4), np.int32)
+    for row, (request, _, stop, _) in zip(prompts, chunks):
+        slots, states = slots_of(request, 0, 0, stop), np.full(stop, spec.state_row(request))
+        row[-stop:] = np.c_[request.tokens[:stop], request.positions_of(0, stop), slots, states]
+    return prompts
 
 
 def pack(chunks: Sequence[Chunk], groups: Sequence[Group]) -> tuple[np.ndarray, list[np.ndarray]]:

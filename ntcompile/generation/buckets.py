@@ -33,12 +33,14 @@ _USUAL = {
     "rows": _ROWS,
     "outputs": _ROWS,
     "queries": _buckets(token_bucket, range(16, 4097, 16)),
+    "prompts.size()[0]": [2, 3, 16, 32],
+    "prompts.size()[1]": [16, 64, 128, 256, 512, 1024, 2048],
     "keys": _buckets(key_bucket, range(256, 8193, 256)),
 }
 
 
 def usual_sizes(expression: str, is_padded: bool) -> list[int] | None:
-    """The buckets of the field of `Prefill` or `Decode` that `expression` takes a size of."""
+    """The buckets of the field of a step's inputs that `expression` takes a size of."""
     sizes = next((sizes for name, sizes in _USUAL.items() if f"].{name}" in expression), None)
     if sizes is None or is_padded or not counts_tokens(expression):
         return sizes

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ntcompile._compat.dynamo import maybe_mark_dynamic
-from ntcompile.generation.batch import Decode, Prefill, pack, pad_left
+from ntcompile.generation.batch import Decode, Prefill, Prompts, pack, pad_left, stack
 from ntcompile.generation.buckets import key_bucket, row_bucket, token_bucket
 from ntcompile.generation.cache.spec import Group
 from ntcompile.generation.protocols import Interface
@@ -117,6 +117,19 @@ class Inputs:
         is_short = tokens * max(widths) <= _MAX_RECORDED_MASK
         is_short &= not is_exact or tokens <= _MAX_RECORDED_CHUNK
         return Filled(sizes, tensors, lambda: _first(buffers[2], outputs), is_compiled, is_short)
+
+    def prompts(self, step: Step) -> Filled:
+        rows, width = len(step.chunks), step.padded_width
+        values = stack(step.chunks, self.tables.spec, width).reshape(rows * width, -1)
+        prompts = self._fill("prompts", values, len(values))
+        sampled = self._fill("sampled", [request.row for request in step.sampled], rows)
+
+        def tensors() -> Prompts:
+            view = prompts[: len(values)].unflatten(0, (rows, width)).detach()
+            maybe_mark_dynamic(view, (0, 1))
+            return Prompts(view)
+
+        return Filled((rows, width), tensors, lambda: _first(sampled, rows))
 
     def _widths(self, step: Step, groups: Sequence[Group], count: int) -> list[int]:
         interface, length = self.interface, max(step.indices, default=_TYPICAL - 1)

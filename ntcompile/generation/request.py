@@ -126,6 +126,10 @@ class Request:
         return not self.is_finished and len(self.tokens) + self.in_flight < self.max_length
 
     @property
+    def may_follow_padding(self) -> bool:
+        return not (self.past_length or self.past.states or self.had_nan)
+
+    @property
     def layout(self) -> Layout | None:
         return None if self.adapter is None else self.adapter.layout
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ntcompile.errors import Unsupported
 from ntcompile.generation import ranks
-from ntcompile.generation.batch import Decode, Prefill
+from ntcompile.generation.batch import Decode, Prefill, Prompts
 from ntcompile.generation.bound import Bound, Graph
-from ntcompile.generation.buckets import row_bucket, token_bucket
+from ntcompile.generation.buckets import row_bucket
 from ntcompile.generation.cache.pools import Pools
 from ntcompile.generation.cache.spec import PAGE_SIZE
 from ntcompile.generation.compiled import Backend, CompiledStep
@@ -35,6 +35,8 @@ _LOG = logging.getLogger("ntcompile")
 _PREFILL, _DRAFTER_PREFILL = "prefill", "the drafter's prefill"
 _MAX_BANKS = 4
 
+_StepInputs = Decode | Prefill | Prompts
+
 
 class _Tap(NamedTuple):
     """Where a step leaves the features that a drafting head reads."""
@@ -46,7 +48,7 @@ class _Tap(NamedTuple):
 
 
 def _step(
-    model: Any, interface: Interface, pools: Any, states: Any, inputs: Decode | Prefill, tap: Any
+    model: Any, interface: Interface, pools: Any, states: Any, inputs: _StepInputs, tap: Any
 ) -> Tensor:
     batch = inputs.batch()
     logits = interface.forward(model, pools, states, batch)
@@ -75,7 +77,7 @@ class _Pass(NamedTuple):
 
     kind: str
     function: Callable[..., Tensor]
-    inputs: Callable[[], Decode | Prefill]
+    inputs: Callable[[], _StepInputs]
 
 
 class _Call(NamedTuple):
@@ -172,8 +174,8 @@ class Runner:
             span = self.speculation.count if step.is_round else 1
             outputs: Any = [(request.adapter, span) for request in step.sampled]
             tokens: Any = [(c.request.adapter, c.stop - c.start) for c in step.chunks] or outputs
-            if len(step.chunks) == 1:  # Its padding may come first.
-                tokens = [(adapter, token_bucket(count)) for adapter, count in tokens]
+            if step.chunks and self.interface.pads_prompts:
+                tokens = [(adapter, step.padded_width) for adapter, _ in tokens]
             self._banks[self._layout].select(tokens, outputs)
 
     def check(self, rows: int, state: Hashable, layout: Layout | None) -> bool:
@@ -287,6 +289,9 @@ class Runner:
             self._forget_addresses()
 
     def _prefill(self, step: Step) -> _Call:
+        if self.interface.pads_prompts and len(step.chunks) > 1:
+            filled = self.inputs.prompts(step)
+            return _Call([_Pass(f"{_PREFILL} for several rows", _step, filled.tensors)], filled)
         if not step.is_for_drafter:
             filled = self.inputs.prefill(step, self._groups, bool(self.interface.cache.states))
             return _Call([_Pass(_PREFILL, _step, filled.tensors)], filled)
@@ -345,7 +350,8 @@ class Runner:
         return _compiled(one.function, description, key, self.backend, self.device)
 
     def _is_compiled(self, call: _Call) -> bool:
-        return call.filled.is_compiled and not (self.is_eager or call.kind in self._in_eager)
+        is_eager = self.is_eager or call.kind.startswith(tuple(self._in_eager))
+        return call.filled.is_compiled and not is_eager
 
     def _bind(self, call: _Call) -> list[Bound | Tensor]:
         """Passes that are not compiled run now."""

@@ -7,11 +7,12 @@ import heapq
 from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Collection
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
 
+from ntcompile.generation.buckets import token_bucket
 from ntcompile.generation.cache.pages import Pages
 from ntcompile.generation.cache.spec import PAGE_SIZE
 from ntcompile.generation.lora import Adapter
@@ -25,6 +26,10 @@ _PREFILLS_IN_A_ROW = 2
 _LEAST_PREFILL = 1 / 16
 # A prefill step takes no further prompt once its mask, of tokens x keys, would be larger.
 _MAX_MASK = 1 << 26
+# To read prompts as rows takes another compiled graph, which fewer texts are not worth.
+_LEAST_TEXTS_FOR_ROWS = 16
+# Up to here, a prompt's padding costs less than a step of its own.
+_SHORT_PROMPT = 128
 
 
 class Limits(NamedTuple):
@@ -48,7 +53,7 @@ class Chunk(NamedTuple):
 
     @property
     def may_follow_padding(self) -> bool:
-        return not (self.start or self.request.past.states or self.request.had_nan)
+        return not self.start and self.request.may_follow_padding
 
 
 @dataclasses.dataclass
@@ -63,6 +68,11 @@ class Step:
     rope_length: int = 0
     is_round: bool = False
     is_for_drafter: bool = False
+
+    @property
+    def padded_width(self) -> int:
+        """Of its chunks, where each has a row of its own."""
+        return token_bucket(max(chunk.stop - chunk.start for chunk in self.chunks))
 
 
 def _can_join(request: Request, adapters: Collection[Adapter | None]) -> bool:
@@ -82,6 +92,14 @@ def _sharing_a_step(requests: list[Request]) -> list[Request]:
     return list(chain.from_iterable(by_adapter.values()))
 
 
+def _width_as_a_row(request: Request) -> int | None:
+    """Prompts that have the same are padded to one length. None if it must be read alone."""
+    length = len(request.tokens)
+    is_whole = 1 < length <= request.max_chunk and request.stretch is None
+    is_plain = is_whole and request.may_follow_padding
+    return token_bucket(max(length, _SHORT_PROMPT)) if is_plain else None
+
+
 class Scheduler:
     """First come, first served. When pages run out, the youngest request gives up its own.
 
@@ -94,13 +112,14 @@ class Scheduler:
     ) -> None:
         self.pages, self.limits, self.pace = pages, limits, pace
         self.packed, self.masks_sources = interface.is_packed, interface.masks_sources
+        self.pads_prompts = interface.pads_prompts
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         # The requests that hold a row and pages, the oldest first.
         self.resident: dict[Request, None] = {}
         # Row zero is for padding.
         self.num_rows = 1
         self._free_rows: list[int] = []
-        self._prefills = 0.0
+        self._prefills, self._has_been_busy = 0.0, False
 
     def add(self, request: Request) -> None:
         """Again whenever its client has revised it."""
@@ -208,15 +227,31 @@ class Scheduler:
         self.num_rows = max(self.num_rows, request.row + 1)
         return request
 
+    def _gather_rows(self) -> list[Request]:
+        """Bring forward the prompts that fit in one step with the oldest, a row each."""
+        self._has_been_busy |= len(self.waiting) + len(self.resident) >= _LEAST_TEXTS_FOR_ROWS
+        if not (self.pads_prompts and self._has_been_busy):
+            return []
+        queue = list(islice(self.waiting, self.limits.rows))
+        if not queue or (width := _width_as_a_row(queue[0])) is None:
+            return []
+        rows = [request for request in queue if _width_as_a_row(request) == width]
+        rows = rows[: self.limits.tokens // token_bucket(max(len(r.tokens) for r in rows))]
+        for request in reversed(rows):
+            self.waiting.move_to_end(request, last=False)
+        return rows
+
     def _prefill(self, reading: list[Request], running: int, may_preempt: bool) -> Step | None:
         step, tokens, keys = Step([], [], []), 0, 0
         adapters: set[Adapter | None] = set()
         running += len(reading)
+        rows = [] if reading or running >= self.limits.rows else self._gather_rows()
         while tokens < self.limits.tokens and (
             reading or (self.waiting and running < self.limits.rows)
         ):
             request = reading[0] if reading else next(iter(self.waiting))
             is_alone = request.is_isolated or request.stretch is not None or not self.packed
+            is_alone &= request not in rows
             if tokens and (is_alone or tokens * (keys + len(request.tokens)) > _MAX_MASK):
                 break
             if not _can_join(request, adapters):

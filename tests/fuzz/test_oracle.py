@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+from numerics import DEVICE
 
 from fuzz import runs
 from fuzz.compare import (
@@ -99,6 +100,7 @@ def test_eager_passes(judge):
         assert judge(program) == (PASSED, "")
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a mutated index may end the GPU's context")
 def test_an_error_of_a_twentieth_is_noticed_in_random_programs():
     noticed = []
     for seed in range(200):
@@ -124,7 +126,11 @@ def test_a_few_roundings_too_many_fail_however_small_the_values(judge, label, dt
 
 
 def _one_element(value):
-    return lambda tensor: tensor.flatten().index_fill(0, tensor.new_tensor(5).long(), value).view_as(tensor)
+    def change(tensor):
+        (changed := tensor.clone())[torch.unravel_index(torch.tensor(5), tensor.shape)] = value
+        return changed
+
+    return change
 
 
 @pytest.mark.parametrize(

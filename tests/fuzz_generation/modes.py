@@ -10,7 +10,7 @@ from graph_store import saving_traces
 from numerics import DEVICE
 
 from ntcompile import backend
-from ntcompile.generation import engine, graphs
+from ntcompile.generation import engine, graphs, scheduler
 from ntcompile.generation.saved import SavedGraphs
 from ntcompile.generation.scheduler import Limits
 
@@ -32,6 +32,7 @@ def engine_in(mode, draw, counts):
     stand_in = StandIn()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(engine, _FULL_LIMITS=limits, _LONG_PROMPT=17))
+        stack.enter_context(mock.patch.object(scheduler, "_LEAST_TEXTS_FOR_ROWS", 3))
         if DEVICE == "cpu":
             stack.enter_context(
                 mock.patch.object(graphs, "recorder_for", lambda _: stand_in.record)

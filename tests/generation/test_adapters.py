@@ -105,6 +105,12 @@ def test_unalike_adapters_in_every_kind_of_call(traced):
     assert len(traced) == graphs
 
 
+def test_rows_of_padded_prompts_keep_their_adapters(in_eager, steps):
+    model = adapted("lfm2", {"a": {}, "b": {"r": 2}}, num_hidden_layers=2)
+    agree(model, **padded(16, 35), adapter_names=["a", BASE, "b", "b"] * 4, **LOGITS)
+    assert steps[0][1] == 16
+
+
 @pytest.mark.parametrize("family", ["lfm2", "gpt2", "qwen2_moe"])
 def test_other_families(family, in_eager):
     layers = {"lfm2": 2}.get(family, 1)

@@ -9,10 +9,15 @@ from tiny_models import tiny_model, tokens
 
 import ntcompile
 from ntcompile._compat.transformers import CACHE
-from ntcompile.generation import engine
+from ntcompile.generation import engine, scheduler
 from ntcompile.generation.scheduler import Limits
 
-FAMILIES = ["qwen3_5_text", "lfm2", "nemotron_h", pytest.param("falcon_h1", marks=pytest.mark.slow)]
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+FAMILIES = ["qwen3_5_text", "lfm2", "nemotron_h", *slow("falcon_h1")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,7 +52,7 @@ def test_a_step_past_the_end_touches_no_state(traced, steps):
     assert steps == [(5, 1)] + [(0, 1)] * (outputs[0].sequences.shape[1] - 5)
 
 
-@pytest.mark.parametrize("family", ["mamba", pytest.param("mamba2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["mamba", *slow("mamba2")])
 def test_no_attention_at_all(family, traced):
     model, prompt = tiny_model(family, None), padded()
     settings = prompt | GREEDY | LOGITS
@@ -70,7 +75,7 @@ def test_texts_come_and_go_and_are_preempted(traced, steps, monkeypatch):
     assert all(len(pool) <= 5 for pool in engine_of(model).runner.pools.states)
 
 
-@pytest.mark.parametrize("family", ["lfm2", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["lfm2", *slow("qwen3_5_text")])
 def test_prompts_of_many_lengths_share_a_recording(family, traced):
     model, settings = tiny_model(family), GREEDY | {"max_new_tokens": 1}
     prompts = [tokens(1, length)[0].tolist() for length in (257, 290, 319, 320)]
@@ -80,6 +85,29 @@ def test_prompts_of_many_lengths_share_a_recording(family, traced):
     entries = engine_of(model).runner.graphs._entries
     ((_, sizes, _), entry), *others = entries.items()
     assert sizes[0] == 320 and entry.replay and not others
+
+
+@pytest.mark.parametrize("family", ["lfm2", *slow("qwen3_5_text", "nemotron_h", "falcon_h1")])
+def test_many_prompts_are_read_as_rows(family, traced, steps):
+    model, settings = tiny_model(family), GREEDY | {"max_new_tokens": 3}
+    lengths = [130, 2, 250, 9, 256, 192, 300, *range(20, 29)]
+    prompts = [tokens(1, length)[0].tolist() for length in lengths]
+    texts = ntcompile.generate_batch(model, prompts, **settings)
+    assert texts == [alone(model, prompt, **settings) for prompt in prompts]
+    assert steps[:4] == [(130 + 192, 2), (227, 11), (250 + 256, 2), (300, 1)]
+    assert sum("prompts" in graph.code for graph in traced) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_rows_of_prompts_are_fused(family, reports, steps, monkeypatch):
+    monkeypatch.setattr(scheduler, "_LEAST_TEXTS_FOR_ROWS", 2)
+    model = tiny_model(family)
+    for rows, length in ((3, 21), (2, 70)):
+        agree(model, **padded(rows, length), **LOGITS, max_new_tokens=2)
+    lone, _, several = (compiled.report for compiled in reports)
+    assert steps[0] == (21 + 19 + 17, 3) and several.fused == lone.fused
+    assert several.fusions["state_in_place"] == 2 and several.fusions["paged_attention"] == 1
 
 
 def test_a_bias_that_would_let_padding_into_a_state(traced):
@@ -115,7 +143,7 @@ def test_a_streamer_changes_the_model(traced):
     agree(model, tokens(2, 5), streamer=Streamer())
 
 
-@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("rows", [*slow(1), 3])
 def test_the_fused_step(rows):
     model = tiny_model("qwen3_5_text")
     agree(model, **padded(rows), **LOGITS, max_new_tokens=4)

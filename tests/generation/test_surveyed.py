@@ -16,8 +16,8 @@ from ntcompile.tools.survey.generating import check_generation
 from ntcompile.tools.survey.verdicts import AGREES, DISAGREES, HANDED_OVER
 
 
-def surveyed(family, task):
-    return [row.verdict for row in check_generation(family, task, DEVICE, traces_only=True)]
+def surveyed(family, task, traces_only=True):
+    return [row.verdict for row in check_generation(family, task, DEVICE, traces_only=traces_only)]
 
 
 def built(family, task=tiny.CAUSAL):
@@ -48,7 +48,8 @@ def built(family, task=tiny.CAUSAL):
     ],
 )
 def test_it_is_served(family, task, stand_in):
-    assert set(surveyed(family, task)) == {AGREES}
+    # A write under a mask waits for the GPU until it is compiled, and so could not be recorded.
+    assert set(surveyed(family, task, traces_only=DEVICE == "cpu")) == {AGREES}
 
 
 def test_a_decoder_that_is_no_transformers_model_is_handed_over():

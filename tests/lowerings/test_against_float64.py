@@ -13,6 +13,9 @@ SAMPLED_PREFILLS = ("plain", "window", "bool", "minimum", "head_80", "nan_rows",
 SLOW_PRODUCTS = ("large", "large_training", "nibbles_9")
 SAMPLED_PACKED = ("int4_64_40", "int4_32_5", "nvfp4_2", "rounded_2", "nested")
 
+# The promise is for tensors so large that eager's error is not tiny by chance. These are stacked.
+SMALL_OUTPUTS = "gemm-gated_1", "gemm_with_router-one_row", "normed_attention-joint"
+
 
 def results(call, method, **options):
     """The outputs and the mutated operands of a run on copies."""
@@ -52,8 +55,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("case", "dtype"), settings, ids=str)
 
 
-def test_kernel_keeps_the_error_promise(case, dtype):
-    call = CASES[case](dtype)
+def ours_eager_and_exact(call, dtype):
     actual = results(call, "run", force=True)
     exact = results(call.map(in_float64), "reference")
     # Eager rounds the operands and the result of each product to the model's dtype.
@@ -65,5 +67,11 @@ def test_kernel_keeps_the_error_promise(case, dtype):
     assert len(actual) == len(exact)
     for output, layout in zip(actual, call.allocate()):
         assert (output.dtype, output.stride()) == (layout.dtype, layout.stride())
-    for output, eager_output, exact_output in zip(actual, eager, exact):
-        assert_within_promise(output, eager_output.to(output.dtype), exact_output)
+    return [(ours, own.to(ours.dtype), true) for ours, own, true in zip(actual, eager, exact)]
+
+
+def test_kernel_keeps_the_error_promise(case, dtype):
+    count = 8 if case in SMALL_OUTPUTS and (DEVICE, dtype) == ("cuda", torch.float32) else 1
+    draws = [ours_eager_and_exact(CASES[case](dtype), dtype) for _ in range(count)]
+    for output in zip(*draws):
+        assert_within_promise(*map(torch.stack, zip(*output)))

@@ -259,7 +259,12 @@ def test_a_tensor_as_the_scale_and_a_safe_softmax(function, trained):
         (lambda q, k, s: q @ k.mT * s, (4, 1, 1), torch.float32, True),
         (lambda q, k, s: q @ k.mT / s * 0.125, (2, 4, 1, 1), torch.bfloat16, False),
         (lambda q, k, s: s * (q @ k.mT), (2, 1, 1, 1), torch.float32, False),
-        (lambda q, k, s: ((q @ k.mT).view(8, 7, 11) * s).view(2, 4, 7, 11), (8, 1, 1), None, True),
+        (
+            lambda q, k, s: ((q @ k.mT).view(8, -1, 33) * s).view(2, 4, -1, 33),
+            (8, 1, 1),
+            None,
+            True,
+        ),
     ],
     ids=["heads", "batches_and_heads", "batches", "flat"],
 )
@@ -267,7 +272,7 @@ def test_a_scale_for_each_head(function, sizes, dtype, trained):
     def attend(q, k, v, scales):
         return function(q, k, scales).softmax(-1) @ v
 
-    inputs = [x.requires_grad_(trained) for x in qkv(7, 11, dtype=dtype)]
+    inputs = [x.requires_grad_(trained) for x in qkv(20, 33, dtype=dtype)]
     scales = (randn(*sizes, dtype=dtype).abs() + 0.5) / 4  # Near the usual scale of these heads.
     check(attend, *inputs, scales, fused=ONE, gone=GONE)
 

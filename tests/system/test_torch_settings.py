@@ -1,6 +1,8 @@
 """A training step keeps its fusions and its gradients under settings that are PyTorch's own."""
 
 import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from compiled import check
 from numerics import DEVICE, randn
 from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from ntcompile.generation.compiled import Backend, CompiledStep
 
 SETTINGS = {
     "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),

@@ -135,14 +135,14 @@ class CausalLM:
         positions = batch.positions + offset if offset else batch.positions
         inputs = model, batch.tokens, positions, self._mask(batch), cache, cross
         if batch.outputs is None:
-            logits = self.logits(*inputs).flatten(0, 1)
+            logits = self.logits(*inputs)
         elif self.takes_logits_to_keep:
-            logits = self.logits(*inputs, logits_to_keep=batch.outputs)[0]
+            logits = self.logits(*inputs, logits_to_keep=batch.outputs)
         else:
-            logits = self.logits(*inputs)[0, batch.outputs]
+            logits = self.logits(*inputs)[:, batch.outputs]
         for pool, state in zip(states, self.states_in(cache)):
             pool[batch.written_rows] = state
-        return logits
+        return logits.flatten(0, 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

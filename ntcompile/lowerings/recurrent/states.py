@@ -77,13 +77,16 @@ class State:
 
     def _is_displaced(self, batch: Tile) -> Tile:
         row = self._row(self.read, batch)
-        writers = ntl.zeros((_ROWS_AT_ONCE,), ntl.int32)
-        for first in range(0, self.write.source.shape[0], _ROWS_AT_ONCE):
-            others = first + ntl.arange(0, _ROWS_AT_ONCE)
-            inside = others < self.write.source.shape[0]
-            written = self._wrapped(ntl.load(row_of(self.write, others), mask=inside, other=0))
-            writers += ntl.cast(inside & (written == row), ntl.int32)
-        return (ntl.sum(writers) > 0) & (row != self._row(self.write, batch))
+        is_displaced = row != self._row(self.write, batch)
+        if is_displaced:  # Most rows stay where they are, and their loads wait for no search.
+            writers = ntl.zeros((_ROWS_AT_ONCE,), ntl.int32)
+            for first in range(0, self.write.source.shape[0], _ROWS_AT_ONCE):
+                others = first + ntl.arange(0, _ROWS_AT_ONCE)
+                inside = others < self.write.source.shape[0]
+                written = self._wrapped(ntl.load(row_of(self.write, others), mask=inside, other=0))
+                writers += ntl.cast(inside & (written == row), ntl.int32)
+            is_displaced = ntl.sum(writers) > 0
+        return is_displaced
 
     def guess(self, batch: Tile) -> Tile:
         """Kernel: where `source` will probably be, asked while the index may still change."""

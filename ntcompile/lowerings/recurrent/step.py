@@ -263,6 +263,7 @@ def token_by_token(gpu: DeviceInfo, call: Recurrence[Tensor], outputs: list[Tens
     config = StepConfig(
         key_block=key_block,
         block_v=gpu.coarsened(block_v, power_of_two(value_size)),
+        num_warps=4 if is_few else 2,  # A sum across fewer warps waits less.
         group=heads // call.key.shape[2],
         gates=bind_gates(binding, call),
         state=bind_matrices(binding, call, outputs),

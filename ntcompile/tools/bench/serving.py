@@ -86,7 +86,8 @@ def servers_for(model: Any, cases: Sequence[ServingCase]) -> Iterator[list[Any]]
         servers: list[Any] = [Ours(model, tokens)]
         if has_peer:
             longest = max(max(c.job.prompt_lengths) + max(c.job.new_tokens) for c in cases)
-            states = cache.state_bytes * max(len(c.job.new_tokens) for c in cases)
+            # Beside states, its pages of keys are as large as a state, and so often half empty.
+            states = cache.state_bytes * max(len(c.job.new_tokens) for c in cases) * 3 // 2
             servers.append(Vllm(model, tokens * token_bytes + states, longest))
         if cases[0].drafting is not None:
             servers.append(Ours(model, tokens, **cases[0].drafting(model)))
