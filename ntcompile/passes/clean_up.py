@@ -71,3 +71,21 @@ def match_outer_product(bmm: Node) -> Match | None:
     if not (is_outer and runs_on(value(bmm).device)) or is_training(bmm.graph):
         return None
     return Match(root=bmm, rewrite=lambda e: e.replace(bmm, e.call(aten.mul.Tensor, *bmm.args)))
+
+
+@rule("masked_write", Stage.CLEAN_UP, aten.index_put.default)
+def match_masked_write(put: Node) -> Match | None:
+    """`x[mask] = row`, which waits for the GPU to count the mask  ->  `where(mask, row, x)`"""
+    x, (mask, *others), row = (argument(put, place) for place in range(3))
+    if others or mask is None or dtype(mask) != torch.bool or argument(put, 3, "accumulate"):
+        return None
+    trailing = value(x).ndim - value(mask).ndim
+    is_beside = all(value(node).device == value(x).device for node in (mask, row))
+    if not (is_beside and 0 < value(row).ndim <= trailing) or is_training(put.graph):
+        return None
+
+    def rewrite(edit: Editor) -> None:
+        by_row = edit.reshape(mask, [*shape(mask), *[1] * trailing])
+        edit.replace(put, edit.call(aten.where.self, by_row, row, x))
+
+    return Match(root=put, rewrite=rewrite)

@@ -476,6 +476,13 @@ def sparse_decoder(w):
     width = w.pick("D", "40", "600")  # The last is wider than a tile.
     y = w.let(f"{hidden} @ {w.tensor('w', f'D, {width}', scale=0.2)}")
     w.program.outputs.append(w.let(y, f"{y} + {w.tensor('bias', width)}", f"F.gelu({y})"))
+    if w.chance(0.4):
+        marked, mask = (
+            w.let(f"{y}.clone()", f"{y} * 2"),
+            w.let(f"{x}[..., 0] > 0", f"{x}[:, 0, 0] > 0"),
+        )
+        w.do(f"{marked}[{mask}] = {w.tensor('row', width)}")
+        w.program.outputs.append(marked)
     return x
 
 

@@ -378,4 +378,6 @@ def generate(seed):
     weights = MUTATIONS | (TRAINING_MUTATIONS if program.trained else {})
     for _ in range(random.choice([0, 1, 1, 1, 2, 2, 2, 3, 4])):
         program = _mutated(program, random, weights)
+    if torch.cuda.is_initialized():  # A mutation that eager refused may have ended the context.
+        torch.cuda.synchronize()
     return program

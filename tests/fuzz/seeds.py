@@ -6,6 +6,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import traceback
 import warnings
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -60,6 +61,9 @@ def _check_or_exit(seed, settings):
     faulthandler.dump_traceback_later(settings.timeout + settings.shrink_seconds, exit=True)
     try:
         return check_seed(seed, settings)
+    except torch.AcceleratorError:  # It would fail every later seed of this worker.
+        traceback.print_exc()
+        os._exit(1)
     finally:
         faulthandler.cancel_dump_traceback_later()
 

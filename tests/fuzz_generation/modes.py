@@ -19,6 +19,11 @@ MODES = {"eager": 62, "traced": 35, "fused": 3}
 
 
 def _as_traced(module, inputs, options):
+    """A number's tensor would be copied from the host, which a CUDA graph cannot hold."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.tensor):
+        if isinstance(node.args[0], (int, float)):
+            node.target, node.args = torch.full, ((), *node.args)
+    module.recompile()
     return module.forward
 
 

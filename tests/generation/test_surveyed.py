@@ -48,7 +48,7 @@ def built(family, task=tiny.CAUSAL):
     ],
 )
 def test_it_is_served(family, task, stand_in):
-    # A write under a mask waits for the GPU until it is compiled, and so could not be recorded.
+    # On a GPU, a write under a mask can be recorded only once it is compiled.
     assert set(surveyed(family, task, traces_only=DEVICE == "cpu")) == {AGREES}
 
 

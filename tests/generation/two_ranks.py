@@ -166,7 +166,8 @@ def fused_experts():
     with fusing() as found:
         agree(*load("qwen3_moe", **EXPERTS), max_new_tokens=2)
     for step in found:
-        assert step.calls["ntcompile.experts"] == step.report.fused["attention"] == 1, step.calls
+        experts = step.calls["ntcompile.experts"] + step.calls["ntcompile.routed_experts"]
+        assert experts == step.report.fused["attention"] == 1, step.calls
 
 
 def a_graph_that_one_rank_has_saved():
