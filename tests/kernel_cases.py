@@ -452,9 +452,10 @@ def experts(
     up = projection(weight(inner if gate_parity is None else 2 * inner, width))
     gate = projection(weight(inner, width) if gate_parity is None else None)
     low, high = (-count, count) if bounds == "wrap" else (-1, count + 1)
+    ids = torch.randint(low, high, (tokens, top_k + is_reordered), device=DEVICE) * spread
     return Experts(
         x=randn(tokens, width, dtype=dtype),
-        ids=torch.randint(low, high, (tokens, top_k), device=DEVICE) * spread,
+        ids=ids[:, :top_k],
         topk_weights=randn(tokens, top_k),
         up=up.then(Multiply(gate.then(Activate("silu")))) if gated else up.then(RELU),
         gate_parity=gate_parity,

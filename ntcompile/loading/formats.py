@@ -295,9 +295,8 @@ class CompressedTensors(Format):
             if strategy == "tensor":
                 return Rounding(group=WHOLE_INPUT, **codes)
             self._require(strategy in ("token", "group"), f"scales for each {strategy} of inputs")
-            return _rounding_in_groups(
-                arguments["group_size"] if strategy == "group" else 0, **codes
-            )
+            group = arguments["group_size"] if strategy == "group" else 0
+            return _rounding_in_groups(group, **codes)
         self._require(strategy == "tensor", f"stored scales for each {strategy} of inputs")
         zero = None if is_symmetric else _one_number(stored, "input_zero_point", (torch.int8,))
         return Rounding(

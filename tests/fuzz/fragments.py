@@ -504,6 +504,8 @@ def _routed(w):
 def _stack(w, width, depth, quantised=False):
     if quantised:
         return _dequantised(w, f"4, {width}", depth)
+    if w.chance(0.15):
+        return packed.reordered_stack(w, width, depth)
     if w.chance(0.3):
         return w.let(f"{w.tensor('w', f'4, {depth}, {width}', scale=0.2)}.mT")
     return w.tensor("w", f"4, {width}, {depth}", scale=0.2)

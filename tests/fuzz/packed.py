@@ -9,6 +9,7 @@ from ntcompile.ops.gemm.scales import Rescaled
 from ntcompile.ops.parts import flatten
 
 _OPS = "torch.ops.ntcompile"
+_DEFINE_OPS = "__import__('ntcompile.backend')"
 
 
 def _stored(w, stem, expression):
@@ -36,6 +37,17 @@ def _linear(w, x):
     )
 
 
+def reordered_stack(w, width, depth):
+    """Four experts in activation order."""
+    w.program.before.append(_DEFINE_OPS)
+    seed = w.random.randrange(1000)
+    pairs = _stored(w, "codes", f"words({seed}, 4, {width}, {depth} // 2)")
+    keys = _stored(w, "keys", f"words({seed + 1}, 4, 1, {depth})")
+    weight = Rescaled(Rescaled(Integers(..., 4, shifts=(0, 4)), "sub", 8.0), "div", 16.0)
+    stack = f"{_OPS}.unpack([{pairs}], {flatten((weight,))[1]!r}, DTYPE)"
+    return w.let(f"{_OPS}.unpermute({stack}, {keys}.argsort(stable=True))")
+
+
 def _rounded(w, x):
     """Integers to steps of 1.25, so that none lies between two codes."""
     scale = _stored(w, "scale", "torch.full((1, 1), 1.25, device=DEVICE, dtype=torch.float32)")
@@ -44,7 +56,7 @@ def _rounded(w, x):
 
 
 def declared(w):
-    w.program.before.append("__import__('ntcompile.backend')")  # It defines the operators.
+    w.program.before.append(_DEFINE_OPS)
     if w.chance(0.3):
         x = w.tensor("x", "B, S, D", "integers")
         w.program.outputs += [w.stream] * bool(w.stream)

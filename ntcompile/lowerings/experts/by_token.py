@@ -245,14 +245,13 @@ def steps(
     up = UpConfig(**stack_fields(gpu, call, is_up=True), **tiles)
     up = gpu.tuned("up", coarsened(gpu, up, call.up.weight.shape[1]))
     up = bind_stacks(binding := Binding(), up, call.up, hidden.shape[1])
-    choice, copies = {"ids": call.ids}, 1
+    choice, copies = {"ids": call.ids if call.up_order is None else call.ids.view(-1, 1)}, 1
     if route is not None:
         # Each warp makes the choice for itself, so that no step of it waits at a barrier.
         up, copies = replace(up, router=Router.of(route)), up.num_warps
         choice = operands_of(route, call.topk_weights, call.ids)
     choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
     x, before = reordered(gpu, call, call.x, call.up_order)
-    choice["ids"] = choice["ids"] if call.up_order is None else call.ids.reshape(-1, 1, 1)
     first = UP(up, binding.tensors, output=hidden, x=x, **choice)
     rounded = rounding.in_place(gpu, call.rounding, hidden)
     hidden, between = reordered(gpu, call, hidden, call.down_order)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
 from ntcompile.lowerings.experts import by_expert, by_token, router
 from ntcompile.ops import Experts, RoutedExperts
 from ntcompile.ops.experts import MAX_ROUTED_TOKENS
-from ntcompile.runtime import Candidates, DeviceInfo, Steps, lowers
+from ntcompile.runtime import Candidates, DeviceInfo, Steps, TorchCall, lowers
 
 
 def _has_few_pairs(call: Experts[Tensor]) -> bool:
@@ -18,10 +19,15 @@ def _has_few_pairs(call: Experts[Tensor]) -> bool:
 
 
 def _ways(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor) -> Iterator[Steps]:
+    copy: Steps = []
+    is_reordered = call.up_order is not None or call.down_order is not None
+    if is_reordered and not call.ids.is_contiguous():  # Each pair is then a row.
+        copy.append(TorchCall(Tensor.copy_, (ids := call.ids.new_empty(call.ids.shape), call.ids)))
+        call = replace(call, ids=ids)
     if _has_few_pairs(call):
-        yield by_token.steps(gpu, call, output)
+        yield [*copy, *by_token.steps(gpu, call, output)]
     for is_small in (False, True) if call.shared is None else ():
-        yield by_expert.steps(gpu, call, output, is_small)
+        yield [*copy, *by_expert.steps(gpu, call, output, is_small)]
 
 
 @lowers(Experts)

@@ -65,4 +65,4 @@ def reordered(
         block=power_of_two(x.shape[1], most=512),
         pdl=gpu.has_pdl,
     )
-    return output, [REORDER(config, output=output, ids=call.ids.flatten(), orders=orders, x=x)]
+    return output, [REORDER(config, output=output, ids=call.ids.view(-1), orders=orders, x=x)]

@@ -152,7 +152,9 @@ def _as_stored(weight: Formula) -> tuple[Formula, Node | None]:
     is_whole = weight == Formula(Layout.whole(whole, generic_shape(whole)))
     require(is_whole, "it changes a packed weight that is in activation order")
     stored, order = whole.args
-    require(generic_shape(order)[1] == 1, "gate and up are in different activation orders")
+    experts, _, width = weight.shape
+    is_one = generic_shape(order) == (experts, 1, width)
+    require(is_one, "gate and up are in different activation orders, or their size is dynamic")
     return read_formula(stored), order
 
 
