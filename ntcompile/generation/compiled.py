@@ -134,7 +134,7 @@ class CompiledStep:
             backend = functools.partial(self._compile, self._copy.__name__)
             self._traced = torch.compile(self._copy, backend=backend, fullgraph=True, dynamic=False)
         try:
-            with self.backend.tracing(), torch_bugs.restoring_dynamic_settings():
+            with self.backend.tracing(), torch_bugs.restoring_dynamos_settings():
                 return self._traced(*arguments)
         except dynamo.RecompileLimitHit:  # Those were for models that may be long gone.
             self._start_afresh()

@@ -63,30 +63,47 @@ def allow_compiling_in_any_thread() -> None:
     is_registered.wait()
 
 
-# For each call under way, Dynamo's settings from before the first of them.
-_settings_before: list[dict[str, bool]] = []
-_settings_lock = threading.Lock()
+# For each call under way, what puts Dynamo's settings back as they were before the first of them.
+_restorers: list[Callable[[], None]] = []
+_restorers_lock = threading.Lock()
+
+
+def _restorer_of_settings() -> Callable[[], None]:
+    names = "automatic_dynamic_shapes", "assume_static_by_default"
+    values = {name: getattr(dynamo_config, name) for name in names}
+    frames: Any = torch._C._dynamo.eval_frame
+    if has_override := hasattr(frames, "set_eval_frame_override"):
+        override = frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
+        frames.set_eval_frame_override(override)
+
+    def restore() -> None:
+        if has_override:
+            frames.set_eval_frame_override(override)
+        for name in (name for name in names if getattr(dynamo_config, name) != values[name]):
+            setattr(dynamo_config, name, values[name])
+
+    return restore
 
 
 @repair("torch", fixed_by="2.14")
 @contextlib.contextmanager
-def restoring_dynamic_settings() -> Iterator[None]:
-    """A call under `dynamic=False` patches them. If two overlap, the later one's patch stays."""
+def restoring_dynamos_settings() -> Iterator[None]:
+    """A call under `dynamic=False` and `fullgraph=True` patches some for the whole process.
+
+    If two such calls overlap, the patches stay, and nothing after a graph break is compiled again.
+    """
     if hasattr(_config_module, "ContextVar"):  # Each thread has its own.
         yield
         return
-    names = "automatic_dynamic_shapes", "assume_static_by_default"
-    with _settings_lock:
-        now = {name: getattr(dynamo_config, name) for name in names}
-        _settings_before.append(next(iter(_settings_before), now))
+    with _restorers_lock:
+        _restorers.append(_restorers[0] if _restorers else _restorer_of_settings())
     try:
         yield
     finally:
-        with _settings_lock:
-            before = _settings_before.pop()
-            for name in () if _settings_before else names:
-                if getattr(dynamo_config, name) != before[name]:
-                    setattr(dynamo_config, name, before[name])
+        with _restorers_lock:
+            restore = _restorers.pop()
+            if not _restorers:
+                restore()
 
 
 @repair("torch", fixed_by="2.12")

@@ -43,7 +43,7 @@ def reordered_stack(w, width, depth):
     seed = w.random.randrange(1000)
     pairs = _stored(w, "codes", f"words({seed}, 4, {width}, {depth} // 2)")
     keys = _stored(w, "keys", f"words({seed + 1}, 4, 1, {depth})")
-    weight = Rescaled(Rescaled(Integers(..., 4, shifts=(0, 4)), "sub", 8.0), "div", 16.0)
+    weight = Rescaled(Rescaled(Integers(..., 4, shifts=(0, 4)), "sub", 8.0), "div", 24.0)
     stack = f"{_OPS}.unpack([{pairs}], {flatten((weight,))[1]!r}, DTYPE)"
     return w.let(f"{_OPS}.unpermute({stack}, {keys}.argsort(stable=True))")
 

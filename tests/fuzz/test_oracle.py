@@ -101,6 +101,7 @@ def test_eager_passes(judge):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a mutated index may end the GPU's context")
+@pytest.mark.slow
 def test_an_error_of_a_twentieth_is_noticed_in_random_programs():
     noticed = []
     for seed in range(200):

@@ -26,6 +26,7 @@ def test_text_alone(family, traced, steps):
     assert ntcompile.generate_batch(model, prompts, **GREEDY) == expected
 
 
+@pytest.mark.slow
 def test_what_a_call_leaves_on_the_model_compiles_nothing(traced):
     model = tiny_vision_model("qwen3_5")
     for rows in (1, 3, 1):

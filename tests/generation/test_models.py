@@ -90,6 +90,7 @@ def _held_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+@pytest.mark.slow
 def test_smaller_requests_take_no_more_memory(traced, monkeypatch):
     model, draw = tiny_model("llama", num_hidden_layers=1, vocab_size=20_000), random.Random(0)
     if DEVICE == "cpu":  # The stand-in keeps what a CUDA graph's pool would share.

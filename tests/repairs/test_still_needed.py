@@ -62,9 +62,12 @@ BUGS = {
         test_backend.test_an_input_is_written_after_the_kernel_that_reads_its_old_values,
         "error .* eager's",
     ),
-    "restoring_dynamic_settings": (
+    "restoring_dynamos_settings": (
         nothing,
-        test_torch_settings.test_steps_that_are_traced_at_once_leave_dynamos_settings_alone,
+        # Around the whole test, the repair only keeps the patches from later tests.
+        torch_bugs.restoring_dynamos_settings()(
+            test_torch_settings.test_steps_that_are_traced_at_once_leave_dynamos_settings_alone
+        ),
         "a patch has stayed",
     ),
     "saving_no_tuples": (

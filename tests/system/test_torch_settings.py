@@ -68,9 +68,15 @@ def test_steps_that_are_traced_at_once_leave_dynamos_settings_alone():
             time.sleep(0.5)
             return module.forward
 
+    def broken(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
     later, device = [], torch.device(DEVICE)
     steps = [CompiledStep(lambda x: x + 1, Slow("eager"), "a step", key, device) for key in "ab"]
-    with torch._dynamo.config.patch(automatic_dynamic_shapes=True), ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         steps[0].bind(randn(2))
         later[0].result()
         assert torch._dynamo.config.automatic_dynamic_shapes, "a patch has stayed"
+        assert check(broken, randn(2), fullgraph=False).compiles == 2

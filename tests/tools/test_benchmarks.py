@@ -69,6 +69,7 @@ def double_the_weight(model):
     model.weight = torch.nn.Parameter(2 * model.weight)
 
 
+@pytest.mark.slow
 def test_a_crowded_contender_tries_again_and_a_wrong_one_is_not_timed():
     contenders = [
         Contender("crowded", patch=run_out_of_memory_once),

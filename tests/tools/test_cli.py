@@ -64,6 +64,7 @@ def test_bench(config, tmp_path):
     assert "<svg" in chart.read_text()
 
 
+@pytest.mark.slow
 def test_bench_of_whole_requests(config, tmp_path):
     results = tmp_path / "results.json"
     printed, _ = run("-m", "ntcompile", "bench", config, "--workload=mixed", f"--json={results}")
