@@ -114,6 +114,7 @@ def test_a_gate_in_an_order_of_its_own_is_unpacked(tmp_path):
     assert_within_promise(*(each(ids).logits for each in (compiled, model, twin)))
     torch.testing.assert_close(model(ids).logits, twin(ids).logits.float(), atol=1e-4, rtol=1e-4)
     assert "different activation orders" in str(backend.reasons)
+    assert backend.calls["ntcompile.unpack"] == 2
 
 
 @pytest.mark.slow
