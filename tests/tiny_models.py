@@ -1,5 +1,7 @@
 """Two-layer transformers models with weights that make a mistake visible."""
 
+import math
+
 import torch
 import transformers
 from numerics import DEVICE
@@ -69,6 +71,12 @@ _EXTRAS = {
         "n_groups": 2,
         "chunk_size": 8,
     },
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid"],
+        "n_mamba_heads": 4,
+        "mamba_d_state": 8,
+        "chunk_size": 8,
+    },
     "mamba": {"state_size": 8},
     "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 8},
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
@@ -119,6 +127,13 @@ def tiny_encoder_decoder(family):
     kind = "AutoModelForSpeechSeq2Seq" if family == "whisper" else "AutoModelForSeq2SeqLM"
     return randomised(getattr(transformers, kind).from_config(config))
 
+
+# In each release's spelling. Most of a tiny Mamba2 layer's time steps lie below this limit.
+LIMITED_TIME_STEPS = {
+    "time_step_min": 2.0,
+    "time_step_max": 3.0,
+    "time_step_limit": (2.0, math.inf),
+}
 
 IMAGE, _PATCH = 127, 4
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": _PATCH}

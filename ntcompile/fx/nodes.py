@@ -40,7 +40,7 @@ class _Named:
 # Their libraries define them when they are imported, which may be never.
 GROUPED_MM_FALLBACK = _Named("transformers.grouped_mm_fallback.default")
 BITSANDBYTES_GEMM = _Named("bitsandbytes.gemm_4bit.default")
-_PURE = (GROUPED_MM_FALLBACK, BITSANDBYTES_GEMM)
+FOREIGN_MATMULS = (GROUPED_MM_FALLBACK, BITSANDBYTES_GEMM)
 
 
 def value(node: Node) -> Any:
@@ -138,7 +138,7 @@ def is_pure(node: Node) -> bool:
     target = node.target
     return (
         isinstance(target, OpOverload)
-        and (target.namespace in ("aten", "prims", "ntcompile") or target in _PURE)
+        and (target.namespace in ("aten", "prims", "ntcompile") or target in FOREIGN_MATMULS)
         and torch.Tag.nondeterministic_seeded not in target.tags
         and not node.is_impure()
     )

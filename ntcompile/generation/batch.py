@@ -46,6 +46,8 @@ class Batch(NamedTuple):
     outputs: Tensor | None = None
     # Whether the states must skip some of its tokens. Its keys then end with its last token.
     hides_tokens: bool = False
+    # Whether it is a text's first token, and nothing else.
+    is_first_token: bool = False
 
 
 class Decode(NamedTuple):
@@ -141,6 +143,7 @@ class Prefill(NamedTuple):
     # With states, the chunk is one text's, and no padding follows it. This is their row.
     state_row: Tensor | None
     hides_tokens: bool
+    is_first_token: bool
 
     @property
     def previous_slots(self) -> Tensor:
@@ -157,8 +160,8 @@ class Prefill(NamedTuple):
         tokens, positions = columns[_TOKEN].long(), columns[_POSITION].long()
         length, row = columns[_INDEX, 0, 0].long(), self.state_row
         source = self.keys[-1][None] if len(self.keys) > len(self.groups) else None
-        batch = Batch(tokens, positions, groups, length, row, row, source)
-        return batch._replace(outputs=self.outputs, hides_tokens=self.hides_tokens)
+        batch = Batch(tokens, positions, groups, length, row, row, source, self.outputs)
+        return batch._replace(hides_tokens=self.hides_tokens, is_first_token=self.is_first_token)
 
 
 class Prompts(NamedTuple):

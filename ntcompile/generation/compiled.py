@@ -22,6 +22,7 @@ from torch.fx import GraphModule
 from ntcompile._compat import artifacts, breaks, dynamo, guards, inductor, shapes
 from ntcompile._compat.fx import called_namespace
 from ntcompile.errors import Unsupported
+from ntcompile.fx.nodes import FOREIGN_MATMULS
 from ntcompile.generation.bound import Bound, Graph, Size
 from ntcompile.generation.buckets import counts_tokens, usual_sizes
 from ntcompile.generation.saved import SavedGraphs
@@ -33,8 +34,6 @@ from ntcompile.runtime import ahead
 _LOG = logging.getLogger("ntcompile")
 # PyTorch's own operators do not wait for the host, but for those that read a value back.
 _PLAIN_NAMESPACES = (None, "aten", "prims", "ntcompile", "torchao")
-# Our rules replace these. If one is left and waits for the host, recording fails and says so.
-_FUSED_OPERATORS = ("bitsandbytes.gemm_4bit", "transformers.grouped_mm_fallback")
 _ODD_COUNTS = 2, 5, 63, 65, 200
 
 _handed_over = threading.local()
@@ -68,7 +67,8 @@ def obstacle_in(module: GraphModule, backend: Backend) -> str | None:
         return "`ntops.verify` reads each kernel's result back"
     for node in module.graph.nodes:
         is_plain = called_namespace(node.target) in _PLAIN_NAMESPACES
-        if not (is_plain or str(node.target).removesuffix(".default") in _FUSED_OPERATORS):
+        # Our rules replace those. If one is left and waits for the host, recording says so.
+        if not (is_plain or getattr(node.target, "default", node.target) in FOREIGN_MATMULS):
             return f"the model calls {node.target}, which may depend on the host"
         if node.meta.get("unbacked_bindings"):
             return f"the model reads a value back from the device, in `{node.name}`"

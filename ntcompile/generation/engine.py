@@ -100,8 +100,7 @@ class Engine(Turns):
         if self.has_states and request.cached > valid:  # It must read its text again.
             self.scheduler.remove(request)
         request.cached, request.drafted = min(request.cached, valid), min(request.drafted, valid)
-        request.in_flight = request.listed_pages = 0
-        request.revision += 1
+        request.disown_steps()
         request.update()
         self.scheduler.add(request)
 
@@ -206,6 +205,9 @@ class Engine(Turns):
         except torch.OutOfMemoryError as error:
             self._make_do(error.with_traceback(None))
         else:
+            for request in step.sampled if step else ():
+                if request.cached < len(request.tokens):  # Its next token is known already.
+                    request.disown_steps()
             if earlier is not None:
                 self._collect(earlier, *texts)
             return

@@ -44,6 +44,24 @@ class Filled(NamedTuple):
     is_recorded: bool = True
 
 
+class _Shape(NamedTuple):
+    """Of a prefill step: how many tokens it has with its padding, and how many keys a group."""
+
+    tokens: int
+    widths: list[int]
+    hides_tokens: bool = False
+    # Whether it has no padding, which would enter the states.
+    is_exact: bool = False
+
+
+def _shape_padded_on_the_left(step: Step, length: int, key_counts: list[int]) -> _Shape:
+    """Padding stays out of the states only while they are zero."""
+    is_exact = not all(chunk.may_follow_padding for chunk in step.chunks)
+    tokens = length if is_exact else token_bucket(length or _TYPICAL)
+    widths = [key_bucket(count + tokens - length) for count in key_counts]
+    return _Shape(tokens, widths, hides_tokens=True, is_exact=is_exact)
+
+
 class Inputs:
     """`on_move` is called when a buffer must grow. A step with no requests changes nothing."""
 
@@ -76,27 +94,40 @@ class Inputs:
             self._fill("indices", np.arange(power_of_two(size, 4096)), power_of_two(size, 4096))
         return self.buffers["indices", ()]
 
+    def _exact_shape(
+        self, step: Step, length: int, key_counts: list[int], is_packed: bool
+    ) -> _Shape:
+        if not step.chunks:
+            return self._shape_padded_on_the_right(0, key_counts, is_packed)._replace(is_exact=True)
+        # A model that is not packed always gets a mask of the hidden tokens.
+        hides_tokens = is_packed and any(chunk.hides_tokens for chunk in step.chunks)
+        widths = list(map(key_bucket, key_counts)) if is_packed and not hides_tokens else key_counts
+        return _Shape(length, widths, hides_tokens, is_exact=True)
+
+    def _shape_padded_on_the_right(
+        self, length: int, key_counts: list[int], is_packed: bool
+    ) -> _Shape:
+        tokens, limit = token_bucket(length or _TYPICAL), self.interface.max_length
+        widths = [key_bucket(count + tokens - length) for count in key_counts]
+        if is_packed:
+            return _Shape(tokens, widths)
+        # The model takes a key's place for its position.
+        return _Shape(min(tokens, limit - key_counts[0] + length), [min(widths[0], limit)])
+
     def prefill(self, step: Step, groups: tuple[Group, ...], has_states: bool) -> Filled:
         interface, (queries, keys) = self.interface, pack(step.chunks, groups)
         ends = np.cumsum([chunk.stop - chunk.start for chunk in step.chunks], dtype=np.int32) - 1
+        counts = len(queries), list(map(len, keys))
         is_packed = interface.is_packed or step.is_for_drafter
-        pads_left = interface.pads_prompts and not step.is_for_drafter
-        # Padding would enter the states, unless it comes first and they are still zero.
-        is_exact = has_states or not interface.reads_prompts
-        is_exact &= not (pads_left and all(chunk.may_follow_padding for chunk in step.chunks))
-        tokens = len(queries) or _TYPICAL
-        tokens = tokens if is_exact else token_bucket(tokens)
-        widths = [key_bucket(len(part) + tokens - len(queries)) for part in keys]
-        hides_tokens = pads_left or (is_exact and any(chunk.hides_tokens for chunk in step.chunks))
-        if pads_left:
-            ends += tokens - len(queries)
-            queries, keys = pad_left(queries, keys[0], tokens, widths[0])
-        elif is_exact and step.chunks and (hides_tokens or not is_packed):
-            widths = list(map(len, keys))
-        elif not is_packed:  # The model takes a key's place for its position.
-            tokens = min(tokens, interface.max_length - len(keys[0]) + len(queries))
-            widths = [min(widths[0], interface.max_length)]
-        hides_tokens &= is_packed  # Any other model always gets such a mask.
+        if pads_left := interface.pads_prompts and not step.is_for_drafter:
+            shape = _shape_padded_on_the_left(step, *counts)
+            ends += shape.tokens - len(queries)
+            queries, keys = pad_left(queries, keys[0], shape.tokens, shape.widths[0])
+        elif has_states or not interface.reads_prompts:
+            shape = self._exact_shape(step, *counts, is_packed)
+        else:
+            shape = self._shape_padded_on_the_right(*counts, is_packed)
+        tokens, widths, hides_tokens, is_exact = shape
 
         outputs = row_bucket(max(len(step.sampled), 2))
         is_sampled = np.array([c.stop == len(c.request.tokens) for c in step.chunks], bool)
@@ -108,9 +139,11 @@ class Inputs:
             own = [self.tables.spec.state_row(chunk.request) for chunk in step.chunks]
             row = self._fill("state row", own, 1)[:1].detach()
 
+        is_first_token = tokens == 1 and step.chunks[0].request.is_first(step.chunks[0].start)
+
         def tensors() -> Prefill:
             queries, ends, _, *keys = map(_first, buffers, sizes)
-            return Prefill(groups, queries, keys, ends, row, hides_tokens)
+            return Prefill(groups, queries, keys, ends, row, hides_tokens, is_first_token)
 
         # A model takes another branch for these, and they are too rare for graphs of their own.
         is_compiled = tokens > 1 and hides_tokens == pads_left

@@ -63,6 +63,13 @@ class Interface(Hashable, Protocol):
     def pads_prompts(self) -> bool:
         """Whether its states stay zero through hidden tokens, so that those may precede a text."""
 
+    @property
+    def depends_on_cuts(self) -> bool:
+        """If so, a prompt must be read in chunks, and each later token in a step of its own."""
+
+    def stepwise(self, model: Any) -> Any:
+        """A view of the model in which a chunk gives what a step for each token would."""
+
     def new_overlay(self) -> ModelOverlay: ...
     def forward(
         self, model: Any, pools: list[list[Tensor]], states: list[Tensor], batch: Batch

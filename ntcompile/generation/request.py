@@ -108,6 +108,11 @@ class Request:
         # How many of its tokens the drafter has read, and which copy of its states is its own.
         self.drafted = self.state_copy = 0
 
+    def disown_steps(self) -> None:
+        """The tokens of its steps in flight will not count, and the device's tables are stale."""
+        self.in_flight = self.listed_pages = 0
+        self.revision += 1
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.is_finished = token in self.ends or len(self.tokens) >= self.max_length
@@ -128,6 +133,10 @@ class Request:
     @property
     def may_follow_padding(self) -> bool:
         return not (self.past_length or self.past.states or self.had_nan)
+
+    def is_first(self, index: int) -> bool:
+        """Whether no token has entered its states before this one."""
+        return not (index or self.past.states)
 
     @property
     def layout(self) -> Layout | None:

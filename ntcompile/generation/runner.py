@@ -32,7 +32,8 @@ from ntcompile.generation.scheduler import Step
 from ntcompile.generation.tables import Tables
 
 _LOG = logging.getLogger("ntcompile")
-_PREFILL, _DRAFTER_PREFILL = "prefill", "the drafter's prefill"
+_PREFILL, _DECODE, _CHECK = "prefill", "the decode step", "the check"
+_DRAFTER_PREFILL, _DRAFTER_DECODE = "the drafter's prefill", "the drafter's step"
 _MAX_BANKS = 4
 
 _StepInputs = Decode | Prefill | Prompts
@@ -75,9 +76,18 @@ def _compiled(
 class _Pass(NamedTuple):
     """One run of the model or of the drafter."""
 
-    kind: str
-    function: Callable[..., Tensor]
+    role: str
     inputs: Callable[[], _StepInputs]
+    # Each variant of a role has graphs of its own.
+    variant: str = ""
+
+    @property
+    def kind(self) -> str:
+        return self.role + self.variant
+
+    @property
+    def function(self) -> Callable[..., Tensor]:
+        return _draft if self.role in (_DRAFTER_PREFILL, _DRAFTER_DECODE) else _step
 
 
 class _Call(NamedTuple):
@@ -90,6 +100,10 @@ class _Call(NamedTuple):
     @property
     def kind(self) -> str:
         return self.passes[-1].kind
+
+    @property
+    def role(self) -> str:
+        return self.passes[-1].role
 
 
 class Launched(NamedTuple):
@@ -211,9 +225,9 @@ class Runner:
         return is_new
 
     def _check_prefill(self, call: _Call, has_states: Any) -> None:
-        bound = None if call.kind in self._in_eager else self._bind(call)[0]
+        bound = None if call.role in self._in_eager else self._bind(call)[0]
         if isinstance(bound, Bound) and bound.graph.is_unrolled and has_states:
-            self._in_eager.add(call.kind)
+            self._in_eager.add(call.role)
             _LOG.warning("ntcompile reads prompts in eager, because each length would be a graph.")
 
     def _check_rounds(self, rows: int) -> None:
@@ -291,13 +305,13 @@ class Runner:
     def _prefill(self, step: Step) -> _Call:
         if self.interface.pads_prompts and len(step.chunks) > 1:
             filled = self.inputs.prompts(step)
-            return _Call([_Pass(f"{_PREFILL} for several rows", _step, filled.tensors)], filled)
+            return _Call([_Pass(_PREFILL, filled.tensors, " for several rows")], filled)
         if not step.is_for_drafter:
             filled = self.inputs.prefill(step, self._groups, bool(self.interface.cache.states))
-            return _Call([_Pass(_PREFILL, _step, filled.tensors)], filled)
+            return _Call([_Pass(_PREFILL, filled.tensors)], filled)
         own = self.speculation.drafter.cache
         filled = self.inputs.prefill(step, self.pools.spec.groups_of(own), bool(own.states))
-        return _Call([_Pass(_DRAFTER_PREFILL, _draft, filled.tensors)], filled, is_sampled=False)
+        return _Call([_Pass(_DRAFTER_PREFILL, filled.tensors)], filled, is_sampled=False)
 
     def _decode(self, step: Step, rows: int) -> _Call:
         # A batch that dwindles to one row is not worth compiling another graph for.
@@ -306,14 +320,14 @@ class Runner:
         size, suffix = (1, " for one row") if is_lone else (row_bucket(max(rows, 2)), "")
         if not step.is_round:
             filled = self.inputs.decode(step, size, self._groups)
-            return _Call([_Pass(f"the decode step{suffix}", _step, filled.tensors)], filled)
+            return _Call([_Pass(_DECODE, filled.tensors, suffix)], filled)
         s = self.speculation
         groups, lags = s.cache.groups_of(s.drafter.cache), bool(s.drafter.cache.states)
         drafting = self.inputs.decode(step, size, groups, s.drafter_count, lags)
         checking = self.inputs.decode(step, size, self._groups, s.count, s.lags)
         inputs = (functools.partial(drafting.tensors, drafts) for drafts in range(s.passes))
-        passes = [_Pass(f"the drafter's step{suffix}", _draft, own) for own in inputs]
-        passes.append(_Pass(f"the check of {s.count} tokens{suffix}", _step, checking.tensors))
+        passes = [_Pass(_DRAFTER_DECODE, own, suffix) for own in inputs]
+        passes.append(_Pass(_CHECK, checking.tensors, f" of {s.count} tokens{suffix}"))
         return _Call(passes, checking._replace(sizes=checking.sizes + drafting.sizes))
 
     def _viewed_model(self) -> Any:
@@ -330,7 +344,7 @@ class Runner:
             drafter, module = self.speculation.drafter, self._module()
             memory = pools.layers[layers:], pools.states[states:]
             return model, drafter, *memory, one.inputs(), self._drafter_overlay.applied_to(module)
-        tap = None
+        model, tap = self.interface.stepwise(model) if one.role == _CHECK else model, None
         if self.speculation is not None and self.speculation.drafter.reads_features:
             taps = Taps(model, self._module().taps)
             model = taps.model
@@ -350,8 +364,7 @@ class Runner:
         return _compiled(one.function, description, key, self.backend, self.device)
 
     def _is_compiled(self, call: _Call) -> bool:
-        is_eager = self.is_eager or call.kind.startswith(tuple(self._in_eager))
-        return call.filled.is_compiled and not is_eager
+        return call.filled.is_compiled and not (self.is_eager or call.role in self._in_eager)
 
     def _bind(self, call: _Call) -> list[Bound | Tensor]:
         """Passes that are not compiled run now."""

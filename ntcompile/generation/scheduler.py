@@ -92,11 +92,16 @@ def _sharing_a_step(requests: list[Request]) -> list[Request]:
     return list(chain.from_iterable(by_adapter.values()))
 
 
+def _can_draft(request: Request) -> bool:
+    is_behind = request.cached + 1 < len(request.tokens)
+    return not (request.keeps_logits or request.stretch or is_behind)
+
+
 def _width_as_a_row(request: Request) -> int | None:
     """Prompts that have the same are padded to one length. None if it must be read alone."""
     length = len(request.tokens)
-    is_whole = 1 < length <= request.max_chunk and request.stretch is None
-    is_plain = is_whole and request.may_follow_padding
+    is_whole = 1 < length == request.prompt_length <= request.max_chunk
+    is_plain = is_whole and request.may_follow_padding and request.stretch is None
     return token_bucket(max(length, _SHORT_PROMPT)) if is_plain else None
 
 
@@ -112,7 +117,7 @@ class Scheduler:
     ) -> None:
         self.pages, self.limits, self.pace = pages, limits, pace
         self.packed, self.masks_sources = interface.is_packed, interface.masks_sources
-        self.pads_prompts = interface.pads_prompts
+        self.pads_prompts, self.keeps_cuts = interface.pads_prompts, interface.depends_on_cuts
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         # The requests that hold a row and pages, the oldest first.
         self.resident: dict[Request, None] = {}
@@ -148,8 +153,7 @@ class Scheduler:
         decoding: list[Request] = []
         for request in self.resident:
             if request.is_runnable:
-                is_read = request.cached + 1 >= len(request.tokens) + request.in_flight
-                (decoding if is_read else reading).append(request)
+                (decoding if self._is_decoding(request) else reading).append(request)
         is_decode_due = decoding and self.packed and self._prefills >= _PREFILLS_IN_A_ROW
         if not is_decode_due and (step := self._prefill(reading, len(decoding), may_preempt)):
             tokens = sum(chunk.stop - chunk.start for chunk in step.chunks)
@@ -160,10 +164,30 @@ class Scheduler:
             return self._decode(decoding, may_preempt)
         return self._round_or_decode(self.pace, decoding, may_preempt)
 
+    def _is_decoding(self, request: Request) -> bool:
+        """Whether a decode step reads its next token."""
+        if not self.keeps_cuts:
+            return request.cached + 1 >= len(request.tokens) + request.in_flight
+        return request.cached + 1 >= request.prompt_length and not request.is_first(request.cached)
+
+    def _chunk_end(self, request: Request, most: int) -> int:
+        start = request.cached
+        if self.keeps_cuts:
+            into_chunk = (start - request.past_length) % request.max_chunk
+            end = min(request.prompt_length, start - into_chunk + request.max_chunk)
+            # A token that is left over would be read as a decode step reads it.
+            return end if end <= start + most else min(start + most, end - 2)
+        stop = min(len(request.tokens), start + min(most, request.max_chunk))
+        length = request.rope_length(start)
+        if request.rope_length(stop - 1) == length:
+            return stop
+        # It reads its own tokens again.
+        return start + bisect(range(start, stop), length, key=request.rope_length)
+
     def _round_or_decode(
         self, pace: Pace, requests: list[Request], may_preempt: bool
     ) -> Step | None:
-        can_draft = not any(request.keeps_logits or request.stretch for request in requests)
+        can_draft = all(map(_can_draft, requests))
         is_round = can_draft and pace.wants_round(requests)
         changing = [request for request in requests if (request.base is not None) != is_round]
         if any(request.in_flight for request in changing):  # The host must know their lengths.
@@ -263,17 +287,13 @@ class Scheduler:
             else:
                 break
             start = request.cached
-            if start + 1 == len(request.tokens):  # A decode step reads that one.
+            if self._is_decoding(request):
                 if self._extend(request, start + 1, may_preempt and not tokens):
                     continue
                 self.preempt(request)
                 break
-            stop = min(
-                len(request.tokens), start + min(self.limits.tokens - tokens, request.max_chunk)
-            )
+            stop = self._chunk_end(request, self.limits.tokens - tokens)
             step.rope_length = request.rope_length(start)
-            if request.rope_length(stop - 1) != step.rope_length:  # It reads its own tokens again.
-                stop = start + bisect(range(start, stop), step.rope_length, key=request.rope_length)
             if not self._extend(request, stop, may_preempt and not tokens):
                 break
             self.pages.publish(request, start, stop)

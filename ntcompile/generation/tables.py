@@ -130,7 +130,7 @@ class Tables:
     def _write_settings(self, requests: Sequence[Request]) -> None:
         integers, numbers = [], []
         for request in requests:
-            s, last = request.sampling, len(request.tokens) - 1
+            s, last = request.sampling, min(request.cached, len(request.tokens)) - 1
             row = [last, request.max_length - 1, request.base or 0, request.source_length - 1]
             row += [self._speculation.first_token(request) if self._speculation else 0]
             row += [self.spec.state_row(request), request.position_shift]

@@ -10,7 +10,7 @@ import types
 import peft
 import torch
 import transformers
-from tiny_models import SIZES, VISION, tiny_model, tiny_vision_model
+from tiny_models import LIMITED_TIME_STEPS, SIZES, VISION, tiny_model, tiny_vision_model
 
 import ntcompile
 
@@ -52,8 +52,7 @@ FAMILIES = {
     "positions_from_the_cache": Family("bart", _BART, False, ("sdpa",), True, True, False),
     "delta_rule": Family("qwen3_5_text", is_llama_like=False, has_states=True),
     "convolution": Family("lfm2", is_llama_like=False, has_states=True),
-    # transformers 5.17 clamps its time steps only in a chunk, so its own two paths disagree.
-    "mamba": Family("nemotron_h", {"time_step_min": 1e-9}, is_llama_like=False, has_states=True),
+    "mamba": Family("nemotron_h", LIMITED_TIME_STEPS, is_llama_like=False, has_states=True),
     "vision": Family("gemma3", is_llama_like=False, attentions=("sdpa",)),
     "vision_with_axes": Family("qwen3_5", {}, False, ("sdpa",), has_states=True),
     "bidirectional": Family("gemma3_text", {"use_bidirectional_attention": True}, is_served=False),

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from compiled import Compiled
 from graph_stand_in import StandIn
 from numerics import DEVICE
@@ -48,6 +49,13 @@ def traced(monkeypatch, stand_in):
     if DEVICE == "cpu":
         monkeypatch.setattr("ntcompile.ops.base.runs_on", lambda _: False)
     return found
+
+
+@pytest.fixture
+def in_eager(traced):
+    """The engine, with no time spent on tracing."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
 
 
 @pytest.fixture

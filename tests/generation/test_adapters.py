@@ -45,13 +45,6 @@ def weight_of(model, name):
     return model.get_base_model().model.layers[0].self_attn.v_proj.lora_B[name].weight
 
 
-@pytest.fixture
-def in_eager(traced):
-    """The engine, with no time spent on tracing."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
 def test_a_switch_compiles_probes_and_records_nothing(traced, monkeypatch):
     model, ids = adapted(adapters={"0": {}}), tokens(1, 9)
     texts = {tuple(agree(model, ids)[0].tolist()) for _ in range(2)}

@@ -22,12 +22,6 @@ pytestmark = pytest.mark.keeps_graphs
 LONG = GREEDY | {"max_new_tokens": 40}
 
 
-@pytest.fixture
-def in_eager(traced):
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
 def near_twin(model, noise=0.0):
     twin = copy.deepcopy(model)
     with torch.no_grad():

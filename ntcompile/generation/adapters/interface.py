@@ -13,7 +13,7 @@ from transformers import Cache, EncoderDecoderCache
 
 from ntcompile._compat.dynamo import check
 from ntcompile._compat.recurrent import Slots, StateLayer
-from ntcompile.generation.adapters import rope, training
+from ntcompile.generation.adapters import rope, time_steps, training
 from ntcompile.generation.adapters.layers import HybridLayer, PagedLayer
 from ntcompile.generation.adapters.steps import source_inputs
 from ntcompile.generation.batch import Batch
@@ -45,6 +45,8 @@ class CausalLM:
     reads_prompts: bool = True
     # Whether its states stay zero through hidden tokens, so that those may precede a text.
     pads_prompts: bool = False
+    # Whether a chunk of tokens gives other logits than the same tokens in a step each.
+    depends_on_cuts: bool = False
     masks_sources: bool = False
     # Whether it gives the same logits with no cache.
     is_cache_optional: bool = False
@@ -63,6 +65,10 @@ class CausalLM:
 
     def new_overlay(self) -> training.Overlay:
         return training.Overlay(self.rope_tables)
+
+    def stepwise(self, model: Any) -> Any:
+        is_limited = self.depends_on_cuts
+        return time_steps.with_limits(model, time_steps.UNLIMITED) if is_limited else model
 
     def share_out(self, states: Sequence[Any]) -> list[tuple[int, Slots, Sequence[Any]]]:
         shares, start = [], 0
@@ -130,7 +136,9 @@ class CausalLM:
                 cross.append(PagedLayer(parts, None, batch.source, batch.source.shape[1]))
         for pool in states:
             check(pool.shape[0] == states[0].shape[0])
-        cache = self.cache_of(layers, [pool[batch.read_rows] for pool in states], length)
+        # One token is a chunk to the model only while its cache has no states.
+        given = [] if batch.is_first_token and self.depends_on_cuts else states
+        cache = self.cache_of(layers, [pool[batch.read_rows] for pool in given], length)
         offset = self.position_offset
         positions = batch.positions + offset if offset else batch.positions
         inputs = model, batch.tokens, positions, self._mask(batch), cache, cross

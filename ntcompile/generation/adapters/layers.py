@@ -44,6 +44,8 @@ class PagedLayer(StaticLayer):
 class HybridLayer(PagedLayer, StateLayer):
     """For a layer that has both attention and a recurrence."""
 
+    lazy_initialization = StateLayer.lazy_initialization
+
     def __init__(self, paged: PagedLayer, slots: Slots, states: Sequence[Tensor]) -> None:
         StateLayer.__init__(self, slots, states, paged.cumulative_length)
         PagedLayer.__init__(self, paged.pools, paged.writes, paged.reads, paged.cumulative_length)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ntcompile._compat import transformers as compat
 from ntcompile.errors import Unsupported, require_support
 from ntcompile.generation import ranks
-from ntcompile.generation.adapters import caches, rope, training
+from ntcompile.generation.adapters import caches, rope, time_steps, training
 from ntcompile.generation.adapters.bounds import CheckedIndices
 from ntcompile.generation.adapters.far_query import FarQuery, errors_of, is_same
 from ntcompile.generation.adapters.interface import CausalLM, EncoderDecoder
@@ -108,6 +108,7 @@ class _Probe:
             layer_types=tuple(types.items()),
             state_layers=state_layers,
             position_offset=self.offset,
+            depends_on_cuts=self._steps_ignore_time_step_limits(),
         )
         if self.source is None:
             return interface
@@ -117,6 +118,13 @@ class _Probe:
         return EncoderDecoder(
             **fields, source_width=self.source.shape[2], ignores_source_mask=ignores
         )
+
+    def _steps_ignore_time_step_limits(self) -> bool:
+        """The model's own limits act too seldom for a few tokens to show them."""
+        if (pinned := time_steps.with_limits(self.model, (1.0, 1.0))) is self.model:
+            return False
+        inputs = self._their_inputs(self.ids, _PROMPT + 1, 1, copy.deepcopy(self.after_prompt))
+        return is_same(pinned(**inputs).logits[:, -1], self.expected[:, 1])
 
     def _under_a_source_mask(self, source: Tensor, is_encoded: bool = False) -> Tensor:
         mask = (torch.arange(_SOURCE, device=self.device) % 2).expand(len(source), -1)
@@ -234,7 +242,7 @@ class _Probe:
         is_causal = self.is_causal() and holds(self.needs_no_mask, 0)
         general = dataclasses.replace(
             far.interface,
-            is_cache_optional=is_causal and applies_windows,
+            is_cache_optional=is_causal and applies_windows and not self.interface.depends_on_cuts,
             is_mask_optional=holds(self.needs_no_mask, _LENGTH - 1),
         )
         for reads_prompts in (True, False) if is_causal and self.source is None else (False,):
