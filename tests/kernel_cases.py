@@ -27,6 +27,7 @@ from ntcompile.ops import (
     Sample,
 )
 from ntcompile.ops.attention.attention import Attending
+from ntcompile.ops.experts import ExpertInput
 from ntcompile.ops.gemm.epilogues import Activate, Add, Clamp, LowRank, Multiply, Square
 from ntcompile.ops.gemm.gemm import Projection
 from ntcompile.ops.gemm.integers import Integers, TilePacked
@@ -461,8 +462,8 @@ def experts(
         gate_parity=gate_parity,
         down=weight(width, inner),
         down_bias=randn(count, width, dtype=dtype) if bias else None,
-        up_order=orders(width),
-        down_order=orders(inner),
+        up_input=ExpertInput(order=orders(width)),
+        down_input=ExpertInput(order=orders(inner)),
         bounds=bounds,
         epilogue=(Add(randn(tokens, width, dtype=dtype)),) * residual,
         dtype=dtype,

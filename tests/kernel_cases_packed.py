@@ -8,6 +8,7 @@ from numerics import DEVICE, randn
 
 from ntcompile.loading.packing import affine, codebook_of, codes_of, count_of
 from ntcompile.ops import Dequantize, Round
+from ntcompile.ops.experts import ExpertInput
 from ntcompile.ops.gemm.codebooks import BITSANDBYTES_VALUES, E2M1, Blockwise
 from ntcompile.ops.gemm.epilogues import Activate
 from ntcompile.ops.gemm.rounding import Rounding
@@ -22,8 +23,8 @@ def packed(kind, n, k, dtype):
     if kind == "fp8_blocks":
         return quantised(kind, n, k, dtype)
     if kind.startswith("int4"):
-        shape = n, count_of(group := int(kind.removeprefix("int4_")), k)
-        zeros = 8 if group == 32 else random_words(*shape) % 16
+        shape = n, count_of(group := int(kind.rpartition("_")[2]), k)
+        zeros = 8 if group == 32 and kind != "int4_zeros_32" else random_words(*shape) % 16
         scales = randn(*shape, dtype=torch.float16, scale=unit / 6)
         return affine(codes_of(nibbles.__getitem__, (n, k), 4, group), zeros, scales, 1, group)
     if kind in ("nf4", "nested"):
@@ -58,6 +59,7 @@ KINDS = {
     "int4_128": {"columns": (70, 33), "offset": 0.0},
     "int4_64": {"columns": (70,), "residual": True},
     "int4_32": {"gate": (Activate("silu"),), "width": 1120},
+    "int4_zeros_32": {"columns": (70,), "width": 1120},
     "int4_24": {"width": 1100},
     "nf4": {"width": 1120, "rank": 12},
     "nested": {"columns": (128,), "bias": True},
@@ -98,7 +100,9 @@ def packed_gemm(dtype, kind, rounding=None, width=1152, **options):
 
 @cases(
     **{
-        f"{n}_{t}": {"kind": n, "tokens": t} for n in ("int4_32", "nested", "nvfp4") for t in (1, 9)
+        f"{n}_{t}": {"kind": n, "tokens": t}
+        for n in ("int4_zeros_32", "nested", "nvfp4")
+        for t in (1, 9)
     },
     **{
         f"mxfp4_{t}": {"kind": "mxfp4", "tokens": t, "gate_parity": 0, "bias": True} for t in (1, 9)
@@ -107,18 +111,34 @@ def packed_gemm(dtype, kind, rounding=None, width=1152, **options):
 )
 def packed_experts(dtype, kind, rounding=None, **options):
     call = with_weights(experts(dtype, sizes=(192, 96), **options), kind, dtype)
-    return replace(call, rounding=rounding)
+    return replace(call, down_input=ExpertInput(rounding))
+
+
+@cases(
+    few={"tokens": 1, "is_float": True},
+    many={"tokens": 9, "is_float": False},
+    reordered={"tokens": 2, "is_float": False, "is_reordered": True},
+    one_for_all={"tokens": 1, "is_float": True, "scales": 1},
+)
+def experts_with_stored_scales(dtype, is_float, scales=None, **options):
+    call = experts(dtype, sizes=(192, 96), **options)
+    shape = scales or call.down.shape[0], 1
+    zero = None if is_float else randn(*shape, scale=9).round()
+    rounding = Rounding(is_float=is_float, scale=randn(*shape).abs() / 9 + 0.02, zero=zero)
+    return replace(call, up_input=replace(call.up_input, rounding=rounding))
 
 
 @cases(
     fp8_rows={"is_float": True},
     fp8_powers={"is_float": True, "group": 64, "power_of_two": True},
     int8_rows={"is_float": False, "is_symmetric": False},
-    int8_stored={"is_float": False, "stored": True},
+    int8_stored={"is_float": False, "stored": 1},
+    int8_stored_by_row={"is_float": False, "stored": 5},
 )
-def round_input(dtype, stored=False, **options):
+def round_input(dtype, stored=0, **options):
     x = randn(5, 700, dtype=dtype)
     x[1], x[2, 3] = 0, 300
     if stored:
-        options |= {"scale": randn(1, 1).abs() / 50 + 0.02, "zero": randn(1, 1, scale=9).round()}
+        options["scale"] = randn(stored, 1).abs() / 50 + 0.02
+        options["zero"] = randn(stored, 1, scale=9).round()
     return Round(x=x, rounding=Rounding(**options))

@@ -6,6 +6,7 @@ A maker turns a matrix into its tensors by their roles, and says which matrix th
 import dataclasses
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import re
 import shutil
@@ -57,7 +58,7 @@ def _fake_quantise(args, tensors, x):
     return quantization.forward_quantize(module, x, "input", args)
 
 
-def compressed(layout, inputs=None, **weights):
+def compressed(layout, inputs=None, input_range=lambda: (-3.0, 4.0), **weights):
     scheme, utils = _scheme(weights, inputs), library("compressed_tensors.quantization.utils")
     compressor = library("compressed_tensors").BaseCompressor.get_value_from_registry(layout)
 
@@ -70,7 +71,7 @@ def compressed(layout, inputs=None, **weights):
         )
         state["weight_scale"], state["weight_zero_point"] = found
         if inputs and not inputs.get("dynamic"):
-            found = utils.calculate_qparams(*torch.tensor([-3.0, 4.0]), scheme.input_activations)
+            found = utils.calculate_qparams(*torch.tensor(input_range()), scheme.input_activations)
             state["input_scale"], state["input_zero_point"] = found
         tensors = compressor.compress(state, scheme)
         if "fp4" not in layout:
@@ -240,6 +241,19 @@ MAKERS = {
     "fp4": partial(bitsandbytes, "fp4", True, 128),
 }
 
+
+def calibrated_apart(name, layers_in_a_range):
+    """With stored scales for its inputs that differ from layer to layer."""
+    places = itertools.count()
+
+    def input_range():
+        size = 1.5 ** (next(places) // layers_in_a_range % 7)
+        return -0.5 * size, 0.3 + 0.4 * size
+
+    return MAKERS[name](input_range=input_range)
+
+
+EXPERTS = r"\.w[123]\.weight"
 PROJECTIONS = r"(_proj|\.w[123])(\.weight)?$"
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations import moe
 
 _STACKINGS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
@@ -80,3 +81,14 @@ def dtype_of(model: Any, name: str, planned: torch.dtype) -> torch.dtype:
 
 def saves_only_adapters(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def grouped_mm(rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """torch's own, or transformers' loop where that has no kernel."""
+    return moe._grouped_mm(rows, stack, ends)
+
+
+def post_expert_norm(module: Any, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+    """transformers 5.17 has no such experts."""
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    return module._apply_post_expert_norm(rows, experts) if has_norm else rows

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ntcompile.loading.files import require_scheme
 from ntcompile.ops.gemm.codebooks import Codebook
 from ntcompile.ops.gemm.integers import Integers, Interleaved
-from ntcompile.ops.gemm.quantised import Quantised
+from ntcompile.ops.gemm.quantised import DOT_COLUMNS, Quantised
 from ntcompile.ops.gemm.rounding import Rounding
-from ntcompile.ops.gemm.scales import Rescaled
+from ntcompile.ops.gemm.scales import Nibbles, Rescaled
 
 # Gives some rows of a weight's codes, with a byte for each.
 Rows = Callable[[slice], Tensor]
@@ -39,6 +40,11 @@ def fields(words: Tensor, bits: int) -> Tensor:
     """The codes in each row of `words`, the lowest first, with a byte for each."""
     octets = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
+def _paired(nibbles: Tensor) -> Tensor:
+    even = F.pad(nibbles, (0, nibbles.shape[-1] % 2))
+    return (even[..., ::2] | even[..., 1::2] << 4).contiguous()
 
 
 def group_of(size: int | None, width: int) -> int:
@@ -71,8 +77,7 @@ def codes_of(rows: Rows, shape: tuple[int, ...], bits: int, group: int) -> Integ
     if depth := math.gcd(shape[-1], group, 128) // 32:
         words = _in_chunks(rows, shape, lambda codes: Interleaved.words_of(codes, depth))
         return Interleaved(words, depth=depth)
-    pairs = _in_chunks(rows, shape, lambda codes: codes[:, ::2] | codes[:, 1::2] << 4)
-    return Integers(pairs, bits, shifts=(0, 4))
+    return Integers(_in_chunks(rows, shape, _paired), bits, shifts=(0, 4))
 
 
 def codebook_of(rows: Rows, shape: tuple[int, ...], values: tuple[float, ...]) -> Codebook:
@@ -80,13 +85,20 @@ def codebook_of(rows: Rows, shape: tuple[int, ...], values: tuple[float, ...]) -
     return Codebook(codes_of(rows, shape, 4, 32), values)
 
 
+def _less_zeros(codes: Any, zeros: Tensor, block_n: int, block_k: int) -> Rescaled:
+    """Two share a byte where one step of a kernel holds both of their groups."""
+    is_code = zeros.dtype == torch.uint8
+    if is_code and codes.bits == 4 and block_k and DOT_COLUMNS % (2 * block_k) == 0:
+        return Nibbles(codes, "sub", _paired(zeros), block_n, block_k, is_code)
+    return Rescaled(codes, "sub", zeros.contiguous(), block_n, block_k, is_code)
+
+
 def affine(
     codes: Quantised, zeros: Tensor | int, scales: Tensor, block_n: int, block_k: int
 ) -> Rescaled:
     """`(codes - zeros) * scales`. Zero points of dtype uint8 lie in the range of the codes."""
     if isinstance(zeros, Tensor):
-        is_code = zeros.dtype == torch.uint8
-        codes = Rescaled(codes, "sub", zeros.contiguous(), block_n, block_k, is_code)
+        codes = _less_zeros(codes, zeros, block_n, block_k)
     elif zeros:
         codes = Rescaled(codes, "sub", float(zeros))
     return Rescaled(codes, "mul", scales.contiguous(), block_n, block_k)

@@ -13,9 +13,10 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ntcompile._compat import checkpoints as compat
+from ntcompile.loading.experts import pack_experts
 from ntcompile.loading.files import CheckpointError, Files, require_scheme
 from ntcompile.loading.formats import format_of
-from ntcompile.loading.modules import LIKE, Operands, PackedLinear, PackedWeight, fill, pack_experts
+from ntcompile.loading.modules import LIKE, Operands, PackedLinear, PackedWeight
 from ntcompile.loading.targets import find_targets
 
 _METHOD = "ntcompile"
@@ -127,7 +128,7 @@ class PackedQuantizer(HfQuantizer):
                 require_scheme(not module.like.is_meta, "offloading the buffers of packed layers")
                 packed = target.read(files, self.format, module.like.device).eval()
                 if hasattr(module, "packed"):
-                    fill(module, target.attribute, packed)
+                    module.packed[target.attribute] = packed
                     continue
                 is_plain = packed.rounding is None or target.is_embedding
                 require_scheme(is_plain, f"rounded activations in {target.module}")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ntcompile.loading.formats import Format
 from ntcompile.loading.modules import PackedWeight
 from ntcompile.loading.packing import WHOLE_INPUT, Packed
 from ntcompile.ops.gemm.codebooks import Blockwise
-from ntcompile.ops.parts import flatten, unflatten
+from ntcompile.ops.parts import flatten, leaves_of, map_operands, unflatten
 
 
 @dataclass
@@ -72,13 +72,10 @@ class Target:
                 for part in range(place.parts)
             ]
         weights, roundings, orders = zip(*parts)
-        stacked_orders = _stacked_orders(orders, -2)
-        if stacked_orders is not None:
-            # A gate and an up projection were calibrated on one input, and so have one order.
-            if (stacked_orders == stacked_orders[..., :1, :]).all():
-                stacked_orders = stacked_orders[..., :1, :]
-            stacked_orders = stacked_orders.expand(*stack, -1, -1).contiguous()
-        return PackedWeight(weights, self._shared(roundings), stacked_orders)
+        rounding = roundings[0]
+        if stack:
+            rounding = _merging_parts(self._stacked_rounding(roundings, -2), stack)
+        return PackedWeight(weights, rounding, _merging_parts(_stacked_orders(orders, -2), stack))
 
     def _stacked(self, experts: list[Packed]) -> Packed:
         weights, roundings, orders = zip(*experts)
@@ -88,21 +85,22 @@ class Target:
             is_alike = all(torch.equal(each.table, weights[0].table) for each in weights)
         require_scheme(is_alike, f"experts of different schemes, as in {self.name}")
         weight = unflatten([torch.stack(each) for each in zip(*operands)], texts[0])
-        return Packed(weight, self._shared(roundings), _stacked_orders(orders, 0))
+        return Packed(weight, self._stacked_rounding(roundings, 0), _stacked_orders(orders, 0))
 
-    def _shared(self, roundings: tuple[Any, ...]) -> Any:
-        """A token is rounded once for all its experts, so their largest stored scale serves."""
-        first = roundings[0]
-        is_alike = len({flatten(each)[1] for each in roundings}) == 1
-        require_scheme(is_alike, f"experts of different activations, as in {self.name}")
-        if first is None or len(self.shape) == 2:
-            return first
-        require_scheme(first.group != WHOLE_INPUT, "experts with a dynamic scale for a whole input")
-        if first.scale is None:
-            return first
-        require_scheme(first.zero is None, "experts whose inputs have stored zero points")
-        scale = torch.cat([each.scale.flatten() for each in roundings]).max().reshape(1, 1)
-        return replace(first, scale=scale)
+    def _stacked_rounding(self, roundings: tuple[Any, ...], dim: int) -> Any:
+        operands, texts = zip(*map(flatten, roundings))
+        require_scheme(len(set(texts)) == 1, f"experts of different activations, as in {self.name}")
+        is_whole = roundings[0] is not None and roundings[0].group == WHOLE_INPUT
+        require_scheme(not is_whole, "experts with a dynamic scale for a whole input")
+        stacks = (torch.cat([each.view(-1, 1, 1) for each in own], dim) for own in zip(*operands))
+        return unflatten(list(stacks), texts[0])
+
+
+def _merging_parts(tree: Any, stack: list[int]) -> Any:
+    """Gate and up were calibrated on one input, so the first part's tensors usually serve both."""
+    is_alike = all((tensor == tensor[..., :1, :]).all() for tensor in leaves_of(tree))
+    kept = slice(1 if is_alike else None)
+    return map_operands(tree, lambda each: each[..., kept, :].expand(*stack, -1, -1).contiguous())
 
 
 def _stacked_orders(orders: tuple[Any, ...], dim: int) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,22 @@ class SharedExpert(Part[T]):
     down: Projection[T]
 
 
+@dataclass(frozen=True)
+class ExpertInput(Part[T]):
+    """A row is rounded, and then column `j` of expert `e` multiplies its element `order[e, j]`.
+
+    A stored scale and zero point have a row for each expert, or one for all.
+    """
+
+    rounding: Rounding[T] | None = None
+    order: T | None = None
+
+    def reference(self: ExpertInput[Tensor], index: int, rows: Tensor) -> Tensor:
+        own = self.map(lambda stack: stack[index % len(stack)])
+        rows = rows if own.rounding is None else own.rounding.reference(rows)
+        return rows if own.order is None else rows[:, own.order]
+
+
 @operator("experts")
 @dataclass(kw_only=True)
 class Experts(CompositeOp[T]):
@@ -36,8 +52,7 @@ class Experts(CompositeOp[T]):
     for all. Where gate and up are alternate rows of one weight, `gate_parity` says which are the
     gate's. The inner projection then has no weight, and the outer has that one.
 
-    `rounding` applies to what `down` multiplies. With an `up_order` or a `down_order`, column `j`
-    of that weight for expert `e` multiplies its input `order[e, j]`.
+    `up_input` and `down_input` say what an expert does to a row before it multiplies it.
 
     The result of a `shared` expert joins the sum. That is only for `MAX_ROUTED_TOKENS` tokens.
 
@@ -50,11 +65,10 @@ class Experts(CompositeOp[T]):
     topk_weights: T
     up: Projection[T]
     gate_parity: int | None = None
-    rounding: Rounding[T] | None = None
     down: Weight[T]
     down_bias: T | None = None
-    up_order: T | None = None
-    down_order: T | None = None
+    up_input: ExpertInput[T] = field(default_factory=ExpertInput)
+    down_input: ExpertInput[T] = field(default_factory=ExpertInput)
     bounds: str
     shared: SharedExpert[T] | None = None
     epilogue: tuple[Epilogue[T], ...] = ()
@@ -72,11 +86,8 @@ class Experts(CompositeOp[T]):
         def own(stack: Tensor) -> Tensor:
             return stack[index % len(stack)]
 
-        def ordered(rows: Tensor, orders: Tensor | None) -> Tensor:
-            return rows if orders is None else rows[:, orders[index]]
-
         up: Any = self.up.map(own)
-        x = ordered(x, self.up_order)
+        x = self.up_input.reference(index, x)
         if self.gate_parity is None:
             hidden = up.reference(x)
         else:
@@ -84,9 +95,7 @@ class Experts(CompositeOp[T]):
             gate = reference_of(up.inner.epilogue, both[..., self.gate_parity])
             steps = map_operands(up.epilogue, lambda v: gate if v is up.inner else v, Projection)
             hidden = reference_of(steps, both[..., 1 - self.gate_parity])
-        if self.rounding is not None:
-            hidden = self.rounding.reference(hidden)
-        return self.down_projection.map(own).reference(ordered(hidden, self.down_order))
+        return self.down_projection.map(own).reference(self.down_input.reference(index, hidden))
 
     def reference(self: Experts[Tensor]) -> list[Tensor]:
         """Every expert takes every token, so that nothing waits for the GPU."""

@@ -548,7 +548,7 @@ def _gathered_experts(w, x, ids, shares):
     )
 
 
-def _sorted_experts(w, x, ids, shares):
+def _sorted_experts(w, x, ids, shares, rounds):
     pairs = w.let(f"({w.pick(ids, ids, f'({ids} + 1)')} % 4).flatten().sort()")
     ids, order = w.let(f"{pairs}[0]"), w.let(f"{pairs}[1]")
     counts = w.let(
@@ -563,7 +563,8 @@ def _sorted_experts(w, x, ids, shares):
         return w.let(f"grouped_mm({rows}, {_stack(w, width, depth)}.mT, {offsets})")
 
     token = w.let(f"{order} // 2", f"arange(len({x})).repeat_interleave(2)[{order}]")
-    y = _expert(w, w.let(f"{x}[{token}]", f"{x}.repeat_interleave(2, 0)[{order}]"), ids, multiply)
+    rows = w.let(f"{x}[{token}]", f"{x}.repeat_interleave(2, 0)[{order}]")
+    y = _expert(w, packed.rounded_by_expert(w, rows, ids) if rounds else rows, ids, multiply)
     y = w.let(f"{y} * {shares}.flatten()[{order}][:, None]")
     if w.chance(0.4):
         start = w.let(x, f"torch.zeros_like({x})")
@@ -578,10 +579,16 @@ def _sorted_experts(w, x, ids, shares):
 
 
 def experts(w):
-    x = w.let(f"{w.operand('x', 'B, S, D')}.flatten(0, 1)")
     # PyTorch traces a grouped product in no other dtype.
     is_sorted = w.program.dtype == "bfloat16" and w.chance(0.6)
-    total = (_sorted_experts if is_sorted else _gathered_experts)(w, x, *_routed(w))
+    if rounds := is_sorted and w.chance(0.3):
+        w.program.outputs += [w.stream] * bool(w.stream)
+    x = w.tensor("x", "B, S, D", "integers") if rounds else w.operand("x", "B, S, D")
+    x = w.let(f"{x}.flatten(0, 1)")
+    routing = _routed(w)
+    total = (
+        _sorted_experts(w, x, *routing, rounds) if is_sorted else _gathered_experts(w, x, *routing)
+    )
     return w.let(total, f"{x} + {total}")
 
 

@@ -5,7 +5,7 @@ from fuzz import fragments
 from ntcompile.ops.gemm.codebooks import E2M1, Codebook
 from ntcompile.ops.gemm.integers import Integers
 from ntcompile.ops.gemm.rounding import Rounding
-from ntcompile.ops.gemm.scales import Rescaled
+from ntcompile.ops.gemm.scales import Nibbles, Rescaled
 from ntcompile.ops.parts import flatten
 
 _OPS = "torch.ops.ntcompile"
@@ -24,7 +24,10 @@ def _linear(w, x):
     # Bytes, so that nothing asks for their gradient.
     scales = _stored(w, "scales", f"words({seed}, D, D // {group}) % 3")
     codes = Integers(..., 4, shifts=w.pick((0, 4), (4, 0)))
-    codes = w.pick(Codebook(codes, E2M1), Rescaled(codes, "sub", 8.0))
+    zeros = Nibbles(codes, "sub", ..., 1, group, is_code=True)
+    codes = w.pick(Codebook(codes, E2M1), Rescaled(codes, "sub", 8.0), zeros)
+    if codes is zeros:
+        pairs += ", " + _stored(w, "zeros", f"words({seed + 1}, D, -(D // -{2 * group}))")
     weight = Rescaled(Rescaled(codes, "mul", ..., 1, group), "div", 16.0)
     declared = f"[{pairs}, {scales}], {flatten((weight,))[1]!r}"
     unpacked = f"{_OPS}.unpack({declared}, DTYPE)"
@@ -48,11 +51,27 @@ def reordered_stack(w, width, depth):
     return w.let(f"{_OPS}.unpermute({stack}, {keys}.argsort(stable=True))")
 
 
-def _rounded(w, x):
-    """Integers to steps of 1.25, so that none lies between two codes."""
-    scale = _stored(w, "scale", "torch.full((1, 1), 1.25, device=DEVICE, dtype=torch.float32)")
+def _round(w, x, scale):
     rounding = Rounding(is_float=w.chance(0.5), scale=...)
     return w.let(f"{_OPS}.round_input({x}, [{scale}], {flatten(rounding)[1]!r})")
+
+
+def _rounded(w, x):
+    """Integers to steps of 1.25 times a power of two, so that none lies between two codes."""
+    if w.chance(0.3):  # As for a scale that the whole input decides.
+        return _round(w, x, w.let(f"(1.25 * (1 + ({x}.sum() > 0))).float().view(1, 1)"))
+    return _round(w, x, _stored(w, "scale", "torch.full((1, 1), 1.25, device=DEVICE).float()"))
+
+
+def rounded_by_expert(w, rows, ids):
+    """As `_rounded`, with a scale for each of four experts."""
+    w.program.before.append(_DEFINE_OPS)
+    scales = _stored(
+        w, "scales", "torch.tensor([[2.5], [0.625], [5], [1.25]], device=DEVICE).float()"
+    )
+    return _round(
+        w, rows, w.let(*[f"{scales}[{ids}]"] * 4, f"{scales}[{ids}.flip(0)]", f"{scales}[:1]")
+    )
 
 
 def declared(w):

@@ -89,3 +89,14 @@ def test_drafts_are_checked_as_steps_would_be(model):
 def test_no_cache_is_handed_over(model):
     with pytest.warns(FallbackWarning, match="turns the cache off"):
         agree(model, tokens(1, 4), **LOGITS, use_cache=False)
+
+
+@pytest.mark.slow
+def test_with_fused_kernels(model, reports):
+    prompt, settings = padded(3, 5), WITH_CACHE | {"max_new_tokens": 18}
+    with torch.compiler.set_stance("default"):
+        ours = ntcompile.generate(model, **prompt, **settings, prompt_lookup_num_tokens=3)
+    theirs = model.generate(**prompt, **settings)
+    assert torch.equal(ours.sequences, theirs.sequences) and engine_of(model).pace.rounds
+    assert_same_caches(ours, theirs, prompt["attention_mask"])
+    assert [compiled.report.fused["selective_scan"] > 0 for compiled in reports].count(True) >= 3

@@ -2,9 +2,22 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
-from makers import MAKERS, Maker, bitsandbytes, edit_config, gptq, library, mxfp4, write
+from makers import (
+    EXPERTS,
+    MAKERS,
+    Maker,
+    bitsandbytes,
+    calibrated_apart,
+    edit_config,
+    gptq,
+    library,
+    mxfp4,
+    write,
+)
 from numerics import DEVICE
+from safetensors.torch import load_file
 from tiny_models import tiny_model, tiny_vision_model, tokens
 
 import ntcompile
@@ -43,6 +56,14 @@ def test_dense_layers(name, tmp_path):
     assert size_of(model) <= sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
+@pytest.mark.parametrize("name", ["awq", "int4_zeros"])
+def test_the_zero_points_of_small_groups_stay_nibbles(name, tmp_path):
+    write(tiny_model("llama", **SIZES), MAKERS[name](), tmp_path / name)
+    stored = load_file(tmp_path / name / "model.safetensors")
+    in_file = sum(tensor.nbytes for key, tensor in stored.items() if "0.mlp.up_proj." in key)
+    assert size_of(load(tmp_path / name).model.layers[0].mlp.up_proj) <= in_file
+
+
 @pytest.mark.parametrize("name", ["int4_by_row", "int8", "fp8_blocks", "nf4_nested"])
 @pytest.mark.parametrize("width", [37, 42])
 def test_odd_widths(name, width, tmp_path):
@@ -74,6 +95,29 @@ def test_experts_round_both_of_their_inputs(tmp_path):
     x, weights = torch.randn(3, 64, device=DEVICE), torch.rand(3, 2, device=DEVICE)
     ids = torch.tensor([[0, 3], [1, 0], [2, 3]], device=DEVICE)
     torch.testing.assert_close(own(x, ids, weights), expected(maker.round({}, x), ids, weights))
+
+
+@pytest.mark.parametrize(("name", "layers_in_a_range"), [("fp8_static", 3), ("int8_static", 1)])
+def test_each_expert_keeps_its_stored_scales(name, layers_in_a_range, tmp_path):
+    maker = calibrated_apart(name, layers_in_a_range)
+    twin = write(tiny_model("mixtral", **SIZES), maker, tmp_path / name, EXPERTS)
+    own, exact = (m.model.layers[0].mlp.experts for m in (load(tmp_path / name), twin))
+    stored = load_file(tmp_path / name / "model.safetensors", DEVICE)
+
+    def rounded(x, expert, layer):
+        prefix = f"model.layers.0.block_sparse_moe.experts.{expert}.{layer}."
+        return maker.round({key.removeprefix(prefix): t for key, t in stored.items()}, x)
+
+    def result(x, expert):
+        gate, up = exact.gate_up_proj[expert].chunk(2)
+        hidden = F.silu(rounded(x, expert, "w1") @ gate.T) * (rounded(x, expert, "w3") @ up.T)
+        return rounded(hidden, expert, "w2") @ exact.down_proj[expert].T
+
+    x, weights = torch.randn(3, 64, device=DEVICE), torch.rand(3, 2, device=DEVICE)
+    ids = [[0, 3], [1, 0], [2, 3]]
+    results = [torch.cat([result(row[None], expert) for expert in its]) for row, its in zip(x, ids)]
+    expected = (torch.stack(results) * weights[..., None]).sum(1)
+    torch.testing.assert_close(own(x, torch.tensor(ids, device=DEVICE), weights), expected)
 
 
 def test_gpt_oss(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from compiled import Compiled
-from makers import MAKERS, by_bitsandbytes, gptq, mxfp4, write
+from makers import EXPERTS, MAKERS, by_bitsandbytes, calibrated_apart, gptq, mxfp4, write
 from numerics import DEVICE, assert_within_promise
 from tiny_models import tiny_model, tokens
 
@@ -92,7 +92,7 @@ def reordered_experts(folder, layers_in_an_order):
     """Each expert has three layers, which are packed in turn."""
     places = itertools.count()
     maker = gptq(4, 32, desc_act=True, seed_of=lambda k: next(places) // layers_in_an_order + k)
-    twin = write(tiny_model("mixtral", **SIZES), maker, folder / "model", r"\.w[123]\.weight")
+    twin = write(tiny_model("mixtral", **SIZES), maker, folder / "model", EXPERTS)
     model = ntcompile.from_pretrained(folder / "model", dtype=torch.float32, device_map=DEVICE)
     return model, twin.double()
 
@@ -115,6 +115,30 @@ def test_a_gate_in_an_order_of_its_own_is_unpacked(tmp_path):
     torch.testing.assert_close(model(ids).logits, twin(ids).logits.float(), atol=1e-4, rtol=1e-4)
     assert "different activation orders" in str(backend.reasons)
     assert backend.calls["ntcompile.unpack"] == 2
+
+
+def calibrated_experts(folder, name, layers_in_a_range):
+    maker = calibrated_apart(name, layers_in_a_range)
+    write(tiny_model("mixtral", **SIZES), maker, folder / name, EXPERTS)
+    return ntcompile.from_pretrained(folder / name, dtype=torch.float32, device_map=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"), [("int8_static", 1), pytest.param("fp8_static", 9, marks=pytest.mark.slow)]
+)
+def test_experts_with_stored_scales(name, batch, tmp_path):
+    backend = checked_step(calibrated_experts(tmp_path, name, layers_in_a_range=3), batch)
+    assert backend.report.fused["experts"] == 1, backend.reasons
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_gate_with_a_scale_of_its_own_is_unpacked(tmp_path):
+    model, ids = calibrated_experts(tmp_path, "fp8_static", layers_in_a_range=1), tokens(1, 4)
+    compiled = torch.compile(model, backend=(backend := Compiled()), fullgraph=True)
+    exact = copy.deepcopy(model).double()
+    assert_within_promise(*(each(ids).logits for each in (compiled, model, exact)))
+    assert backend.calls["ntcompile.unpack"] == 2 and backend.reasons
 
 
 @pytest.mark.slow

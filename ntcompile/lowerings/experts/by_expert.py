@@ -19,7 +19,7 @@ from ntcompile.lowerings.arranging import (
 )
 from ntcompile.lowerings.binding import Binding, apply_epilogue, load_operands
 from ntcompile.lowerings.experts import grouping
-from ntcompile.lowerings.experts.reorder import reordered
+from ntcompile.lowerings.experts.inputs import prepared
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
     arrange_stacks,
@@ -28,7 +28,6 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
     stack_fields,
 )
-from ntcompile.lowerings.gemm.kernels import rounding
 from ntcompile.lowerings.gemm.kernels.output import OutputConfig, arrange_output, output_tile
 from ntcompile.lowerings.gemm.weight_tiles import add_dot, coarsened
 from ntcompile.ops import Experts
@@ -204,10 +203,9 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
     hidden = output.new_empty((tokens * top_k, call.down.shape[2]), dtype=call.dot_dtype)
     results = hidden.new_empty((len(hidden), width))
 
-    x, before = reordered(gpu, call, call.x, call.up_order)
+    x, before = prepared(gpu, call, call.x, call.up_input)
     up = _matmul(gpu, call, tiles | {"x": x, "output": hidden}, True, is_small)
-    rounding_steps = rounding.in_place(gpu, call.rounding, hidden)
-    hidden, between = reordered(gpu, call, hidden, call.down_order)
+    hidden, between = prepared(gpu, call, hidden, call.down_input)
     down = _matmul(gpu, call, tiles | {"x": hidden, "output": results}, False, is_small)
 
     binding, tile = Binding(), output_tile(gpu, output)
@@ -220,4 +218,4 @@ def steps(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor, is_small: bool
         ids=call.ids.T[..., None],
         topk_weights=call.topk_weights.T[..., None],
     )
-    return [group, *before, up, *rounding_steps, *between, down, combine]
+    return [group, *before, up, *between, down, combine]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ntcompile.lowerings.arranging import Arranged, broadcast, looped, power_of_two, tiled
 from ntcompile.lowerings.binding import Binding, BoundEpilogue, apply_epilogue, load_operands
-from ntcompile.lowerings.experts.reorder import reordered
+from ntcompile.lowerings.experts.inputs import prepared
 from ntcompile.lowerings.experts.router import COLUMNS, Router, operands_of
 from ntcompile.lowerings.experts.stacks import (
     StackConfig,
@@ -24,7 +24,6 @@ from ntcompile.lowerings.experts.stacks import (
     finish,
     stack_fields,
 )
-from ntcompile.lowerings.gemm.kernels import rounding
 from ntcompile.lowerings.gemm.weight_tiles import (
     bind_weight,
     coarsened,
@@ -245,16 +244,15 @@ def steps(
     up = UpConfig(**stack_fields(gpu, call, is_up=True), **tiles)
     up = gpu.tuned("up", coarsened(gpu, up, call.up.weight.shape[1]))
     up = bind_stacks(binding := Binding(), up, call.up, hidden.shape[1])
-    choice, copies = {"ids": call.ids if call.up_order is None else call.ids.view(-1, 1)}, 1
+    choice, copies = {"ids": call.ids.view(-1, 1) if call.up_input.operands else call.ids}, 1
     if route is not None:
         # Each warp makes the choice for itself, so that no step of it waits at a barrier.
         up, copies = replace(up, router=Router.of(route)), up.num_warps
         choice = operands_of(route, call.topk_weights, call.ids)
     choice = {name: rows[:, None].expand(-1, copies, -1) for name, rows in choice.items()}
-    x, before = reordered(gpu, call, call.x, call.up_order)
+    x, before = prepared(gpu, call, call.x, call.up_input)
     first = UP(up, binding.tensors, output=hidden, x=x, **choice)
-    rounded = rounding.in_place(gpu, call.rounding, hidden)
-    hidden, between = reordered(gpu, call, hidden, call.down_order)
+    hidden, between = prepared(gpu, call, hidden, call.down_input)
 
     tiles = _tiles(gpu, call, "EXPERTS_DOWN", call.down)
     down = DownConfig(**stack_fields(gpu, call, is_up=False), **tiles, top_k=top_k)
@@ -269,4 +267,4 @@ def steps(
     }
     if call.shared is not None:
         down, operands["shared_hidden"] = _with_shared(gpu, call, binding, down), call.shared.hidden
-    return [*before, first, *rounded, *between, DOWN(down, binding.tensors, **operands)]
+    return [*before, first, *between, DOWN(down, binding.tensors, **operands)]

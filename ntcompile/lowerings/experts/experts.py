@@ -20,8 +20,8 @@ def _has_few_pairs(call: Experts[Tensor]) -> bool:
 
 def _ways(gpu: DeviceInfo, call: Experts[Tensor], output: Tensor) -> Iterator[Steps]:
     copy: Steps = []
-    is_reordered = call.up_order is not None or call.down_order is not None
-    if is_reordered and not call.ids.is_contiguous():  # Each pair is then a row.
+    has_pair_inputs = call.up_input.operands or call.down_input.operands
+    if has_pair_inputs and not call.ids.is_contiguous():
         copy.append(TorchCall(Tensor.copy_, (ids := call.ids.new_empty(call.ids.shape), call.ids)))
         call = replace(call, ids=ids)
     if _has_few_pairs(call):
@@ -41,7 +41,7 @@ def lower_routed(gpu: DeviceInfo, call: RoutedExperts[Tensor], outputs: list[Ten
     experts = call.given(*choice)
     # Every program would repeat the choice, and with groups that is several times the work.
     is_cheap = len(experts.x) <= MAX_ROUTED_TOKENS and call.route.groups is None
-    if is_cheap and _has_few_pairs(experts) and experts.up_order is None:
+    if is_cheap and _has_few_pairs(experts) and not experts.up_input.operands:
         yield by_token.steps(gpu, experts, outputs[0], call.route)
     for steps in _ways(gpu, experts, outputs[0]):
         yield [router.launch(gpu, call.route, *choice), *steps]

@@ -43,7 +43,7 @@ ConfigType = TypeVar("ConfigType", bound=StackConfig)
 
 def stack_fields(gpu: DeviceInfo, call: Experts[Tensor], is_up: bool) -> dict[str, Any]:
     """The fields of a `StackConfig` that follow from the call, for its first matmul or its last."""
-    sharing = call.ids.shape[1] if call.up_order is None else 1
+    sharing = 1 if call.up_input.operands else call.ids.shape[1]
     own = {"ids_per_row": sharing, "gate_parity": call.gate_parity} if is_up else {}
     weight = weight_fields(gpu, call.up.weight if is_up else call.down, call.dot_dtype)
     return {"num_experts": call.down.shape[0], "bounds": call.bounds, **weight, **own}

@@ -38,7 +38,7 @@ class Rounding(Part[T]):
     """`(round(x / scale + zero) - zero) * scale`, where the codes are e4m3 or int8.
 
     Without a stored `scale`, each `group` of columns takes one from its own values. A group of zero
-    is a whole row. A stored scale and zero point have one element.
+    is a whole row. A stored scale and zero point have one column, and one row or one for each.
     """
 
     is_float: bool
@@ -73,7 +73,7 @@ class Rounding(Part[T]):
         if self.scale is None:
             scale, zero = self.found_in(groups)
         else:
-            scale, zero = self.scale, 0 if self.zero is None else self.zero
+            scale, zero = self.scale[..., None], 0 if self.zero is None else self.zero[..., None]
         codes = (groups / scale + zero).clamp(self.lowest, self.highest)
         codes = codes.to(torch.float8_e4m3fn).to(codes.dtype) if self.is_float else codes.round()
         return ((codes - zero) * scale).flatten(-2)[..., :width]

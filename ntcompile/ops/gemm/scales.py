@@ -258,3 +258,22 @@ class Exponents(Rescaled):
     def decode_operand(self, stored: Tile, config: Any) -> Tile:
         bits = ntl.maximum(ntl.cast(stored, ntl.int32) << 23, _BITS_OF_LEAST_POWER)
         return ntl.cast(bits, ntl.float32, bitcast=True)
+
+
+@dataclass(frozen=True)
+class Nibbles(Rescaled):
+    """Each byte of the operand serves two neighbouring blocks of a row, the low nibble first."""
+
+    @property
+    def min_block_k(self) -> int:
+        return max(self.codes.min_block_k, 2 * self.block_k)
+
+    def numbers(self) -> Tensor:
+        return widen(torch.stack([self.operand & 15, self.operand >> 4], -1).flatten(-2))
+
+    def _bound_operands(self, bind: Bind, group: int) -> dict[str, Any]:
+        return Rescaled._bound_operands(replace(self, block_k=2 * self.block_k), bind, group)
+
+    def decode_operand(self, stored: Tile, config: Any) -> Tile:
+        shifts = ntl.arange(0, config.block_k // self.block_k) % 2 * 4
+        return f32(ntl.cast(stored, ntl.int32) >> shifts & 15)

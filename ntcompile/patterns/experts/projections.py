@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from ntcompile.fx.algebra import either_order
@@ -14,6 +15,9 @@ from ntcompile.fx.nodes import argument, aten, calls, dtype, is_tensor, name_of,
 from ntcompile.fx.rule import Decline, require
 from ntcompile.fx.views import flat
 from ntcompile.ops.declared import UNPERMUTE
+from ntcompile.ops.gemm.rounding import Rounding
+from ntcompile.ops.parts import map_operands
+from ntcompile.patterns.dequantize.declared import before_rounding
 from ntcompile.patterns.dequantize.formula import Formula, Step, operand_layout, read_formula
 from ntcompile.patterns.experts.offsets import require_offsets
 from ntcompile.patterns.experts.operands import count, repeating, sources
@@ -35,8 +39,10 @@ class Stacked(NamedTuple):
     bias: Layout | None
     # Whether its rows are zero for an id past the last expert.
     is_masked: bool
-    # As in `Experts`, but of shape (experts, 1, K).
+    # As in `ExpertInput`, but of shape (experts, 1, K).
     order: Node | None = None
+    # What was done to `rows`. Its operands are layouts, with a row for each expert.
+    rounding: Rounding[Layout] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,6 +96,11 @@ class Reader:
         layout = operand_layout(operand, dtype(self.matmuls[-1])).repeated(generic_shape(result))
         return self._stack(layout.reshaped((self.pairs, count(result) // self.pairs)), experts)
 
+    def _by_expert(self, stored: Node, experts: int) -> Layout:
+        """A rounding's scale or zero point, which has one row or one for each pair."""
+        require(count(stored) in (1, self.pairs), "it rounds with a scale for each token")
+        return self._stack(operand_layout(stored, torch.float32).repeated((self.pairs, 1)), experts)
+
     def _gathered(self, matmul: Node) -> tuple[Node, Formula]:
         left, right = argument(matmul, 0), argument(matmul, 1)
         on_the_left = generic_shape(matmul)[2] == 1 and gather_before(left) is not None
@@ -131,7 +142,9 @@ class Reader:
             steps = (*weight.steps, Step("mul", factor.repeated(weight.shape)))
             weight = Formula(weight.codes, steps)
         biases = None if bias is None else self._by_column(bias, total, experts)
-        return Stacked(rows, weight, biases, is_masked, order)
+        rows, found = before_rounding(rows)
+        rounding = map_operands(found, lambda stored: self._by_expert(stored, experts))
+        return Stacked(rows, weight, biases, is_masked, order, rounding)
 
     def tokens(self, projection: Stacked, top_k: int) -> Node:
         """x, which has a row for each token."""

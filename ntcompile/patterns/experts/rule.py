@@ -32,10 +32,11 @@ from ntcompile.fx.rule import Decline, Match, Stage, require, rule
 from ntcompile.fx.search import descendants, first_input, upstream
 from ntcompile.fx.views import flat, uncast, with_rounding
 from ntcompile.ops import Experts, GatedActivation
+from ntcompile.ops.experts import ExpertInput
 from ntcompile.ops.gemm.epilogues import Activate, Add, Square
 from ntcompile.ops.gemm.gemm import Projection, gated
+from ntcompile.ops.parts import map_operands
 from ntcompile.patterns.activation import lone_activation
-from ntcompile.patterns.dequantize.declared import before_rounding
 from ntcompile.patterns.dequantize.formula import build_weight, is_as_fine
 from ntcompile.patterns.experts.operands import count, sources
 from ntcompile.patterns.experts.projections import Reader, Stacked, is_routed_matmul
@@ -51,12 +52,17 @@ def _projection(edit: Editor, stacked: Stacked, has_weight: bool = True) -> Proj
     return Projection(weight, () if stacked.bias is None else (Add(_bias(edit, stacked)),))
 
 
+def _stack(edit: Editor, layout: Layout) -> Node:
+    return layout.without_repeats(0)[0].view(edit)
+
+
 def _bias(edit: Editor, stacked: Stacked) -> Any:
-    return stacked.bias and stacked.bias.without_repeats(0)[0].view(edit)
+    return stacked.bias and _stack(edit, stacked.bias)
 
 
-def _order(edit: Editor, stacked: Stacked) -> Node | None:
-    return stacked.order and edit.reshape(stacked.order, stacked.shape[::2])
+def _input(edit: Editor, stacked: Stacked) -> ExpertInput[Node]:
+    rounding = map_operands(stacked.rounding, lambda layout: _stack(edit, layout))
+    return ExpertInput(rounding, stacked.order and edit.reshape(stacked.order, stacked.shape[::2]))
 
 
 def _part(reader: Reader, half: Node) -> tuple[Node, Stacked, Digit, int]:
@@ -136,14 +142,14 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
     down = reader.projection(summed.results)
     require(reader.matmuls[0] is matmul, "a routing weight comes from another expert")
     require(count(down.rows) == reader.pairs * down.shape[2], "a token's experts share a row")
-    hidden, rounding = before_rounding(down.rows)
-    parts, build = _first_half(reader, hidden)
+    parts, build = _first_half(reader, down.rows)
     # An einsum gives a token's row to all of its experts at once.
     copies = 1 if summed.topk_weights else reader.pairs * parts[0].shape[2] // count(parts[0].rows)
     require(copies < SYMBOLIC, "its count of experts for a token is dynamic")
     x, *others = (reader.tokens(part, top_k * copies) for part in parts)
     require(all(same_values(x, other) for other in others), "gate and up have different inputs")
     require(parts[0].order is parts[-1].order, "gate and up are in different activation orders")
+    require(parts[0].rounding == parts[-1].rounding, "gate and up round their inputs differently")
     is_aligned = all(part.shape[:2] == down.shape[::2] for part in parts)
     require(is_aligned and down.shape[1] == width, "its matmuls differ in their sizes")
     require(len(set(map(dtype, reader.matmuls))) == 1, "its matmuls differ in dtype")
@@ -163,11 +169,10 @@ def _match(matmul: Node, summed: WeightedSum) -> Match:
             topk_weights=edit.reshape(topk_weights, [*rows, top_k]),
             up=up,
             gate_parity=gate_parity,
-            rounding=rounding,
             down=build_weight(edit, down.weight),
             down_bias=_bias(edit, down),
-            up_order=_order(edit, parts[0]),
-            down_order=_order(edit, down),
+            up_input=_input(edit, parts[0]),
+            down_input=_input(edit, down),
             bounds=bounds,
             dtype=dtype(total if summed.start else root),
             dot_dtype=dtype(matmul),

@@ -28,8 +28,10 @@ class RoundConfig(Config):
 
 
 def arrangement(config: RoundConfig, tensors: Operands) -> Operands:
-    tile = dict.fromkeys(("scale", "zero"), (1, 1))
+    tile = dict.fromkeys(("scale", "zero"), (config.block_m, 1))
     tile["scales"] = (config.block_m, config.block_n // config.group)
+    if "scale" in tensors:
+        tensors["scale"].other = 1
     arranged = {
         name: tiled(tensor, *tile.get(name, (config.block_m, config.block_n)))
         for name, tensor in tensors.items()
@@ -52,7 +54,7 @@ def application(config, x, y, scales, scale, zero) -> None:
 
 
 KERNEL = Kernel(
-    "round", arrangement, application, x="m N", y="m N", scales="m _", scale="_ _", zero="_ _"
+    "round", arrangement, application, x="m N", y="m N", scales="m _", scale="m _", zero="m _"
 )
 
 
@@ -69,11 +71,8 @@ def launch(
         group=rounding.group or block_n,
         rounding=replace(rounding, scale=None, zero=None),
     )
-    return KERNEL(config, x=x, y=y, scales=scales, scale=rounding.scale, zero=rounding.zero)
-
-
-def in_place(gpu: DeviceInfo, rounding: Rounding[Tensor] | None, x: Tensor) -> list[Launch]:
-    return [] if rounding is None else [launch(gpu, rounding, x, x)]
+    by_row = rounding.map(lambda stored: stored.expand(len(x), 1))
+    return KERNEL(config, x=x, y=y, scales=scales, scale=by_row.scale, zero=by_row.zero)
 
 
 @lowers(Round)
