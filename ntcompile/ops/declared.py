@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ntcompile._compat.dynamo import check
 from ntcompile.ops.base import Op
 from ntcompile.ops.gemm.gemm import Dequantize
 from ntcompile.ops.gemm.rounding import Round
@@ -74,6 +75,7 @@ def _packed_linear(x: Tensor, operands: list[Tensor], weights: str, is_gradient:
 @_packed_linear.register_fake
 def _(x: Tensor, operands: list[Tensor], weights: str, is_gradient: bool) -> Tensor:
     (weight,) = unflatten(operands, weights)
+    check(x.shape[-1] == weight.shape[not is_gradient])
     return x.new_empty((*x.shape[:-1], weight.shape[is_gradient]))
 
 

@@ -623,7 +623,8 @@ def _cached(w, k, v, at, heads):
         "{0}[:, :, {1}] = {2}",
         "{0}.transpose(1, 2)[:, {1}] = {2}.transpose(1, 2)",
         "{0}.scatter_(2, {1}[:, None].expand_as({2}), {2})",
-        "{0}[arange(len({2}))[:, None], :, {1} - arange(len({2}))[:, None]] = {2}.transpose(1, 2)",
+        "{0}[arange(len({2}))[:, None], :, {1} - arange(len({2}))[:, None] % 8] = "
+        "{2}.transpose(1, 2)",
     ]
     if w.scope["S"] == 1:
         writes.append("{0}.copy_(torch.cat([{0}[:, :, 1:], {2}], 2))")

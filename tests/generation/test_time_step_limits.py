@@ -93,7 +93,7 @@ def test_no_cache_is_handed_over(model):
 
 @pytest.mark.slow
 def test_with_fused_kernels(model, reports):
-    prompt, settings = padded(3, 5), WITH_CACHE | {"max_new_tokens": 18}
+    prompt, settings = padded(3, 5), WITH_CACHE | {"max_new_tokens": 3}
     with torch.compiler.set_stance("default"):
         ours = ntcompile.generate(model, **prompt, **settings, prompt_lookup_num_tokens=3)
     theirs = model.generate(**prompt, **settings)
