@@ -271,9 +271,11 @@ class Nibbles(Rescaled):
     def numbers(self) -> Tensor:
         return widen(torch.stack([self.operand & 15, self.operand >> 4], -1).flatten(-2))
 
+    def _bound(self, bind: Bind, codes: Any, group: int, loads_ahead: bool) -> Rescaled:
+        return super()._bound(bind, codes, group, True)  # A step's bytes are too few to pipeline.
+
     def _bound_operands(self, bind: Bind, group: int) -> dict[str, Any]:
-        return Rescaled._bound_operands(replace(self, block_k=2 * self.block_k), bind, group)
+        return Rescaled._bound_operands(replace(self, block_k=2 * self.block_k), bind, 2 * group)
 
     def decode_operand(self, stored: Tile, config: Any) -> Tile:
-        shifts = ntl.arange(0, config.block_k // self.block_k) % 2 * 4
-        return f32(ntl.cast(stored, ntl.int32) >> shifts & 15)
+        return f32(ntl.join(stored & 15, stored >> 4))
