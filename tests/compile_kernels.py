@@ -8,6 +8,7 @@ import sys
 import warnings
 
 import torch
+from descriptors import lost_descriptors
 from kernel_cases import CASES
 
 import ntcompile.lowerings  # noqa: F401
@@ -46,6 +47,7 @@ if __name__ == "__main__":
                     "kernel": binary.name,
                     "rank": plan.rank,
                     "fits": binary.metadata.shared <= gpu.shared_memory,
+                    "lost": lost_descriptors(binary.kernel) if "wgmma" in binary.asm["ptx"] else [],
                     "uses": [feature for feature in FEATURES if feature in binary.asm["ptx"]],
                 }
                 print(json.dumps(facts), flush=True)

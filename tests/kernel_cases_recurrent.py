@@ -107,6 +107,7 @@ def recurrence(
 
 _LAYER = {"is_filtered": True, "norm_heads": 1}
 _SCAN = {"is_delta": False}
+_WIDE_KEYS = {"tokens": 128, "batch": 1, "heads": (1, 1), "sizes": (256, 64)}
 _VARIANTS = {
     conv: {
         "step": {"rows": "same"},
@@ -120,6 +121,8 @@ _VARIANTS = {
         "delta_drafts": _LAYER | {"tokens": 3, "heads": (1, 2), "rows": "moved"},
         "delta_chunks": {"tokens": 70, "batch": 1, "rows": "whole"},
         "delta_prompt": {"tokens": 70, "heads": (1, 1), "has_state": False, "norm_heads": 1},
+        "delta_wide_keys": _WIDE_KEYS,
+        "scan_wide_keys": _WIDE_KEYS | _SCAN,
         "scan_layer": _SCAN | _LAYER | {"norm_heads": 4},
         "scan_wide_norm": _SCAN | {"batch": 1, "heads": (1, 3), "sizes": (8, 400), "norm_heads": 3},
         "scan_chunks": _SCAN | {"tokens": 70, "heads": (1, 2), "rows": "moved"},

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from compile_kernels import GPUS
 from kernel_cases import CASES
 from processes import ROOT, run
@@ -113,7 +114,7 @@ def compiled(archs, calls):
     script = ROOT / "tests/compile_kernels.py"
     printed, _ = run(script, ",".join(map(str, archs)), *calls, TRITON_INTERPRET=None)
     kernels = [json.loads(line) for line in printed.splitlines()]
-    assert [kernel for kernel in kernels if not kernel["fits"]] == []
+    assert [kernel for kernel in kernels if kernel["lost"] or not kernel["fits"]] == []
     return kernels
 
 
@@ -152,3 +153,11 @@ def test_every_kernel_compiles_and_fits(archs, calls):
 def test_tiles_that_overflow_give_way_to_smaller_ones():
     kernels = compiled([86], ["attention-wide_keys_130:float16", "attention-head_256_3:float32"])
     assert kernels[0]["rank"] > 0 and len(kernels) == 3
+
+
+@pytest.mark.slow
+def test_wide_keys_take_short_chunks_whose_descriptors_are_whole():
+    kernels = compiled(
+        [90], [f"recurrence-{name}_wide_keys:bfloat16" for name in ("delta", "scan")]
+    )
+    assert {kernel["rank"] for kernel in kernels} == {2}

@@ -15,7 +15,7 @@ S from chunk to chunk. Where keys are alike the sums over u cancel, so u itself 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,8 +33,12 @@ from ntcompile.ops.recurrent.recurrence import Recurrence
 from ntcompile.runtime import DeviceInfo, Steps
 
 
-def _shared_fields(call: Recurrence[Tensor]) -> dict[str, Any]:
-    is_bfloat16 = call.query.dtype == call.key.dtype == torch.bfloat16
+def _is_bfloat16(call: Recurrence[Tensor]) -> bool:
+    return call.query.dtype == call.key.dtype == torch.bfloat16
+
+
+def _shared_fields(call: Recurrence[Tensor], chunk: int) -> dict[str, Any]:
+    is_bfloat16 = _is_bfloat16(call)
     is_rounded = call.is_rounded and call.value.dtype == torch.bfloat16
 
     def pieces(result: torch.dtype | None) -> int:
@@ -45,7 +49,7 @@ def _shared_fields(call: Recurrence[Tensor]) -> dict[str, Any]:
     state_pieces = max(pieces(call.state_dtype), output_pieces)
     has_inverse = call.gates.erase is not None and (state_pieces > 1 or not is_bfloat16)
     return {
-        "chunk": 64 if is_bfloat16 else 32,
+        "chunk": chunk,
         "key_block": power_of_two(call.key.shape[3], least=MIN_DOT),
         "is_bfloat16": is_bfloat16,
         "output_pieces": output_pieces,
@@ -57,12 +61,29 @@ def _shared_fields(call: Recurrence[Tensor]) -> dict[str, Any]:
 def chunk_by_chunk(
     gpu: DeviceInfo, call: Recurrence[Tensor], outputs: list[Tensor]
 ) -> Iterator[Steps]:
-    """With fewer and fewer stages. Nothing, if a decay may be negative."""
+    """With less and less shared memory. Nothing, if a decay may be negative."""
+    schedules: dict[int, Sequence[int]] = {64: (3, 2, 1)}
+    if not _is_bfloat16(call):
+        schedules = {32: (1,)}
+    elif gpu.has_wgmma:
+        # ptxas 12.8 loses some of wgmma's many descriptors in a long chunk that is not pipelined.
+        schedules = {64: (3, 2), 32: (3, 2)}
+    for chunk, stage_counts in schedules.items():
+        yield from _in_chunks(gpu, call, outputs, chunk, stage_counts)
+
+
+def _in_chunks(
+    gpu: DeviceInfo,
+    call: Recurrence[Tensor],
+    outputs: list[Tensor],
+    chunk: int,
+    stage_counts: Sequence[int],
+) -> Iterator[Steps]:
     gates = bind_gates(gate_binding := Binding(), call)
     if (log_decay := gates.decay.logarithm()) is None:
         return
-    (batch, tokens, heads, value_size), fields = call.value.shape, _shared_fields(call)
-    chunk, is_bfloat16 = fields["chunk"], fields["is_bfloat16"]
+    (batch, tokens, heads, value_size), fields = call.value.shape, _shared_fields(call, chunk)
+    is_bfloat16 = fields["is_bfloat16"]
     grid = batch, heads, triton.cdiv(tokens, chunk)
     factors = call.value.new_empty((*grid, prepare.FACTORS, chunk), dtype=torch.float32)
     piece_dtype = torch.bfloat16 if is_bfloat16 else torch.float32
@@ -102,6 +123,6 @@ def chunk_by_chunk(
     if config.state_pieces > config.output_pieces:
         configs["early"] = replace(config, state_pieces=1, is_early=True)
         operands["midway"] = factors.new_empty((batch, heads, call.key.shape[3], value_size))
-    for stages in (3, 2, 1) if is_bfloat16 else (1,):
+    for stages in stage_counts:
         staged = (gpu.tuned(n, replace(c, num_stages=stages)) for n, c in reversed(configs.items()))
         yield [*before, *(carry.KERNEL(c, binding.tensors, **operands) for c in staged), *after]
