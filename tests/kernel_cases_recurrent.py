@@ -121,6 +121,7 @@ _VARIANTS = {
         "delta_drafts": _LAYER | {"tokens": 3, "heads": (1, 2), "rows": "moved"},
         "delta_chunks": {"tokens": 70, "batch": 1, "rows": "whole"},
         "delta_prompt": {"tokens": 70, "heads": (1, 1), "has_state": False, "norm_heads": 1},
+        "scan_usual_keys": _WIDE_KEYS | _SCAN | {"sizes": (128, 64)},
         "delta_wide_keys": _WIDE_KEYS,
         "scan_wide_keys": _WIDE_KEYS | _SCAN,
         "scan_layer": _SCAN | _LAYER | {"norm_heads": 4},

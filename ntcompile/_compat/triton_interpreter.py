@@ -64,7 +64,13 @@ def _value(value: Any, type: str) -> Any:
 
 @contextlib.contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
-    options = dataclasses.replace(_BUILDER.options, sanitize_overflow=False, debug=True)
+    precisions = *_BUILDER.options.allowed_dot_input_precisions, "bf16x6"
+    options = dataclasses.replace(
+        _BUILDER.options,
+        sanitize_overflow=False,
+        debug=True,
+        allowed_dot_input_precisions=precisions,
+    )
     with (
         _LOCK,
         patched(_BUILDER, cast_impl=_cast, create_dot=_dot, options=options),

@@ -36,7 +36,7 @@ def draws(logits, samplings):
     tables, requests = Tables(CacheSpec(()), logits.shape[1], logits.device), []
     for row, sampling in enumerate(samplings, 1):
         requests.append(Request(PROMPT, 99, (), dataclasses.replace(sampling, seed=row << 20)))
-        requests[-1].row = row
+        requests[-1].row, requests[-1].cached = row, len(PROMPT)
     tables.reserve(len(requests) + 1, 1)
     tables._write_settings(requests), tables._write_marks(requests)
     rows = torch.arange(1, len(requests) + 1, device=DEVICE)

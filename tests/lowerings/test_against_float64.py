@@ -37,7 +37,7 @@ def is_slow(case):
     if op == "attention_backward":
         return variant not in SAMPLED_BACKWARDS
     if op == "recurrence":
-        return variant == "scan_wide_keys"
+        return variant.endswith("_keys")
     if op == "gemm":
         return variant.endswith("_rounds") and variant != "words_rounds"
     return op in ("matmul_nnz", "experts") and variant in SLOW_PRODUCTS

@@ -58,17 +58,19 @@ def _shared_fields(call: Recurrence[Tensor], chunk: int) -> dict[str, Any]:
     }
 
 
+def _schedules(gpu: DeviceInfo, call: Recurrence[Tensor]) -> dict[int, Sequence[int]]:
+    """The lengths of a chunk, each with its counts of stages, by falling use of shared memory."""
+    if not _is_bfloat16(call):
+        return {32: (1,)}
+    # ptxas 12.8 loses some of wgmma's many descriptors in a long chunk that is not pipelined.
+    return {64: (3, 2), 32: (3, 2)} if gpu.has_wgmma else {64: (3, 2, 1)}
+
+
 def chunk_by_chunk(
     gpu: DeviceInfo, call: Recurrence[Tensor], outputs: list[Tensor]
 ) -> Iterator[Steps]:
-    """With less and less shared memory. Nothing, if a decay may be negative."""
-    schedules: dict[int, Sequence[int]] = {64: (3, 2, 1)}
-    if not _is_bfloat16(call):
-        schedules = {32: (1,)}
-    elif gpu.has_wgmma:
-        # ptxas 12.8 loses some of wgmma's many descriptors in a long chunk that is not pipelined.
-        schedules = {64: (3, 2), 32: (3, 2)}
-    for chunk, stage_counts in schedules.items():
+    """Nothing, if a decay may be negative."""
+    for chunk, stage_counts in _schedules(gpu, call).items():
         yield from _in_chunks(gpu, call, outputs, chunk, stage_counts)
 
 

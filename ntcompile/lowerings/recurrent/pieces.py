@@ -2,7 +2,7 @@
 
 Beside queries and keys of bfloat16, a tile goes there as one piece of bfloat16, or for float32's
 precision as the sum of three. The queries and the keys themselves are exact, since their norms are
-part of the gates. Beside other types, a tile goes as three pieces of TF32.
+part of the gates. Beside other types, Triton splits every operand into three such pieces.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def dot(config: Any, left: Tile, right: Tile, total: Tile = None) -> Tile:
         return total
     if config.is_bfloat16:
         return ntl.dot(left, right, total)
-    return ntl.dot(f32(left), f32(right), total, input_precision="tf32x3")
+    return ntl.dot(f32(left), f32(right), total, input_precision="bf16x6")
 
 
 def matmul(config: Any, left: Pieces, right: Pieces, total: Tile = None) -> Tile:
