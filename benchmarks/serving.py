@@ -50,7 +50,7 @@ JOBS = {
     Model(GPT_OSS, "eager", layers=4): [Job.uniform(1, 8, 256)],
     Model(WINDOWED): [Job.uniform(1, 512, 256)],
     Model(HYBRID, has_vision=True): [ONE],
-    Model(HYBRID_LARGE, has_vision=True): [ONE, Job.mixed()],
+    Model(HYBRID_LARGE, has_vision=True): [ONE, Job.uniform(64, 128, 128), Job.mixed()],
     Model(GEMMA_E4B): [ONE],
     Model(HYBRID_A3B, layers=8): [ONE],
     Model(NEMOTRON, layers=9): [ONE],

@@ -175,6 +175,8 @@ class Sequence:
             if not self._they_raise_it_too(call, error):
                 raise
             self.counts["refused by both"] += 1
+            # A callback may have changed one of them before the error, and not the other.
+            self.theirs.model.load_state_dict(self.ours.model.state_dict())
             for module in (*self.ours.model.modules(), *self.theirs.model.modules()):
                 if isinstance(module, peft.tuners.lora.LoraLayer):
                     module._forward_pre_hooks.clear()  # After an error, PEFT leaves them behind.
