@@ -32,6 +32,7 @@ class PackedExperts:
         parts = zip(inputs, stack.chunk(len(inputs), -1))
         return torch.cat([grouped_mm(x, part, ends) for x, part in parts], -1)
 
+    @torch.compiler.disable  # After a graph break, each expert would become a graph.
     def _one_by_one(self: Any, name: str, inputs: list[Tensor], counts: Tensor) -> Tensor:
         """Only one expert at a time is unpacked."""
         sizes, packed = counts.int().tolist(), self.packed[name]
